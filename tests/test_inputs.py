@@ -1,7 +1,9 @@
 """Inputs on the command line: the files that people have, and the mistakes that they make."""
 
 import io
+import json
 import os
+import re
 import subprocess
 import zipfile
 
@@ -214,3 +216,20 @@ def test_a_file_that_holds_no_tensor_says_why(tenstow, tmp_path, contents, messa
     (tmp_path / "bad").write_bytes(contents)
     refusal = tenstow.refusal("run", build(tmp_path, "y = Neg(x)", {"x": noise(1)}), "--inputs", tmp_path / "bad")
     assert f"{tmp_path}/bad: " in refusal and message in refusal
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "converted", "fortran", "shape"])
+def test_running_out_of_memory_is_an_error(tmp_path, kind):
+    model, count = build(tmp_path, "y = ReduceSum(x)", {"x": noise(1, 1)}), 64 << 20
+    file = tmp_path / "x"
+    if kind == "safetensors":
+        header = json.dumps({"x": {"dtype": "F32", "shape": [2, count // 2], "data_offsets": [0, 4 * count]}}).encode()
+        file.write_bytes(len(header).to_bytes(8, "little") + header)
+        os.truncate(file, 8 + len(header) + 4 * count)
+    else:
+        shape, dtype = ((2, count), "f2") if kind == "converted" else ((2, count // 2), "f4")
+        np.lib.format.open_memmap(file, "w+", dtype, shape, fortran_order=kind == "fortran")
+    flags = ["--shape", f"x=2x{count}"] if kind == "shape" else ["--inputs", file]
+    limited = ["bash", "-c", 'ulimit -v 460000 && exec "$@"', "-", BINARY, "bench", model, "--threads", "1", *flags]
+    done = subprocess.run(limited, capture_output=True, text=True)
+    assert done.returncode == 1 and re.fullmatch(r"error: .*x'?: out of memory: .*\n", done.stderr), done.stderr

@@ -236,7 +236,8 @@ def test_a_half_float_layer_fuses_as_float32_does(tenstow):
     inputs = {"x": noise(9, 150)}
     model = build(tenstow.folder, body, inputs, {**weights, "shape": ints(-1, 64)})
     tenstow.check(model, inputs, 2e-3, EVERYWHERE)
-    assert launches(tenstow, model, inputs) == ["map", "matmul+bias+gelu", "normalize"]
+    # The maps round where the model casts.
+    assert launches(tenstow, model, inputs) == ["map", "matmul+bias+gelu", "normalize", "map"]
 
 
 def test_a_cast_to_half_floats_still_rounds(check):

@@ -1,6 +1,7 @@
 """Compiled models. Every other test of a model checks its .stow file too."""
 
 import re
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 from conftest import BINARY, CPUS, OPENCL, ROOT, assert_identical
 from graphs import build, ints, noise
 
-# Files of version 1, as that release wrote them. Never make them again.
+# Files of each version, as a release of that version wrote them. Never make them again.
 FIXTURES = sorted((Path(__file__).parent / "stow").glob("v*/*.stow"))
 SCHEMA = (ROOT / "crates/vm/src/stow/schema.rs").read_text()
 
@@ -91,7 +92,7 @@ def test_a_newer_format_and_damaged_weights_are_named(tenstow, tmp_path):
     tenstow.report("compile", model, "-o", file := tmp_path / "m.stow")
     whole, job = file.read_bytes(), (file, "--inputs", tenstow.save(inputs))
     file.write_bytes(whole[:8] + b"\x07" + whole[9:])
-    assert "format version 7, but this release of Tenstow reads up to version 1" in tenstow.refusal("inspect", file)
+    assert "format version 7, but this release of Tenstow reads up to version 2" in tenstow.refusal("inspect", file)
     middle = len(whole) // 2
     file.write_bytes(whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :])
     tenstow.report("plan", *job)
@@ -104,14 +105,16 @@ def wide_layer(folder):
     return build(folder, "y = MatMul(x, w)", {"x": noise(1, 4096)}, {"w": np.ones((4096, 4096), "f")}, fixed=True)
 
 
-def test_a_killed_compile_leaves_the_old_file_whole(tmp_path):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_a_compile_that_is_stopped_leaves_only_the_old_file(tmp_path, stop):
     model, out = wide_layer(tmp_path), tmp_path / "out"
     out.mkdir()
     (out / "m.stow").write_bytes(b"the old file")
     with subprocess.Popen([BINARY, "compile", model, "-o", out / "m.stow"]) as process:
         while process.poll() is None and not has_written(process.pid):
             time.sleep(0.001)
-        process.kill()
+        process.send_signal(stop)
+    assert [file.name for file in out.iterdir()] == ["m.stow"]
     assert (out / "m.stow").read_bytes() == b"the old file" or (out / "m.stow").stat().st_size > 64 << 20
 
 

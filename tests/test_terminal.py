@@ -1,14 +1,18 @@
 """What the command gives a person at a terminal: progress, a log and completions."""
 
 import contextlib
+import json
 import os
 import pty
 import re
 import subprocess
 import termios
 
+import numpy as np
+import onnx
 import pytest
 from conftest import BINARY, ROOT, command
+from graphs import build, noise
 
 DIGITS = ROOT / "examples/digits/model.onnx"
 RUN = ("run", DIGITS, "-i", ROOT / "examples/digits/seven.npy")
@@ -76,3 +80,25 @@ def test_bash_completes_commands_and_flags(tenstow):
     assert complete("tenstow", "pl") == ["plan"]
     assert complete("tenstow", "run", "--mem") == ["--memory-limit"]
     assert command("completions", "cmd").returncode == 2
+
+
+def test_no_control_character_of_a_name_reaches_the_terminal(tmp_path, monkeypatch):
+    name = "a\x1b[31m\x9b\x07\x7f\u202e\r\nforged"
+    model = onnx.load(build(tmp_path, "y = Softmax(x)", {"x": noise(2)}, fixed=True))
+    node = model.graph.node[0]
+    model.graph.input[0].name = node.input[0] = node.name = model.producer_name = name
+    model.graph.output[0].name = node.output[0] = name + "y"
+    onnx.save(model, good := tmp_path / f"{name}.onnx")
+    node.op_type = name
+    onnx.save(model, bad := tmp_path / "bad.onnx")
+    np.save(double := tmp_path / "double.npy", np.ones(2))
+    np.save(long := tmp_path / "long.npy", np.ones(3, "f"))
+
+    monkeypatch.setenv("TENSTOW_LOG", "trace")
+    commands = [("inspect", good, "--bytecode"), ("inspect", bad), ("run", good), ("run", good, "-i", double)]
+    commands += [("run", good, "-i", long), ("plan", good), ("bench", good, "--profile", "--runs", 1)]
+    for arguments in [*commands, ("compile", good, "-o", good.with_suffix(".stow"))]:
+        for done in (command(*arguments), command(*arguments, "--json")):
+            shown = done.stdout + done.stderr
+            assert "forged" in shown and not re.search("[\x1b\x9b\x07\x7f\u202e]|\nforged", shown), arguments
+    assert json.loads(command("inspect", good, "--json").stdout)["inputs"][0]["name"] == name

@@ -35,7 +35,8 @@ class Device:
 
     `memory_limit` is in bytes, or text such as `"64MiB"`. `threads` is by default what the process may use. `textures`
     says whether OpenCL convolutions use them, `tf32` lets cuBLAS round to it, and without `map_weights` the weights of
-    a `.stow` file are read rather than mapped.
+    a `.stow` file are read rather than mapped. Without `winograd` the CPU convolves more slowly, but a huge value
+    reaches only the outputs whose windows hold it.
     """
 
     def __init__(
@@ -47,12 +48,13 @@ class Device:
         textures: bool | None = None,
         tf32: bool = False,
         map_weights: bool = True,
+        winograd: bool = True,
     ) -> None:
         if isinstance(memory_limit, str):
             memory_limit = _native.parse_size(memory_limit)
         limit = None if memory_limit is None else count(memory_limit, "memory_limit")
         threads = None if threads is None else count(threads, "threads")
-        self._native = _native.Device(name, limit, threads, textures, tf32, map_weights)
+        self._native = _native.Device(name, limit, threads, textures, tf32, map_weights, winograd)
 
     @property
     def name(self) -> str:

@@ -121,6 +121,9 @@ pub struct Target {
     /// On CUDA, let cuBLAS round the factors of float32 products to TF32
     #[arg(long, conflicts_with = "no_cublas")]
     tf32: bool,
+    /// On the CPU, convolve without Winograd's method, which can spread a huge value to nearby outputs
+    #[arg(long)]
+    no_winograd: bool,
     /// Read the weights of a .stow file instead of mapping them
     #[arg(long)]
     no_map: bool,
@@ -157,7 +160,8 @@ impl Target {
     }
 
     fn open(&self, name: &str) -> Result<Device> {
-        let mut builder = Device::builder(name).cublas(!self.no_cublas).tf32(self.tf32).map_weights(!self.no_map);
+        let builder = Device::builder(name).cublas(!self.no_cublas).tf32(self.tf32).winograd(!self.no_winograd);
+        let mut builder = builder.map_weights(!self.no_map);
         if self.textures != "auto" {
             builder = builder.textures(self.textures == "on");
         }

@@ -7,6 +7,7 @@ mod commands;
 mod files;
 mod inputs;
 pub mod logging;
+mod out_of_memory;
 mod progress;
 mod report;
 
@@ -26,6 +27,10 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
             return usage.exit_code() as u8;
         }
     };
+    out_of_memory::blame("the command cannot go on", || run(&cli))
+}
+
+fn run(cli: &Cli) -> u8 {
     if !logging::start() && io::stderr().is_terminal() {
         progress::start();
     }

@@ -14,7 +14,10 @@ pub struct Report {
 impl Report {
     pub fn print(&self, as_json: bool) -> io::Result<()> {
         let mut out = io::stdout().lock();
-        if as_json { writeln!(out, "{}", self.json) } else { out.write_all(self.text.as_bytes()) }?;
+        match as_json {
+            true => writeln!(out, "{}", json_for_terminals(&self.json))?,
+            false => self.text.lines().try_for_each(|line| writeln!(out, "{}", text::printable(line)))?,
+        }
         out.flush()
     }
 }
@@ -25,16 +28,14 @@ pub fn signature(info: &TensorInfo) -> String {
     format!("{} {}", info.dtype, text::shape(sizes))
 }
 
-/// Names come from files, and must neither break a line nor steer the terminal.
-fn printable(text: String) -> String {
-    text.chars()
-        .map(|letter| if letter.is_control() { letter.escape_default().collect() } else { letter.to_string() })
-        .collect()
+/// JSON with every control character escaped. Its grammar asks that only of the first 32.
+fn json_for_terminals(value: &Value) -> String {
+    text::escaped(&value.to_string(), |letter| format!("\\u{:04x}", u32::from(letter)))
 }
 
 /// Rows in aligned columns. `alignments` has `<` or `>` for each column.
 pub fn table<const N: usize>(alignments: &str, rows: impl IntoIterator<Item = [String; N]>) -> String {
-    let rows: Vec<_> = rows.into_iter().map(|row| row.map(printable)).collect();
+    let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| text::printable(&cell))).collect();
     let widths: [usize; N] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
     let line = |row: &[String; N]| {

@@ -1,5 +1,6 @@
 //! Primitives over views of buffers, in the order in which they run.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use tenstow_core::primitive::Primitive;
@@ -132,6 +133,10 @@ pub struct Graph {
     pub(crate) controls: Vec<Control>,
     /// The buffers of the inputs whose elements are symbols, each with the first of those.
     pub(crate) read_inputs: Vec<(usize, usize)>,
+    /// The buffers on either side of a cast that the model asks for. If they hold half floats, those are rounded.
+    pub(crate) rounded: Vec<usize>,
+    /// The `float32` buffers that stand in for half floats, with the type of those.
+    pub(crate) widened: HashMap<usize, DType>,
     pub(crate) symbols: usize,
     pub(crate) frozen_inputs: Vec<String>,
     pub(crate) metadata: tenstow_core::Metadata,
@@ -141,6 +146,11 @@ impl Graph {
     /// Whether `tensor` reaches each element of its buffer once.
     pub(crate) fn is_whole(&self, tensor: &Tensor) -> bool {
         tensor.view.covers(&Dim::product(&self.buffers[tensor.buffer].shape))
+    }
+
+    /// Whether two tensors are the same view of the whole of their buffers.
+    pub(crate) fn are_alike(&self, a: &Tensor, b: &Tensor) -> bool {
+        a.view == b.view && self.is_whole(a) && self.is_whole(b)
     }
 
     pub(crate) fn source(&self, tensor: &Tensor) -> Option<&Arc<dyn Source>> {

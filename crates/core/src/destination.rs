@@ -4,11 +4,12 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use tempfile::NamedTempFile;
+use atomic_write_file::AtomicWriteFile;
 
 use crate::{Result, WithContext, ensure};
 
-/// Where a result goes. The file there is replaced only once the new one is whole.
+/// Where a result goes. The file there is replaced only once the new one is whole. Until then that has no name, where
+/// the file system allows, so a process that is interrupted or killed leaves nothing behind.
 pub struct Destination(PathBuf);
 
 impl Destination {
@@ -22,24 +23,15 @@ impl Destination {
     }
 
     /// A file beside the target; none for a target such as `/dev/null` or a pipe, which must not be replaced.
-    fn temporary(&self) -> io::Result<Option<NamedTempFile>> {
-        let existing = self.0.metadata().ok();
-        if existing.as_ref().is_some_and(|metadata| !metadata.is_file()) {
-            return Ok(None);
-        }
-        let folder = self.0.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let create = |path: &Path| {
-            let file = File::create_new(path)?;
-            existing.iter().try_for_each(|metadata| file.set_permissions(metadata.permissions()))?;
-            Ok(file)
-        };
-        tempfile::Builder::new().prefix(".tenstow-").make_in(folder, create).map(Some)
+    fn temporary(&self) -> io::Result<Option<AtomicWriteFile>> {
+        let is_special = self.0.metadata().is_ok_and(|metadata| !metadata.is_file());
+        (!is_special).then(|| AtomicWriteFile::open(&self.0)).transpose()
     }
 
     /// Has `contents` write the file.
     pub fn write(self, contents: impl FnOnce(&File) -> io::Result<()>) -> Result<()> {
         let written = self.temporary().and_then(|temporary| match temporary {
-            Some(file) => contents(file.as_file()).and_then(|()| Ok(file.persist(&self.0).map(drop)?)),
+            Some(file) => contents(file.as_file()).and_then(|()| file.commit()),
             None => File::create(&self.0).and_then(|file| contents(&file)),
         });
         written.context(|| format!("cannot write {}", self.0.display()))

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::text::printable;
+
 /// The cause of an [`Error`], for programs that handle causes differently.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -28,7 +30,8 @@ pub enum ErrorKind {
     Cancelled,
 }
 
-/// What went wrong: a [kind](Error::kind) for programs and a message for people.
+/// What went wrong: a [kind](Error::kind) for programs and a message for people. Control characters in the names
+/// that it quotes are escaped, so it is safe to print.
 #[derive(Clone, Debug)]
 pub struct Error {
     kind: ErrorKind,
@@ -42,7 +45,15 @@ impl Error {
     #[doc(hidden)]
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into().into() }
+        Self { kind, message: printable(&message.into()).into() }
+    }
+
+    /// The error with more lines, each indented.
+    #[doc(hidden)]
+    pub fn with_lines(self, lines: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        let append = |message: String, line: String| message + "\n  " + &line;
+        let message = lines.into_iter().map(|line| printable(line.as_ref())).fold(self.message.into(), append);
+        Self { message: message.into(), ..self }
     }
 
     /// The cause.
@@ -67,7 +78,10 @@ pub trait WithContext<T> {
 
 impl<T> WithContext<T> for Result<T> {
     fn context<S: fmt::Display>(self, subject: impl FnOnce() -> S) -> Result<T> {
-        self.map_err(|error| Error::new(error.kind, format!("{}: {error}", subject())))
+        self.map_err(|error| Error {
+            message: format!("{}: {error}", printable(&subject().to_string())).into(),
+            ..error
+        })
     }
 }
 

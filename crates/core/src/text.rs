@@ -12,6 +12,24 @@ pub fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
+/// `text` with its control characters written as `\n` or `\u{1b}`. Names come from files, and must neither break a line
+/// nor steer a terminal.
+pub fn printable(text: &str) -> String {
+    escaped(text, |letter| letter.escape_default().collect())
+}
+
+/// `text` with `escape` applied to its control characters, which include those that reorder a line.
+pub fn escaped(text: &str, escape: impl Fn(char) -> String) -> String {
+    let mut result = String::with_capacity(text.len());
+    for letter in text.chars() {
+        match letter.is_control() || matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            true => result += &escape(letter),
+            false => result.push(letter),
+        }
+    }
+    result
+}
+
 /// A size in the largest binary unit that it fills, such as `1.5 MiB`.
 pub fn size(bytes: usize) -> String {
     let units = [(40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")];

@@ -20,12 +20,18 @@ use crate::{Isa, default_thread_count, load};
 pub struct CpuBackend {
     pub(crate) isa: Isa,
     pub(crate) threads: Arc<Threads>,
+    pub(crate) allows_winograd: bool,
 }
 
 impl CpuBackend {
     /// A back end that runs on `threads` threads, the caller's included. The others start when first needed.
     pub fn new(isa: Isa, threads: usize) -> Self {
-        Self { isa, threads: Arc::new(Threads::new(threads)) }
+        Self { isa, threads: Arc::new(Threads::new(threads)), allows_winograd: true }
+    }
+
+    /// Whether convolutions may use Winograd's method.
+    pub fn with_winograd(self, allowed: bool) -> Self {
+        Self { allows_winograd: allowed, ..self }
     }
 
     /// The device `cpu` over this back end.

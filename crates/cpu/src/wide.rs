@@ -173,7 +173,7 @@ fn float_unary(op: Unary) -> fn(f64) -> f64 {
         Unary::Cosh => f64::cosh,
         Unary::Tanh => f64::tanh,
         Unary::Asinh => libm::asinh,
-        Unary::Acosh => libm::acosh,
+        Unary::Acosh => |x| if x < 1.0 { f64::NAN } else { libm::acosh(x) },
         Unary::Atanh => libm::atanh,
         Unary::Erf => libm::erf,
         Unary::Sigmoid => sigmoid,

@@ -77,22 +77,25 @@ impl<'a> Call<'a, '_> {
         (0..self.inputs.len().max(1)).map(|index| self.input(index)).collect()
     }
 
-    /// An input of integers as sizes. Those that depend on data are read when the model runs.
+    /// An input of integers as [saturated](Dim::saturated) sizes. Those that depend on data are read when the model runs.
     pub fn dims(&mut self, index: usize) -> Result<Vec<Dim>> {
         let dtype = self.value(index)?.dtype();
         ensure!(!dtype.is_float(), InvalidModel, "its input {index} must hold integers, not {dtype}");
-        self.sizes_of(index)
+        Ok(self.sizes_of(index)?.iter().map(Dim::saturated).collect())
     }
 
     /// An input of one integer, as a size.
     pub fn dim(&mut self, index: usize) -> Result<Dim> {
+        if self.value(index)?.shape().iter().any(|size| size.fixed().is_none()) {
+            self.inputs[index] = Some(Value::Tensor(self.scalar(index)?));
+        }
         match &self.dims(index)?[..] {
             [size] => Ok(size.clone()),
             sizes => bail!(InvalidModel, "its input {index} must have one element, not {}", sizes.len()),
         }
     }
 
-    /// The same for any type; floats come as real sizes.
+    /// The exact elements of an input of any type; floats come as real sizes.
     pub fn sizes_of(&mut self, index: usize) -> Result<Vec<Dim>> {
         let value = self.value(index)?;
         self.sizes.read(self.graph, &value)?.ok_or_else(|| self.not_known(index, "have a short and fixed shape"))
@@ -108,7 +111,7 @@ impl<'a> Call<'a, '_> {
     /// Sizes that older opsets give as the attribute `name` and newer ones as input `index`.
     pub fn listed_dims(&mut self, name: &str, index: usize) -> Result<Option<Vec<Dim>>> {
         match self.ints(name) {
-            Some(values) => Ok(Some(values.iter().copied().map(Dim::of).collect())),
+            Some(values) => Ok(Some(values.iter().map(|&value| Dim::of(value).saturated()).collect())),
             None => self.has_input(index).then(|| self.dims(index)).transpose(),
         }
     }

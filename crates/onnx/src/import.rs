@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use tenstow_compiler::{Builder, Graph, Tensor};
-use tenstow_core::{Backend, Metadata, Result, WithContext, bail, ensure};
+use tenstow_core::{Backend, Metadata, Result, WithContext, bail, ensure, error};
 use tenstow_vm::bytecode::Axis;
 
 use crate::tensors::{Origin, dtype_of};
@@ -105,13 +105,10 @@ fn refuse_unsupported(model: &proto::Model, graph: &proto::Graph) -> Result<usiz
     }
     let lines = unsupported.iter().map(|(&(domain, name), &(first, count))| {
         let others = if count > 1 { format!(" and {} more", count - 1) } else { String::new() };
-        format!("\n  {name} ({domain}, version {}): {}{others}", version_of(model, domain), first.label())
+        format!("{name} ({domain}, version {}): {}{others}", version_of(model, domain), first.label())
     });
-    ensure!(
-        unsupported.is_empty(),
-        Unsupported,
-        "the model uses operators that are not supported:{}",
-        lines.collect::<String>()
-    );
-    Ok(nodes)
+    match unsupported.is_empty() {
+        true => Ok(nodes),
+        false => Err(error!(Unsupported, "the model uses operators that are not supported:").with_lines(lines)),
+    }
 }

@@ -1,5 +1,6 @@
 //! The operators that compute with sizes, as functions of size expressions.
 
+use tenstow_core::primitive::{Binary, Unary};
 use tenstow_core::{DType, Result};
 use tenstow_vm::dim::{Dim, Real};
 
@@ -7,8 +8,8 @@ use crate::call::Call;
 use crate::sizes::{Value, fixed_shape, is_short};
 use crate::tensors::dtype_of;
 
-/// One element of a result, from one of each input.
-type Function = Box<dyn Fn(&[Dim]) -> Dim>;
+/// One element of a result, from one of each input, if an expression can say it.
+type Function = Box<dyn Fn(&[Dim]) -> Option<Dim>>;
 
 fn is_size_type(dtype: DType) -> bool {
     matches!(dtype, DType::I64 | DType::I32 | DType::Bool | DType::F32 | DType::F64)
@@ -26,7 +27,7 @@ pub(crate) fn compute(call: &mut Call<'_, '_>) -> Result<Option<Value>> {
     let own = inputs[inputs.len() - 1].dtype();
     let found = match &call.node.op_type[..] {
         "Cast" if inputs.len() == 1 => conversion(own, dtype_of(call.int("to", 0))?),
-        "Where" if inputs.len() == 3 => Some((own, Box::new(|x: &[Dim]| &x[0] * (&x[1] - &x[2]) + &x[2]) as Function)),
+        "Where" if inputs.len() == 3 => Some((own, Box::new(select) as Function)),
         _ if inputs.iter().any(|input| input.dtype() != own) => None,
         "Clip" if call.node.attribute.is_empty() => Some((own, clip(own, [1, 2].map(|index| call.has_input(index))))),
         name if own.is_float() => on_reals(name, inputs.len()).map(|function| (own, function)),
@@ -43,37 +44,50 @@ pub(crate) fn compute(call: &mut Call<'_, '_>) -> Result<Option<Value>> {
         columns.push(dims);
     }
     let element = |index: usize| {
-        let result = function(&columns.iter().map(|column| column[index].clone()).collect::<Vec<_>>());
-        if dtype == DType::F32 { Real::Single.of_one(&result) } else { result }
+        let result = function(&columns.iter().map(|column| column[index].clone()).collect::<Vec<_>>())?;
+        Some(if dtype == DType::F32 { Real::Single.of_one(&result) } else { result })
     };
-    call.sizes.value(call.graph, (0..columns[0].len()).map(element).collect(), &fixed_shape(&shape), dtype).map(Some)
+    let elements = (0..columns[0].len()).map(element).collect::<Option<_>>();
+    elements.map(|elements| call.sizes.value(call.graph, elements, &fixed_shape(&shape), dtype)).transpose()
+}
+
+fn select(x: &[Dim]) -> Option<Dim> {
+    Some(&x[0] * (&x[1] - &x[2]) + &x[2])
+}
+
+/// `op` of all the elements, from the first on.
+fn combine(op: Binary, elements: &[Dim], dtype: DType) -> Option<Dim> {
+    let (first, rest) = elements.split_first()?;
+    rest.iter().try_fold(first.clone(), |total, next| total.binary(op, next, dtype))
 }
 
 fn on_integers(name: &str, count: usize, own: DType, fmod: bool) -> Option<(DType, Function)> {
-    let is_comparison = name == "Equal" || name.starts_with("Less") || name.starts_with("Greater");
-    let function: fn(&[Dim]) -> Dim = match (name, count) {
-        ("Add", 2) => |x| &x[0] + &x[1],
-        ("Sub", 2) => |x| &x[0] - &x[1],
-        ("Mul" | "And", 2) => |x| &x[0] * &x[1],
-        ("Div", 2) => |x| truncating_div(&x[0], &x[1]),
-        ("Mod", 2) if fmod => |x| &x[0] - truncating_div(&x[0], &x[1]) * &x[1],
-        ("Mod", 2) => |x| &x[0] - x[0].floor_div(&x[1]) * &x[1],
-        ("Pow", 2) => |x| {
-            Real::ToInteger.of_one(&Real::Pow.of(&Real::FromInteger.of_one(&x[0]), &Real::FromInteger.of_one(&x[1])))
-        },
-        ("Neg", 1) => |x| -&x[0],
-        ("Abs", 1) => |x| x[0].at_least(&-&x[0]),
-        ("Min", _) => |x| x.iter().fold(x[0].clone(), |least, next| least.at_most(next)),
-        ("Max" | "Or", _) => |x| x.iter().fold(x[0].clone(), |most, next| most.at_least(next)),
-        ("Not", 1) => |x| Dim::ONE - &x[0],
-        ("Equal", 2) => |x| x[0].equals(&x[1]),
-        ("Less", 2) => |x| x[0].less_than(&x[1]),
-        ("Greater", 2) => |x| x[1].less_than(&x[0]),
-        ("LessOrEqual", 2) => |x| Dim::ONE - x[1].less_than(&x[0]),
-        ("GreaterOrEqual", 2) => |x| Dim::ONE - x[0].less_than(&x[1]),
+    let unary = |op| Some((own, Box::new(move |x: &[Dim]| x[0].unary(op, own)) as Function));
+    let swapped = |op| Some((DType::Bool, Box::new(move |x: &[Dim]| x[1].binary(op, &x[0], own)) as Function));
+    let op = match (name, count) {
+        ("Neg", 1) => return unary(Unary::Neg),
+        ("Abs", 1) => return unary(Unary::Abs),
+        ("Not", 1) => return unary(Unary::Not),
+        ("Greater", 2) => return swapped(Binary::Less),
+        ("GreaterOrEqual", 2) => return swapped(Binary::LessOrEqual),
+        ("Add", 2) => Binary::Add,
+        ("Sub", 2) => Binary::Sub,
+        ("Mul", 2) => Binary::Mul,
+        ("Div", 2) => Binary::Div,
+        ("Mod", 2) if fmod => Binary::Rem,
+        ("Mod", 2) => Binary::Mod,
+        ("Pow", 2) => Binary::Pow,
+        ("Min", _) => Binary::Min,
+        ("Max", _) => Binary::Max,
+        ("And", 2) => Binary::And,
+        ("Or", 2) => Binary::Or,
+        ("Equal", 2) => Binary::Equal,
+        ("Less", 2) => Binary::Less,
+        ("LessOrEqual", 2) => Binary::LessOrEqual,
         _ => return None,
     };
-    Some((if is_comparison { DType::Bool } else { own }, Box::new(function)))
+    let dtype = if op.is_comparison() { DType::Bool } else { own };
+    op.accepts(own).then(|| (dtype, Box::new(move |x: &[Dim]| combine(op, x, own)) as Function))
 }
 
 fn on_reals(name: &str, count: usize) -> Option<Function> {
@@ -90,51 +104,43 @@ fn on_reals(name: &str, count: usize) -> Option<Function> {
         ("Max", 2) => Real::Max,
         _ => return None,
     };
-    Some(Box::new(move |x| function.of(&x[0], x.get(1).unwrap_or(&Dim::ZERO))))
+    Some(Box::new(move |x| Some(function.of(&x[0], x.get(1).unwrap_or(&Dim::ZERO)))))
 }
 
 fn conversion(from: DType, to: DType) -> Option<(DType, Function)> {
-    let function: fn(&[Dim]) -> Dim = match (from.is_float(), to.is_float()) {
-        (false, _) if to == DType::Bool => |x| Dim::ONE - x[0].equals(&Dim::ZERO),
-        _ if to == DType::Bool || !is_size_type(to) => return None,
-        (false, true) => |x| Real::FromInteger.of_one(&x[0]),
-        (true, false) => |x| Real::ToInteger.of_one(&x[0]),
-        _ => |x| x[0].clone(),
+    let function = move |x: &[Dim]| match (from.is_float(), to.is_float()) {
+        (false, false) => Some(x[0].cast(from, to)),
+        (false, true) => Some(Real::FromInteger.of_one(&x[0].wrapped(from))),
+        (true, false) => (to != DType::Bool).then(|| Real::ToInteger.of_one(&x[0])),
+        (true, true) => Some(x[0].clone()),
     };
-    Some((to, Box::new(function)))
+    is_size_type(to).then(|| (to, Box::new(function) as Function))
 }
 
 fn clip(dtype: DType, [has_low, has_high]: [bool; 2]) -> Function {
+    let steps = [(has_low, Binary::Max, Real::Max), (has_high, Binary::Min, Real::Min)];
     Box::new(move |x| {
-        let (low, high) = (&x[usize::from(has_low).min(x.len() - 1)], &x[x.len() - 1]);
-        let raised = if dtype.is_float() { Real::Max.of(&x[0], low) } else { x[0].at_least(low) };
-        match has_high {
-            true if dtype.is_float() => Real::Min.of(&raised, high),
-            true => raised.at_most(high),
-            false => raised,
-        }
+        let mut bounds = steps.iter().filter(|(is_given, ..)| *is_given).zip(&x[1..]);
+        bounds.try_fold(x[0].clone(), |value, (&(_, op, real), bound)| match dtype.is_float() {
+            true => Some(real.of(&value, bound)),
+            false => value.binary(op, bound, dtype),
+        })
     })
 }
 
 /// A reduction of a vector of integers.
 fn reduce(call: &mut Call<'_, '_>, input: &Value) -> Result<Option<Value>> {
-    let combine: fn(Dim, Dim) -> Dim = match &call.node.op_type[..] {
+    let op = match &call.node.op_type[..] {
         _ if input.shape().len() != 1 || !input.dtype().is_integer() || call.flag("noop_with_empty_axes") => {
             return Ok(None);
         }
-        "ReduceProd" => |a, b| a * b,
-        "ReduceSum" => |a, b| a + b,
-        "ReduceMax" => |a, b| a.at_least(&b),
-        "ReduceMin" => |a, b| a.at_most(&b),
+        "ReduceProd" => Binary::Mul,
+        "ReduceSum" => Binary::Add,
+        "ReduceMax" => Binary::Max,
+        "ReduceMin" => Binary::Min,
         _ => return Ok(None),
     };
-    let total = call.sizes.dims(call.graph, input)?.and_then(|dims| dims.into_iter().reduce(combine));
+    let total = call.sizes.dims(call.graph, input)?.and_then(|dims| combine(op, &dims, input.dtype()));
     let shape: &[usize] = if call.int("keepdims", 1) == 0 { &[] } else { &[1] };
     total.map(|total| call.sizes.value(call.graph, vec![total], shape, input.dtype())).transpose()
-}
-
-/// ONNX's integer division, which rounds towards zero.
-fn truncating_div(a: &Dim, b: &Dim) -> Dim {
-    let (sign, size) = (Dim::ONE - b.less_than(&Dim::ZERO) * 2, b.at_least(&-b));
-    sign * (a.at_least(&Dim::ZERO).floor_div(&size) - (-a).at_least(&Dim::ZERO).floor_div(&size))
 }

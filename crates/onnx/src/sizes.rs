@@ -48,23 +48,23 @@ pub(crate) fn is_short(shape: &[Dim]) -> bool {
 }
 
 impl SizeTable {
-    /// The elements of `value`, if they don't depend on data. Floats come as [real](tenstow_vm::dim::Real) sizes.
+    /// The elements of `value`, if they don't depend on data. Floats come as [real](tenstow_vm::dim::Real) sizes, and
+    /// integers may still have to [wrap](Dim::wrapped).
     pub fn dims(&self, graph: &mut Builder<'_>, value: &Value) -> Result<Option<Vec<Dim>>> {
         let (Value::Tensor(tensor) | Value::Sizes(tensor, _)) = value;
         let Some(values) = graph.values(tensor)? else { return Ok(None) };
         let dim = |number: Scalar| match value {
-            Value::Tensor(_) if tensor.dtype().is_float() => Dim::of(number.as_f64().to_bits() as i64),
-            Value::Tensor(_) => Dim::of(number.as_i128() as i64),
+            Value::Tensor(_) => number.into(),
             Value::Sizes(..) => graph.simplify(&self.0[number.as_i128() as usize]),
         };
         Ok(Some(values.into_iter().map(dim).collect()))
     }
 
-    /// The same for any value of a short and fixed shape. What depends on data is read when the model runs.
+    /// The elements of any value of a short and fixed shape, for use as sizes. What depends on data is read when the model runs.
     pub fn read(&self, graph: &mut Builder<'_>, value: &Value) -> Result<Option<Vec<Dim>>> {
         match value {
             Value::Tensor(tensor) => graph.elements(tensor),
-            Value::Sizes(..) => self.dims(graph, value),
+            Value::Sizes(_, dtype) => self.dims(graph, value)?.map(|dims| graph.as_sizes(&dims, *dtype)).transpose(),
         }
     }
 

@@ -210,7 +210,7 @@ impl<'m> Walk<'m> {
             _ => Value::Tensor(self.tensor(builder, item).and_then(|tensor| builder.reshape(&tensor, &[]))?),
         };
         match self.sizes.read(builder, &value)?.as_deref() {
-            Some([number]) if !value.dtype().is_float() => Ok(builder.simplify(number)),
+            Some([number]) if !value.dtype().is_float() => Ok(builder.simplify(number).saturated()),
             _ => bail!(InvalidModel, "a condition or a count must be a single boolean or integer"),
         }
     }

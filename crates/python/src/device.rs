@@ -29,6 +29,7 @@ impl Turns {
 #[pymethods]
 impl Device {
     #[new]
+    #[allow(clippy::too_many_arguments)]
     fn new(
         py: Python<'_>,
         name: &str,
@@ -37,8 +38,9 @@ impl Device {
         textures: Option<bool>,
         tf32: bool,
         map_weights: bool,
+        winograd: bool,
     ) -> PyResult<Self> {
-        let mut builder = tenstow::Device::builder(name).tf32(tf32).map_weights(map_weights);
+        let mut builder = tenstow::Device::builder(name).tf32(tf32).map_weights(map_weights).winograd(winograd);
         if let Some(bytes) = memory_limit {
             builder = builder.memory_limit(bytes);
         }

@@ -42,6 +42,7 @@ impl Device {
         DeviceBuilder {
             name: name.into(),
             threads: None,
+            winograd: true,
             arithmetic: Arithmetic::default(),
             limits: MemoryLimits { pinned: Some(pinned), ..MemoryLimits::default() },
         }
@@ -121,6 +122,7 @@ impl fmt::Debug for Device {
 pub struct DeviceBuilder {
     name: String,
     threads: Option<usize>,
+    winograd: bool,
     arithmetic: Arithmetic,
     pub(crate) limits: MemoryLimits,
 }
@@ -173,6 +175,12 @@ impl DeviceBuilder {
         self
     }
 
+    /// Whether the CPU may convolve by Winograd's method, as it does by default. That is faster, but a huge value, an
+    /// infinity or NaN can then spoil outputs that lie near its windows.
+    pub fn winograd(self, allowed: bool) -> Self {
+        Self { winograd: allowed, ..self }
+    }
+
     /// Opens the device.
     pub fn open(self) -> Result<Device> {
         let threads = self.threads.unwrap_or_else(|| default_thread_count().min(MOST_THREADS));
@@ -183,7 +191,7 @@ impl DeviceBuilder {
         );
         let gpu = (self.name != "cpu")
             .then(|| open_gpu(&self.name, self.arithmetic).context(|| format!("cannot open device '{}'", self.name)));
-        Ok(self.open_on(CpuBackend::new(Isa::detect()?, threads), gpu.transpose()?))
+        Ok(self.open_on(CpuBackend::new(Isa::detect()?, threads).with_winograd(self.winograd), gpu.transpose()?))
     }
 
     fn open_on(&self, cpu: CpuBackend, gpu: Option<Hardware>) -> Device {

@@ -37,7 +37,7 @@ impl Model {
     pub fn load_split(path: impl AsRef<Path>, devices: &[&Device]) -> Result<Self> {
         ensure!(!devices.is_empty(), InvalidInput, "a model needs at least one device");
         let (path, devices) = (path.as_ref(), crate::device::with_host(devices));
-        let _span = tracing::info_span!("load", path = %path.display()).entered();
+        let _span = tracing::info_span!("load", ?path).entered();
         if stow::is_stow(path) {
             return Ok(Self { module: Arc::new(Module::open(path, &devices)?), source: None });
         }

@@ -197,4 +197,6 @@ pub struct Executable {
     pub symbols: usize,
     /// What its file says about it.
     pub metadata: Metadata,
+    /// Whether `ReadDims` gives integers as they are. Programs of format version 1 rely on its saturating them.
+    pub reads_exactly: bool,
 }

@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 
-use crate::dim::{Atom, Dim, Kind, Real, floor_div};
+use tenstow_core::DType;
+
+use crate::dim::{Atom, Dim, Kind, LARGEST_SIZE, Real, floor_div};
 
 /// An entry of an [`Expressions`] table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -84,19 +86,30 @@ impl ExpressionsBuilder {
         if let Some(&known) = self.atoms.get(atom) {
             return known;
         }
-        let (function, arguments) = match atom.kind() {
+        let result = match atom.kind() {
             Kind::Symbol(symbol) => return self.entry(Entry::Symbol(symbol.index)),
-            Kind::FloorDiv(a, b) => (Function::FloorDiv, vec![a, b]),
-            Kind::Min(a, b) => (Function::Min, vec![a, b]),
-            Kind::Max(a, b) => (Function::Max, vec![a, b]),
-            Kind::Product(a, b) => (Function::Mul, vec![a, b]),
-            Kind::Real(function, a, b) => (Function::Real(*function), vec![a, b]),
-            Kind::Broadcast(members) => (Function::Broadcast, members.iter().collect()),
+            Kind::FloorDiv(a, b) => self.apply(Function::FloorDiv, [a, b]),
+            Kind::Min(a, b) => self.apply(Function::Min, [a, b]),
+            Kind::Max(a, b) => self.apply(Function::Max, [a, b]),
+            Kind::Product(a, b) => self.apply(Function::Mul, [a, b]),
+            Kind::Real(function, a, b) => self.apply(Function::Real(*function), [a, b]),
+            Kind::Broadcast(members) => self.apply(Function::Broadcast, members),
+            // Shifting up drops the high bits, and shifting back extends the sign.
+            Kind::Wrap(a, DType::I32) => self.apply(Function::FloorDiv, [&(a * (1 << 32)), &Dim::of(1 << 32)]),
+            Kind::Wrap(a, _) => self.add(a),
+            Kind::Saturate(a) => {
+                let raised = self.apply(Function::Max, [a, &Dim::of(-LARGEST_SIZE)]);
+                let highest = self.entry(Entry::Fixed(LARGEST_SIZE));
+                self.entry(Entry::Apply(Function::Min, raised, highest))
+            }
         };
-        let arguments = arguments.into_iter().map(|dim| self.add(dim)).collect();
-        let result = self.fold(function, arguments);
         self.atoms.insert(atom.clone(), result);
         result
+    }
+
+    fn apply<'a>(&mut self, function: Function, arguments: impl IntoIterator<Item = &'a Dim>) -> Expr {
+        let arguments = arguments.into_iter().map(|dim| self.add(dim)).collect();
+        self.fold(function, arguments)
     }
 
     fn fold(&mut self, function: Function, arguments: Vec<Expr>) -> Expr {

@@ -106,7 +106,13 @@ impl fmt::Display for Executable {
                 Axis::Fixed(size) => size.to_string(),
                 Axis::Dynamic { symbol, .. } => format!("n{symbol}"),
             });
-            writeln!(f, "i{register} = input {}{}  ; {}", input.dtype, text::shape(axes), input.name)?;
+            writeln!(
+                f,
+                "i{register} = input {}{}  ; {}",
+                input.dtype,
+                text::shape(axes),
+                text::printable(&input.name)
+            )?;
         }
         for (index, &entry) in self.expressions.0.iter().enumerate() {
             if let Entry::Apply(function, a, b) = entry {
@@ -122,7 +128,7 @@ impl fmt::Display for Executable {
             if targets.contains(&index) {
                 writeln!(f, "L{index}:")?;
             }
-            writeln!(f, "{}", self.instruction(instruction))?;
+            writeln!(f, "{}", text::printable(&self.instruction(instruction)))?;
         }
         Ok(())
     }

@@ -343,7 +343,8 @@ impl<E: Effects> Run<'_, '_, E> {
         let mut buffer = [0; MOST_READ * size_of::<u64>()];
         let known = self.effects.read(readable, &mut buffer[..bytes], &self.workspace)?;
         for (position, element) in buffer[..bytes].chunks_exact(dtype.size()).enumerate() {
-            self.frame.sizes.set(first_symbol + position, Symbol::value_of(dtype, Scalar::read(dtype, element)));
+            let value = Symbol::value_of(Scalar::read(dtype, element), self.module.executable().reads_exactly);
+            self.frame.sizes.set(first_symbol + position, value);
         }
         Ok(known)
     }

@@ -12,6 +12,6 @@ pub fn run(Compile { target, output }: &Compile) -> Result<Report> {
     target.load(&target.open_devices()?)?.save(output)?;
 
     let bytes = output.metadata().map_or(0, |metadata| metadata.len());
-    let text = format!("wrote {} ({})\n", output.display(), text::size(bytes as usize));
+    let text = format!("wrote {} ({})\n", text::printable(&output.to_string_lossy()), text::size(bytes as usize));
     Ok(Report { text, json: json!({"bytes": bytes, "format_version": tenstow_vm::stow::VERSION}) })
 }

@@ -13,12 +13,14 @@ use tenstow_core::{DType, Result, WithContext, bail, ensure, error};
 /// A tensor in host memory. Its name is empty if its file gives none.
 pub use tenstow_onnx::NamedTensor as Array;
 
+use crate::out_of_memory;
+
 const FORMATS: &str = "an .npy, .npz, .safetensors or .pb file";
 
 /// The arrays in a file, or in a folder of ONNX test data. An error names the path.
 pub fn read(path: &Path) -> Result<Vec<Array>> {
     if !path.is_dir() {
-        return read_file(path).context(|| path.display());
+        return out_of_memory::blame(path.display(), || read_file(path)).context(|| path.display());
     }
     let files = (0..).map(|index| path.join(format!("input_{index}.pb"))).take_while(|file| file.exists());
     let arrays: Vec<_> = files.map(|file| read(&file)).collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();

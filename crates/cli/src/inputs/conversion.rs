@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use tenstow_core::{DType, Result, Scalar, ensure};
+use tenstow_core::{DType, Result, Scalar, ensure, text};
 
 use crate::files::Array;
 
@@ -13,11 +13,11 @@ pub fn is_possible(from: DType, to: DType) -> bool {
 
 /// A float may round, but not overflow. Any other value must stay what it is.
 pub fn convert(array: &mut Array, to: DType) -> Result<()> {
-    let (from, name) = (array.dtype, &array.name);
+    let (from, name) = (array.dtype, text::printable(&array.name));
     if from == to {
         return Ok(());
     }
-    let mut bytes = Vec::new();
+    let mut bytes = Vec::with_capacity(array.bytes.len() / from.size() * to.size());
     for value in array.bytes.chunks_exact(from.size()).map(|element| Scalar::read(from, element)) {
         value.write(to, &mut bytes);
         let fits = match (value, Scalar::read(to, &bytes[bytes.len() - to.size()..])) {

@@ -1,7 +1,7 @@
 //! Refuses arrays that the model's inputs rule out. With all of them at hand, it can say what was probably meant.
 
 use tenstow::TensorInfo;
-use tenstow_core::{Result, bail, text};
+use tenstow_core::{Result, error, text};
 
 use super::conversion;
 use crate::files::Array;
@@ -29,11 +29,8 @@ pub fn check(arrays: &[Array], wanted: &[TensorInfo]) -> Result<()> {
         let (given, guess) = (text::shape(&array.shape), guess.map(|guess| format!("; {guess}")).unwrap_or_default());
         format!("input '{}' must be {}, but it is {} {given}{guess}", info.name, signature(info), array.dtype)
     };
-    let complaints: Vec<_> = pairs.iter().filter(|(info, array)| !fits(info, array)).map(complaint).collect();
-    if !complaints.is_empty() {
-        bail!(InvalidInput, "{}", complaints.join("\n       "));
-    }
-    Ok(())
+    let mut complaints = pairs.iter().filter(|(info, array)| !fits(info, array)).map(complaint);
+    complaints.next().map_or(Ok(()), |first| Err(error!(InvalidInput, "{first}").with_lines(complaints)))
 }
 
 fn guess(info: &TensorInfo, shape: &[usize]) -> Option<&'static str> {

@@ -12,6 +12,7 @@ use tenstow_core::{Scalar, WithContext, byte_size, error, text};
 
 use crate::arguments::InputFiles;
 use crate::files::{self, Array};
+use crate::out_of_memory;
 
 /// The arrays in the given files, with the model's names and, where a plain conversion gets there, its types.
 pub fn read(files: &InputFiles, wanted: &[TensorInfo]) -> Result<Vec<Array>> {
@@ -30,7 +31,7 @@ pub fn read(files: &InputFiles, wanted: &[TensorInfo]) -> Result<Vec<Array>> {
     mismatch::check(&arrays, wanted)?;
     for array in &mut arrays {
         if let Some(info) = wanted.iter().find(|info| info.name == array.name) {
-            conversion::convert(array, info.dtype)?;
+            out_of_memory::blame(format_args!("input '{}'", info.name), || conversion::convert(array, info.dtype))?;
         }
     }
     Ok(arrays)
@@ -74,12 +75,9 @@ pub fn make_up(arrays: &mut Vec<Array>, shapes: &[(String, Vec<usize>)], wanted:
         .collect();
     for (name, shape) in shapes.iter().cloned().chain(fixed) {
         let dtype = wanted.iter().find(|info| info.name == name).map_or(DType::F32, |info| info.dtype);
-        let (mut one, mut bytes, size) = (Vec::new(), Vec::new(), byte_size(dtype, &shape)?);
+        let (mut one, size) = (Vec::new(), byte_size(dtype, &shape)?);
         Scalar::Int(1).write(dtype, &mut one);
-        bytes
-            .try_reserve_exact(size)
-            .map_err(|_| error!(TooLarge, "there is no room for the {size} bytes of input '{name}'"))?;
-        bytes.extend(one.iter().cycle().take(size));
+        let bytes = out_of_memory::blame(format_args!("input '{name}'"), || one.repeat(size / dtype.size()));
         arrays.push(Array { name, dtype, shape, bytes });
     }
     Ok(())

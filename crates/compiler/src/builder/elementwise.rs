@@ -34,14 +34,22 @@ impl Builder<'_> {
         self.map(Op::Select(0, 1, 2), &[condition, a, b], a.dtype)
     }
 
-    /// The elements as another type.
+    /// The elements as another type. Half floats may keep more precision, as long as nothing can observe them exactly.
     pub fn cast(&mut self, x: &Tensor, dtype: DType) -> Result<Tensor> {
         if x.dtype == dtype { Ok(x.clone()) } else { self.map(Op::Cast(0), &[x], dtype) }
     }
 
+    /// A [cast](Builder::cast) that the model asks for. Half floats on either side of it are rounded.
+    pub fn cast_exactly(&mut self, x: &Tensor, dtype: DType) -> Result<Tensor> {
+        let result = self.cast(x, dtype)?;
+        let halves = [x, &result].into_iter().filter(|side| side.dtype.is_half() && x.dtype != dtype);
+        self.graph.rounded.extend(halves.map(|side| side.buffer));
+        Ok(result)
+    }
+
     /// Half floats as `float32`, which is what the heavier primitives compute in; other types as they are.
     pub fn widen_half(&mut self, x: &Tensor) -> Result<Tensor> {
-        self.cast(x, if matches!(x.dtype, DType::F16 | DType::BF16) { DType::F32 } else { x.dtype })
+        self.cast(x, if x.dtype.is_half() { DType::F32 } else { x.dtype })
     }
 
     pub(super) fn require_same_type(a: &Tensor, b: &Tensor) -> Result<()> {

@@ -12,6 +12,8 @@ use super::Builder;
 use crate::graph::Tensor;
 
 /// An expression over tensors, numbers and sizes. A number or a size takes the type of what it meets.
+///
+/// Half floats are computed as `float32` and rounded at the end, so that no number is narrowed and no step overflows.
 #[derive(Clone)]
 pub struct Formula(Rc<Term>);
 
@@ -178,7 +180,17 @@ type Known = HashMap<(*const Term, DType), Tensor>;
 impl Builder<'_> {
     /// Adds the operations of `formula`. Numbers and sizes that meet no tensor are `int64`.
     pub fn eval(&mut self, formula: impl Into<Formula>) -> Result<Tensor> {
-        self.eval_as(&formula.into(), DType::I64, &mut Known::new())
+        let formula = formula.into();
+        let value = self.eval_as(&formula, DType::I64, &mut Known::new())?;
+        self.cast(&value, formula.dtype().unwrap_or(DType::I64))
+    }
+
+    /// The value of `formula` as an operand, which is never a half float.
+    fn operand(&mut self, formula: &Formula, default: DType, known: &mut Known) -> Result<Tensor> {
+        let value = self.eval_as(formula, default, known)?;
+        let wide = self.widen_half(&value)?;
+        known.insert((Rc::as_ptr(&formula.0), formula.dtype().unwrap_or(default)), wide.clone());
+        Ok(wide)
     }
 
     fn eval_as(&mut self, formula: &Formula, default: DType, known: &mut Known) -> Result<Tensor> {
@@ -186,24 +198,25 @@ impl Builder<'_> {
         if let Some(value) = known.get(&(Rc::as_ptr(&formula.0), dtype)) {
             return Ok(value.clone());
         }
+        let wide = if dtype.is_half() { DType::F32 } else { dtype };
         let value = match &*formula.0 {
             Term::Tensor(tensor) => tensor.clone(),
-            Term::Number(number) => self.scalar(dtype, *number)?,
+            Term::Number(number) => self.scalar(wide, *number)?,
             Term::Size(size) => {
                 let size = self.tensor_of_dims(std::slice::from_ref(size), &[], DType::I64)?;
-                self.cast(&size, dtype)?
+                self.cast(&size, wide)?
             }
             Term::Cast(x, _) => self.eval_as(x, dtype, known).and_then(|x| self.cast(&x, dtype))?,
-            Term::Unary(op, x) => self.eval_as(x, dtype, known).and_then(|x| self.unary(*op, &x))?,
+            Term::Unary(op, x) => self.operand(x, dtype, known).and_then(|x| self.unary(*op, &x))?,
             Term::Binary(op, a, b) => {
                 let shared =
                     a.dtype().or_else(|| b.dtype()).unwrap_or(if op.is_comparison() { DType::I64 } else { dtype });
-                let (a, b) = (self.eval_as(a, shared, known)?, self.eval_as(b, shared, known)?);
+                let (a, b) = (self.operand(a, shared, known)?, self.operand(b, shared, known)?);
                 self.binary(*op, &a, &b)?
             }
             Term::Select(condition, a, b) => {
                 let condition = self.eval_as(condition, DType::Bool, known)?;
-                let (a, b) = (self.eval_as(a, dtype, known)?, self.eval_as(b, dtype, known)?);
+                let (a, b) = (self.operand(a, dtype, known)?, self.operand(b, dtype, known)?);
                 self.select(&condition, &a, &b)?
             }
         };

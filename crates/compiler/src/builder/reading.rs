@@ -3,8 +3,8 @@
 //! Reading a tensor ends a region, and hides its elements from the compiler. So the builder first works back through the
 //! copies and the integer arithmetic that made it, and reads only what it must. An input needs no region at all.
 
-use tenstow_core::primitive::{Binary, Op, Primitive, Program, Unary};
-use tenstow_core::{DType, Layout, Result, Scalar, bail};
+use tenstow_core::primitive::{Op, Primitive, Program};
+use tenstow_core::{DType, Layout, Result, bail};
 use tenstow_vm::MOST_READ;
 use tenstow_vm::dim::{Dim, Range, Symbol};
 
@@ -28,27 +28,34 @@ pub(super) fn readable_len(shape: &[Dim]) -> Option<usize> {
     usize::try_from(len).ok().filter(|&len| len <= MOST_READ)
 }
 
-fn size_of(dtype: DType, value: Scalar) -> Dim {
-    Dim::of(if dtype.is_float() { value.as_f64().to_bits() as i64 } else { value.as_i128() as i64 })
-}
-
 impl Builder<'_> {
     /// The elements of `tensor` as sizes, [real](tenstow_vm::dim::Real) ones for floats, unless it is neither a constant nor
     /// of a short, fixed shape. Those that depend on data are read when the model runs.
     pub fn elements(&mut self, tensor: &Tensor) -> Result<Option<Vec<Dim>>> {
         let tensor = self.refresh(tensor);
-        self.find_elements(&tensor, Search { depth: DEPTH, may_read: true })
+        let elements = self.find_elements(&tensor, Search { depth: DEPTH, may_read: true })?;
+        elements.map(|elements| self.as_sizes(&elements, tensor.dtype)).transpose()
+    }
+
+    /// The values of `elements`, which a model has computed in `dtype`, for use as [sizes](Dim::as_size).
+    pub fn as_sizes(&mut self, elements: &[Dim], dtype: DType) -> Result<Vec<Dim>> {
+        let mut overflows = Vec::new();
+        let sizes: Vec<_> = elements.iter().map(|element| element.as_size(dtype, &mut overflows)).collect();
+        for overflow in overflows {
+            self.require_zero(&overflow, "the integer arithmetic that gives it a size or a condition overflows", &[])?;
+        }
+        Ok(sizes.iter().map(|size| self.simplify(size)).collect())
     }
 
     /// The one element of an integer tensor as a size, or zero if it is negative.
     pub fn read_size(&mut self, tensor: &Tensor) -> Result<Dim> {
         match self.elements(tensor)?.as_deref() {
-            Some([size]) if !tensor.dtype.is_float() => Ok(size.at_least(&Dim::ZERO)),
+            Some([size]) if !tensor.dtype.is_float() => Ok(size.saturated().at_least(&Dim::ZERO)),
             _ => bail!(InvalidModel, "a size must be a single integer"),
         }
     }
 
-    /// As [`Builder::elements`], if that takes no read.
+    /// The elements of a tensor of integers, which may still have to [wrap](Dim::wrapped), if that takes no read.
     pub(super) fn known_elements(&mut self, tensor: &Tensor) -> Result<Option<Vec<Dim>>> {
         let is_short = readable_len(tensor.shape()).is_some() && !tensor.dtype.is_float();
         if is_short { self.find_elements(tensor, Search { depth: DEPTH, may_read: false }) } else { Ok(None) }
@@ -56,7 +63,7 @@ impl Builder<'_> {
 
     fn find_elements(&mut self, tensor: &Tensor, search: Search) -> Result<Option<Vec<Dim>>> {
         if let Some(values) = self.values(tensor)? {
-            return Ok(Some(values.into_iter().map(|value| size_of(tensor.dtype, value)).collect()));
+            return Ok(Some(values.into_iter().map(Dim::from).collect()));
         }
         match readable_len(tensor.shape()) {
             None => return Ok(None),
@@ -153,31 +160,15 @@ fn is_transparent(node: &Node) -> bool {
 fn evaluate(program: &Program, input: impl Fn(usize) -> Dim) -> Option<Dim> {
     let mut values: Vec<Dim> = Vec::new();
     for step in &program.steps {
-        let is_flag = step.dtype == DType::Bool;
+        let dtype_of = |argument: usize| program.steps[argument].dtype;
         values.push(match step.op {
             _ if !matches!(step.dtype, DType::I64 | DType::I32 | DType::Bool) => return None,
             Op::Input(index) => input(index),
-            // What is read saturates, so it cannot be compared with the largest numbers.
-            Op::Constant(value) if value.as_i128().abs() < 1 << 60 => size_of(step.dtype, value),
-            Op::Cast(a) if is_flag => Dim::ONE - values[a].equals(&Dim::ZERO),
-            Op::Cast(a) => values[a].clone(),
-            Op::Unary(Unary::Not, a) if is_flag => Dim::ONE - &values[a],
-            Op::Unary(Unary::Neg, a) => -&values[a],
+            Op::Constant(value) => value.into(),
+            Op::Cast(a) => values[a].cast(dtype_of(a), step.dtype),
+            Op::Unary(op, a) => values[a].unary(op, step.dtype)?,
+            Op::Binary(op, a, b) => values[a].binary(op, &values[b], dtype_of(a))?,
             Op::Select(condition, a, b) => &values[condition] * (&values[a] - &values[b]) + &values[b],
-            Op::Binary(op, a, b) => match (op, &values[a], &values[b]) {
-                (Binary::Add, a, b) => a + b,
-                (Binary::Sub, a, b) => a - b,
-                (Binary::Mul, a, b) => a * b,
-                (Binary::Min, a, b) => a.at_most(b),
-                (Binary::Max, a, b) => a.at_least(b),
-                (Binary::And, a, b) if is_flag => a.at_most(b),
-                (Binary::Or, a, b) if is_flag => a.at_least(b),
-                (Binary::Equal, a, b) => a.equals(b),
-                (Binary::Less, a, b) => a.less_than(b),
-                (Binary::LessOrEqual, a, b) => Dim::ONE - b.less_than(a),
-                _ => return None,
-            },
-            _ => return None,
         });
     }
     values.pop()

@@ -54,10 +54,19 @@ impl Builder<'_> {
             return self.binary(Binary::Div, &weights, &total);
         }
         // The largest weight is 1. Leaving it out of the sum keeps a small rest from being rounded away.
-        let (best, positions) = (self.reduce(Reduction::ArgMax, x, &[axis])?, self.iota(&x.shape()[axis])?);
-        let others = self.eval(positions.along(axis, x.rank()).equals(best).choose(0, weights))?;
+        let others = self.is_first_largest(x, axis).and_then(|is_best| self.eval(is_best.choose(0, weights)))?;
         let rest = self.reduce(Reduction::Sum, &others, &[axis])?;
         self.eval(shifted - rest.apply(Unary::Log1p))
+    }
+
+    /// Whether each element is the first largest one along `axis`.
+    pub fn is_first_largest(&mut self, x: &Tensor, axis: usize) -> Result<Tensor> {
+        // An empty axis has no largest element, so then no row is searched.
+        let size = &x.shape()[axis];
+        let rows = self.broadcast_to(x, &[&[size.at_most(&Dim::ONE)], x.shape()].concat())?;
+        let best = self.reduce(Reduction::ArgMax, &rows, &[axis + 1])?.remove_axis(axis + 1).move_axis(0, axis);
+        let (best, positions) = (self.broadcast_to(&best, x.shape())?, self.iota(size)?);
+        self.eval(positions.along(axis, x.rank()).equals(best))
     }
 
     /// Scales to unit variance over the axes from `first_axis` on, after subtracting the mean if `center`.

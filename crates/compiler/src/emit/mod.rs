@@ -105,6 +105,7 @@ pub(crate) fn emit(graph: Graph, devices: &Devices, options: Options) -> Executa
         storage_registers: registers,
         symbols: graph.symbols,
         metadata: graph.metadata,
+        reads_exactly: true,
     }
 }
 

@@ -2,16 +2,19 @@
 //!
 //! Exporters order the factors in many ways, so this multiplies each candidate out and compares the coefficients.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, SQRT_2};
 
-use tenstow_core::DType;
 use tenstow_core::primitive::{Binary, Op, Primitive, Program, Unary};
+use tenstow_core::{DType, Scalar};
 
 use super::patterns::{Argument, Matcher, Simple, rewrite_nodes};
 use crate::graph::{Graph, Node, Tensor};
 
 /// The longest chain of operations in any known spelling, with some room.
 const DEPTH: usize = 10;
+
+/// The weight of the cube in GELU's approximation through tanh.
+const CUBE: f64 = 0.044_715;
 
 /// A polynomial in x, lowest power first.
 type Cubic = [f64; 4];
@@ -30,7 +33,7 @@ pub(super) fn run(graph: &mut Graph) {
     let slope = FRAC_2_PI.sqrt();
     let known = [
         (Unary::Gelu, HALF_X, HALF_X, Unary::Erf, [0.0, FRAC_1_SQRT_2, 0.0, 0.0]),
-        (Unary::GeluTanh, HALF_X, HALF_X, Unary::Tanh, [0.0, slope, 0.0, slope * 0.044_715]),
+        (Unary::GeluTanh, HALF_X, HALF_X, Unary::Tanh, [0.0, slope, 0.0, slope * CUBE]),
         (Unary::Silu, [0.0; 4], X, Unary::Sigmoid, X),
     ];
     let close = |a: Cubic, b: Cubic| a.iter().zip(b).all(|(a, b)| (a - b).abs() <= 1e-6 * b.abs());
@@ -39,11 +42,12 @@ pub(super) fn run(graph: &mut Graph) {
         else {
             return None;
         };
+        let precision = matcher.graph.widened.get(&node.output.buffer).copied().unwrap_or(DType::F32);
         // x itself is one of the factors, or a factor of one.
         let inner_factors =
             node.inputs.iter().filter_map(|input| matcher.producer(input)).flat_map(|node| &node.inputs);
         node.inputs.iter().chain(inner_factors).find_map(|x| {
-            let form = expand(matcher, product, x, DEPTH)?;
+            let form = expand(matcher, product, (x, precision), DEPTH)?;
             let (called, inner) = form.call?;
             let (op, ..) = known.into_iter().find(|&(_, plain, factor, function, argument)| {
                 called == function && close(form.plain, plain) && close(form.factor, factor) && close(inner, argument)
@@ -56,12 +60,18 @@ pub(super) fn run(graph: &mut Graph) {
     });
 }
 
-/// The operation as a function of `x` alone, if it has the form.
-fn expand(matcher: Matcher<'_>, simple: Simple<'_>, x: &Tensor, depth: usize) -> Option<Form> {
+/// The constant of GELU that `number` is as near to as `precision` allows, or else the number itself.
+fn meant(number: f64, precision: DType) -> f64 {
+    let is_meant = |exact: &f64| Scalar::Float(*exact).cast(precision).as_f64() == number;
+    [SQRT_2, FRAC_1_SQRT_2, FRAC_2_PI.sqrt(), CUBE].into_iter().find(is_meant).unwrap_or(number)
+}
+
+/// The operation as a function of `x` alone, if it has the form. The model wrote its constants in `precision`.
+fn expand(matcher: Matcher<'_>, simple: Simple<'_>, (x, precision): (&Tensor, DType), depth: usize) -> Option<Form> {
     let form = |argument| match argument {
-        Argument::Number(number) => Some(Form::constant(number)),
+        Argument::Number(number) => Some(Form::constant(meant(number, precision))),
         Argument::Tensor(tensor) if tensor == x => Some(Form { plain: X, ..Form::default() }),
-        Argument::Tensor(tensor) => expand(matcher, matcher.simple(tensor)?, x, depth.checked_sub(1)?),
+        Argument::Tensor(tensor) => expand(matcher, matcher.simple(tensor)?, (x, precision), depth.checked_sub(1)?),
     };
     match simple {
         Simple::Unary(function, argument) => {
@@ -70,7 +80,9 @@ fn expand(matcher: Matcher<'_>, simple: Simple<'_>, x: &Tensor, depth: usize) ->
         }
         Simple::Binary(Binary::Add, a, b) => form(a)?.plus(form(b)?),
         Simple::Binary(Binary::Mul, a, b) => form(a)?.times(form(b)?),
-        Simple::Binary(Binary::Div, a, Argument::Number(divisor)) => form(a)?.times(Form::constant(1.0 / divisor)),
+        Simple::Binary(Binary::Div, a, Argument::Number(divisor)) => {
+            form(a)?.times(Form::constant(1.0 / meant(divisor, precision)))
+        }
         Simple::Binary(Binary::Pow, a, Argument::Number(3.0)) => form(a).and_then(|base| base.times(base)?.times(base)),
         _ => None,
     }

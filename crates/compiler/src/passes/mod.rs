@@ -15,6 +15,7 @@ mod patterns;
 mod placement;
 mod powers;
 mod redirect_outputs;
+mod rounding;
 mod scopes;
 
 use tenstow_core::Devices;

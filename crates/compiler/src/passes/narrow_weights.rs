@@ -4,7 +4,6 @@ use tenstow_core::DType;
 use tenstow_core::primitive::{Binary, Blocks, Epilogue, IntegerProduct, Primitive};
 use tenstow_vm::dim::Dim;
 
-use super::half_floats::is_half;
 use super::patterns::{Matcher, Simple, Uses, cast_of, rewrite_nodes};
 use crate::builder::dequantization;
 use crate::graph::{Buffer, Graph, Node, Tensor};
@@ -28,7 +27,7 @@ fn widening<'a>(matcher: Matcher<'a>, tensor: &Tensor) -> Option<(&'a Node, Vec<
         Primitive::Map(program) => {
             let dtype = node.inputs.first()?.dtype;
             let widens = match cast_of(node) {
-                Some(_) => is_half(dtype) && node.output.dtype == DType::F32,
+                Some(_) => dtype.is_half() && node.output.dtype == DType::F32,
                 None => dtype.size() == 1 && *program == dequantization(dtype),
             };
             widens.then(|| Some((node, inputs.collect::<Option<_>>()?)))?

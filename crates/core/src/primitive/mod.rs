@@ -203,6 +203,7 @@ pub enum OutputRule {
 #[allow(missing_docs)]
 pub enum Reduction {
     Sum,
+    /// The mean of no elements is 0.
     Mean,
     Product,
     Max,

@@ -43,7 +43,7 @@ impl Conv {
         let shape = [outputs.out.grid.rows, patches.depth(), outputs.out.grid.columns];
         let (groups, width) = (outputs.out.count(), panel_width(cpu, weights)?);
         let tiling = Tiling::new(&patches.geometry, [shape[0], patches.channels, shape[2]], width);
-        let (method, blocking, left_bytes) = if let Some(tiling) = tiling {
+        let (method, blocking, left_bytes) = if let Some(tiling) = tiling.filter(|_| cpu.allows_winograd) {
             let shape = [tiling.count, shape[1], shape[2]];
             let blocking = Blocking::of_tiles(cpu, groups, shape, width, [tiling.points(), tiling.depth]);
             (Method::Winograd(tiling), blocking, Winograd::scratch_bytes(&tiling, &blocking))

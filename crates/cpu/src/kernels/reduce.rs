@@ -91,7 +91,7 @@ impl Reduce {
                 }
             }
             if self.op == Reduction::Mean {
-                shared::fill(&buffer[..results.len()], W::from_scalar(Scalar::Int(self.reduced.len() as i128)));
+                shared::fill(&buffer[..results.len()], W::from_scalar(Scalar::Int(self.reduced.len().max(1) as i128)));
                 W::binary(context.isa, Binary::Div, results, &buffer[..results.len()], results);
             }
             W::narrow(self.dtype, results, (context.output, tile.of(1)));

@@ -3,7 +3,7 @@
 use fearless_simd::prelude::*;
 use tenstow_core::DType;
 
-use super::lanes::map;
+use super::lanes::{clamp, map};
 use super::math::ROUNDER;
 use super::{Isa, Native, inlined, vectorized};
 use crate::matrix::{Grid, Matrix};
@@ -63,8 +63,31 @@ pub fn cast(isa: Isa, dtype: DType, from: Floats<'_>, to: Floats<'_>) {
     if !dtype.is_float() {
         return vectorized!(isa, |simd| cast_to_byte(simd, dtype, from, to));
     }
-    crate::shared::copy(from, to);
-    f32::confine(dtype, to);
+    vectorized!(isa, |simd| round_to_float(simd, dtype, from, to))
+}
+
+#[inline(always)]
+fn round_to_float<S: Simd>(simd: S, dtype: DType, from: Floats<'_>, to: Floats<'_>) {
+    match dtype {
+        DType::F16 => map(simd, [from], to, inlined!(|[x]: [S::f32s; 1]| round_to_f16(simd, x))),
+        DType::BF16 => map(simd, [from], to, inlined!(|[x]: [S::f32s; 1]| round_to_bf16::<S>(x))),
+        _ => crate::shared::copy(from, to),
+    }
+}
+
+#[inline(always)]
+fn round_to_f16<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
+    // Adding 2^13 times the value's power of two rounds away the 13 bits that `f16` lacks.
+    let power = S::f32s::from_bits(x.to_bits() & f32::INFINITY.to_bits());
+    let rounder = clamp(simd, power, 2f32.powi(-14), 2f32.powi(16)) * 2f32.powi(13);
+    // Scaling up and back turns what is too large for `f16` into infinity.
+    ((x.abs() + rounder - rounder) * 2f32.powi(112) * 2f32.powi(-112)).copysign(x)
+}
+
+#[inline(always)]
+fn round_to_bf16<S: Simd>(x: S::f32s) -> S::f32s {
+    let bits = x.to_bits();
+    x.is_nan().select(x, S::f32s::from_bits((bits + ((bits >> 16) & 1) + 0x7FFF) & 0xFFFF_0000))
 }
 
 #[inline(always)]
@@ -85,6 +108,26 @@ fn cast_to_byte<S: Simd>(simd: S, dtype: DType, from: Floats<'_>, to: Floats<'_>
 mod tests {
     use super::*;
     use crate::shared::share;
+
+    #[test]
+    fn vectors_round_to_half_floats_as_single_values_do() {
+        // Each pattern of the high bits, with low bits at and around a tie of either type.
+        let low_bits = [0, 1, 0xFFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xEFFF, 0xF000];
+        let values: Vec<f32> =
+            (0..1 << 16).flat_map(|high| low_bits.map(|low| f32::from_bits(high << 16 | low))).collect();
+        for (isa, dtype) in Isa::available().into_iter().flat_map(|isa| [(isa, DType::F16), (isa, DType::BF16)]) {
+            let (mut got, mut want) = (values.clone(), values.clone());
+            let cells = share(&mut got);
+            cast(isa, dtype, cells, cells);
+            f32::confine(dtype, share(&mut want));
+            for ((x, got), want) in values.iter().zip(got).zip(want) {
+                assert!(
+                    got.to_bits() == want.to_bits() || got.is_nan() && want.is_nan(),
+                    "{x:e} as {dtype} on {isa:?}"
+                );
+            }
+        }
+    }
 
     #[test]
     fn every_float16_widens_exactly() {

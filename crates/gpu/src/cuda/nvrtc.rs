@@ -105,7 +105,7 @@ impl Nvrtc {
                 Err(cause) => {
                     let log = output!(nvrtcGetProgramLogSize, nvrtcGetProgramLog).unwrap_or_default();
                     let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
-                    Err(error!(Device, "{cause} for sm_{}: {}", self.architecture, log.trim()))
+                    Err(error!(Device, "{cause} for sm_{}:", self.architecture).with_lines(log.trim().lines()))
                 }
             };
             call!(self, nvrtcDestroyProgram(&mut program)).and(binary)

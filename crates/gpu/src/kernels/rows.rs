@@ -35,7 +35,7 @@ pub fn reduce(op: Reduction, axes: usize, launch: Launch<'_>) -> Result<Call> {
     let is_arg = matches!(op, Reduction::ArgMax | Reduction::ArgMin);
     ensure!(!(is_arg && count == 0), InvalidInput, "an empty axis has no largest or smallest element");
     let finish = match op {
-        Reduction::Mean => binary(Binary::Div, wide, "total", "((Total)p.count)"),
+        Reduction::Mean => binary(Binary::Div, wide, "total", "((Total)max(p.count, 1))"),
         _ => if is_arg { "best" } else { "total" }.into(),
     };
     call.define("FINISH(total, best)", format_args!("({finish})"));

@@ -34,7 +34,8 @@ impl Programs {
             return Ok(kernel);
         }
         let program = Program::create_and_build_from_source(context, &text, "-w");
-        let program = program.map_err(|log| error!(Device, "the OpenCL driver cannot compile a kernel: {log}"))?;
+        let program = program
+            .map_err(|log| error!(Device, "the OpenCL driver cannot compile a kernel:").with_lines(log.lines()))?;
         program.get_binaries().ok().and_then(|binaries| entry.write(binaries.first()?));
         Kernel::create(&program, "run").during("clCreateKernel")
     }

@@ -14,8 +14,6 @@ const MOST_UNROLLED: i64 = 256;
 
 struct Loop<'m> {
     body: &'m proto::Graph,
-    /// Whether the body's condition counts.
-    is_conditional: bool,
     initial: Vec<Item>,
 }
 
@@ -26,28 +24,28 @@ pub(crate) fn lower<'m>(
     inputs: Vec<Item>,
 ) -> Result<Outcome> {
     let (trips, proceeds) = (walk.number(builder, inputs.first(), i64::MAX)?, walk.condition(builder, inputs.get(1))?);
-    let is_conditional = matches!(inputs.get(1), Some(Item::Value(_)));
-    let own = Loop { body: subgraph(node, "body")?, is_conditional, initial: inputs.into_iter().skip(2).collect() };
+    let own = Loop { body: subgraph(node, "body")?, initial: inputs.iter().skip(2).cloned().collect() };
     let has_sequences = own.initial.iter().any(|item| !matches!(item, Item::Value(_)));
-    let results = match trips.fixed() {
-        Some(trips @ 1..=MOST_UNROLLED) if has_sequences && proceeds.is(1) && own.never_stops_early() => {
+    let counts_only = !matches!(inputs.get(1), Some(Item::Value(_))) || own.passes_its_condition_on();
+    let unrolled = match trips.fixed() {
+        Some(trips @ 1..=MOST_UNROLLED) if has_sequences && proceeds.is(1) && counts_only => {
             own.unroll(walk, builder, trips)
         }
-        _ => own.repeat(walk, builder, &trips, &proceeds),
+        _ => Ok(None),
     };
+    let results = unrolled.transpose().unwrap_or_else(|| own.repeat(walk, builder, &trips, &proceeds));
     // No branch outside the loop can take in the rest of its body.
     walk.arms_differ = false;
     results.map(Outcome::Results)
 }
 
 impl<'m> Loop<'m> {
-    /// Whether the body's condition is ignored, or is the one that it was given.
-    fn never_stops_early(&self) -> bool {
+    fn passes_its_condition_on(&self) -> bool {
         let (Some(given), Some(result)) = (self.body.input.get(1), self.body.output.first()) else { return false };
         let passes = |node: &proto::Node| {
             node.op_type == "Identity" && node.input == [&*given.name] && node.output == [&*result.name]
         };
-        !self.is_conditional || given.name == result.name || self.body.node.iter().any(passes)
+        given.name == result.name || self.body.node.iter().any(passes)
     }
 
     /// The condition, the state and the rows that one iteration gives.
@@ -68,22 +66,29 @@ impl<'m> Loop<'m> {
             InvalidModel,
             "its body has {given} outputs, but needs a condition and {carried} more"
         );
-        let proceeds = walk.condition(builder, results.first().filter(|_| self.is_conditional))?;
+        // The standard ignores this if the loop has no `cond` input. ONNX Runtime does not, and onnxscript's `break` needs it.
+        let proceeds = walk.condition(builder, results.first())?;
         let rows = walk.tensors(builder, &results.split_off(1 + carried))?;
         Ok((proceeds, results.split_off(1), rows))
     }
 
-    fn unroll(&self, walk: &mut Walk<'m>, builder: &mut Builder<'_>, trips: i64) -> Result<Vec<Item>> {
+    /// The results, unless it depends on the inputs when the body stops.
+    fn unroll(&self, walk: &mut Walk<'m>, builder: &mut Builder<'_>, trips: i64) -> Result<Option<Vec<Item>>> {
         let (mut state, mut stacks) = (self.initial.clone(), Vec::<Vec<Tensor>>::new());
-        for number in 0..trips {
-            let number = builder.scalar(DType::I64, number)?;
-            let (_, next, rows) = self.iterate(walk, builder, &number, state)?;
+        for count in 0..trips {
+            let number = builder.scalar(DType::I64, count)?;
+            let (proceeds, next, rows) = self.iterate(walk, builder, &number, state)?;
             stacks.resize(rows.len(), Vec::new());
             stacks.iter_mut().zip(rows).for_each(|(stack, row)| stack.push(row.insert_axis(0)));
             state = next;
+            match proceeds.fixed() {
+                Some(0) => break,
+                None if count + 1 < trips => return Ok(None),
+                _ => {}
+            }
         }
         stacks.iter().try_for_each(|stack| builder.concat(stack, 0).map(|whole| state.push(whole.into())))?;
-        Ok(state)
+        Ok(Some(state))
     }
 
     /// A sequence in the state may only be added to. What is added is stacked like the rows.

@@ -1,7 +1,7 @@
 //! Activation functions.
 
 use tenstow_compiler::{Arithmetic, Formula, Tensor};
-use tenstow_core::primitive::{Binary, Reduction, Unary};
+use tenstow_core::primitive::{Binary, Unary};
 use tenstow_core::{DType, Result, bail};
 
 use super::{Operator, one};
@@ -110,7 +110,9 @@ fn swish(x: &Tensor, alpha: f64) -> Formula {
 fn shrink(call: &Call<'_, '_>, x: &Tensor) -> Result<Formula> {
     let (bound, bias) = (call.float("lambd", 0.5), call.float("bias", 0.0));
     let real = if x.dtype().is_float() { x.formula() } else { x.to(DType::F64) };
-    Ok(real.below(-bound).choose(&real + bias, real.above(bound).choose(&real - bias, 0)).to(x.dtype()))
+    // No float holds every `int64`, so a whole bias is added as an integer.
+    let value = if bias.fract() == 0.0 { x.formula() } else { real.clone() };
+    Ok(real.below(-bound).choose(&value + bias, real.above(bound).choose(&value - bias, 0)).to(x.dtype()))
 }
 
 /// A function of the first input, times the second.
@@ -153,6 +155,5 @@ fn along_rows(
 }
 
 fn hardmax(call: &mut Call<'_, '_>, x: &Tensor, axis: usize) -> Result<Tensor> {
-    let (best, positions) = (call.graph.reduce(Reduction::ArgMax, x, &[axis])?, call.graph.iota(&x.shape()[axis])?);
-    call.graph.eval(positions.along(axis, x.rank()).equals(best).to(x.dtype()))
+    call.graph.is_first_largest(x, axis).and_then(|is_best| call.graph.cast(&is_best, x.dtype()))
 }

@@ -1,8 +1,8 @@
 //! Elementwise arithmetic, logic, comparison and conversion.
 
-use tenstow_compiler::Tensor;
+use tenstow_compiler::{Arithmetic, Formula, Tensor};
 use tenstow_core::primitive::{Binary, Unary};
-use tenstow_core::{DType, Result};
+use tenstow_core::{DType, Result, Scalar};
 
 use super::{Operator, one};
 use crate::call::Call;
@@ -23,8 +23,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("BitwiseNot", |call| unary(call, Unary::Not)).since(18),
     one("BitwiseOr", |call| binary(call, Binary::Or)).since(18),
     one("BitwiseXor", |call| binary(call, Binary::Xor)).since(18),
-    one("Cast", |call| call.input(0).and_then(|x| call.graph.cast(&x, dtype_of(call.int("to", 0))?))),
-    one("CastLike", |call| call.first().and_then(|[x, like]| call.graph.cast(&x, like.dtype()))).since(15),
+    one("Cast", |call| call.input(0).and_then(|x| call.graph.cast_exactly(&x, dtype_of(call.int("to", 0))?))),
+    one("CastLike", |call| call.first().and_then(|[x, like]| call.graph.cast_exactly(&x, like.dtype()))).since(15),
     one("Ceil", |call| unary(call, Unary::Ceil)),
     one("Cos", |call| unary(call, Unary::Cos)),
     one("Cosh", |call| unary(call, Unary::Cosh)).since(9),
@@ -91,9 +91,14 @@ fn variadic(call: &mut Call<'_, '_>, op: Binary) -> Result<Tensor> {
 }
 
 fn mean(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let sum = combined(call, Binary::Add)?;
-    let mean = call.graph.binary_with(Binary::Div, &sum, call.inputs.len() as i64)?;
-    call.graph.cast(&mean, call.value(0)?.dtype())
+    let (inputs, sum) = (call.all()?, combined(call, Binary::Add)?);
+    let (count, mut mean) = (inputs.len() as i64, &sum / inputs.len() as i64);
+    if sum.dtype().is_float() {
+        // The sum can overflow where the mean does not.
+        let of_shares = inputs.iter().fold(Formula::from(0), |total, input| total + input.to(sum.dtype()) / count);
+        mean = sum.apply(Unary::Abs).below(f64::INFINITY).choose(mean, of_shares);
+    }
+    call.graph.eval(mean.to(inputs[0].dtype()))
 }
 
 fn bit_shift(call: &mut Call<'_, '_>) -> Result<Tensor> {
@@ -106,9 +111,27 @@ fn reciprocal(call: &mut Call<'_, '_>) -> Result<Tensor> {
     call.graph.binary(Binary::Div, &one, &x)
 }
 
+/// A type that holds both operands of a power.
+fn power_type(base: DType, exponent: DType) -> DType {
+    match (base.is_float(), exponent.is_float()) {
+        _ if base == exponent => base,
+        (false, false) if base == DType::U64 => base,
+        (false, false) => DType::I64,
+        (true, _) if base != DType::F64 && (exponent == DType::F32 || exponent.size() <= 2) => DType::F32,
+        _ => DType::F64,
+    }
+}
+
 fn pow(call: &mut Call<'_, '_>) -> Result<Tensor> {
     let [base, exponent] = call.first()?;
-    let common = if exponent.dtype().is_float() && !base.dtype().is_float() { DType::F64 } else { base.dtype() };
+    // A constant such as 2 needs no wider type, whichever it was saved in.
+    let fits = |value: &Scalar| {
+        let narrowed = value.cast(base.dtype());
+        (narrowed.as_f64(), narrowed.as_i128()) == (value.as_f64(), value.as_i128())
+    };
+    let is_plain =
+        base.dtype().is_float() && call.graph.values(&exponent)?.is_some_and(|values| values.iter().all(fits));
+    let common = if is_plain { base.dtype() } else { power_type(base.dtype(), exponent.dtype()) };
     let (x, y) = (call.graph.cast(&base, common)?, call.graph.cast(&exponent, common)?);
     let power = call.graph.binary(Binary::Pow, &x, &y)?;
     call.graph.cast(&power, base.dtype())

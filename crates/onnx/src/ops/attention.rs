@@ -1,7 +1,7 @@
 //! Attention and rotary embeddings. Attention is spelt out here, and the compiler fuses it unless its scores are wanted.
 
 use tenstow_compiler::{Arithmetic, Formula, Tensor};
-use tenstow_core::primitive::Unary;
+use tenstow_core::primitive::{Reduction, Unary};
 use tenstow_core::{DType, Result, bail, ensure};
 use tenstow_vm::dim::Dim;
 
@@ -44,6 +44,8 @@ pub(super) fn after_past(call: &mut Call<'_, '_>, index: usize, new: Tensor) -> 
 pub(super) struct Mask {
     bias: Option<Formula>,
     allowed: Option<Formula>,
+    /// Whether a query from which every key is hidden gives zeros rather than NaN.
+    pub zeroes_hidden_rows: bool,
 }
 
 impl Mask {
@@ -72,7 +74,7 @@ pub(super) struct Attended {
 }
 
 /// Attends with heads `[B, H, L, D]`, of which several queries' may share one of the keys'. It reads the attributes
-/// `scale` and `softcap`. A query that sees no key gives zeros.
+/// `scale` and `softcap`.
 pub(super) fn attend(call: &mut Call<'_, '_>, heads: [&Tensor; 3], mask: Mask) -> Result<Attended> {
     let [queries, keys, values] = heads.map(|x| call.graph.widen_half(x));
     let (queries, keys) = (queries?, keys?);
@@ -89,26 +91,37 @@ pub(super) fn attend(call: &mut Call<'_, '_>, heads: [&Tensor; 3], mask: Mask) -
         scale => plain * scale,
     })?;
     let capped = match call.float("softcap", 0.0) {
-        0.0 => plain.clone(),
-        cap => call.graph.eval((&plain / cap).apply(Unary::Tanh) * cap)?,
+        cap if cap > 0.0 => call.graph.eval((&plain / cap).apply(Unary::Tanh) * cap)?,
+        _ => plain.clone(),
     };
     let bias = match (mask.allowed, mask.bias) {
         (Some(allowed), bias) => Some(allowed.choose(bias.map_or(0.into(), |bias| bias.to(wide)), f64::NEG_INFINITY)),
         (None, bias) => bias,
     };
-    let (mut masked, is_masked) = (capped.clone(), bias.is_some());
+    let in_groups = |call: &mut Call<'_, '_>, x: &Tensor, last: &Dim| {
+        let x = call.graph.broadcast_to(x, &[batch, count, length, last].map(Dim::clone));
+        x.map(|x| x.split_axis(1, shared, &group))
+    };
+    let (mut masked, mut is_hidden) = (capped.clone(), None);
     if let Some(bias) = bias {
-        let shape = [batch, count, length, &keys.shape()[2]].map(Dim::clone);
-        let bias = call.graph.eval(bias.to(wide)).and_then(|bias| call.graph.broadcast_to(&bias, &shape))?;
-        masked = call.graph.eval(masked + bias.split_axis(1, shared, &group))?;
+        let bias = call.graph.eval(bias.to(wide))?;
+        masked = in_groups(call, &bias, &keys.shape()[2]).and_then(|bias| call.graph.eval(masked + bias))?;
+        if mask.zeroes_hidden_rows {
+            let most =
+                call.graph.reduce(Reduction::Max, &bias, Vec::from_iter(bias.rank().checked_sub(1)).as_slice())?;
+            let hidden = call.graph.eval(most.equals(f64::NEG_INFINITY))?;
+            is_hidden = Some(in_groups(call, &hidden, &Dim::ONE)?);
+        }
     }
-    let mut weights = call.graph.softmax(&masked, 4, false)?;
-    if is_masked {
-        weights = call.graph.eval((!weights.equals(&weights)).choose(0, &weights))?;
-    }
+    let weights = call.graph.softmax(&masked, 4, false)?;
     let result = call.graph.matmul(&weights, &values.insert_axis(2))?;
-    let result = call.graph.reshape(&result, &[batch, count, length, &values.shape()[3]].map(Dim::clone))?;
-    Ok(Attended { result: call.graph.cast(&result, heads[0].dtype())?, stages: [plain, capped, masked, weights] })
+    // Only the mask decides this, so NaN in a query that sees a key stays NaN.
+    let [weights, result] = [weights, result].map(|rows| match &is_hidden {
+        Some(is_hidden) => call.graph.eval(is_hidden.choose(0, rows)),
+        None => Ok(rows),
+    });
+    let result = call.graph.reshape(&result?, &[batch, count, length, &values.shape()[3]].map(Dim::clone))?;
+    Ok(Attended { result: call.graph.cast(&result, heads[0].dtype())?, stages: [plain, capped, masked, weights?] })
 }
 
 fn attention(call: &mut Call<'_, '_>) -> Result<Vec<Tensor>> {
@@ -132,6 +145,8 @@ fn attention(call: &mut Call<'_, '_>) -> Result<Vec<Tensor>> {
         offset = lengths.along(0, 4) - &queries.shape()[2];
         mask.allow_only(call.graph.iota(total)?.below(lengths.along(0, 4)));
     }
+    // Under a causal mask alone, every query sees the first key.
+    mask.zeroes_hidden_rows = call.has_input(3) || call.has_input(6) || call.int("left_window_size", -1) >= 0;
     let lead = lead(call, [&queries, &keys], offset)?;
     let right = if call.flag("is_causal") { 0 } else { call.int("right_window_size", -1) };
     for (distance, most) in [(-&lead, call.int("left_window_size", -1)), (lead, right)] {
@@ -186,27 +201,22 @@ pub(super) fn rotate(
     Ok(call.graph.concat(&parts, 3)?.move_axis(2, 1))
 }
 
-/// The rows at `positions` of the caches of cosines and sines, which are inputs `first` and the next.
-pub(super) fn angles_at(call: &mut Call<'_, '_>, first: usize, positions: Option<&Tensor>) -> Result<[Tensor; 2]> {
-    let [cosines, sines] = [first, first + 1].map(|input| {
-        let mut cache = call.input(input)?;
-        ensure!(cache.rank() >= 2, InvalidModel, "a cache of angles must have rank 2 or more, not {}", cache.rank());
-        if let rotated @ 1.. = call.int("rotary_embedding_dim", 0) {
-            let (last, pairs) = (cache.rank() - 1, Dim::of(rotated / 2));
-            call.graph.require_at_least(
-                &cache.shape()[last],
-                &pairs,
-                "a cache has {} angles for each token, but needs {}",
-            )?;
-            cache = cache.narrow(last, &Dim::ZERO, &pairs);
-        }
-        positions.map_or(Ok(cache.clone()), |positions| call.graph.gather(&cache, positions, 0))
-    });
-    Ok([cosines?, sines?])
+/// How many of the `width` angles that a cache has for each token the attribute `rotary_embedding_dim` asks for.
+pub(super) fn rotated_pairs(call: &mut Call<'_, '_>, width: &Dim) -> Result<Dim> {
+    let rotated @ 1.. = call.int("rotary_embedding_dim", 0) else { return Ok(width.clone()) };
+    let pairs = Dim::of(rotated / 2);
+    call.graph.require_at_least(width, &pairs, "a cache has {} angles for each token, but needs {}").map(|()| pairs)
 }
 
 fn rotary_embedding(call: &mut Call<'_, '_>) -> Result<Tensor> {
     let (x, positions) = (call.input(0)?, call.optional(3)?);
-    let (heads, angles) = (split_heads(call, &x, call.int("num_heads", 0))?, angles_at(call, 1, positions.as_ref())?);
+    let [cosines, sines] = [1, 2].map(|input| {
+        let cache = call.input(input)?;
+        ensure!(cache.rank() >= 2, InvalidModel, "a cache of angles must have rank 2 or more, not {}", cache.rank());
+        let last = cache.rank() - 1;
+        let cache = cache.narrow(last, &Dim::ZERO, &rotated_pairs(call, &cache.shape()[last])?);
+        positions.as_ref().map_or(Ok(cache.clone()), |positions| call.graph.gather(&cache, positions, 0))
+    });
+    let (heads, angles) = (split_heads(call, &x, call.int("num_heads", 0))?, [cosines?, sines?]);
     rotate(call, &heads, angles, call.flag("interleaved")).and_then(|rotated| join_heads(call, &rotated, &x))
 }

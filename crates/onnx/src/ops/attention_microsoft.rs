@@ -4,7 +4,7 @@ use tenstow_compiler::{Arithmetic, Formula, Tensor};
 use tenstow_core::{DType, Result, bail, ensure};
 use tenstow_vm::dim::Dim;
 
-use super::attention::{Mask, after_past, angles_at, attend, join_heads, lead, rotate, split_heads};
+use super::attention::{Mask, after_past, attend, join_heads, lead, rotate, rotated_pairs, split_heads};
 use super::padding::to_size;
 use super::{Operator, many, one};
 use crate::call::Call;
@@ -32,37 +32,46 @@ fn in_three(call: &mut Call<'_, '_>, x: &Tensor, sizes: [Dim; 3]) -> Result<[Ten
     Ok([0, 1, 2].map(|part| x.narrow(x.rank() - 1, &starts[part], &sizes[part])))
 }
 
-/// The mask from the inputs `padding` and `bias`, and the attribute `unidirectional`.
-fn mask_of(call: &mut Call<'_, '_>, [queries, keys]: [&Tensor; 2], [padding, bias]: [usize; 2]) -> Result<Mask> {
-    let (mut mask, total) = (Mask::default(), &keys.shape()[2]);
+/// Which keys count, from a mask for padding in any of its forms.
+fn unpadded(call: &mut Call<'_, '_>, padding: &Tensor, batch: &Dim, total: &Dim) -> Result<Formula> {
+    Ok(match padding.shape() {
+        // Where each sequence ends. Then may come where each starts, or offsets that only packed batches need.
+        [count] => {
+            let (message, key) = ("the mask has {} lengths, but the batch has size {}", call.graph.iota(total)?);
+            let mismatch = (count - batch) * (count - batch * 2) * (count - batch * 3 - 2);
+            call.graph.require_zero(&mismatch, message, &[count.clone(), batch.clone()])?;
+            let [ends, starts] =
+                [Dim::ZERO, count - batch].map(|first| padding.narrow(0, &first, batch).along(0, 4).to(DType::I64));
+            key.below(ends) & !(key.below(starts) & Formula::from(count).equals(batch * 2))
+        }
+        // One flag for all the keys hides none of them.
+        [_, keys] => padding.insert_axis(1).insert_axis(1).above(0) | Formula::from(keys).below(total),
+        [_, _, _] => padding.insert_axis(1).above(0),
+        _ => bail!(Unsupported, "a mask of rank {} is not supported", padding.rank()),
+    })
+}
+
+/// The mask from the inputs `padding` and `bias`, and the attribute `unidirectional`. The first `past` keys are cached.
+fn mask_of(
+    call: &mut Call<'_, '_>,
+    [queries, keys]: [&Tensor; 2],
+    past: &Dim,
+    [padding, bias]: [usize; 2],
+) -> Result<Mask> {
+    let (mut mask, mut hiding) = (Mask::default(), None);
     let wide = if queries.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
     if let Some(padding) = call.optional(padding)? {
-        let (batch, key) = (&queries.shape()[0], call.graph.iota(total)?);
-        let is_seen = match padding.shape() {
-            // Where each sequence ends, and perhaps then where each starts.
-            [count] => {
-                let message = "the mask has {} lengths, but the batch has size {}";
-                call.graph.require_zero(
-                    &((count - batch) * (count - batch * 2)),
-                    message,
-                    &[count.clone(), batch.clone()],
-                )?;
-                let [ends, starts] =
-                    [Dim::ZERO, count - batch].map(|first| padding.narrow(0, &first, batch).along(0, 4).to(DType::I64));
-                key.below(ends) & (!key.below(starts) | Formula::from(count).equals(batch))
-            }
-            [_, _] => padding.insert_axis(1).insert_axis(1).above(0),
-            [_, _, _] => padding.insert_axis(1).above(0),
-            _ => bail!(Unsupported, "a mask of rank {} is not supported", padding.rank()),
-        };
-        mask.add(is_seen.choose(0, call.float("mask_filter_value", -10_000.0)).to(wide));
-    }
-    if let Some(bias) = call.optional(bias)? {
-        mask.add(bias.to(wide));
+        let counts = unpadded(call, &padding, &queries.shape()[0], &keys.shape()[2])?;
+        hiding = Some(counts.choose(0, call.float("mask_filter_value", -10_000.0)).to(wide));
     }
     if call.flag("unidirectional") {
-        mask.allow_only(lead(call, [queries, keys], total - &queries.shape()[2])?.below(1));
+        // The last query sees every key, even if there are more new keys than queries.
+        let length = &queries.shape()[2];
+        let is_last = call.graph.iota(length)?.insert_axis(1).equals(length - 1);
+        let is_seen = lead(call, [queries, keys], past)?.below(1) | is_last;
+        hiding = Some(is_seen.choose(hiding.unwrap_or(0.into()), f64::from(f32::MIN)).to(wide));
     }
+    hiding.into_iter().chain(call.optional(bias)?.map(|bias| bias.to(wide))).for_each(|part| mask.add(part));
     Ok(mask)
 }
 
@@ -90,7 +99,7 @@ fn projected_attention(call: &mut Call<'_, '_>) -> Result<Vec<Tensor>> {
         })?;
         (keys, values, present) = (both.at(0, 0), both.at(0, 1), Some(both));
     }
-    let mask = mask_of(call, [&queries, &keys], [3, 5])?;
+    let mask = mask_of(call, [&queries, &keys], &(&keys.shape()[2] - &queries.shape()[2]), [3, 5])?;
     let result = attend(call, [&queries, &keys, &values], mask)?.result;
     Ok([join_heads(call, &result, &x)?].into_iter().chain(present).collect())
 }
@@ -114,7 +123,7 @@ fn multi_head_attention(call: &mut Call<'_, '_>) -> Result<Vec<Tensor>> {
         heads.push(split_heads(call, &biased, call.int("num_heads", 0))?);
     }
     let (keys, values) = (after_past(call, 6, heads[1].clone())?, after_past(call, 7, heads[2].clone())?);
-    let mask = mask_of(call, [&heads[0], &keys], [4, 5])?;
+    let mask = mask_of(call, [&heads[0], &keys], &(&keys.shape()[2] - &heads[1].shape()[2]), [4, 5])?;
     let result = attend(call, [&heads[0], &keys, &values], mask)?.result;
     Ok(vec![join_heads(call, &result, &inputs[0])?, keys, values])
 }
@@ -147,16 +156,28 @@ fn group_query_attention(call: &mut Call<'_, '_>) -> Result<Vec<Tensor>> {
     let slots = call.graph.iota(length).and_then(|token| call.graph.eval(&pasts + token))?;
     if call.flag("do_rotary") {
         let positions = match call.optional(9)? {
-            Some(given) => call.graph.broadcast_to(&given, slots.shape())?,
+            // The positions of a first prompt count up from the very first that is given.
+            Some(given) => {
+                let given = call.graph.broadcast_to(&given, slots.shape())?;
+                let first = [0, 1].into_iter().fold(given.clone(), |given, axis| {
+                    given.narrow(axis, &Dim::ZERO, &given.shape()[axis].at_most(&Dim::ONE))
+                });
+                let first = call.graph.broadcast_to(&first, slots.shape())?;
+                call.graph.eval(Formula::from(&total).equals(length).choose(first + &slots, given))?
+            }
             None => slots.clone(),
         };
-        let (angles, interleaved) = (angles_at(call, 7, Some(&positions))?, call.flag("rotary_interleaved"));
+        let (angles, interleaved) = (packed_angles_at(call, 7, &positions)?, call.flag("rotary_interleaved"));
         (queries, keys) =
             (rotate(call, &queries, angles.clone(), interleaved)?, rotate(call, &keys, angles, interleaved)?);
     }
     let [keys, values] = [(3, keys), (4, values)].map(|(input, new)| -> Result<Tensor> {
         let past = call.optional(input)?.unwrap_or_else(|| new.narrow(2, &Dim::ZERO, &Dim::ZERO));
         ensure!(past.rank() == 4, InvalidModel, "a cache must have rank 4, not {}", past.rank());
+        // A cache may have spare slots, and what they hold must reach neither result.
+        let is_used = call.graph.iota(&past.shape()[2])?.along(2, 4).below(pasts.insert_axis(1).insert_axis(1));
+        let past =
+            call.graph.eval(is_used.choose(&past, 0)).and_then(|used| call.graph.broadcast_to(&used, past.shape()))?;
         let room = to_size(call, &past, 2, &total.at_least(&past.shape()[2]), 0.0)?;
         let slots = call.graph.broadcast_to(&slots.insert_axis(1), &new.shape()[..3])?;
         call.graph.scatter_tuples([&room, &slots.insert_axis(3), &new], 2, None)
@@ -165,16 +186,36 @@ fn group_query_attention(call: &mut Call<'_, '_>) -> Result<Vec<Tensor>> {
     let [keys, values] = present.each_ref().map(|cache| cache.narrow(2, &Dim::ZERO, &total));
 
     let (mut mask, lead) = (Mask::default(), lead(call, [&queries, &keys], pasts.insert_axis(1).insert_axis(1))?);
-    mask.allow_only(match call.int("causal", 1) {
-        0 => call.graph.iota(&total)?.below(ends.insert_axis(1).insert_axis(1)),
-        _ => lead.below(1),
-    });
-    if let window @ 1.. = call.int("local_window_size", -1) {
-        mask.allow_only(lead.above(-window));
+    mask.allow_only(call.graph.iota(&total)?.below(ends.insert_axis(1).insert_axis(1)));
+    if call.int("causal", 1) != 0 {
+        mask.allow_only(lead.below(1));
     }
-    call.optional(10)?.into_iter().for_each(|bias| mask.add(bias));
+    // The window of a token in the padding can miss every key.
+    if let window @ 0.. = call.int("local_window_size", -1) {
+        mask.allow_only(lead.above(-window));
+        mask.zeroes_hidden_rows = true;
+    }
+    if let Some(bias) = call.optional(10)? {
+        mask.add(bias);
+        mask.zeroes_hidden_rows = true;
+    }
     let (result, like) = (attend(call, [&queries, &keys, &values], mask)?.result, call.input(0)?);
     Ok([join_heads(call, &result, &like)?].into_iter().chain(present).collect())
+}
+
+/// The rows at `positions` of the caches of cosines and sines, which are inputs `first` and the next. ONNX Runtime reads
+/// a cache as rows of just the pairs that it rotates, however wide it is.
+fn packed_angles_at(call: &mut Call<'_, '_>, first: usize, positions: &Tensor) -> Result<[Tensor; 2]> {
+    let [cosines, sines] = [first, first + 1].map(|input| {
+        let cache = call.input(input)?;
+        let [rows, width] = cache.shape() else {
+            bail!(InvalidModel, "a cache of angles must have rank 2, not {}", cache.rank());
+        };
+        let pairs = rotated_pairs(call, width)?;
+        let used = call.graph.flatten_from(&cache, 0)?.narrow(0, &Dim::ZERO, &(rows * &pairs));
+        call.graph.gather(&used.split_axis(0, rows, &pairs), positions, 0)
+    });
+    Ok([cosines?, sines?])
 }
 
 fn rotary_embedding(call: &mut Call<'_, '_>) -> Result<Tensor> {
@@ -192,6 +233,6 @@ fn rotary_embedding(call: &mut Call<'_, '_>) -> Result<Tensor> {
         let (first, tokens) = (call.scalar(1)?, call.graph.iota(&heads.shape()[2])?);
         positions = call.graph.eval(tokens.insert_axis(0) + first)?;
     }
-    let angles = angles_at(call, 2, Some(&positions))?;
+    let angles = packed_angles_at(call, 2, &positions)?;
     rotate(call, &heads, angles, call.flag("interleaved")).and_then(|rotated| join_heads(call, &rotated, &x))
 }

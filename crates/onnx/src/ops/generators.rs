@@ -1,6 +1,7 @@
 //! Tensors that come from attributes and shapes.
 
 use tenstow_compiler::{Arithmetic, Tensor};
+use tenstow_core::primitive::Binary;
 use tenstow_core::{DType, Result, Scalar, bail, ensure};
 use tenstow_vm::dim::{Dim, Real};
 
@@ -18,6 +19,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("Shape", Lowering::Sizes(shape)),
     Operator::new("Size", Lowering::Sizes(size)),
 ];
+
+const ZERO_STEP: &str = "its step is zero";
 
 fn constant(call: &mut Call<'_, '_>) -> Result<Tensor> {
     let Some(value) = call.node.attribute.first() else { bail!(InvalidModel, "it has no value") };
@@ -79,21 +82,32 @@ fn range(call: &mut Call<'_, '_>) -> Result<Tensor> {
     let ([first], [end], [pace]) = (&call.sizes_of(0)?[..], &call.sizes_of(1)?[..], &call.sizes_of(2)?[..]) else {
         bail!(InvalidModel, "its bounds must be scalars")
     };
-    // The bits of a real zero are zero too.
-    call.graph.require_zero(
-        &pace.at_least(&Dim::of(-1)).at_most(&Dim::ONE).equals(&Dim::ZERO),
-        "its step is zero",
-        &[],
-    )?;
-    let count = if dtype.is_float() {
-        let steps = Real::Div.of(&Real::Sub.of(end, first), pace);
-        Real::ToInteger.of_one(&Real::Ceil.of_one(&steps))
-    } else {
-        let (sign, size) = (Dim::ONE - pace.less_than(&Dim::ZERO) * 2, pace.at_least(&-pace));
-        ((end - first) * sign + &size - 1).floor_div(&size)
-    };
-    let (indices, start) = (call.graph.iota(&count.at_least(&Dim::ZERO))?, call.graph.widen_half(&start)?);
+    let count =
+        if dtype.is_float() { float_count(call, [first, end, pace])? } else { count(call, [first, end, pace])? };
+    let (indices, start) = (call.graph.iota(&count.saturated().at_least(&Dim::ZERO))?, call.graph.widen_half(&start)?);
     call.graph.eval((indices.to(start.dtype()) * step.to(start.dtype()) + start).to(dtype))
+}
+
+/// How many steps lead from the first integer to the last, rounded up. It is negative if they lead away.
+fn count(call: &mut Call<'_, '_>, [first, end, step]: [&Dim; 3]) -> Result<Dim> {
+    let exactly = |a: &Dim, op, b: &Dim| a.binary(op, b, DType::I64).expect("expressions have this function");
+    let span = end - first;
+    let overflows = exactly(end, Binary::Less, first) - exactly(&span, Binary::Less, &Dim::ZERO);
+    let is_inexact = exactly(&span, Binary::Mod, step).cast(DType::I64, DType::Bool);
+    let floor = span.wrapped(DType::I64).floor_div(&step.wrapped(DType::I64));
+    let moves = step.cast(DType::I64, DType::Bool);
+    let sizes = call.graph.as_sizes(&[moves, overflows, floor + is_inexact], DType::I64)?;
+    call.graph.require_zero(&(&sizes[0] - 1), ZERO_STEP, &[])?;
+    call.graph.require_zero(&sizes[1], "its bounds {} and {} are too far apart", &[first.clone(), end.clone()])?;
+    Ok(sizes[2].clone())
+}
+
+/// The same for real sizes.
+fn float_count(call: &mut Call<'_, '_>, [first, end, step]: [&Dim; 3]) -> Result<Dim> {
+    // Doubling the bits drops the sign.
+    call.graph.require_zero(&((step * 2).cast(DType::I64, DType::Bool) - 1), ZERO_STEP, &[])?;
+    let steps = Real::Div.of(&Real::Sub.of(end, first), step);
+    Ok(Real::ToInteger.of_one(&Real::Ceil.of_one(&steps)))
 }
 
 fn shape(call: &mut Call<'_, '_>) -> Result<Value> {

@@ -2,7 +2,7 @@
 
 use tenstow_compiler::{Arithmetic, Tensor};
 use tenstow_core::primitive::Binary;
-use tenstow_core::{Result, bail, ensure};
+use tenstow_core::{DType, Result, bail, ensure};
 use tenstow_vm::dim::Dim;
 
 use super::axes::{Axes, either};
@@ -21,6 +21,9 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Trilu", trilu).since(14),
     one("Trilu", trilu).microsoft(),
 ];
+
+/// A bound of a slice that is this far out lies beyond any axis.
+const ENDLESS: i64 = 1 << 60;
 
 fn concat(call: &mut Call<'_, '_>) -> Result<Vec<Tensor>> {
     let parts = call.all()?;
@@ -45,16 +48,23 @@ fn gather_nd(call: &mut Call<'_, '_>) -> Result<Tensor> {
 /// A slice's bound, counted from the start and brought into `low..=high`.
 fn slice_bound(index: &Dim, size: &Dim, low: &Dim, high: &Dim) -> Dim {
     let from_start = match index.fixed() {
-        Some(index) if index < -(1 << 62) => return low.at_most(high),
-        Some(index) if index > 1 << 62 => return high.clone(),
+        Some(index) if index <= -ENDLESS => return low.at_most(high),
+        Some(index) if index >= ENDLESS => return high.clone(),
         _ => index + index.less_than(&Dim::ZERO) * size,
     };
     from_start.at_least(low).at_most(high)
 }
 
+/// 1 if `end` is the largest integer. ONNX Runtime takes that for "as far as it goes" even when a slice runs backwards,
+/// where the standard would leave nothing.
+fn is_open(end: &Dim) -> Dim {
+    let is = |largest: i64| end.binary(Binary::Equal, &Dim::of(largest), DType::I64).expect("expressions can compare");
+    is(i64::MAX).at_least(&is(i32::MAX.into()))
+}
+
 fn slice(call: &mut Call<'_, '_>) -> Result<Vec<Tensor>> {
     let mut x = call.input(0)?;
-    let (Some(starts), Some(ends)) = (call.listed_dims("starts", 1)?, call.listed_dims("ends", 2)?) else {
+    let (Some(starts), Some(mut ends)) = (call.listed_dims("starts", 1)?, call.listed_dims("ends", 2)?) else {
         bail!(InvalidModel, "it needs both starts and ends");
     };
     let axes = Axes::listed(call, 3, x.rank())?.unwrap_or_else(|| Axes::first(starts.len().min(x.rank())));
@@ -62,6 +72,11 @@ fn slice(call: &mut Call<'_, '_>) -> Result<Vec<Tensor>> {
     let agree = [ends.len(), axes.len(), steps.len()] == [starts.len(); 3];
     ensure!(agree, InvalidModel, "it needs one end, axis and step for each start");
     steps.iter().try_for_each(|step| call.graph.require_zero(&step.equals(&Dim::ZERO), "a step is zero", &[]))?;
+    if steps.iter().any(|step| !step.is_nonnegative()) && call.has_input(2) {
+        for ((end, exact), step) in ends.iter_mut().zip(call.sizes_of(2)?).zip(&steps) {
+            *end = either(&is_open(&exact).at_most(&step.less_than(&Dim::ZERO)), &Dim::of(-ENDLESS), end);
+        }
+    }
     for axis in (0..x.rank()).filter(|&axis| !axes.has(axis).is(0)) {
         let size = &x.shape()[axis];
         let step = axes.pick(axis, &steps, &Dim::ONE).at_least(&Dim::of(-(1 << 40))).at_most(&Dim::of(1 << 40));

@@ -150,12 +150,14 @@ fn layer_norm(call: &mut Call<'_, '_>, center: bool) -> Result<Vec<Tensor>> {
 fn skip_layer_norm(call: &mut Call<'_, '_>, center: bool) -> Result<Vec<Tensor>> {
     let ([x, skip], epsilon) = (call.first()?, call.float("epsilon", 1e-12) as f32);
     let (shift, bias) = if center { (call.optional(3)?, call.optional(4)?) } else { (None, call.optional(3)?) };
-    let sum = call.graph.eval(bias.map_or(x.formula(), |bias| &x + bias) + skip)?;
+    let wide = call.graph.widen_half(&x)?;
+    let sum =
+        call.graph.eval(bias.map_or(wide.formula(), |bias| &wide + bias.to(wide.dtype())) + skip.to(wide.dtype()))?;
     let axis = call.axis(-1, sum.rank())?;
     let result = normalized(call, &sum, (axis, epsilon, center), 2, shift)?;
     let wide = call.graph.cast(&sum, DType::F32)?;
     let [mean, _, inverse_deviation] = call.graph.moments(&wide, axis, epsilon, center)?;
-    Ok(vec![result, mean, inverse_deviation, sum])
+    Ok(vec![result, mean, inverse_deviation, call.graph.cast(&sum, x.dtype())?])
 }
 
 fn embed_layer_norm(call: &mut Call<'_, '_>) -> Result<Vec<Tensor>> {

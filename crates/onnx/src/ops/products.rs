@@ -33,8 +33,8 @@ fn gemm(call: &mut Call<'_, '_>) -> Result<Tensor> {
     let (dtype, alpha, beta) = (a.dtype(), call.float("alpha", 1.0), call.float("beta", 1.0));
     let (a, b) = (oriented(call, a, "transA"), oriented(call, b, "transB"));
     let (a, b) = (call.graph.widen_half(&a)?, call.graph.widen_half(&b)?);
-    // Integers are scaled as floats, and rounded once at the end.
-    let wide = if dtype.is_float() || (alpha, beta) == (1.0, 1.0) { a.dtype() } else { DType::F64 };
+    // Integers are scaled by a fraction as floats, and rounded once at the end.
+    let wide = if dtype.is_float() || (alpha.fract(), beta.fract()) == (0.0, 0.0) { a.dtype() } else { DType::F64 };
     let mut result = call.graph.matmul(&a, &b).and_then(|product| scaled(call, &product, alpha, wide))?;
     if let Some(addend) = call.optional(2)?.filter(|_| beta != 0.0) {
         result = scaled(call, &addend, beta, wide).and_then(|addend| call.graph.eval(result + addend))?;
@@ -48,8 +48,10 @@ fn fused_matmul(call: &mut Call<'_, '_>) -> Result<Tensor> {
         let batch_first = if call.flag(batch_flag) && x.rank() > 2 { x.move_axis(0, x.rank() - 2) } else { x };
         oriented(call, batch_first, flag)
     });
-    let product = call.graph.matmul(&a, &b)?;
+    let (left, right) = (call.graph.widen_half(&a)?, call.graph.widen_half(&b)?);
+    let product = call.graph.matmul(&left, &right)?;
     scaled(call, &product, call.float("alpha", 1.0), product.dtype())
+        .and_then(|result| call.graph.cast(&result, a.dtype()))
 }
 
 fn grouped_matmul(call: &mut Call<'_, '_>) -> Result<Tensor> {

@@ -1,6 +1,6 @@
 //! ONNX's own operators for quantised tensors.
 
-use tenstow_compiler::{Quantized, Tensor};
+use tenstow_compiler::{Arithmetic, Quantized, Tensor};
 use tenstow_core::primitive::{Binary, Reduction};
 use tenstow_core::{DType, Result, ensure, text};
 use tenstow_vm::dim::Dim;
@@ -73,10 +73,11 @@ fn line_up(call: &mut Call<'_, '_>, x: &Tensor, parameters: [Tensor; 2]) -> Resu
 
 pub(super) fn quantize_linear(call: &mut Call<'_, '_>) -> Result<Tensor> {
     let [x, scale] = call.first()?;
-    let precision = asked_type(call, "precision")?.or(Some(scale.dtype()).filter(|dtype| dtype.is_float()));
+    // Unless it is asked to, it does not divide in half floats, and neither does ONNX Runtime.
+    let precision = asked_type(call, "precision")?;
     let zero = zero_point(call, 2, asked_type(call, "output_dtype")?.unwrap_or(DType::U8))?;
     let [values, scale, zero] = line_up(call, &x, [scale, zero])?;
-    let [values, scale] = [values, scale].map(|each| call.graph.cast(&each, precision.unwrap_or(DType::F32)));
+    let [values, scale] = [values, scale].map(|each| call.graph.cast_exactly(&each, precision.unwrap_or(DType::F32)));
     let steps = call.graph.binary(Binary::Div, &values?, &scale?)?;
     call.graph.quantize(&steps, &zero).and_then(|result| call.graph.reshape(&result, x.shape()))
 }
@@ -139,8 +140,8 @@ fn conv(
 
 /// What turns a product's sums into steps of its output, from the scales of its factors and of that output.
 fn requantization(call: &mut Call<'_, '_>, [left, right, output]: [Tensor; 3]) -> Result<Tensor> {
-    let product = call.graph.binary(Binary::Mul, &of_rows(left), &right)?;
-    call.graph.binary(Binary::Div, &product, &of_rows(output))
+    let [left, right, output] = [of_rows(left), right, of_rows(output)].map(|scale| scale.to(DType::F32));
+    call.graph.eval(left * right / output)
 }
 
 fn linear_matmul(call: &mut Call<'_, '_>) -> Result<Tensor> {

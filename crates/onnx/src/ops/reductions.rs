@@ -1,6 +1,6 @@
 //! Operators that combine elements along axes.
 
-use tenstow_compiler::Tensor;
+use tenstow_compiler::{Arithmetic, Tensor};
 use tenstow_core::primitive::{Binary, Reduction, Unary};
 use tenstow_core::{DType, Result};
 use tenstow_vm::dim::Dim;
@@ -18,15 +18,11 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("ReduceL1", |call| {
         reduce(call, |call, x, axes| call.graph.unary(Unary::Abs, x).and_then(|x| sum(call, &x, axes)))
     }),
-    one("ReduceL2", |call| {
-        reduce(call, |call, x, axes| sum_of_squares(call, x, axes).and_then(|x| apply(call, Unary::Sqrt, &x)))
-    }),
-    one("ReduceLogSum", |call| {
-        reduce(call, |call, x, axes| sum(call, x, axes).and_then(|x| apply(call, Unary::Log, &x)))
-    }),
+    one("ReduceL2", |call| reduce(call, euclidean_norm)),
+    one("ReduceLogSum", |call| reduce(call, log_sum)),
     one("ReduceLogSumExp", |call| reduce(call, log_sum_exp)),
     one("ReduceMax", |call| reduce(call, |call, x, axes| call.graph.reduce(Reduction::Max, x, axes))),
-    one("ReduceMean", |call| reduce(call, |call, x, axes| call.graph.reduce(Reduction::Mean, x, axes))),
+    one("ReduceMean", |call| reduce(call, mean)),
     one("ReduceMin", |call| reduce(call, |call, x, axes| call.graph.reduce(Reduction::Min, x, axes))),
     one("ReduceProd", |call| reduce(call, |call, x, axes| call.graph.reduce(Reduction::Product, x, axes))),
     one("ReduceSum", |call| reduce(call, sum)),
@@ -64,10 +60,6 @@ fn real(call: &mut Call<'_, '_>, x: &Tensor) -> Result<Tensor> {
     call.graph.cast(x, if x.dtype().is_float() { x.dtype() } else { DType::F64 })
 }
 
-fn apply(call: &mut Call<'_, '_>, op: Unary, x: &Tensor) -> Result<Tensor> {
-    real(call, x).and_then(|x| call.graph.unary(op, &x))
-}
-
 fn sum(call: &mut Call<'_, '_>, x: &Tensor, axes: &[usize]) -> Result<Tensor> {
     call.graph.reduce(Reduction::Sum, x, axes)
 }
@@ -75,6 +67,36 @@ fn sum(call: &mut Call<'_, '_>, x: &Tensor, axes: &[usize]) -> Result<Tensor> {
 fn sum_of_squares(call: &mut Call<'_, '_>, x: &Tensor, axes: &[usize]) -> Result<Tensor> {
     let squares = call.graph.binary(Binary::Mul, x, x)?;
     sum(call, &squares, axes)
+}
+
+fn mean(call: &mut Call<'_, '_>, x: &Tensor, axes: &[usize]) -> Result<Tensor> {
+    if !matches!(x.dtype(), DType::I64 | DType::U64) {
+        return call.graph.reduce(Reduction::Mean, x, axes);
+    }
+    // No wider type can hold the sum, so the quotients and the remainders are summed apart.
+    let count = Dim::product(axes.iter().map(|&axis| &x.shape()[axis])).at_least(&Dim::ONE);
+    let [quotients, remainders] = [Binary::Div, Binary::Rem]
+        .map(|op| call.graph.eval(x.combine(op, &count)).and_then(|parts| sum(call, &parts, axes)));
+    let (quotients, remainders) = (quotients?, remainders?);
+    let rest = remainders.combine(Binary::Mod, &count);
+    let floor = quotients + (&remainders - &rest) / &count;
+    call.graph.eval(&floor + (floor.below(0) & rest.above(0)).to(x.dtype()))
+}
+
+fn euclidean_norm(call: &mut Call<'_, '_>, x: &Tensor, axes: &[usize]) -> Result<Tensor> {
+    let x = real(call, x)?;
+    let [least, most] = [Reduction::Min, Reduction::Max].map(|op| call.graph.reduce(op, &x, axes));
+    // A power of two keeps the squares of extreme elements in range, and changes no other result.
+    let (largest, edge) = (most?.at_least(-least?), 2f64.powi(if x.dtype() == DType::F64 { 300 } else { 40 }));
+    let factor = largest.above(edge).choose(edge.powi(-2), largest.below(1.0 / edge).choose(edge.powi(2), 1));
+    let factor = call.graph.eval(factor.to(x.dtype()))?;
+    let total = call.graph.eval(x * &factor).and_then(|scaled| sum_of_squares(call, &scaled, axes))?;
+    call.graph.eval(total.apply(Unary::Sqrt) / factor)
+}
+
+fn log_sum(call: &mut Call<'_, '_>, x: &Tensor, axes: &[usize]) -> Result<Tensor> {
+    let total = real(call, x).and_then(|x| sum(call, &x, axes))?;
+    call.graph.unary(Unary::Log, &total)
 }
 
 fn log_sum_exp(call: &mut Call<'_, '_>, x: &Tensor, axes: &[usize]) -> Result<Tensor> {

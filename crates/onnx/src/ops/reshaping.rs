@@ -4,7 +4,8 @@ use tenstow_compiler::Tensor;
 use tenstow_core::{Result, bail, ensure, error};
 use tenstow_vm::dim::Dim;
 
-use super::axes::{Axes, either, is};
+use super::axes::{Axes, either};
+use super::reshape::reshape;
 use super::{Operator, moves, one};
 use crate::call::{Call, distinct_axes};
 
@@ -14,7 +15,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     moves("ExpandDims", unsqueeze).microsoft(),
     moves("Flatten", flatten),
     moves("Identity", |call| Ok(vec![call.input(0)?])),
-    moves("Reshape", reshape),
+    moves("Reshape", reshape).limits("A computed 0 or -1 is refused in a shape that looks like a plain split or merge"),
     one("SpaceToDepth", space_to_depth),
     moves("Squeeze", squeeze).limits("Without `axes`, no dynamic axis may have size 1"),
     moves("Tile", tile),
@@ -32,50 +33,6 @@ fn flatten(call: &mut Call<'_, '_>) -> Result<Vec<Tensor>> {
     let axis = if call.int("axis", 1) == x.rank() as i64 { x.rank() } else { call.axis(1, x.rank())? };
     let (outer, inner) = x.shape().split_at(axis);
     Ok(vec![call.graph.reshape(&x, &[Dim::product(outer), Dim::product(inner)])?])
-}
-
-fn reshape(call: &mut Call<'_, '_>) -> Result<Vec<Tensor>> {
-    let (x, mut shape) = (call.input(0)?, call.dims(1)?);
-    let given = call.value(1)?;
-    if call.sizes.dims(call.graph, &given)?.is_none() {
-        resolve_read_sizes(call, &x, &mut shape)?;
-    }
-    for (axis, size) in shape.iter_mut().enumerate().filter(|(_, size)| size.is(0) && !call.flag("allowzero")) {
-        *size =
-            x.shape().get(axis).cloned().ok_or_else(|| error!(InvalidModel, "its input has no axis {axis} to copy"))?;
-    }
-    if let Some(axis) = shape.iter().position(|size| size.is(-1)) {
-        shape.remove(axis);
-        shape.insert(axis, call.graph.remaining_size(&x, &shape));
-    }
-    Ok(vec![call.graph.reshape(&x, &shape)?])
-}
-
-/// Gives 0 and -1 their meanings in the sizes that are read from data.
-fn resolve_read_sizes(call: &mut Call<'_, '_>, x: &Tensor, shape: &mut [Dim]) -> Result<()> {
-    let is_inferred = shape.iter().any(|size| size.is(-1));
-    let mut inferred = vec![Dim::ZERO; shape.len()];
-    for (axis, size) in
-        shape.iter_mut().enumerate().filter(|(_, size)| size.fixed().is_none() && !size.is_nonnegative())
-    {
-        call.graph.require_at_least(
-            size,
-            &Dim::of(-i64::from(!is_inferred)),
-            "it asks for size {}, which is less than {}",
-        )?;
-        inferred[axis] = size.less_than(&Dim::ZERO) * i64::from(!is_inferred);
-        let copied = x.shape().get(axis).filter(|_| !call.flag("allowzero")).map_or(Dim::ZERO, |own| is(size, 0) * own);
-        *size = size.at_least(&Dim::ZERO) + copied;
-    }
-    let others = shape.iter().zip(&inferred).enumerate().map(|(axis, (size, flag))| match x.shape().get(axis) {
-        Some(own) if size.is(0) && !call.flag("allowzero") => own.clone(),
-        _ => (size + flag).at_least(&Dim::ZERO),
-    });
-    let rest = Dim::product(x.shape()).floor_div(&others.fold(Dim::ONE, |product, size| product * size));
-    for (size, flag) in shape.iter_mut().zip(&inferred).filter(|(_, flag)| !flag.is(0)) {
-        *size = either(flag, &rest, size).at_least(&Dim::ZERO);
-    }
-    Ok(())
 }
 
 fn squeeze(call: &mut Call<'_, '_>) -> Result<Vec<Tensor>> {

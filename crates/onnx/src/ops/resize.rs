@@ -1,27 +1,19 @@
 //! Resizing, one axis at a time.
 
 use tenstow_compiler::{Arithmetic, Formula, Tensor};
-use tenstow_core::primitive::{Binary, Reduction, Unary};
+use tenstow_core::primitive::{Reduction, Unary};
 use tenstow_core::{DType, Result, Scalar, bail, ensure};
 use tenstow_vm::dim::{Dim, Real};
 
+use super::axes::either;
+use super::positions::{Positions, Scale, Scaling};
 use super::{Operator, one};
 use crate::call::{Call, distinct_axes};
 
 pub(super) const OPERATORS: &[Operator] = &[one("Resize", resize).since(10), one("Upsample", resize)];
 
-/// What happens to one axis.
-struct Scaling {
-    axis: usize,
-    from: Dim,
-    to: Dim,
-    /// A `float32` scalar, which can differ from the ratio of the sizes.
-    scale: Formula,
-    /// The scale, if it is a whole number that is known now.
-    whole: Option<i64>,
-    /// The start and the end of the region to take, as fractions of the axis.
-    region: Option<[Tensor; 2]>,
-}
+/// A scale that is a multiple of one over this, such as 0.75, is taken to be exact.
+const FINEST_EXACT_SCALE: i64 = 1 << 10;
 
 /// The attributes, with the defaults of the node's version.
 struct Method<'a> {
@@ -83,9 +75,19 @@ fn by_scales(call: &mut Call<'_, '_>, x: &Tensor, axes: &[usize], input: usize) 
             known.unwrap_or(0.0)
         );
         let whole = known.filter(|scale| scale.fract() == 0.0).map(|scale| scale as i64);
-        let stretched = Real::Single.of_one(&Real::Mul.of(&Real::FromInteger.of_one(&from), &factor));
-        let to = whole.map_or_else(|| Real::ToInteger.of_one(&stretched).at_least(&Dim::ZERO), |whole| &from * whole);
-        scalings.push(Scaling { axis, from, to, scale: scales.at(0, index).into(), whole, region: None });
+        let exact = known.map(|scale| scale * FINEST_EXACT_SCALE as f64).filter(|parts| parts.fract() == 0.0);
+        let (scale, to) = match exact.map(|parts| [parts as i64, FINEST_EXACT_SCALE]) {
+            Some(ratio) => {
+                let common = ratio[0].trailing_zeros().min(ratio[1].trailing_zeros());
+                let [over, under] = ratio.map(|part| Dim::of(part >> common));
+                (Scale::Ratio(over.clone(), under.clone()), (&from * over).floor_div(&under))
+            }
+            None => {
+                let stretched = Real::Single.of_one(&Real::Mul.of(&Real::FromInteger.of_one(&from), &factor));
+                (Scale::Rounded(scales.at(0, index)), Real::ToInteger.of_one(&stretched).at_least(&Dim::ZERO))
+            }
+        };
+        scalings.push(Scaling { axis, from, to, scale, whole, region: None });
     }
     Ok(scalings)
 }
@@ -102,60 +104,40 @@ fn by_sizes(call: &mut Call<'_, '_>, x: &Tensor, axes: &[usize]) -> Result<Vec<S
         call.graph.require_at_least(&to, &Dim::ZERO, "an axis would have size {}, which is less than {}")?;
         let from = x.shape()[axis].clone();
         let whole = to.divide_exactly(&from).and_then(|ratio| ratio.fixed()).filter(|&ratio| ratio > 0);
+        let ratio = [&to, &from].map(|size| size.at_least(&Dim::ONE));
         scalings.push(Scaling {
             axis,
-            scale: Formula::from(&to).to(DType::F32) / &from,
+            scale: Scale::Ratio(ratio[0].clone(), ratio[1].clone()),
             from,
             to,
             whole,
             region: None,
         });
     }
-    let (pick, pick_real) = match call.string("keep_aspect_ratio_policy", "stretch") {
+    let takes_least = match call.string("keep_aspect_ratio_policy", "stretch") {
         "stretch" => return Ok(scalings),
-        "not_larger" => (Binary::Min, Real::Min),
-        "not_smaller" => (Binary::Max, Real::Max),
+        "not_larger" => true,
+        "not_smaller" => false,
         other => bail!(InvalidModel, "its keep_aspect_ratio_policy is '{other}'"),
     };
-    let float = |size: &Dim| Real::FromInteger.of_one(size);
-    let ratios = scalings.iter().map(|one| (one.scale.clone(), Real::Div.of(&float(&one.to), &float(&one.from))));
-    if let Some((scale, ratio)) = ratios.reduce(|a, b| (a.0.combine(pick, b.0), pick_real.of(&a.1, &b.1))) {
+    let ratios = scalings.iter().map(|one| [one.to.clone(), one.from.at_least(&Dim::ONE)]);
+    let chosen = ratios.reduce(|a, b| {
+        let is_less = (&a[0] * &b[1]).less_than(&(&b[0] * &a[1]));
+        let (yes, no) = if takes_least { (a, b) } else { (b, a) };
+        [0, 1].map(|part| either(&is_less, &yes[part], &no[part]).at_least(&part.into()))
+    });
+    if let Some([over, under]) = chosen {
         for scaling in &mut scalings {
-            let rounded = Real::Add.of(&Real::Mul.of(&ratio, &float(&scaling.from)), &real(0.5));
-            scaling.to = Real::ToInteger.of_one(&rounded).at_least(&Dim::ZERO);
-            (scaling.scale, scaling.whole) = (scale.clone(), None);
+            scaling.to = (&scaling.from * &over * 2 + &under).floor_div(&(&under * 2));
+            (scaling.scale, scaling.whole) = (Scale::Ratio(over.at_least(&Dim::ONE), under.clone()), None);
         }
     }
     Ok(scalings)
 }
 
-/// Where each element of the result lies in the input, as a column.
-fn positions(call: &mut Call<'_, '_>, scaling: &Scaling, method: &Method<'_>, dtype: DType) -> Result<Tensor> {
-    let Scaling { from, to, scale, region, .. } = scaling;
-    call.graph.require_at_least(from, &to.at_most(&Dim::ONE), "an axis of size {} is too short: it needs {}")?;
-    let (index, scale) = (call.graph.iota(to)?.insert_axis(1).to(dtype), scale.to(dtype));
-    let (centred, steps) = ((&index + 0.5) / &scale - 0.5, (to - 1).at_least(&Dim::ONE));
-    let is_single = Formula::from(to).equals(1);
-    call.graph.eval(match (method.coordinates, region) {
-        ("asymmetric", _) => index / scale,
-        ("half_pixel", _) => centred,
-        ("pytorch_half_pixel", _) => is_single.choose(0, centred),
-        ("half_pixel_symmetric", _) => centred + (Formula::from(from) - Formula::from(to) / scale) / 2,
-        ("tf_half_pixel_for_nn", _) => (index + 0.5) / scale,
-        ("align_corners", _) | ("tf_crop_and_resize", None) => index * (from - 1) / steps,
-        ("tf_crop_and_resize", Some([start, end])) => {
-            let along = is_single.choose(0.5, index) * (end - start).to(dtype) * (from - 1) / steps;
-            start.to(dtype) * (from - 1) + along
-        }
-        (other, _) => bail!(InvalidModel, "its coordinate_transformation_mode is '{other}'"),
-    })
-}
-
 /// Puts the extrapolation value where the region reaches outside the input.
-fn extrapolate(call: &mut Call<'_, '_>, y: Tensor, scaling: &Scaling, positions: &Tensor) -> Result<Tensor> {
-    if scaling.region.is_none() {
-        return Ok(y);
-    }
+fn extrapolate(call: &mut Call<'_, '_>, y: Tensor, scaling: &Scaling, positions: &Positions) -> Result<Tensor> {
+    let (Some(_), Positions::Rounded(positions)) = (&scaling.region, positions) else { return Ok(y) };
     let inside = positions.remove_axis(1).along(scaling.axis, y.rank()).within(0, &scaling.from - 1);
     call.graph.eval(inside.choose(y, call.float("extrapolation_value", 0.0)))
 }
@@ -171,16 +153,9 @@ fn nearest(call: &mut Call<'_, '_>, mut x: Tensor, scalings: &[Scaling], method:
             times[scaling.axis] = Dim::of(whole);
             continue;
         }
-        let at = positions(call, scaling, method, DType::F32)?;
-        let rounded = match method.rounding {
-            "round_prefer_floor" => (&at - 0.5).apply(Unary::Ceil),
-            "round_prefer_ceil" => (&at + 0.5).apply(Unary::Floor),
-            "floor" => at.apply(Unary::Floor),
-            "ceil" => at.apply(Unary::Ceil),
-            "outwards" => scaling.scale.below(1).choose(at.apply(Unary::Ceil), at.apply(Unary::Floor)),
-            other => bail!(InvalidModel, "its nearest_mode is '{other}'"),
-        };
-        let indices = call.graph.eval(rounded.to(DType::I32).at_least(0).at_most(&scaling.from - 1))?;
+        let at = Positions::of(call, scaling, method.coordinates, DType::F32)?;
+        let rounded = at.nearest(method.rounding, &scaling.scale)?;
+        let indices = call.graph.eval(rounded.at_least(0).at_most(&scaling.from - 1))?;
         let picked = match x.dtype() {
             DType::F32 => {
                 call.graph.scalar(DType::F32, 1).and_then(|one| call.graph.resample(&x, scaling.axis, &indices, &one))
@@ -204,18 +179,18 @@ fn interpolate(call: &mut Call<'_, '_>, x: &Tensor, scalings: &[Scaling], method
     let (is_cubic, smooths, excludes) = (method.mode == "cubic", call.flag("antialias"), call.flag("exclude_outside"));
     let mut y = call.graph.cast(x, wide)?;
     for scaling in scalings {
-        let (at, last) = (positions(call, scaling, method, wide)?, &scaling.from - 1);
+        let (at, last) = (Positions::of(call, scaling, method.coordinates, wide)?, &scaling.from - 1);
         let mut radius = Dim::of(if is_cubic { 2 } else { 1 });
         if smooths {
             // The filter widens by one over the scale, which the sizes bound however they were rounded.
             let least = (&scaling.to * 2 - 1).at_least(&Dim::ONE);
             radius = (&radius * &scaling.from * 2 + &least - 1).floor_div(&least).at_least(&radius);
         }
-        let taps = at.apply(Unary::Floor) + (call.graph.iota(&(&radius * 2))? - (&radius - 1)).to(wide);
-        let taps = call.graph.eval(taps)?;
-        let mut distance = (&taps - &at).apply(Unary::Abs);
+        let ((index, fraction), offsets) = (at.split(wide), call.graph.iota(&(&radius * 2))? - (&radius - 1));
+        let taps = call.graph.eval(index + &offsets)?;
+        let mut distance = (offsets.to(wide) - fraction).apply(Unary::Abs);
         if smooths {
-            distance = distance * scaling.scale.at_most(1).to(wide);
+            distance = distance * scaling.scale.as_float().at_most(1).to(wide);
         }
         let weights = if is_cubic {
             cubic_weight(&distance, call.float("cubic_coeff_a", -0.75))

@@ -19,6 +19,9 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("RoiAlign", roi_align).since(10),
 ];
 
+/// Positions are brought this close to the image, so that an infinite one still has a fraction.
+const FARTHEST: f64 = 1e30;
+
 /// Along one axis of `size`, the coordinates and the weights of the taps, whose own axis comes first.
 struct Taps {
     size: Dim,
@@ -36,14 +39,19 @@ impl Taps {
         wrap: impl Fn(Formula) -> Formula,
     ) -> Result<Self> {
         let offsets = call.graph.iota(&Dim::of(count))?.along(0, at.rank() + 1) - (count - 1) / 2;
-        let taps = at.apply(if count == 1 { Unary::Round } else { Unary::Floor }) + offsets.to(at.dtype());
-        let distance = (&taps - at).apply(Unary::Abs);
+        let (is_number, offsets) = (at.equals(at), offsets.to(at.dtype()));
+        let finite = at.at_least(-FARTHEST).at_most(FARTHEST);
+        let base = finite.apply(if count == 1 { Unary::Round } else { Unary::Floor });
+        // Far out, neighbouring taps round to one coordinate, so their weights come from the fraction.
+        let distance = (&offsets - (finite - &base)).apply(Unary::Abs);
         let weights = match count {
             1 => Formula::from(1).to(at.dtype()),
             2 => 1.0 - distance,
             _ => cubic_weight(&distance, -0.75),
         };
-        let coordinates = call.graph.eval(wrap(taps))?;
+        // NaN weighs the first element, so that the result is NaN.
+        let (coordinates, weights) = (is_number.choose(wrap(base + offsets), 0), is_number.choose(weights, at));
+        let coordinates = call.graph.eval(coordinates)?;
         let weights = call.graph.eval(weights).and_then(|weights| call.graph.expand(&weights, coordinates.shape()))?;
         Ok(Self { size: size.clone(), coordinates, weights })
     }

@@ -49,7 +49,7 @@ struct Binder<'a> {
     temporaries: Vec<Temporary>,
     /// The storages that lie in the session's caches.
     spreads: Vec<(usize, Spread)>,
-    tensors: [Option<(usize, Operand)>; MAX_OPERANDS],
+    tensors: [Option<(usize, Layout)>; MAX_OPERANDS],
 }
 
 /// Binds the region that starts at instruction `start`. `registers` are all untouched, before and after; they are the
@@ -114,14 +114,19 @@ impl<'a> Binder<'a> {
             Instruction::AllocTensor { to, storage, shape, strides, offset } => {
                 let strides = strides.iter().map(|&stride| self.value(stride) as isize).collect();
                 let layout = Layout { shape: self.shape(shape)?, strides, offset: self.value(*offset) as usize };
-                let storage = self.storage(*storage)?;
-                self.tensors[to.0] = Some((storage, self.operand(storage, layout)?));
+                self.tensors[to.0] = Some((self.storage(*storage)?, layout));
             }
             Instruction::Launch { primitive, inputs, output, dims, node, .. } => {
                 let tensors = inputs.iter().chain([output]).map(|register| self.tensors[register.0].take());
-                let Some((storages, operands)) = tensors.collect() else {
+                let Some((storages, layouts)) = tensors.collect::<Option<(Vec<_>, Vec<_>)>>() else {
                     bail!(InvalidModel, "instruction {index} lacks an operand");
                 };
+                // Nothing is read for an empty result, so its inputs may be views of empty storages.
+                if layouts[inputs.len()].shape.contains(&0) {
+                    return Ok(());
+                }
+                let operands = storages.iter().zip(layouts).map(|(&storage, layout)| self.operand(storage, layout));
+                let operands = operands.collect::<Result<_>>()?;
                 let dims: Vec<i64> = dims.iter().map(|&dim| self.value(dim)).collect();
                 let call = Call { instruction: index, primitive, storages, operands, dims: &dims };
                 let detours =
@@ -329,17 +334,14 @@ impl<'a> Binder<'a> {
                 .ok_or_else(|| error!(Unsupported, "the model reads its cache as if it had no gaps"))?;
         }
         let inside = layout.span().is_some_and(|span| span.end <= bytes / dtype.size());
-        // A stride that reaches no element must still not overflow what kernels compute from it.
-        let is_sane = layout.strides.iter().all(|stride| stride.unsigned_abs() < 1 << 42);
-        ensure!(inside && is_sane, InvalidModel, "a view lies outside storage {storage}");
+        ensure!(inside, InvalidModel, "a view lies outside storage {storage}");
+        // Only a stride that reaches no element can be this long, but kernels would overflow what they compute from it.
+        layout.strides.iter_mut().filter(|stride| stride.unsigned_abs() >= 1 << 42).for_each(|stride| *stride = 0);
         Ok(Operand { dtype, layout, packing, texture })
     }
 
     fn launch_here(&mut self, call: Call<'_>) -> Result<()> {
         let (output, inputs) = call.operands.split_last().expect("a launch has an output");
-        if output.layout.is_empty() {
-            return Ok(());
-        }
         // Debug builds hold the compiler to the same contract as a file.
         if cfg!(debug_assertions) || self.module.stowage().is_some() {
             let device = |storage: &usize| self.binding.storages[*storage].device;

@@ -4,11 +4,17 @@ use std::cmp::Ordering;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
-use super::{Dim, Real, Symbol};
+use tenstow_core::DType;
+
+use super::{Dim, Range, Real, Symbol};
 
 /// No axis is longer than this, which lets `min(n, i64::MAX)` fold to `n`.
 pub(crate) const LONGEST_AXIS: i128 = 1 << 48;
+/// Where a number that is used as a size saturates.
+pub(crate) const LARGEST_SIZE: i64 = 1 << 61;
 const TYPICAL_AXIS: i64 = 211;
+/// Arithmetic that would overflow on axes of this length is taken to be meant to wrap, as in a hash.
+const USUAL_AXIS: i128 = 1 << 12;
 
 #[derive(Debug, Hash)]
 pub(crate) enum Kind {
@@ -20,6 +26,10 @@ pub(crate) enum Kind {
     Real(Real, Dim, Dim),
     /// Whichever member is not 1, or else 1.
     Broadcast(Vec<Dim>),
+    /// The value after it has wrapped into `int64` or `int32`.
+    Wrap(Dim, DType),
+    /// The value, brought within `LARGEST_SIZE` of zero.
+    Saturate(Dim),
 }
 
 #[derive(Debug)]
@@ -30,6 +40,8 @@ struct Facts {
     identity: (usize, [u64; 2]),
     bounds: (i128, i128),
     typical: i64,
+    usual_magnitude: i128,
+    may_wrap: bool,
     known_from: usize,
 }
 
@@ -43,14 +55,20 @@ impl Atom {
             (salt, &kind).hash(&mut hasher);
             hasher.finish()
         });
-        let inner = kind.arguments().into_iter().flat_map(Dim::terms).flat_map(|term| &term.factors);
-        let depth = inner.map(|atom| atom.depth() + 1).max().unwrap_or(0);
+        let inner = || kind.arguments().into_iter().flat_map(Dim::atoms);
+        let depth = inner().map(|atom| atom.depth() + 1).max().unwrap_or(0);
+        let may_wrap = match kind {
+            Kind::Wrap(..) => true,
+            Kind::Saturate(_) => false,
+            _ => inner().any(Atom::may_wrap),
+        };
         let known_from = match kind {
             Kind::Symbol(symbol) => symbol.known_from,
             _ => kind.arguments().into_iter().map(Dim::known_from).max().unwrap_or(0),
         };
         let (bounds, typical) = (kind.bounds(), kind.typical());
-        Self(Arc::new(Facts { identity: (depth, hash), bounds, typical, known_from, kind }))
+        let usual_magnitude = kind.usual_magnitude().min(magnitude(bounds));
+        Self(Arc::new(Facts { identity: (depth, hash), bounds, typical, usual_magnitude, may_wrap, known_from, kind }))
     }
 
     /// An atom whose two arguments may be swapped.
@@ -75,6 +93,20 @@ impl Atom {
         self.0.typical
     }
 
+    /// How far from zero it can be.
+    pub fn magnitude(&self) -> i128 {
+        magnitude(self.0.bounds)
+    }
+
+    pub fn usual_magnitude(&self) -> i128 {
+        self.0.usual_magnitude
+    }
+
+    /// Whether it holds a [`Kind::Wrap`] that [`Dim::as_size`] may open.
+    pub fn may_wrap(&self) -> bool {
+        self.0.may_wrap
+    }
+
     pub fn known_from(&self) -> usize {
         self.0.known_from
     }
@@ -88,6 +120,8 @@ impl Atom {
             Kind::Max(a, b) => rewrite(a).at_least(&rewrite(b)),
             Kind::Product(a, b) => rewrite(a) * rewrite(b),
             Kind::Real(function, a, b) => function.of(&rewrite(a), &rewrite(b)),
+            Kind::Wrap(a, dtype) => rewrite(a).wrapped(*dtype),
+            Kind::Saturate(a) => rewrite(a).saturated(),
             Kind::Broadcast(members) => members.iter().fold(Dim::ONE, |size, member| size.broadcast(&rewrite(member))),
         }
     }
@@ -99,6 +133,7 @@ impl Kind {
             Self::Symbol(_) => Vec::new(),
             Self::FloorDiv(a, b) | Self::Min(a, b) | Self::Max(a, b) | Self::Product(a, b) => vec![a, b],
             Self::Real(_, a, b) => vec![a, b],
+            Self::Wrap(a, _) | Self::Saturate(a) => vec![a],
             Self::Broadcast(members) => members.iter().collect(),
         }
     }
@@ -110,7 +145,11 @@ impl Kind {
             (Self::Product(..), &[a, b]) => multiply_bounds(a, b),
             (Self::FloorDiv(..), &[a, b]) if b.0 == b.1 && b.0 > 0 => (a.0.div_euclid(b.0), a.1.div_euclid(b.0)),
             (Self::FloorDiv(..), &[a, b]) if b.0 >= 0 => (a.0.min(0), a.1.max(0)),
-            (Self::FloorDiv(..) | Self::Real(..), _) => (i64::MIN.into(), i64::MAX.into()),
+            (Self::Wrap(_, DType::I32), _) => Range::Int32.bounds(),
+            (Self::FloorDiv(..) | Self::Real(..) | Self::Wrap(..), _) => Range::Any.bounds(),
+            (Self::Saturate(_), &[(low, high)]) => {
+                [low, high].map(|bound| bound.clamp((-LARGEST_SIZE).into(), LARGEST_SIZE.into())).into()
+            }
             (Self::Symbol(symbol), _) => symbol.range.bounds(),
             _ => (0, LONGEST_AXIS),
         }
@@ -125,8 +164,23 @@ impl Kind {
             Self::Product(a, b) => a.typical().saturating_mul(b.typical()),
             Self::Real(function, a, b) => function.evaluate(a.typical(), b.typical()),
             Self::Broadcast(members) => members.iter().map(Dim::typical).max().unwrap_or(1),
+            Self::Wrap(a, _) | Self::Saturate(a) => a.typical(),
         }
     }
+
+    fn usual_magnitude(&self) -> i128 {
+        match self {
+            Self::Symbol(Symbol { range: Range::Size, .. }) | Self::Saturate(_) | Self::Real(..) => USUAL_AXIS,
+            Self::Symbol(_) | Self::Wrap(..) => i128::MAX,
+            Self::FloorDiv(a, _) => a.usual_magnitude(),
+            Self::Product(a, b) => a.usual_magnitude().saturating_mul(b.usual_magnitude()),
+            _ => self.arguments().into_iter().map(Dim::usual_magnitude).max().unwrap_or(0),
+        }
+    }
+}
+
+fn magnitude((low, high): (i128, i128)) -> i128 {
+    low.saturating_abs().max(high.saturating_abs())
 }
 
 pub(crate) fn floor_div(a: i64, b: i64) -> i64 {

@@ -25,12 +25,11 @@ impl Equalities {
         let common = difference.all_terms().fold(first, |common, term| gcd(common, term.coefficient));
         let difference = difference.divide_exactly(&Dim::of(common)).unwrap_or(difference);
 
-        let atoms = || difference.terms().iter().flat_map(|term| &term.factors);
         let rank = |atom: &Atom| (atom.known_from(), atom.depth());
-        let highest = atoms().map(rank).max();
+        let highest = difference.atoms().map(rank).max();
         let solvable = difference.terms().iter().find(|term| match &term.factors[..] {
             [atom] if matches!(term.coefficient, 1 | -1) && Some(rank(atom)) == highest => {
-                atoms().filter(|&other| other == atom).count() == 1
+                difference.atoms().filter(|&other| other == atom).count() == 1
             }
             _ => false,
         });
@@ -46,12 +45,7 @@ impl Equalities {
         if self.rules.is_empty() || dim.fixed().is_some() {
             return dim.clone();
         }
-        dim.terms().iter().fold(Dim::of(dim.constant), |sum, term| {
-            sum + term
-                .factors
-                .iter()
-                .fold(Dim::of(term.coefficient), |product, atom| product * self.simplify_atom(atom))
-        })
+        dim.map_atoms(|atom| self.simplify_atom(atom))
     }
 
     fn simplify_atom(&mut self, atom: &Atom) -> Dim {

@@ -2,13 +2,15 @@
 
 mod atom;
 mod equalities;
+mod integer;
 mod real;
 mod symbol;
 
+use std::collections::HashMap;
 use std::ops::{Add, Mul, Neg, Sub};
 use std::sync::Arc;
 
-pub(crate) use atom::{Atom, Kind, floor_div};
+pub(crate) use atom::{Atom, Kind, LARGEST_SIZE, floor_div};
 pub use equalities::Equalities;
 pub use real::Real;
 use smallvec::SmallVec;
@@ -26,7 +28,10 @@ pub(crate) struct Term {
     pub coefficient: i64,
 }
 
-/// An integer that is known once its symbols are. Its arithmetic wraps, as that of `int64` tensors does.
+/// An integer that is known once its symbols are.
+///
+/// Sums and products wrap, but bounds, comparisons and quotients assume that they have not, as is true of the sizes of
+/// tensors. [`Dim::binary`] is for a model's own integers, which may.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Dim {
     terms: Option<Arc<[Term]>>,
@@ -51,12 +56,12 @@ impl Dim {
 
     /// The latest [`Symbol::known_from`] among its symbols.
     pub fn known_from(&self) -> usize {
-        self.terms().iter().flat_map(|term| &term.factors).map(Atom::known_from).max().unwrap_or(0)
+        self.atoms().map(Atom::known_from).max().unwrap_or(0)
     }
 
     /// How deeply the operations that do not simplify nest in it.
     pub fn depth(&self) -> usize {
-        self.terms().iter().flat_map(|term| &term.factors).map(Atom::depth).max().unwrap_or(0)
+        self.atoms().map(Atom::depth).max().unwrap_or(0)
     }
 
     /// The value, if it depends on no symbol.
@@ -89,6 +94,28 @@ impl Dim {
     pub fn typical(&self) -> i64 {
         let product = |term: &Term| term.factors.iter().map(Atom::typical).fold(term.coefficient, i64::saturating_mul);
         self.terms().iter().map(product).fold(self.constant, i64::saturating_add)
+    }
+
+    /// The values of `dims` where each symbol has the one that `value_of` gives it.
+    pub fn sample<'a>(dims: impl IntoIterator<Item = &'a Self>, value_of: fn(Symbol) -> i64) -> Vec<i64> {
+        fn substitute(dim: &Dim, value_of: fn(Symbol) -> i64, known: &mut HashMap<Atom, Dim>) -> Dim {
+            dim.map_atoms(|atom| match (atom.kind(), known.get(atom)) {
+                (Kind::Symbol(symbol), _) => Dim::of(value_of(*symbol)),
+                (_, Some(value)) => value.clone(),
+                _ => {
+                    let value = atom.rebuild(|argument| substitute(argument, value_of, known));
+                    known.insert(atom.clone(), value.clone());
+                    value
+                }
+            })
+        }
+        let mut known = HashMap::new();
+        dims.into_iter().map(|dim| substitute(dim, value_of, &mut known).constant).collect()
+    }
+
+    /// Whether a term has a factor that is at most 1, as after a choice between two sizes.
+    pub fn has_condition(&self) -> bool {
+        self.atoms().any(|atom| atom.magnitude() <= 1)
     }
 
     /// The product of all of `dims`.
@@ -163,7 +190,7 @@ impl Dim {
         if let Some(quotient) = self.divide_exactly(divisor) {
             return quotient;
         }
-        let Some(by) = divisor.fixed().filter(|&by| by > 0) else {
+        let Some(by) = divisor.fixed().filter(|by| (1..=LARGEST_SIZE).contains(by)) else {
             return Atom::new(Kind::FloorDiv(self.clone(), divisor.clone())).into();
         };
         let (whole, mut rest): (Vec<_>, Vec<_>) =
@@ -180,6 +207,8 @@ impl Dim {
         let (rest, by) = (Self::sum_of(rest), by / common);
         if let Some(Kind::FloorDiv(inner, first)) = rest.as_atom().map(Atom::kind)
             && let Some(both) = first.fixed().filter(|&first| first > 0).and_then(|first| first.checked_mul(by))
+            && both <= LARGEST_SIZE
+            && (constant == 0 || inner.usual_magnitude() <= LARGEST_SIZE.into())
         {
             return whole + (inner + first * constant).floor_div(&Self::of(both));
         }
@@ -193,6 +222,17 @@ impl Dim {
 
     pub(crate) fn terms(&self) -> &[Term] {
         self.terms.as_deref().unwrap_or_default()
+    }
+
+    fn atoms(&self) -> impl Iterator<Item = &Atom> {
+        self.terms().iter().flat_map(|term| &term.factors)
+    }
+
+    /// The same polynomial in other sizes.
+    fn map_atoms(&self, mut replace: impl FnMut(&Atom) -> Self) -> Self {
+        self.terms().iter().fold(Self::of(self.constant), |sum, term| {
+            sum + term.factors.iter().fold(Self::of(term.coefficient), |product, atom| product * replace(atom))
+        })
     }
 
     /// The terms, and the constant as a term without factors.

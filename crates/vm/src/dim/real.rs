@@ -39,6 +39,7 @@ impl Real {
             Self::Mul => a * b,
             Self::Div => a / b,
             Self::Pow => a.powf(b),
+            Self::Min | Self::Max if a.is_nan() || b.is_nan() => f64::NAN,
             Self::Min => a.min(b),
             Self::Max => a.max(b),
         };

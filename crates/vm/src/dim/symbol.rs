@@ -2,12 +2,8 @@
 
 use tenstow_core::{DType, Scalar};
 
-use super::atom::LONGEST_AXIS;
+use super::atom::{LARGEST_SIZE, LONGEST_AXIS};
 use super::{Atom, Dim, Kind};
-
-/// Integers that are read from tensors saturate here, so that the difference of two cannot wrap. An `end` of
-/// `i64::MAX` means the same either way.
-const LARGEST_READ: i128 = 1 << 61;
 
 /// The values that a [`Symbol`] can take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -16,9 +12,9 @@ pub enum Range {
     Flag,
     /// The size of an axis.
     Size,
-    /// An element of an integer tensor.
-    Integer,
-    /// Any bits, such as those of a [real](super::Real) number.
+    /// Any value of `int32`.
+    Int32,
+    /// Any value of `int64`, or the bits of a [real](super::Real) number.
     Any,
 }
 
@@ -27,8 +23,8 @@ impl Range {
     pub fn of(dtype: DType) -> Self {
         match dtype {
             DType::Bool => Self::Flag,
-            _ if dtype.is_float() => Self::Any,
-            _ => Self::Integer,
+            DType::I32 | DType::I16 | DType::I8 | DType::U16 | DType::U8 => Self::Int32,
+            _ => Self::Any,
         }
     }
 
@@ -36,7 +32,7 @@ impl Range {
         match self {
             Self::Flag => (0, 1),
             Self::Size => (0, LONGEST_AXIS),
-            Self::Integer => (-LARGEST_READ, LARGEST_READ),
+            Self::Int32 => (i32::MIN.into(), i32::MAX.into()),
             Self::Any => (i64::MIN.into(), i64::MAX.into()),
         }
     }
@@ -54,10 +50,20 @@ pub struct Symbol {
 }
 
 impl Symbol {
-    /// The value that a symbol gets from an element of a tensor.
-    pub fn value_of(dtype: DType, element: Scalar) -> i64 {
-        let (low, high) = Range::of(dtype).bounds();
-        if dtype.is_float() { element.as_f64().to_bits() as i64 } else { element.as_i128().clamp(low, high) as i64 }
+    /// The value that a symbol gets from an element of a tensor. Unless it `is_exact`, an integer saturates at ±2^61.
+    pub fn value_of(element: Scalar, is_exact: bool) -> i64 {
+        let (low, high) = if is_exact { (i64::MIN, i64::MAX) } else { (-LARGEST_SIZE, LARGEST_SIZE) };
+        match element {
+            Scalar::Float(value) => value.to_bits() as i64,
+            Scalar::Int(value) => value.clamp(low.into(), high.into()) as i64,
+        }
+    }
+}
+
+/// An element of a tensor; a float becomes a [real](super::Real) size.
+impl From<Scalar> for Dim {
+    fn from(element: Scalar) -> Self {
+        Self::of(Symbol::value_of(element, true))
     }
 }
 

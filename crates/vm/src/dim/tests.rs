@@ -1,6 +1,9 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use tenstow_core::DType;
+use tenstow_core::primitive::Binary;
+
 use super::*;
 use crate::ExpressionsBuilder;
 use crate::sizes::Sizes;
@@ -13,6 +16,15 @@ fn evaluate(dim: &Dim, symbols: &[i64]) -> i64 {
     symbols.iter().enumerate().for_each(|(symbol, &value)| sizes.set(symbol, value));
     sizes.begin();
     sizes.value(&table, expression)
+}
+
+fn axis() -> impl Strategy<Value = i64> {
+    prop_oneof![0..9i64, 0..100_000i64, 0..1i64 << 48]
+}
+
+fn integer() -> impl Strategy<Value = i64> {
+    let near = |edge: i64| (-2..3i64).prop_map(move |offset| edge.wrapping_add(offset));
+    prop_oneof![near(0), near(i64::MAX), near(i32::MAX.into()), near(LARGEST_SIZE), near(1 << 62), any::<i64>()]
 }
 
 proptest! {
@@ -42,6 +54,48 @@ proptest! {
             values.push((dim, value));
         }
     }
+
+    #[test]
+    fn a_models_integers_wrap_as_tensors_do(
+        is_narrow in any::<bool>(),
+        axes in [axis(), axis()],
+        [read, constant] in [integer(), integer()],
+        steps in prop::collection::vec((0..11usize, any::<[prop::sample::Index; 2]>()), 1..7),
+    ) {
+        use Binary::*;
+        let dtype = if is_narrow { DType::I32 } else { DType::I64 };
+        let wrap = |value: i128| if is_narrow { i64::from(value as i32) } else { value as i64 };
+        let symbols = [axes[0], axes[1], read];
+        let any = Symbol { index: 2, known_from: 0, range: Range::Any };
+        let leaves = [Dim::symbol(0), Dim::symbol(1), any.into(), Dim::of(constant), Dim::of(3)];
+        let mut values: Vec<_> = leaves.map(|dim| (dim.clone(), wrap(evaluate(&dim, &symbols).into()))).into();
+        for (op, picks) in steps {
+            let op = [Add, Sub, Mul, Mul, Div, Rem, Mod, Min, Max, Less, Equal][op];
+            let [(a, x), (b, y)] = picks.map(|pick| pick.get(&values).clone()).map(|(dim, value)| (dim, i128::from(value)));
+            let value = wrap(match op {
+                Div | Rem | Mod if y == 0 => continue,
+                Add => x + y,
+                Sub => x - y,
+                Mul => x * y,
+                Div => x / y,
+                Rem => x % y,
+                Mod => (x % y + y) % y,
+                Min => x.min(y),
+                Max => x.max(y),
+                Less => (x < y).into(),
+                _ => (x == y).into(),
+            });
+            let dim = a.binary(op, &b, dtype).unwrap();
+            prop_assert_eq!(evaluate(&dim.wrapped(dtype), &symbols), value, "{:?} of {} and {}", op, x, y);
+            let mut overflows = Vec::new();
+            let size = dim.as_size(dtype, &mut overflows);
+            if overflows.iter().all(|overflow| evaluate(overflow, &symbols) == 0) {
+                prop_assert_eq!(evaluate(&size, &symbols), value, "{:?} of {} and {} as a size", op, x, y);
+                prop_assert_eq!(evaluate(&size.saturated(), &symbols), value.clamp(-LARGEST_SIZE, LARGEST_SIZE));
+            }
+            values.push((dim, value));
+        }
+    }
 }
 
 #[test]
@@ -53,6 +107,17 @@ fn equal_sizes_get_equal_forms() {
     assert_eq!(a.broadcast(&b).broadcast(&a), b.broadcast(&a));
     assert_eq!(a.at_most(&Dim::of(i64::MAX)), a);
     assert!([-1, i64::MIN, i64::MAX].iter().all(|&other| a.equals(&Dim::of(other)).is(0)));
+}
+
+#[test]
+fn the_arithmetic_of_shapes_simplifies_once_it_is_used_as_a_size() {
+    let (a, b) = (Dim::symbol(0), Dim::symbol(1));
+    let count = &a * &b * 768;
+    let rows = count.binary(Binary::Div, &Dim::of(64), DType::I64).unwrap();
+    let is_unknown = rows.binary(Binary::Equal, &Dim::of(-1), DType::I64).unwrap();
+    let narrowed = a.cast(DType::I64, DType::I32).cast(DType::I32, DType::I64);
+    let sizes = [rows, is_unknown, narrowed].map(|dim| dim.as_size(DType::I64, &mut Vec::new()).saturated());
+    assert_eq!(sizes, [&a * &b * 12, Dim::ZERO, a]);
 }
 
 #[test]

@@ -13,7 +13,7 @@ use super::schema::StoredWeight;
 /// What every file starts with. Like PNG's, it shows if a transfer has treated the file as text.
 pub const MAGIC: [u8; 8] = *b"\x89STOW\r\n\x1a";
 /// The newest version of the format.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 pub(super) const HEADER_BYTES: usize = 48;
 pub(super) const PAGE: u64 = 4096;

@@ -105,6 +105,7 @@ pub(super) fn retarget(
         storage_registers: registers.len(),
         symbols: file.symbols,
         metadata: file.metadata,
+        reads_exactly: file.reads_exactly,
     };
     Ok((executable, stowage))
 }

@@ -28,6 +28,7 @@ pub(super) struct Description {
     pub code: Vec<Instruction>,
     pub declined: Vec<Declined>,
     pub metadata: Metadata,
+    pub reads_exactly: bool,
 }
 
 pub(super) struct StoredWeight {
@@ -85,7 +86,7 @@ metadata_record!(
 records! {
     Description {
         devices, host, storage_registers, symbols, inputs, frozen_inputs, outputs, caches, expressions, weights, code, declined;
-        metadata
+        metadata, reads_exactly
     }
     StoredWeight { dtype, shape, packing, offset }
     InputSpec { name, dtype, axes }

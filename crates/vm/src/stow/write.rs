@@ -92,6 +92,7 @@ impl Module {
             code: program.code.clone(),
             declined: program.declined[..program.declined.len() - detours].to_vec(),
             metadata: program.metadata.clone(),
+            reads_exactly: program.reads_exactly,
         }
     }
 
