@@ -1,0 +1,33 @@
+"""What random graphs are made of. Importing a module registers its recipes."""
+
+from random_graphs.recipes import (
+    attention,
+    control,
+    elementwise,
+    images,
+    indexing,
+    patterns,
+    products,
+    quantized,
+    recurrent,
+    reductions,
+    shapes,
+    sizes,
+    streaming,
+)
+
+__all__ = [
+    "attention",
+    "control",
+    "elementwise",
+    "images",
+    "indexing",
+    "patterns",
+    "products",
+    "quantized",
+    "recurrent",
+    "reductions",
+    "shapes",
+    "sizes",
+    "streaming",
+]

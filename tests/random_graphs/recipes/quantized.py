@@ -1,0 +1,98 @@
+"""Weights that are stored in fewer bits than they are used in."""
+
+import numpy as np
+
+from random_graphs.graph import recipe
+from random_graphs.recipes.elementwise import tail
+from random_graphs.recipes.images import has_windows, window
+from random_graphs.recipes.indexing import indices
+from random_graphs.recipes.patterns import disturbed
+from random_graphs.values import F16, F32, I8, U8, need
+
+
+@recipe(5)
+def quantized(g):
+    """`rows` are the leading axes of a left factor, and its right factor is `depth` by `columns`."""
+    depth, columns = g.one(1, 3, 4, 16, 33, 64, 300), g.one(1, 5, 16, 33, 64, 70)
+    rows = [g.size(1, 2, 7) for _ in range(g.one(1, 2))]
+    if g.maybe(0.35):
+        return g.one(quantized_conv, quantized_conv, quantized_conv, round_trip)(g)
+    products = [dequantized_product, integer_product] * 3 + [narrow_embedding, block_quantized_product]
+    return tail(g, g.one(*products)(g, rows, depth, columns))
+
+
+def parameters(g, dtype, dims=()):
+    """A scale and a zero point."""
+    zero = g.new(dims, dtype, 0.9, **({"low": 100, "high": 150} if dtype == U8 else {"low": -20, "high": 20}))
+    return g.new(dims, F32, 0.9, low=0.005, high=0.03), zero
+
+
+def raw(g, dims, dtype, weight):
+    limits = np.iinfo(dtype)
+    return g.varied(dims, dtype, weight, low=limits.min, high=limits.max + 1)
+
+
+def dequantized(g, dims, weight):
+    dtype, axis = g.one(U8, I8), g.random.randrange(len(dims))
+    if g.opset >= 13 and g.maybe(0.6 if weight > 0.5 else 0.1):
+        return g.op("DequantizeLinear", raw(g, dims, dtype, weight), *parameters(g, dtype, [dims[axis]]), axis=axis)
+    return g.op("DequantizeLinear", raw(g, dims, dtype, weight), *parameters(g, dtype)[: g.one(1, 2, 2)])
+
+
+def dequantized_product(g, rows, depth, columns):
+    x = dequantized(g, [*rows, depth], 0.05) if g.maybe(0.6) else g.varied([*rows, depth], F32, 0.05)
+    if g.maybe(0.7):
+        weights = dequantized(g, [depth, columns], 0.9)
+    else:
+        weights = g.op("Transpose", dequantized(g, [columns, depth], 0.9))
+    return g.op("MatMul", disturbed(g, x), disturbed(g, weights))
+
+
+def integer_product(g, rows, depth, columns):
+    left, right = g.one(U8, U8, I8), g.one(U8, I8)
+    if g.maybe(0.4):
+        x, scale, zero = g.op("DynamicQuantizeLinear", g.new([*rows, depth], F32, 0), outputs=3)
+    else:
+        x, (scale, zero) = raw(g, [*rows, depth], left, 0.05), parameters(g, left)
+    scales, zeros = parameters(g, right, g.one([], [columns]))
+    sums = g.op("MatMulInteger", x, raw(g, [depth, columns], right, 0.8), zero, zeros if g.maybe(0.8) else None)
+    floats = disturbed(g, g.cast(disturbed(g, sums), F32))
+    return g.either("Mul", floats, g.op("Mul", scale, scales) if g.maybe(0.7) else g.partner(floats))
+
+
+def narrow_embedding(g, rows, _depth, columns):
+    table = dequantized(g, [40, columns], 0.95) if g.maybe() else g.cast(g.new([40, columns], F16, 0.95), F32)
+    table, axis = disturbed(g, table, 0.3), g.one(0, 0, 1)
+    return g.op("Gather", table, indices(g, rows, table.dims[axis]), axis=axis)
+
+
+def block_quantized_product(g, rows, depth, columns):
+    block, bits = g.one(16, 32, 128), g.one(4, 4, 8)
+    blocks = -(-depth // block)
+    packed = g.new([columns, blocks, block * bits // 8], U8, 1, low=0, high=256)
+    scales = g.new([columns * blocks], F32, 1, low=0.01, high=0.03)
+    zeros = g.new([columns * -(-blocks * bits // 8)], U8, 1, low=0, high=256) if g.maybe() else None
+    x = g.varied([*rows, depth], F32, 0.05)
+    return g.op("ms:MatMulNBits", x, packed, scales, zeros, K=depth, N=columns, bits=bits, block_size=block)
+
+
+def quantized_conv(g):
+    groups, channels, is_integer = g.one(1, 1, 2, 8), g.one(1, 3, 4, 16), g.maybe(0.4)
+    sides = [g.symbol(5, 12) if g.maybe(g.dynamic) else 7 for _ in range(g.one(1, 2, 2))]
+    dims = [g.one(1, 2), groups * channels, *sides]
+    x = raw(g, dims, U8, 0.05) if is_integer else dequantized(g, dims, 0.05)
+    has_windows(x, settings := window(g, x))
+    dims = [groups * g.one(1, 2, 17), channels, *settings["kernel_shape"]]
+    if not is_integer:
+        bias = g.new(dims[:1], F32) if g.maybe() else None
+        return tail(g, g.op("Conv", x, dequantized(g, dims, 0.9), bias, group=groups, **settings))
+    zeros = [parameters(g, U8)[1] for _ in range(2)]
+    floats = g.cast(g.op("ConvInteger", x, raw(g, dims, U8, 0.9), *zeros, group=groups, **settings), F32)
+    return tail(g, g.either("Mul", floats, g.partner(floats)))
+
+
+def round_trip(g):
+    x = g.pick([F32])
+    need(all(np.isfinite(array).all() for array in x.live))
+    scale, zero = g.const(g.one(0.5, 0.03125), F32), parameters(g, g.one(U8, I8))[1]
+    return g.op("DequantizeLinear", g.op("QuantizeLinear", x, scale, zero), scale, zero)

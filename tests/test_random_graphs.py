@@ -1,0 +1,37 @@
+"""A few hundred random graphs. CONTRIBUTING.md says how to run more."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+from conftest import BINARY, ROOT
+
+COUNT = 50
+# The operators that only tests of their own cover. A new operator gets a recipe instead of a place here.
+WITHOUT_A_RECIPE = """
+AffineGrid Bernoulli BitCast BlackmanWindow CausalConvWithState Col2Im ConcatFromSequence Constant CumProd DFT
+DeformConv Det DynamicQuantizeMatMul EmbedLayerNormalization ExpandDims Expm1 EyeLike FusedConv FusedGemm FusedMatMul
+GeGLU GroupedMatMul HammingWindow HannWindow LinearAttention Log1p LogCumSumExp MatMulIntegerToFloat MaxUnpool
+MeanVarianceNormalization MelWeightMatrix Multinomial NegativeLogLikelihoodLoss NonMaxSuppression Optional
+OptionalGetElement OptionalHasElement Pack QGemm QLinearAdd QLinearAveragePool QLinearConcat QLinearConv
+QLinearGlobalAveragePool QLinearLeakyRelu QLinearMatMul QLinearMul QLinearSigmoid QLinearSoftmax QLinearWhere
+RandomNormal RandomNormalLike RandomUniform RandomUniformLike RoiAlign STFT Scatter SequenceAt SequenceConstruct
+SequenceEmpty SequenceErase SequenceInsert SequenceLength SkipSimplifiedLayerNormalization SoftmaxCrossEntropyLoss
+SplitToSequence SwiGLU Swish TensorScatter TfIdfVectorizer TransposeMatMul Unpack Upsample
+""".split()
+
+
+@pytest.mark.parametrize("seed", range(0, 5 * COUNT, COUNT))
+def test_no_graph_gives_a_wrong_answer(seed):
+    arguments = ["--seed", seed, "--count", COUNT, "--binary", BINARY, "--strict"]
+    command = [sys.executable, "-m", "random_graphs", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT / "tests")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert int(re.search(r"'graphs': (\d+)", done.stdout)[1]) >= 0.9 * COUNT
+
+
+def test_every_operator_has_a_recipe_or_is_a_known_exception():
+    operators = set(re.findall(r"^\| (\w+) \| \d", (ROOT / "docs/operators.md").read_text(), re.MULTILINE))
+    sources = "".join(path.read_text() for path in (ROOT / "tests/random_graphs/recipes").glob("*.py"))
+    assert operators - set(re.findall(r"\w+", sources)) == set(WITHOUT_A_RECIPE)
