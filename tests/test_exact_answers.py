@@ -38,6 +38,7 @@ def expect(results):
     [
         "seen = Identity(a)",
         "seen = Cast<to=1>(a)",
+        "wide = Cast<to=1>(a) seen = Exp(wide)",
         "seen = Floor(a)",
         "seen = IsInf(a)",
         "seen = Less(a, x)",

@@ -248,3 +248,12 @@ def test_a_cast_to_half_floats_still_rounds(check):
 def test_subnormal_half_weights_keep_their_values(check, rows):
     weights = {"w": (noise(70, 83) * 1e-5).astype(np.float16), "large": np.float32(1e5)}
     check("f = Cast<to=1>(w) p = MatMul(x, f) y = Mul(p, large)", {"x": noise(rows, 70)}, weights)
+
+
+def test_half_float_scores_that_are_widened_for_the_softmax_are_never_stored(tenstow):
+    body = """s = MatMul(q, k) wide = Cast<to=1>(s) p = Softmax(wide) values = Cast<to=1>(v) y = MatMul(p, values)"""
+    shapes = {"q": (2, 9, 8), "k": (2, 8, 12), "v": (2, 12, 8)}
+    inputs = {name: noise(*shape, dtype=np.float16) for name, shape in shapes.items()}
+    model = build(tenstow.folder, body, inputs, fixed=True)
+    tenstow.check(model, inputs, 2e-3, EVERYWHERE)
+    assert launches(tenstow, model, inputs)[-1] == "attention"

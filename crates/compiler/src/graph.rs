@@ -1,6 +1,6 @@
 //! Primitives over views of buffers, in the order in which they run.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use tenstow_core::primitive::Primitive;
@@ -133,8 +133,8 @@ pub struct Graph {
     pub(crate) controls: Vec<Control>,
     /// The buffers of the inputs whose elements are symbols, each with the first of those.
     pub(crate) read_inputs: Vec<(usize, usize)>,
-    /// The buffers on either side of a cast that the model asks for. If they hold half floats, those are rounded.
-    pub(crate) rounded: Vec<usize>,
+    /// The buffers that hold the result of a cast that the model asks for.
+    pub(crate) explicit_casts: HashSet<usize>,
     /// The `float32` buffers that stand in for half floats, with the type of those.
     pub(crate) widened: HashMap<usize, DType>,
     pub(crate) symbols: usize,

@@ -39,11 +39,10 @@ impl Builder<'_> {
         if x.dtype == dtype { Ok(x.clone()) } else { self.map(Op::Cast(0), &[x], dtype) }
     }
 
-    /// A [cast](Builder::cast) that the model asks for. Half floats on either side of it are rounded.
+    /// A [cast](Builder::cast) that the model asks for, which always rounds.
     pub fn cast_exactly(&mut self, x: &Tensor, dtype: DType) -> Result<Tensor> {
         let result = self.cast(x, dtype)?;
-        let halves = [x, &result].into_iter().filter(|side| side.dtype.is_half() && x.dtype != dtype);
-        self.graph.rounded.extend(halves.map(|side| side.buffer));
+        self.graph.explicit_casts.extend((x.dtype != dtype).then_some(result.buffer));
         Ok(result)
     }
 

@@ -13,15 +13,18 @@ pub(super) fn observed(graph: &Graph, uses: &Uses) -> Vec<bool> {
     let mut observed = vec![false; graph.buffers.len()];
     let outputs = graph.outputs.iter().map(|output| output.tensor.buffer);
     let passed = graph.controls.iter().flat_map(|control| &control.passes).map(|pass| pass.from);
-    outputs.chain(passed).chain(graph.rounded.iter().copied()).for_each(|buffer| observed[buffer] = true);
+    outputs.chain(passed).for_each(|buffer| observed[buffer] = true);
     for node in graph.nodes.iter().rev() {
-        let is_alone = uses.writer(&node.output).is_some();
+        let (is_alone, is_explicit) =
+            (uses.writer(&node.output).is_some(), graph.explicit_casts.contains(&node.output.buffer));
         let can_stay_wide = is_alone && cast_of(node).is_none_or(|from| graph.are_alike(from, &node.output));
-        observed[node.output.buffer] |= node.output.dtype.is_half() && !can_stay_wide;
+        observed[node.output.buffer] |= node.output.dtype.is_half() && (is_explicit || !can_stay_wide);
         let reaches = reaches(node, observed[node.output.buffer]);
-        let reads_wide = is_alone && can_widen(&node.primitive);
         for (input, is_seen) in node.inputs.iter().zip(reaches) {
-            observed[input.buffer] |= is_seen || input.dtype.is_half() && !reads_wide;
+            // A model that widens a tensor can compare it with what the other readers got. If there are none, as for
+            // PyTorch's attention scores, rounding would only keep the tensor from fusing.
+            let reads_rounded = !is_alone || !can_widen(&node.primitive) || is_explicit && !uses.is_only_read(input);
+            observed[input.buffer] |= is_seen || input.dtype.is_half() && reads_rounded;
         }
     }
     observed

@@ -53,8 +53,12 @@ pub(super) struct Scaling {
 
 /// A column with a position for each element of the result.
 pub(super) enum Positions {
-    /// `int64` numerators over a positive denominator.
-    Exact(Tensor, Dim),
+    /// `index + rest / denominator`, all in `int64`, where the fraction is from 0 up to 1.
+    Exact {
+        index: Tensor,
+        rest: Tensor,
+        denominator: Tensor,
+    },
     Rounded(Tensor),
 }
 
@@ -74,7 +78,7 @@ impl Positions {
             ("half_pixel_symmetric", _) => (Dim::ONE - to, Dim::ONE - from),
             ("tf_half_pixel_for_nn", _) => (Dim::ONE, Dim::ZERO),
             ("align_corners", _) | ("tf_crop_and_resize", None) => {
-                return Ok(Self::Exact(call.graph.eval(index * (from - 1))?, steps));
+                return Self::exact(call, index * (from - 1), steps);
             }
             ("tf_crop_and_resize", Some([start, end])) => {
                 let along = is_single.choose(0.5, index.to(dtype)) * (end - start).to(dtype) * (from - 1) / steps;
@@ -84,20 +88,23 @@ impl Positions {
         };
         let twice = index * 2 + shift;
         match scale {
-            Scale::Ratio(over, under) => Ok(Self::Exact(call.graph.eval(twice * under - back * over)?, over * 2)),
+            Scale::Ratio(over, under) => Self::exact(call, twice * under - back * over, over * 2),
             Scale::Rounded(scale) => {
                 call.graph.eval((twice.to(dtype) / scale.to(dtype) - back) * 0.5).map(Self::Rounded)
             }
         }
     }
 
+    fn exact(call: &mut Call<'_, '_>, numerators: Formula, denominator: Dim) -> Result<Self> {
+        let (numerators, denominator) = (call.graph.eval(numerators)?, call.graph.eval(denominator)?);
+        let rest = call.graph.eval(numerators.combine(Binary::Mod, &denominator))?;
+        Ok(Self::Exact { index: call.graph.eval((numerators - &rest) / &denominator)?, rest, denominator })
+    }
+
     /// The `int64` index at or before each position, and how far after that the position lies, as `dtype`.
     pub fn split(&self, dtype: DType) -> (Formula, Formula) {
         match self {
-            Self::Exact(numerators, denominator) => {
-                let rest = numerators.combine(Binary::Mod, denominator);
-                ((numerators - &rest) / denominator, rest.to(dtype) / denominator)
-            }
+            Self::Exact { index, rest, denominator } => (index.formula(), rest.to(dtype) / denominator.to(dtype)),
             Self::Rounded(at) => (at.apply(Unary::Floor).to(DType::I64), (at - at.apply(Unary::Floor)).to(dtype)),
         }
     }
@@ -106,8 +113,8 @@ impl Positions {
     pub fn nearest(&self, mode: &str, scale: &Scale) -> Result<Formula> {
         let (index, fraction) = self.split(DType::F32);
         let [is_past_start, reaches_middle, is_past_middle] = match self {
-            Self::Exact(numerators, denominator) => {
-                let twice = numerators.combine(Binary::Mod, denominator) * 2;
+            Self::Exact { rest, denominator, .. } => {
+                let twice = rest * 2;
                 [twice.above(0), !twice.below(denominator), twice.above(denominator)]
             }
             Self::Rounded(_) => [0.0, 0.5 - TIE, 0.5 + TIE].map(|bound| fraction.above(bound)),
