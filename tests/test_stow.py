@@ -137,3 +137,11 @@ def test_four_processes_hold_one_copy_of_the_weights(tenstow, tmp_path):
         for process in processes:
             process.kill()
             process.wait()
+
+
+@pytest.mark.parametrize("name", ["dangling.stow", "n" * 255])
+def test_a_new_file_gets_the_usual_permissions(tenstow, tmp_path, name):
+    (tmp_path / "dangling.stow").symlink_to(tmp_path / "nothing")
+    model = build(tmp_path, "y = Neg(x)", {"x": noise(1)})
+    tenstow.report("compile", model, "-o", tmp_path / name)
+    assert (tmp_path / name).stat().st_mode == model.stat().st_mode

@@ -4,9 +4,9 @@ use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use atomic_write_file::AtomicWriteFile;
+use tempfile::NamedTempFile;
 
-use crate::{Result, WithContext, ensure};
+use crate::{Result, WithContext, ensure, sys};
 
 /// Where a result goes. The file there is replaced only once the new one is whole. Until then that has no name, where
 /// the file system allows, so a process that is interrupted or killed leaves nothing behind.
@@ -18,22 +18,51 @@ impl Destination {
         ensure!(!path.is_dir(), Io, "{}: expected the name of a file to write, but this is a folder", path.display());
         // Resolving links means that the file behind a link is replaced, and not the link.
         let destination = Self(path.canonicalize().unwrap_or_else(|_| path.into()));
-        destination.temporary().context(|| format!("cannot write {}", path.display()))?;
+        if !destination.is_special() {
+            let trial = sys::unnamed_file(destination.folder()).map(|_| Ok(()));
+            let trial = trial.unwrap_or_else(|| destination.temporary(|path| File::create_new(path)).map(drop));
+            trial.context(|| format!("cannot write {}", path.display()))?;
+        }
         Ok(destination)
-    }
-
-    /// A file beside the target; none for a target such as `/dev/null` or a pipe, which must not be replaced.
-    fn temporary(&self) -> io::Result<Option<AtomicWriteFile>> {
-        let is_special = self.0.metadata().is_ok_and(|metadata| !metadata.is_file());
-        (!is_special).then(|| AtomicWriteFile::open(&self.0)).transpose()
     }
 
     /// Has `contents` write the file.
     pub fn write(self, contents: impl FnOnce(&File) -> io::Result<()>) -> Result<()> {
-        let written = self.temporary().and_then(|temporary| match temporary {
-            Some(file) => contents(file.as_file()).and_then(|()| file.commit()),
-            None => File::create(&self.0).and_then(|file| contents(&file)),
-        });
+        let written = match self.is_special() {
+            true => File::create(&self.0).and_then(|file| contents(&file)),
+            false => self.replace(contents),
+        };
         written.context(|| format!("cannot write {}", self.0.display()))
+    }
+
+    /// Whether the target is something like `/dev/null` or a pipe, which must not be replaced.
+    fn is_special(&self) -> bool {
+        self.0.metadata().is_ok_and(|metadata| !metadata.is_file())
+    }
+
+    fn folder(&self) -> &Path {
+        self.0.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
+    }
+
+    /// Has `create` put a file beside the target, under a name that goes when the result is dropped.
+    fn temporary<F>(&self, create: impl FnMut(&Path) -> io::Result<F>) -> io::Result<NamedTempFile<F>> {
+        tempfile::Builder::new().prefix(".tenstow-").make_in(self.folder(), create)
+    }
+
+    fn replace(&self, contents: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
+        let fill = |file: &File| {
+            self.0.metadata().iter().try_for_each(|existing| file.set_permissions(existing.permissions()))?;
+            contents(file)
+        };
+        let whole = match sys::unnamed_file(self.folder()) {
+            Some(file) => {
+                fill(&file).and_then(|()| self.temporary(|path| sys::give_name(&file, path)))?.into_temp_path()
+            }
+            None => {
+                let file = self.temporary(|path| File::create_new(path))?;
+                fill(file.as_file()).map(|()| file.into_temp_path())?
+            }
+        };
+        Ok(whole.persist(&self.0)?)
     }
 }

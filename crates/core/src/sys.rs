@@ -4,9 +4,12 @@
 
 use std::fs::File;
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 use memmap2::{Mmap, MmapOptions, MmapRaw, UncheckedAdvice};
+use rustix::fs::{AtFlags, CWD};
 
 const HUGE_PAGE: usize = 2 << 20;
 
@@ -75,6 +78,27 @@ impl MappedFile {
 /// Fills `bytes` from `offset` in `file`, without moving its cursor.
 pub fn read_at(file: &File, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
     file.read_exact_at(bytes, offset)
+}
+
+/// Where the system shows the process's open files.
+const OPEN_FILES: &str = "/proc/self/fd";
+
+/// A new file in `folder` that vanishes with the process unless it is [given a name](give_name). Not every system or file
+/// system has such files.
+pub fn unnamed_file(folder: &Path) -> Option<File> {
+    #[cfg(target_os = "linux")]
+    if Path::new(OPEN_FILES).is_dir() {
+        use rustix::fs::{Mode, OFlags};
+        let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+        return rustix::fs::open(folder, flags, Mode::from(0o666)).ok().map(File::from);
+    }
+    None
+}
+
+/// Puts an [`unnamed_file`] at `path`, where there must be none yet.
+pub fn give_name(file: &File, path: &Path) -> io::Result<()> {
+    let link = format!("{OPEN_FILES}/{}", file.as_raw_fd());
+    Ok(rustix::fs::linkat(CWD, link, CWD, path, AtFlags::SYMLINK_FOLLOW)?)
 }
 
 fn system_fact(path: &str, key: &str) -> Option<String> {
