@@ -96,7 +96,12 @@ def test_no_control_character_of_a_name_reaches_the_terminal(tmp_path, monkeypat
 
     monkeypatch.setenv("TENSTOW_LOG", "trace")
     commands = [("inspect", good, "--bytecode"), ("inspect", bad), ("run", good), ("run", good, "-i", double)]
-    commands += [("run", good, "-i", long), ("plan", good), ("bench", good, "--profile", "--runs", 1)]
+    commands += [
+        ("run", good, good),
+        ("run", good, "-i", long),
+        ("plan", good),
+        ("bench", good, "--profile", "--runs", 1),
+    ]
     for arguments in [*commands, ("compile", good, "-o", good.with_suffix(".stow"))]:
         for done in (command(*arguments), command(*arguments, "--json")):
             shown = done.stdout + done.stderr

@@ -15,19 +15,23 @@ use std::ffi::OsString;
 use std::io::{self, IsTerminal, Write};
 
 use clap::Parser;
+use tenstow_core::text;
 
 use crate::arguments::{Cli, Command};
 
 /// Runs the command whose name and arguments these are, and returns its exit status.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
-    let cli = match Cli::try_parse_from(arguments) {
-        Ok(cli) => cli,
-        Err(usage) => {
-            let _ = usage.print();
-            return usage.exit_code() as u8;
-        }
-    };
-    out_of_memory::blame("the command cannot go on", || run(&cli))
+    out_of_memory::blame("the command cannot go on", || {
+        let arguments: Vec<_> = arguments.into_iter().collect();
+        Cli::try_parse_from(&arguments).map_or_else(|usage| show_usage(usage, &arguments), |cli| run(&cli))
+    })
+}
+
+/// The message quotes the arguments, which a shell may have taken from the names of files.
+fn show_usage(usage: clap::Error, arguments: &[OsString]) -> u8 {
+    let printable = arguments.iter().map(|argument| text::printable(&argument.to_string_lossy()));
+    let _ = Cli::try_parse_from(printable).as_ref().err().unwrap_or(&usage).print();
+    usage.exit_code() as u8
 }
 
 fn run(cli: &Cli) -> u8 {

@@ -9,7 +9,10 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::sync::{Arc, Mutex, TryLockError};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
+use tenstow_core::sys::Pages;
 
+/// Address space for a thread's stacks, with plenty to spare.
+const ROOM_FOR_A_THREAD: usize = 8 << 20;
 /// How long a worker waits for the next job before it parks. It bridges the serial steps within a run.
 const SPIN: Duration = Duration::from_micros(500);
 /// The work, in rough cycles, below which a task costs more to hand over than to do.
@@ -107,6 +110,8 @@ impl Crew {
         let board = Arc::new(Board { queues: (0..count).map(|_| Queue::default()).collect(), ..Board::default() });
         // If the system refuses a thread, the others take its tasks.
         let spawn = |index| {
+            // A thread that starts but finds no room for its signal stack would abort the process.
+            drop(Pages::map(ROOM_FOR_A_THREAD).ok()?);
             let board = Arc::clone(&board);
             let handle = thread::Builder::new().name(format!("tenstow-{index}")).spawn(move || board.serve(index));
             Some(handle.ok()?.thread().clone())
