@@ -47,6 +47,8 @@ def expect(results):
         "seen = Gather(a, first)",
         "seen = Concat<axis=0>(a, x)",
         "seen = ReduceMax(a)",
+        "masked = Add(a, x) seen = Less(masked, x)",
+        "masked = Mul(a, x) seen = ReduceMax(masked)",
         "n = Neg(a) m = Max(n, x) seen = Cast<to=6>(m)",
         "seen = If(yes)<then_branch = t () => (r) { r = Abs(a) }, else_branch = e () => (r) { r = Neg(x) }>",
     ],
@@ -89,6 +91,8 @@ def test_gelu_with_a_constant_of_half_precision_in_float32_is_not_gelu(check):
         ("y = ReduceMean<keepdims=0>(x)", ints(HIGHEST, HIGHEST - 3), np.int64(HIGHEST - 2)),
         ("y = ReduceMean<keepdims=0>(x)", ints(LOWEST, LOWEST + 3), np.int64(LOWEST + 2)),
         ("y = ReduceMean<keepdims=0>(x)", ints(-9, 4, 3), np.int64(0)),
+        ("y = ReduceMean<keepdims=0>(x)", np.uint64([2**64 - 1, 2**64 - 4]), np.uint64(2**64 - 3)),
+        ("y = ReduceMean<keepdims=0>(x)", ints(LOWEST, LOWEST, LOWEST), np.int64(LOWEST)),
         ("y = Shrink(x)", ints(HIGHEST - 1), ints(HIGHEST - 1)),
         ("y = Gemm<alpha=2.0>(x, x)", np.int64([[2**30 + 1]]), np.int64([[2 * (2**30 + 1) ** 2]])),
         ("y = Acosh(x)", floats(-60000), floats(np.nan)),
@@ -170,6 +174,23 @@ def test_a_computed_zero_or_minus_one_in_a_reshape_has_its_meaning(check, rows, 
     check(body, {"x": noise(rows, 4)}, {"three": ints(3), "four": ints(4), "minus": ints(-1)})
 
 
+@pytest.mark.parametrize(("first", "k"), [("Add(k, one)", -1), ("Sub(rows, k)", 3), ("Sub(rows, k)", 1)])
+def test_a_zero_from_data_copies(check, first, k):
+    body = f"rows = Shape<end=1>(x) n = {first} shape = Concat<axis=0>(n, minus) y = Reshape(x, shape)"
+    inputs = {"x": noise(3, 4), "given": ints(k)}
+    check("k = Reshape(given, one) " + body, inputs, {"one": ints(1), "minus": ints(-1)})
+
+
+def test_a_size_beyond_the_limit_is_refused(tenstow):
+    model = build(tenstow.folder, "y = Expand(x, shape)", {"x": noise(0, 1)}, {"shape": ints(1, 2**62)})
+    assert "no size may pass 2^61" in tenstow.refusal("inspect", model)
+
+
+def test_scattered_half_floats_are_summed_before_they_are_rounded(expect):
+    inputs = {"x": np.float16([0]), "at": np.zeros(3000, "i8"), "ones": np.ones(3000, "f2")}
+    expect(np.float16([3000]), 'y = ScatterElements<reduction="add">(x, at, ones)', inputs)
+
+
 def test_a_zero_from_the_shape_of_another_tensor_copies(check):
     check("s = Shape(z) y = Reshape(x, s)", {"x": noise(3, 4), "z": noise(0, 4)})
 
@@ -201,6 +222,16 @@ def test_a_loop_without_a_condition_stops_when_its_body_says(check, stop):
                z = ConcatFromSequence<axis=0, new_axis=1>(items)"""
     weights = {"n": np.int64(9), "two": np.int64(2), "five": np.float32(5)}
     check(body, {"x": np.array(1, "f")}, weights, outputs="y, z")
+
+
+def test_a_loop_that_reads_its_sequence_runs_unless_it_stops_early(tenstow):
+    body = """start = SequenceConstruct(x) items = Loop(n, , start)<body = b (int64 i, bool c, seq(float) s) =>
+              (more, t) { v = SequenceAt(s, i) w = Add(v, v) t = SequenceInsert(s, w) more = Less(w, limit) }>
+              y = ConcatFromSequence<axis=0, new_axis=1>(items)"""
+    inputs = {"x": np.array(1, "f")}
+    model = build(tenstow.folder, body, inputs, {"n": np.int64(3), "limit": np.float32(5)})
+    tenstow.check(model, inputs)
+    assert "stop early" in tenstow.refusal("run", model, "--inputs", tenstow.save({"x": np.array(9, "f")}))
 
 
 @pytest.mark.parametrize(

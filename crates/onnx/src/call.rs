@@ -77,8 +77,17 @@ impl<'a> Call<'a, '_> {
         (0..self.inputs.len().max(1)).map(|index| self.input(index)).collect()
     }
 
-    /// An input of integers as [saturated](Dim::saturated) sizes. Those that depend on data are read when the model runs.
+    /// An input of integers as sizes. Those that depend on data are read when the model runs.
     pub fn dims(&mut self, index: usize) -> Result<Vec<Dim>> {
+        let bounds = self.bounds(index)?;
+        for (bound, exact) in bounds.iter().zip(self.sizes_of(index)?) {
+            self.graph.require_zero(&(bound - &exact), "it is given {}, but no size may pass 2^61", &[exact])?;
+        }
+        Ok(bounds)
+    }
+
+    /// The same for bounds, any of which beyond 2^61 means the same, and so is [saturated](Dim::saturated).
+    pub fn bounds(&mut self, index: usize) -> Result<Vec<Dim>> {
         let dtype = self.value(index)?.dtype();
         ensure!(!dtype.is_float(), InvalidModel, "its input {index} must hold integers, not {dtype}");
         Ok(self.sizes_of(index)?.iter().map(Dim::saturated).collect())
@@ -111,7 +120,7 @@ impl<'a> Call<'a, '_> {
     /// Sizes that older opsets give as the attribute `name` and newer ones as input `index`.
     pub fn listed_dims(&mut self, name: &str, index: usize) -> Result<Option<Vec<Dim>>> {
         match self.ints(name) {
-            Some(values) => Ok(Some(values.iter().map(|&value| Dim::of(value).saturated()).collect())),
+            Some(values) => Ok(Some(values.iter().copied().map(Dim::of).collect())),
             None => self.has_input(index).then(|| self.dims(index)).transpose(),
         }
     }

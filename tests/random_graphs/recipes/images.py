@@ -111,7 +111,8 @@ def pool(g, x):
 def resize(g, x):
     mode = g.one("nearest", "linear", "cubic") if x.dtype != U8 else "nearest"
     ways = ("half_pixel", "asymmetric", "align_corners", "pytorch_half_pixel", "half_pixel_symmetric")
-    settings = {"mode": mode, "coordinate_transformation_mode": g.one(*ways[: 4 + (g.opset >= 19)])}
+    # Only the reference evaluator resizes float64, and it departs from ONNX Runtime in the last of these.
+    settings = {"mode": mode, "coordinate_transformation_mode": g.one(*ways[: 4 + (g.opset >= 19 and x.dtype != F64)])}
     if mode == "nearest":
         settings["nearest_mode"] = g.one("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")
     elif g.opset >= 18 and g.maybe(0.2):

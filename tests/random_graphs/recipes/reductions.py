@@ -32,4 +32,6 @@ def running_total(g, x):
 
 
 def softmax(g, x):
+    # The reference evaluator, which may stand in for float64, knows only the axis of opset 13.
+    need(g.opset >= 13 or x.dtype != F64)
     return g.op(g.one("Softmax", "LogSoftmax", "Hardmax"), x, axis=g.axis(x))

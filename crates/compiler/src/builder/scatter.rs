@@ -43,8 +43,15 @@ impl Builder<'_> {
     }
 
     fn scatter(&mut self, inputs: [&Tensor; 3], batch_axes: usize, combine: Option<Binary>) -> Result<Tensor> {
-        let [table, _, updates] = inputs;
+        let [table, indices, updates] = inputs;
         Self::require_same_type(table, updates)?;
+        // Half floats would be rounded after every update.
+        if table.dtype.is_half() && matches!(combine, Some(Binary::Add | Binary::Mul)) {
+            let (wide, updates) = (self.widen_half(table)?, self.widen_half(updates)?);
+            return self
+                .scatter([&wide, indices, &updates], batch_axes, combine)
+                .and_then(|result| self.cast(&result, table.dtype));
+        }
         if let Some(op) = combine {
             ensure!(op.accepts(table.dtype), InvalidModel, "{op:?} is not defined on {}", table.dtype);
         }

@@ -27,13 +27,18 @@ pub(crate) fn lower<'m>(
     let own = Loop { body: subgraph(node, "body")?, initial: inputs.iter().skip(2).cloned().collect() };
     let has_sequences = own.initial.iter().any(|item| !matches!(item, Item::Value(_)));
     let counts_only = !matches!(inputs.get(1), Some(Item::Value(_))) || own.passes_its_condition_on();
-    let unrolled = match trips.fixed() {
-        Some(trips @ 1..=MOST_UNROLLED) if has_sequences && proceeds.is(1) && counts_only => {
-            own.unroll(walk, builder, trips)
+    let results = match trips.fixed() {
+        Some(count @ 1..=MOST_UNROLLED) if has_sequences && proceeds.is(1) && counts_only => {
+            match own.unroll(walk, builder, count, false).transpose() {
+                Some(results) => results,
+                // Only unrolled can a loop do more than add to a sequence. It then runs as long as it does not stop early.
+                None => own
+                    .repeat(walk, builder, &trips, &proceeds)
+                    .or_else(|error| own.unroll(walk, builder, count, true)?.ok_or(error)),
+            }
         }
-        _ => Ok(None),
+        _ => own.repeat(walk, builder, &trips, &proceeds),
     };
-    let results = unrolled.transpose().unwrap_or_else(|| own.repeat(walk, builder, &trips, &proceeds));
     // No branch outside the loop can take in the rest of its body.
     walk.arms_differ = false;
     results.map(Outcome::Results)
@@ -72,8 +77,15 @@ impl<'m> Loop<'m> {
         Ok((proceeds, results.split_off(1), rows))
     }
 
-    /// The results, unless it depends on the inputs when the body stops.
-    fn unroll(&self, walk: &mut Walk<'m>, builder: &mut Builder<'_>, trips: i64) -> Result<Option<Vec<Item>>> {
+    /// The results, unless it depends on the inputs when the body stops. If it `insists`, a run in which that happens
+    /// early is refused instead.
+    fn unroll(
+        &self,
+        walk: &mut Walk<'m>,
+        builder: &mut Builder<'_>,
+        trips: i64,
+        insists: bool,
+    ) -> Result<Option<Vec<Item>>> {
         let (mut state, mut stacks) = (self.initial.clone(), Vec::<Vec<Tensor>>::new());
         for count in 0..trips {
             let number = builder.scalar(DType::I64, count)?;
@@ -83,6 +95,8 @@ impl<'m> Loop<'m> {
             state = next;
             match proceeds.fixed() {
                 Some(0) => break,
+                None if count + 1 < trips && insists => builder
+                    .assume(&(proceeds - 1), "a loop that may stop early can only add to the end of a sequence")?,
                 None if count + 1 < trips => return Ok(None),
                 _ => {}
             }

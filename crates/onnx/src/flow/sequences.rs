@@ -171,7 +171,7 @@ fn erase(call: &mut Call<'_, '_>, items: &[Item]) -> Result<Item> {
 fn split(call: &mut Call<'_, '_>, _: &[Item]) -> Result<Item> {
     let whole = call.input(0)?;
     let axis = call.axis(0, whole.rank())?;
-    let size = match call.has_input(1).then(|| call.dims(1)).transpose()? {
+    let size = match call.has_input(1).then(|| call.bounds(1)).transpose()? {
         None => (call.int("keepdims", 1) != 0).then_some(Dim::ONE),
         Some(sizes) if call.value(1)?.shape().is_empty() => {
             call.graph.require_at_least(&sizes[0], &Dim::ONE, "its parts have size {}, which is less than {}")?;

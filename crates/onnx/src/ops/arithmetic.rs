@@ -1,6 +1,6 @@
 //! Elementwise arithmetic, logic, comparison and conversion.
 
-use tenstow_compiler::{Arithmetic, Formula, Tensor};
+use tenstow_compiler::Tensor;
 use tenstow_core::primitive::{Binary, Unary};
 use tenstow_core::{DType, Result, Scalar};
 
@@ -79,26 +79,29 @@ fn swapped(call: &mut Call<'_, '_>, op: Binary) -> Result<Tensor> {
     call.graph.binary(op, &b, &a)
 }
 
-/// The inputs combined. Half floats come out as `float32`, so that they are rounded only once.
-fn combined(call: &mut Call<'_, '_>, op: Binary) -> Result<Tensor> {
-    let inputs = call.all()?.iter().map(|input| call.graph.widen_half(input)).collect::<Result<Vec<_>>>()?;
-    inputs[1..].iter().try_fold(inputs[0].clone(), |total, next| call.graph.binary(op, &total, next))
+/// The inputs combined, after each is multiplied by `share`. Half floats come out as `float32`, to be rounded only once.
+fn combined(call: &mut Call<'_, '_>, op: Binary, share: f64) -> Result<Tensor> {
+    let inputs = call.all()?;
+    let mut term = |input: &Tensor| {
+        let wide = call.graph.widen_half(input)?;
+        if share == 1.0 { Ok(wide) } else { call.graph.binary_with(Binary::Mul, &wide, share) }
+    };
+    let terms = inputs.iter().map(&mut term).collect::<Result<Vec<_>>>()?;
+    terms[1..].iter().try_fold(terms[0].clone(), |total, next| call.graph.binary(op, &total, next))
 }
 
 fn variadic(call: &mut Call<'_, '_>, op: Binary) -> Result<Tensor> {
-    let result = combined(call, op)?;
+    let result = combined(call, op, 1.0)?;
     call.graph.cast(&result, call.value(0)?.dtype())
 }
 
 fn mean(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let (inputs, sum) = (call.all()?, combined(call, Binary::Add)?);
-    let (count, mut mean) = (inputs.len() as i64, &sum / inputs.len() as i64);
-    if sum.dtype().is_float() {
-        // The sum can overflow where the mean does not.
-        let of_shares = inputs.iter().fold(Formula::from(0), |total, input| total + input.to(sum.dtype()) / count);
-        mean = sum.apply(Unary::Abs).below(f64::INFINITY).choose(mean, of_shares);
-    }
-    call.graph.eval(mean.to(inputs[0].dtype()))
+    let (dtype, count) = (call.value(0)?.dtype(), call.inputs.len());
+    // Scaling floats by a power of two rounds nothing, and keeps their sum from overflowing.
+    let share = if dtype.is_float() { 1.0 / count.next_power_of_two() as f64 } else { 1.0 };
+    let sum = combined(call, Binary::Add, share)?;
+    let mean = call.graph.binary_with(Binary::Div, &sum, count as f64 * share)?;
+    call.graph.cast(&mean, dtype)
 }
 
 fn bit_shift(call: &mut Call<'_, '_>) -> Result<Tensor> {

@@ -62,13 +62,21 @@ fn is_open(end: &Dim) -> Dim {
     is(i64::MAX).at_least(&is(i32::MAX.into()))
 }
 
+/// The bounds that older opsets give as the attribute `name` and newer ones as input `index`.
+fn listed_bounds(call: &mut Call<'_, '_>, name: &str, index: usize) -> Result<Option<Vec<Dim>>> {
+    match call.ints(name) {
+        Some(values) => Ok(Some(values.iter().map(|&value| Dim::of(value).saturated()).collect())),
+        None => call.has_input(index).then(|| call.bounds(index)).transpose(),
+    }
+}
+
 fn slice(call: &mut Call<'_, '_>) -> Result<Vec<Tensor>> {
     let mut x = call.input(0)?;
-    let (Some(starts), Some(mut ends)) = (call.listed_dims("starts", 1)?, call.listed_dims("ends", 2)?) else {
+    let (Some(starts), Some(mut ends)) = (listed_bounds(call, "starts", 1)?, listed_bounds(call, "ends", 2)?) else {
         bail!(InvalidModel, "it needs both starts and ends");
     };
     let axes = Axes::listed(call, 3, x.rank())?.unwrap_or_else(|| Axes::first(starts.len().min(x.rank())));
-    let steps = call.listed_dims("steps", 4)?.unwrap_or_else(|| vec![Dim::ONE; starts.len()]);
+    let steps = listed_bounds(call, "steps", 4)?.unwrap_or_else(|| vec![Dim::ONE; starts.len()]);
     let agree = [ends.len(), axes.len(), steps.len()] == [starts.len(); 3];
     ensure!(agree, InvalidModel, "it needs one end, axis and step for each start");
     steps.iter().try_for_each(|step| call.graph.require_zero(&step.equals(&Dim::ZERO), "a step is zero", &[]))?;

@@ -73,13 +73,13 @@ fn mean(call: &mut Call<'_, '_>, x: &Tensor, axes: &[usize]) -> Result<Tensor> {
     if !matches!(x.dtype(), DType::I64 | DType::U64) {
         return call.graph.reduce(Reduction::Mean, x, axes);
     }
-    // No wider type can hold the sum, so the quotients and the remainders are summed apart.
+    // No wider type can hold the sum. The high halves give a close guess, and the wrapped sum then corrects it.
     let count = Dim::product(axes.iter().map(|&axis| &x.shape()[axis])).at_least(&Dim::ONE);
-    let [quotients, remainders] = [Binary::Div, Binary::Rem]
-        .map(|op| call.graph.eval(x.combine(op, &count)).and_then(|parts| sum(call, &parts, axes)));
-    let (quotients, remainders) = (quotients?, remainders?);
-    let rest = remainders.combine(Binary::Mod, &count);
-    let floor = quotients + (&remainders - &rest) / &count;
+    let highs = call.graph.eval(x.combine(Binary::ShiftRight, 32)).and_then(|highs| sum(call, &highs, axes))?;
+    let guess = (highs / &count).combine(Binary::ShiftLeft, 32);
+    let excess = (sum(call, x, axes)? - &guess * &count).to(DType::I64);
+    let rest = excess.combine(Binary::Mod, &count);
+    let floor = guess + ((excess - &rest) / &count).to(x.dtype());
     call.graph.eval(&floor + (floor.below(0) & rest.above(0)).to(x.dtype()))
 }
 

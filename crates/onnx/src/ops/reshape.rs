@@ -5,7 +5,7 @@
 
 use tenstow_compiler::Tensor;
 use tenstow_core::{Result, error};
-use tenstow_vm::dim::{Dim, Range, Symbol};
+use tenstow_vm::dim::{Dim, Symbol};
 
 use super::axes::{either, is};
 use crate::call::Call;
@@ -43,10 +43,10 @@ fn only_regroups(x: &Tensor, shape: &[Dim]) -> bool {
     if quotient.is_some_and(|quotient| has_inferred || quotient.is(1)) && given.iter().all(Dim::is_nonnegative) {
         return true;
     }
-    // Data may well hold a 0, and different axes have nothing in common but that they are round.
-    let value_of = |symbol: Symbol| match symbol.range {
-        Range::Size => 6720 * [11, 13, 17, 19, 23, 29, 31][symbol.index % 7],
-        _ => 0,
+    // Different symbols have nothing in common but that they are round.
+    let value_of = |symbol: Symbol| {
+        let mut primes = (11..).filter(|number: &i64| (2..*number).all(|divisor| number % divisor != 0));
+        6720 * primes.nth(symbol.index % 32).expect("there is no last prime")
     };
     let samples = Dim::sample(x.shape().iter().chain(&given), value_of);
     let [have, want] = <[_; 2]>::from(samples.split_at(x.rank())).map(|sizes| {

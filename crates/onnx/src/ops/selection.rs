@@ -112,7 +112,10 @@ fn non_max_suppression(call: &mut Call<'_, '_>) -> Result<Tensor> {
         let corners = [call.graph.eval(&centres - &sizes * 0.5)?, call.graph.eval(centres + sizes * 0.5)?];
         boxes = call.graph.concat(&corners, 2)?;
     }
-    let most = if call.has_elements(2) { call.dim(2)?.at_least(&Dim::ZERO) } else { Dim::ZERO };
+    let most = match call.optional_scalar(2)? {
+        Some(most) => call.graph.read_size(&most)?,
+        None => Dim::ZERO,
+    };
     let mut thresholds = Vec::new();
     for (input, default) in [(4, f64::NEG_INFINITY), (3, 0.0)] {
         let threshold = call.optional_scalar(input)?.map_or(default.into(), Formula::from);
