@@ -95,6 +95,8 @@ def test_gelu_with_a_constant_of_half_precision_in_float32_is_not_gelu(check):
         ("y = ReduceMean<keepdims=0>(x)", ints(LOWEST, LOWEST, LOWEST), np.int64(LOWEST)),
         ("y = Shrink(x)", ints(HIGHEST - 1), ints(HIGHEST - 1)),
         ("y = Gemm<alpha=2.0>(x, x)", np.int64([[2**30 + 1]]), np.int64([[2 * (2**30 + 1) ** 2]])),
+        ("y = ReduceProd<keepdims=0>(x)", floats(2**100, 2**-100, 2**100, 2**-100), np.float32(1)),
+        ("y = LogSoftmax(x)", floats(1, np.inf), floats(np.nan, np.nan)),
         ("y = Acosh(x)", floats(-60000), floats(np.nan)),
     ],
 )
@@ -179,6 +181,23 @@ def test_a_zero_from_data_copies(check, first, k):
     body = f"rows = Shape<end=1>(x) n = {first} shape = Concat<axis=0>(n, minus) y = Reshape(x, shape)"
     inputs = {"x": noise(3, 4), "given": ints(k)}
     check("k = Reshape(given, one) " + body, inputs, {"one": ints(1), "minus": ints(-1)})
+
+
+def test_a_reversed_slice_of_a_short_axis_is_not_read_backwards_by_a_map(check):
+    body = "a = Slice(x, last, two, two, step) b = Slice(a, last, lowest, one, last) y = Mul(b, b)"
+    weights = {"last": ints(-1), "one": ints(1), "two": ints(2), "lowest": ints(LOWEST)}
+    check("step = Reshape(given, one) " + body, {"x": noise(2, 3, 6), "given": ints(-1)}, weights)
+
+
+@pytest.mark.parametrize("operator", ["MatMul", "Conv"])
+def test_every_instruction_set_keeps_a_sum_whose_last_product_alone_overflows(tenstow, operator):
+    x, w = np.zeros((9, 16), "f"), np.zeros((16, 5), "f")
+    x[:, :2], w[:2] = 2e38, [[-1], [2]]
+    if operator == "Conv":
+        x, w = x.T[None].copy(), np.stack([w.T, 0 * w.T], -1)
+    model = build(tenstow.folder, f"y = {operator}(x, w)", {"x": x}, {"w": w})
+    for flags, isa in CPUS:
+        assert (tenstow.run(model, {"x": x}, *flags, isa=isa)[1]["y"] == np.float32(2e38)).all(), isa
 
 
 def test_a_size_beyond_the_limit_is_refused(tenstow):

@@ -12,6 +12,8 @@ pub(crate) struct View {
     pub shape: Vec<Dim>,
     pub strides: Vec<Dim>,
     pub offset: Dim,
+    /// Whether a slice has reversed an axis. The sign of a symbolic stride cannot always be told.
+    is_reversed: bool,
 }
 
 /// The permutation that undoes `order`.
@@ -24,7 +26,7 @@ pub(crate) fn inverse(order: &[usize]) -> Vec<usize> {
 impl View {
     pub fn new(shape: Vec<Dim>, mut strides: Vec<Dim>, offset: Dim) -> Self {
         strides.iter_mut().zip(&shape).filter(|(_, size)| size.is(1)).for_each(|(stride, _)| *stride = Dim::ZERO);
-        Self { shape, strides, offset }
+        Self { shape, strides, offset, is_reversed: false }
     }
 
     pub fn dense(shape: &[Dim]) -> Self {
@@ -50,14 +52,15 @@ impl View {
     pub fn select(&self, axes: impl IntoIterator<Item = usize>) -> Self {
         let (shape, strides) =
             axes.into_iter().map(|axis| (self.shape[axis].clone(), self.strides[axis].clone())).unzip();
-        Self { shape, strides, offset: self.offset.clone() }
+        Self { shape, strides, offset: self.offset.clone(), is_reversed: self.is_reversed }
     }
 
     /// `count` elements along `axis`, from `start` on, `step` apart.
     pub fn slice(&self, axis: usize, start: &Dim, count: &Dim, step: i64) -> Self {
         let (mut shape, mut strides) = (self.shape.clone(), self.strides.clone());
         (shape[axis], strides[axis]) = (count.clone(), &self.strides[axis] * step);
-        Self::new(shape, strides, &self.offset + start * &self.strides[axis])
+        let offset = &self.offset + start * &self.strides[axis];
+        Self { is_reversed: self.is_reversed || step < 0, ..Self::new(shape, strides, offset) }
     }
 
     /// The view broadcast to `shape`, which the caller has made sure of being possible.
@@ -138,7 +141,7 @@ impl View {
     }
 
     pub fn runs_backwards(&self) -> bool {
-        self.strides.iter().any(|stride| stride.typical() < 0)
+        self.is_reversed || self.strides.iter().any(|stride| stride.fixed().is_some_and(|stride| stride < 0))
     }
 
     /// The layout, if it depends on no symbol.
@@ -154,6 +157,6 @@ impl View {
     pub fn map_dims(&self, mut rewrite: impl FnMut(&Dim) -> Dim) -> Self {
         let shape = self.shape.iter().map(&mut rewrite).collect();
         let strides = self.strides.iter().map(&mut rewrite).collect();
-        Self::new(shape, strides, rewrite(&self.offset))
+        Self { is_reversed: self.is_reversed, ..Self::new(shape, strides, rewrite(&self.offset)) }
     }
 }

@@ -27,7 +27,7 @@ impl Tensor {
     /// The tensor with `axis` as two: `count` windows that start `step` apart, of `size` elements `dilation` apart, all
     /// of which must exist.
     pub fn windows(&self, axis: usize, count: &Dim, step: &Dim, size: &Dim, dilation: &Dim) -> Self {
-        let View { mut shape, mut strides, offset } = self.view.clone();
+        let View { mut shape, mut strides, offset, .. } = self.view.clone();
         shape.splice(axis..=axis, [count.clone(), size.clone()]);
         strides.splice(axis..=axis, [step, dilation].map(|distance| distance * &self.view.strides[axis]));
         self.viewed(View::new(shape, strides, offset))

@@ -23,7 +23,7 @@ fn widening<'a>(matcher: Matcher<'a>, tensor: &Tensor) -> Option<(&'a Node, Vec<
     let node = matcher.writer_or_constant(tensor)?;
     let mut inputs = node.inputs.iter().map(|input| matcher.carry(input, &node.output, tensor));
     match &node.primitive {
-        Primitive::Copy => widening(matcher, &inputs.next()?.filter(|source| !source.view.runs_backwards())?),
+        Primitive::Copy if !node.inputs[0].view.runs_backwards() => widening(matcher, &inputs.next()??),
         Primitive::Map(program) => {
             let dtype = node.inputs.first()?.dtype;
             let widens = match cast_of(node) {

@@ -36,6 +36,19 @@ impl Left<'_> {
             Self::Pieces(pieces) => pieces.depth,
         }
     }
+
+    /// One element, slowly.
+    pub fn get(&self, row: usize, column: usize) -> f32 {
+        match self {
+            Self::Whole(matrix) => matrix.cells[matrix.position(row, column)].get(),
+            Self::Pieces(pieces) => {
+                let [first, other] = pieces.lengths;
+                let (piece, index) =
+                    column.checked_sub(first).map_or((0, column), |rest| (1 + rest / other, rest % other));
+                pieces.cells_from(pieces.starts_of(piece)[row].get())[index].get()
+            }
+        }
+    }
 }
 
 impl<'a> Pieces<'a> {

@@ -14,6 +14,8 @@ pub trait Registers: Copy {
     const ACROSS: usize;
     /// As [`Native::PAIRS_SATURATE`].
     const SATURATES: bool;
+    /// As [`Native::HAS_FMA`].
+    const HAS_FMA: bool;
 
     fn spread(self, value: f32) -> Self::Vector;
     /// # Safety
@@ -41,6 +43,7 @@ impl<S: Native> Registers for S {
     const LANES: usize = S::f32s::LEN;
     const ACROSS: usize = S::PANEL_VECTORS;
     const SATURATES: bool = S::PAIRS_SATURATE;
+    const HAS_FMA: bool = <S as Native>::HAS_FMA;
 
     #[inline(always)]
     fn spread(self, value: f32) -> S::f32s {
@@ -126,6 +129,7 @@ mod x86 {
         const LANES: usize = 16;
         const ACROSS: usize = 4;
         const SATURATES: bool = true;
+        const HAS_FMA: bool = true;
 
         #[inline(always)]
         fn spread(self, value: f32) -> __m512 {

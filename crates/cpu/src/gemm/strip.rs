@@ -6,7 +6,7 @@ use super::Left;
 use super::registers::Registers;
 use crate::matrix::{Grid, Matrix};
 use crate::shared::{self, Floats};
-use crate::simd::{Isa, inlined, vectorized};
+use crate::simd::{Isa, MAX_PANEL_WIDTH, inlined, vectorized};
 
 /// The most rows in a tile.
 pub const ROWS: usize = 6;
@@ -108,7 +108,7 @@ impl<'a> Strip<'a> {
         let mut out = self.out.block(rows.clone(), 0..columns).first_cell();
         let mut addend =
             self.addend.map(|addend| (addend.block(rows, 0..columns).first_cell(), addend.grid.row_stride));
-        // SAFETY: it is called only on rows of the bias, and of the matrices that `first_cell` checked.
+        // SAFETY: it is called only on rows of the bias or of `fused_sums`, and of the matrices that `first_cell` checked.
         let load_columns = inlined!(|row: *mut f32, vector: usize| unsafe {
             if vector + 1 < V {
                 simd.read(row.add(vector * lanes))
@@ -183,6 +183,16 @@ impl<'a> Strip<'a> {
                 step(&whole, along, all_right.wrapping_add((depth + index) * self.right_stride));
             }
 
+            if const { !S::HAS_FMA && !WORDS } {
+                let mut floats = [0.0; MAX_PANEL_WIDTH];
+                let total = sums.as_flattened().iter().fold(simd.spread(0.0), |total, &sum| simd.plus(total, sum));
+                // SAFETY: a panel is at least one vector wide.
+                unsafe { simd.write(total, floats.as_mut_ptr()) };
+                for row in (0..R).filter(|_| !floats[..lanes].iter().all(|total| total.is_finite())) {
+                    let mut fused = self.fused_sums(first + tile * R + row);
+                    sums[row] = std::array::from_fn(|vector| load_columns(fused.as_mut_ptr(), vector));
+                }
+            }
             if let Some((addend, stride)) = addend.as_mut().filter(|_| !WORDS) {
                 for row in 0..R {
                     for vector in 0..V {
@@ -207,6 +217,24 @@ impl<'a> Strip<'a> {
                 out = out.wrapping_offset(self.out.grid.row_stride);
             }
         }
+    }
+}
+
+impl Strip<'_> {
+    /// A row of `bias + left * right`, in which no product overflows by itself. Without FMA one can, although its sum
+    /// fits, as it does on every other instruction set.
+    #[cold]
+    fn fused_sums(&self, row: usize) -> [f32; MAX_PANEL_WIDTH] {
+        let mut sums = [0.0; MAX_PANEL_WIDTH];
+        let used = &mut sums[..self.out.grid.columns];
+        used.iter_mut().zip(self.bias.unwrap_or_default()).for_each(|(sum, bias)| *sum = bias.get());
+        for index in 0..self.left.depth() {
+            let left = f64::from(self.left.get(row, index));
+            for (sum, right) in used.iter_mut().zip(&self.right[index * self.right_stride..]) {
+                *sum = (f64::from(*sum) + left * f64::from(right.get())) as f32;
+            }
+        }
+        sums
     }
 }
 

@@ -12,6 +12,8 @@ pub trait Native: Simd {
     const MOST_VECTORS: usize = Self::PANEL_VECTORS;
     /// Whether [`Native::dot`] is exact only while each half of a signed word sums to at most 128 either way.
     const PAIRS_SATURATE: bool = false;
+    /// Whether `mul_add` is one operation, so that its product cannot overflow by itself.
+    const HAS_FMA: bool = true;
 
     /// Adds to each lane the four products of its unsigned bytes and its signed bytes.
     #[inline(always)]
@@ -48,6 +50,7 @@ pub trait Native: Simd {
 }
 
 impl Native for super::Portable {
+    const HAS_FMA: bool = false;
     const PANEL_VECTORS: usize = 2;
 }
 

@@ -24,6 +24,8 @@ fn softmax_on<S: Simd>(simd: S, row: Floats<'_>, to: Floats<'_>, log: bool) {
         let add_largest = inlined!(|count: S::f32s, x: S::f32s| x.simd_eq(most).select(count + 1.0, count));
         let largest = total::<S>(fold(simd, row, 0.0, LOWEST, add_largest));
         let log_sum = (largest - 1.0 + total::<S>(fold(simd, row, 0.0, LOWEST, add_smaller))).ln_1p();
+        // An infinite largest element leaves every weight undefined.
+        let log_sum = if most.is_finite() { log_sum } else { f32::NAN };
         return map(simd, [row], to, inlined!(|[x]: [S::f32s; 1]| x - most - log_sum));
     }
     map(simd, [row], to, inlined!(|[x]: [S::f32s; 1]| exp_of_negative(simd, x - most)));

@@ -24,7 +24,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("ReduceMax", |call| reduce(call, |call, x, axes| call.graph.reduce(Reduction::Max, x, axes))),
     one("ReduceMean", |call| reduce(call, mean)),
     one("ReduceMin", |call| reduce(call, |call, x, axes| call.graph.reduce(Reduction::Min, x, axes))),
-    one("ReduceProd", |call| reduce(call, |call, x, axes| call.graph.reduce(Reduction::Product, x, axes))),
+    one("ReduceProd", |call| reduce(call, product)),
     one("ReduceSum", |call| reduce(call, sum)),
     one("ReduceSumSquare", |call| reduce(call, sum_of_squares)),
 ];
@@ -67,6 +67,12 @@ fn sum(call: &mut Call<'_, '_>, x: &Tensor, axes: &[usize]) -> Result<Tensor> {
 fn sum_of_squares(call: &mut Call<'_, '_>, x: &Tensor, axes: &[usize]) -> Result<Tensor> {
     let squares = call.graph.binary(Binary::Mul, x, x)?;
     sum(call, &squares, axes)
+}
+
+fn product(call: &mut Call<'_, '_>, x: &Tensor, axes: &[usize]) -> Result<Tensor> {
+    // In `float32`, one part of a long product can overflow while another vanishes.
+    let wide = call.graph.cast(x, if x.dtype().is_float() { DType::F64 } else { x.dtype() })?;
+    call.graph.reduce(Reduction::Product, &wide, axes)
 }
 
 fn mean(call: &mut Call<'_, '_>, x: &Tensor, axes: &[usize]) -> Result<Tensor> {
