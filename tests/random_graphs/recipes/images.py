@@ -9,6 +9,7 @@ from random_graphs.recipes.elementwise import tail
 from random_graphs.values import (
     F16,
     F32,
+    F64,
     I64,
     U8,
     need,
