@@ -6,14 +6,7 @@ import numpy as np
 
 from random_graphs.graph import recipe
 from random_graphs.recipes.elementwise import tail
-from random_graphs.values import (
-    F16,
-    F32,
-    F64,
-    I64,
-    U8,
-    need,
-)
+from random_graphs.values import F16, F32, F64, I64, U8, need
 
 
 def image(g, dtype, count):

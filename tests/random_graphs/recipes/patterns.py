@@ -8,11 +8,7 @@ from random_graphs.graph import recipe
 from random_graphs.recipes.elementwise import tail
 from random_graphs.recipes.images import conv
 from random_graphs.recipes.products import product
-from random_graphs.values import (
-    FLOATS,
-    I64,
-    need,
-)
+from random_graphs.values import FLOATS, I64, need
 
 
 def disturbed(g, x, chance=0.06):

@@ -9,13 +9,7 @@ from random_graphs.recipes.control import subgraph
 from random_graphs.recipes.elementwise import tail
 from random_graphs.recipes.images import has_windows
 from random_graphs.recipes.indexing import indices
-from random_graphs.values import (
-    F16,
-    F32,
-    I8,
-    MOST_ELEMENTS,
-    SETS,
-)
+from random_graphs.values import F16, F32, I8, MOST_ELEMENTS, SETS
 
 
 @recipe(0.4)
