@@ -79,18 +79,24 @@ impl<'a> Call<'a, '_> {
 
     /// An input of integers as sizes. Those that depend on data are read when the model runs.
     pub fn dims(&mut self, index: usize) -> Result<Vec<Dim>> {
-        let bounds = self.bounds(index)?;
-        for (bound, exact) in bounds.iter().zip(self.sizes_of(index)?) {
-            self.graph.require_zero(&(bound - &exact), "it is given {}, but no size may pass 2^61", &[exact])?;
+        let mut dims = Vec::new();
+        for exact in self.integers(index)? {
+            let size = exact.saturated();
+            self.graph.require_zero(&(&size - &exact), "it is given {}, but no size may pass 2^61", &[exact])?;
+            dims.push(size);
         }
-        Ok(bounds)
+        Ok(dims)
     }
 
     /// The same for bounds, any of which beyond 2^61 means the same, and so is [saturated](Dim::saturated).
     pub fn bounds(&mut self, index: usize) -> Result<Vec<Dim>> {
+        Ok(self.integers(index)?.iter().map(Dim::saturated).collect())
+    }
+
+    fn integers(&mut self, index: usize) -> Result<Vec<Dim>> {
         let dtype = self.value(index)?.dtype();
         ensure!(!dtype.is_float(), InvalidModel, "its input {index} must hold integers, not {dtype}");
-        Ok(self.sizes_of(index)?.iter().map(Dim::saturated).collect())
+        self.sizes_of(index)
     }
 
     /// An input of one integer, as a size.

@@ -56,8 +56,8 @@ fn only_regroups(x: &Tensor, shape: &[Dim]) -> bool {
     fits && !given.iter().any(|size| size.has_condition() && !x.shape().contains(size))
 }
 
-/// Refuses a run in which a `computed` size is 0 and copying would give another valid shape. That takes an empty input,
-/// since otherwise the count of the elements is wrong.
+/// Refuses a run in which a `computed` size is 0 and copying would give another valid shape. Without a -1 that takes
+/// an empty input, since otherwise the count of the elements is wrong.
 fn refuse_computed_zeros(call: &mut Call<'_, '_>, shape: &[Dim], copied: &[Dim], computed: &[usize]) -> Result<()> {
     let copies = computed.iter().map(|&axis| (Dim::ONE - &shape[axis]).at_most(&copied[axis]));
     let copies = copies.fold(Dim::ZERO, |any, own| any.at_least(&own));
