@@ -18,9 +18,8 @@ impl Destination {
         ensure!(!path.is_dir(), Io, "{}: expected the name of a file to write, but this is a folder", path.display());
         // Resolving links means that the file behind a link is replaced, and not the link.
         let destination = Self(path.canonicalize().unwrap_or_else(|_| path.into()));
-        if !destination.is_special() {
-            let trial = sys::unnamed_file(destination.folder()).map(|_| Ok(()));
-            let trial = trial.unwrap_or_else(|| destination.temporary(|path| File::create_new(path)).map(drop));
+        if !destination.is_special() && sys::unnamed_file(destination.folder()).is_none() {
+            let trial = destination.temporary(|path| File::create_new(path));
             trial.context(|| format!("cannot write {}", path.display()))?;
         }
         Ok(destination)
