@@ -8,7 +8,7 @@ use crate::sweep;
 const REPAIRS: usize = 12;
 
 /// With more pairs of buffers live together than this, and than 64 for each buffer, only a sweep is fast enough.
-const MOST_PAIRS: usize = 1 << 19;
+const MAX_PAIRS: usize = 1 << 19;
 
 /// A buffer that is needed from step `first` to step `last`, both included.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,7 +50,7 @@ pub fn pack(lifetimes: &[Lifetime]) -> Option<Arena> {
             (live, live_bytes) = (live - 1, live_bytes - lifetimes[buffer].bytes);
         }
     }
-    if pairs > MOST_PAIRS.max(64 * lifetimes.len()) {
+    if pairs > MAX_PAIRS.max(64 * lifetimes.len()) {
         let offsets = sweep::place(lifetimes, &events);
         let bytes = offsets.iter().zip(lifetimes).map(|(offset, own)| offset + own.bytes).max()?;
         return Some(Arena { offsets, bytes, floor });

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use crate::graph::{Graph, Node};
 

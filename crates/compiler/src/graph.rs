@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use tenstow_core::primitive::Primitive;
 use tenstow_core::{DType, Source};
-use tenstow_vm::bytecode::{Declined, InputSpec, Role};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::bytecode::{Declined, InputSpec, Role};
+use tenstow_ir::dim::Dim;
 
 use crate::flow::Control;
 use crate::view::View;

@@ -10,10 +10,12 @@ mod graph;
 mod passes;
 mod view;
 
-pub use builder::{Arithmetic, Arm, Builder, Formula, Iteration, MOST_RANK, Padding, Quantized, Sliding, Spreading};
+pub use builder::{
+    Arithmetic, Arm, Builder, ConvTransposeParams, Formula, Iteration, Padding, Quantized, WindowParams,
+};
 pub use graph::{Graph, Tensor};
 use tenstow_core::Devices;
-use tenstow_vm::bytecode::Executable;
+use tenstow_ir::bytecode::Executable;
 
 /// Which optimisations run. Tests turn them off to get a reference.
 #[derive(Clone, Copy, Debug)]

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use tenstow_core::Layout;
 use tenstow_core::primitive::OutputRule;
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 /// Where a tensor's elements lie in its buffer. An axis of fixed size 1 has stride 0, so equal views compare equal.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -2,13 +2,13 @@
 
 mod common;
 
-use tenstow_compiler::{Builder, Options, Padding, Sliding, Tensor};
+use tenstow_compiler::{Builder, Options, Padding, Tensor, WindowParams};
 use tenstow_core::primitive::{Binary, Unary};
 use tenstow_core::{DType, Result};
 use tenstow_cpu::{CpuBackend, Isa};
+use tenstow_ir::bytecode::Axis;
+use tenstow_ir::dim::Dim;
 use tenstow_vm::Given;
-use tenstow_vm::bytecode::Axis;
-use tenstow_vm::dim::Dim;
 
 use crate::common::{Runner, noise, weight};
 
@@ -62,7 +62,7 @@ fn a_transformer_layer_needs_no_copy_and_no_elementwise_launch() {
 fn channels_stay_last_between_convolutions_and_a_concatenation_is_written_in_place() {
     let runner = compile(&[0, 8, 0, 0], |graph, x| {
         let padding = Padding::Explicit(vec![1; 4]);
-        let sliding = Sliding { strides: vec![1; 2], dilations: vec![1; 2], padding, round_up: false };
+        let sliding = WindowParams { strides: vec![1; 2], dilations: vec![1; 2], padding, round_up: false };
         let mut block = |x: &Tensor, channels| {
             let weights = weight(graph, &[8, channels, 3, 3], 1)?;
             let y = graph.conv(x, &weights, 1, &sliding)?;

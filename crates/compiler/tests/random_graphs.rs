@@ -4,12 +4,12 @@ mod common;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use tenstow_compiler::{Builder, Graph, Options, Padding, Sliding, Tensor};
+use tenstow_compiler::{Builder, Graph, Options, Padding, Tensor, WindowParams};
 use tenstow_core::primitive::{Binary, Pooling, Reduction, Unary};
 use tenstow_core::{DType, Result};
 use tenstow_cpu::{CpuBackend, Isa};
-use tenstow_vm::bytecode::Axis;
-use tenstow_vm::dim::Dim;
+use tenstow_ir::bytecode::Axis;
+use tenstow_ir::dim::Dim;
 
 use crate::common::{Runner, noise, weight};
 
@@ -22,7 +22,7 @@ fn add(graph: &mut Builder<'_>, x: &Tensor, earlier: &[Tensor], (op, [a, b, c]):
     let alike: Vec<_> = earlier.iter().filter(|other| other.shape() == shape).collect();
     let other = alike[b % alike.len()];
     let fixed = |axis: usize| shape[axis].fixed().map(|size| size as usize);
-    let sliding = Sliding {
+    let sliding = WindowParams {
         strides: vec![1 + b % 2, 1],
         dilations: vec![1, 1 + c % 2],
         padding: Padding::Same { extra_first: a % 2 == 0 },

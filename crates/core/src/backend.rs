@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use crate::memory::{Region, Texture};
+use crate::memory::{MemoryRange, Texture};
 use crate::primitive::Primitive;
 use crate::{DType, Error, Layout, Result, Source, byte_size, error};
 
@@ -54,10 +54,17 @@ pub struct Launch<'a> {
     pub primitive: &'a Primitive,
     /// What it reads.
     pub inputs: &'a [Operand],
-    /// What it writes, which is never empty.
-    pub output: &'a Operand,
+    /// What it writes: at least one operand, and at least one element among them.
+    pub outputs: &'a [Operand],
     /// Sizes that the primitive takes as arguments.
     pub dims: &'a [i64],
+}
+
+impl<'a> Launch<'a> {
+    /// The first output, which for most primitives is the only one.
+    pub fn output(&self) -> &'a Operand {
+        &self.outputs[0]
+    }
 }
 
 /// A constant as a device will hold it: a view of a source, made dense and then packed.
@@ -114,22 +121,22 @@ pub trait Loader {
     /// The staging that [`Loader::load`] needs for these weights.
     fn staging_bytes(&self, weights: &[Weight]) -> usize;
 
-    /// Reads each weight from its source into its region.
+    /// Reads each weight from its source into its range.
     ///
     /// # Safety
-    /// All regions are live, disjoint host memory that nothing else uses during the call.
-    unsafe fn load(&self, weights: &[Weight], regions: &[Region], staging: Region) -> Result<()>;
+    /// All ranges are live, disjoint host memory that nothing else uses during the call.
+    unsafe fn load(&self, weights: &[Weight], ranges: &[MemoryRange], staging: MemoryRange) -> Result<()>;
 }
 
 /// The memory of one launch.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Memory<'a> {
     /// The storages of its inputs and then of its output.
-    pub operands: &'a [Region],
+    pub operands: &'a [MemoryRange],
     /// Its working memory.
-    pub scratch: Region,
+    pub scratch: MemoryRange,
     /// Where a kernel that runs later reports a [`BadIndex`], if [`Kernel::reports_later`].
-    pub report: Region,
+    pub report: MemoryRange,
     /// The number by which that report names the launch.
     pub step: u32,
 }
@@ -174,7 +181,7 @@ pub trait Kernel: Send + Sync {
     /// Runs the launch, or queues it on the compute stream. On the CPU it allocates nothing unless it fails.
     ///
     /// # Safety
-    /// Until it has finished, all regions are live memory of the kernel's device, aligned for their elements. The
+    /// Until it has finished, all ranges are live memory of the kernel's device, aligned for their elements. The
     /// inputs' views are initialised and nothing writes them. Nothing else uses the output's view or the scratch, which
     /// overlap no input except as [`Primitive::may_overwrite`] allows.
     unsafe fn launch(&self, memory: Memory<'_>) -> Result<()>;

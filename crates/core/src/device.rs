@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use crate::memory::transfer::{self, End};
-use crate::memory::{Block, Budget, Checks, Driver, DryDriver, HostDriver, ImageLimits, Pool, Region, Spare};
+use crate::memory::{Block, Budget, Checks, Driver, DryDriver, HostDriver, ImageLimits, MemoryRange, Pool, Spare};
 use crate::{Backend, Result};
 
 /// A device that can be opened.
@@ -36,7 +36,7 @@ pub struct Hardware {
 
 /// What the user allows a device to hold.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct MemoryLimits {
+pub struct DeviceOptions {
     /// All its memory together.
     pub total: Option<usize>,
     /// The pinned part of that.
@@ -91,7 +91,7 @@ pub struct Device(Arc<Opened>);
 
 impl Device {
     /// Puts a budget and pools over `hardware`.
-    pub fn new(Hardware { name, memory, pinned, backend }: Hardware, limits: MemoryLimits) -> Self {
+    pub fn new(Hardware { name, memory, pinned, backend }: Hardware, limits: DeviceOptions) -> Self {
         let budget = Budget::new(limits.total);
         let pool = |name: &str, driver, cap| Pool::new(name, driver, &budget, cap, Checks::requested());
         let images =
@@ -158,13 +158,13 @@ impl Device {
         self.pool().drain()
     }
 
-    /// Copies between `region` of this device and host memory, after the kernels so far, and waits for that.
+    /// Copies between `range` of this device and host memory, after the kernels so far, and waits for that.
     ///
     /// # Safety
     /// Both are live, as long as each other, and used by nothing else meanwhile; the source is initialised.
     #[allow(unsafe_code)]
-    pub unsafe fn exchange(&self, region: Region, host: Region, uploads: bool) -> Result<()> {
-        let (own, host) = (End::InUse(self, region), End::Borrowed(host));
+    pub unsafe fn exchange(&self, range: MemoryRange, host: MemoryRange, uploads: bool) -> Result<()> {
+        let (own, host) = (End::InUse(self, range), End::Borrowed(host));
         // SAFETY: by the contract above; the stream is drained before either is let go.
         let queued = unsafe { if uploads { transfer::copy(host, own) } else { transfer::copy(own, host) } };
         self.finish().and(queued)
@@ -176,7 +176,7 @@ impl Device {
     pub fn upload(&self, bytes: &[u8]) -> Result<Block> {
         let block = self.pool().reserve(bytes.len())?;
         // SAFETY: the slice is initialised, and the block is new, so nothing refers to its bytes.
-        unsafe { transfer::copy(End::Borrowed(Region::of_host(bytes)), End::Block(self.global(), &block)) }?;
+        unsafe { transfer::copy(End::Borrowed(MemoryRange::of_host(bytes)), End::Block(self.global(), &block)) }?;
         Ok(block)
     }
 

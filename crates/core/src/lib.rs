@@ -19,7 +19,7 @@ pub mod text;
 
 pub use backend::{Backend, BadIndex, Kernel, Launch, Loader, MAX_OPERANDS, Memory, Operand, Packing, Weight};
 pub use destination::Destination;
-pub use device::{Device, DeviceInfo, Hardware, MemoryLimits, Place, Scope, Traffic};
+pub use device::{Device, DeviceInfo, DeviceOptions, Hardware, Place, Scope, Traffic};
 pub use devices::Devices;
 pub use dtype::{DType, Element, Scalar, bytes_of};
 pub use error::{Error, ErrorKind, Result, WithContext};

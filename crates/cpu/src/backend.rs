@@ -1,11 +1,11 @@
-//! The boundary at which raw regions become checked slices.
+//! The boundary at which raw ranges become checked slices.
 
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
 
-use tenstow_core::memory::{Driver, HostDriver, LockedDriver, Region};
-use tenstow_core::primitive::{IntegerProduct, Primitive};
+use tenstow_core::memory::{Driver, HostDriver, LockedDriver, MemoryRange};
+use tenstow_core::primitive::{IntegerGemm, Primitive};
 use tenstow_core::{
     Backend, DType, DeviceInfo, Hardware, Kernel, Launch, Loader, MAX_OPERANDS, Memory, Packing, Result, Weight, sys,
 };
@@ -56,8 +56,8 @@ impl CpuBackend {
 impl Backend for CpuBackend {
     fn packing(&self, primitive: &Primitive, dtype: DType, shape: &[usize]) -> Packing {
         let batch_axes = match primitive {
-            Primitive::Conv(..) | Primitive::IntegerProduct(IntegerProduct { window: Some(_), .. }) => 1,
-            Primitive::MatMul(_) | Primitive::BlockedMatMul(..) | Primitive::IntegerProduct(_) if shape.len() == 2 => 0,
+            Primitive::Conv(..) | Primitive::IntegerGemm(IntegerGemm { window: Some(_), .. }) => 1,
+            Primitive::MatMul(_) | Primitive::BlockQuantMatMul(..) | Primitive::IntegerGemm(_) if shape.len() == 2 => 0,
             _ => return Packing::Strided,
         };
         if dtype.size() > 4 || shape.contains(&0) {
@@ -88,10 +88,10 @@ impl Loader for CpuBackend {
         load::staging_per_thread(weights) * self.threads.count()
     }
 
-    unsafe fn load(&self, weights: &[Weight], regions: &[Region], staging: Region) -> Result<()> {
-        // SAFETY: the caller lends the regions exclusively, and the loader's pieces are disjoint.
-        let storage = |region: &Region| unsafe { Storage::new(*region) };
-        load::load(self, weights, &regions.iter().map(storage).collect::<Vec<_>>(), storage(&staging))
+    unsafe fn load(&self, weights: &[Weight], ranges: &[MemoryRange], staging: MemoryRange) -> Result<()> {
+        // SAFETY: the caller lends the ranges exclusively, and the loader's pieces are disjoint.
+        let storage = |range: &MemoryRange| unsafe { Storage::new(*range) };
+        load::load(self, weights, &ranges.iter().map(storage).collect::<Vec<_>>(), storage(&staging))
     }
 }
 
@@ -106,11 +106,11 @@ impl Kernel for Prepared {
     }
 
     unsafe fn launch(&self, Memory { operands, scratch, .. }: Memory<'_>) -> Result<()> {
-        // SAFETY: the regions are live by this function's contract. Kernels write only their output's view and their
+        // SAFETY: the ranges are live by this function's contract. Kernels write only their output's view and their
         // scratch, and give each element of those to one task.
-        let storage = |region: Region| unsafe { Storage::new(region) };
+        let storage = |range: MemoryRange| unsafe { Storage::new(range) };
         let mut storages = [Storage::EMPTY; MAX_OPERANDS];
-        storages.iter_mut().zip(operands).for_each(|(slot, &region)| *slot = storage(region));
+        storages.iter_mut().zip(operands).for_each(|(slot, &range)| *slot = storage(range));
         let (&output, inputs) = storages[..operands.len()].split_last().expect("a launch has an output");
         let scratch = storage(scratch).part(0, self.scratch_bytes());
         self.kernel.run(&Context { isa: self.cpu.isa, threads: &self.cpu.threads, inputs, output, scratch })

@@ -10,7 +10,7 @@ use std::cell::Cell;
 
 use bytemuck::Pod;
 use fearless_simd::prelude::*;
-use tenstow_core::memory::Region;
+use tenstow_core::memory::MemoryRange;
 
 /// One element that any task of a launch can reach.
 #[repr(transparent)]
@@ -185,11 +185,11 @@ impl<'a> Storage<'a> {
     pub const EMPTY: Self = Self(&[]);
 
     /// # Safety
-    /// `region` is host memory that stays allocated for `'a`. It is written only if it is writable, and never while
+    /// `range` is host memory that stays allocated for `'a`. It is written only if it is writable, and never while
     /// another thread touches the same bytes. (It is always initialised: host pages start as zeros.)
-    pub unsafe fn new(region: Region) -> Self {
+    pub unsafe fn new(range: MemoryRange) -> Self {
         // SAFETY: by the contract above.
-        Self(unsafe { &*(region.host_bytes() as *const [Shared<u8>]) })
+        Self(unsafe { &*(range.host_bytes() as *const [Shared<u8>]) })
     }
 
     pub fn len(self) -> usize {

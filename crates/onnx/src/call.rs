@@ -4,7 +4,7 @@ use std::ops::RangeFrom;
 
 use tenstow_compiler::{Builder, Tensor};
 use tenstow_core::{DType, Result, bail, ensure, error};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use crate::proto;
 use crate::sizes::{SizeTable, Value};

@@ -102,7 +102,7 @@ fn parse(bytes: &[u8], cursor: impl Buf) -> Result<proto::Model> {
         Ok(model) if model.graph.is_some() => Err(diagnose(bytes, "it ends before it names its operator sets")),
         Ok(_) => Err(diagnose(bytes, "it holds no graph")),
         Err(cause) if cause.to_string().ends_with("recursion limit reached") => {
-            Err(error!(TooLarge, "subgraphs nest more than {} deep", limits::MOST_NESTED))
+            Err(error!(TooLarge, "subgraphs nest more than {} deep", limits::MAX_NESTED))
         }
         Err(cause) => Err(diagnose(bytes, &cause.to_string())),
     }

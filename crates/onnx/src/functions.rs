@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use tenstow_core::{Result, bail, ensure};
 
-use crate::limits::{MOST_NESTED, MOST_NODES};
+use crate::limits::{MAX_NESTED, MAX_NODES};
 use crate::proto::{Attribute, Function, Graph, Node};
 
 struct Library<'a> {
@@ -20,7 +20,7 @@ pub(crate) fn inline(graph: &mut Graph, functions: &[Function]) -> Result<()> {
         Library { functions: keyed.map(|(key, function)| (key.map(String::as_str), function)).collect(), calls: 0 };
     // A few nested functions can stand for more nodes than there is memory, so they are counted first.
     let count = library.count(&graph.node, 0, &mut HashMap::new())?;
-    ensure!(count <= MOST_NODES, TooLarge, "the model has more than {MOST_NODES} nodes, with those of its functions");
+    ensure!(count <= MAX_NODES, TooLarge, "the model has more than {MAX_NODES} nodes, with those of its functions");
     if !functions.is_empty() {
         graph.node = library.expand(std::mem::take(&mut graph.node), 0)?;
     }
@@ -28,7 +28,7 @@ pub(crate) fn inline(graph: &mut Graph, functions: &[Function]) -> Result<()> {
 }
 
 fn require_depth(depth: usize) -> Result<()> {
-    ensure!(depth <= MOST_NESTED, TooLarge, "subgraphs and functions nest more than {MOST_NESTED} deep");
+    ensure!(depth <= MAX_NESTED, TooLarge, "subgraphs and functions nest more than {MAX_NESTED} deep");
     Ok(())
 }
 
@@ -68,7 +68,7 @@ impl<'a> Library<'a> {
         for mut node in nodes {
             if let Some(function) = self.find(&node) {
                 self.calls += 1;
-                ensure!(self.calls <= MOST_NODES, TooLarge, "the model has more than {MOST_NODES} function calls");
+                ensure!(self.calls <= MAX_NODES, TooLarge, "the model has more than {MAX_NODES} function calls");
                 let body = Instance { function, call: &node, number: self.calls }.nodes()?;
                 expanded.extend(self.expand(body, depth + 1)?);
                 continue;

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use tenstow_compiler::{Builder, Graph, Tensor};
 use tenstow_core::{Backend, Metadata, Result, WithContext, bail, ensure, error};
-use tenstow_vm::bytecode::Axis;
+use tenstow_ir::bytecode::Axis;
 
 use crate::tensors::{Origin, dtype_of};
 use crate::walk::{Item, Walk};

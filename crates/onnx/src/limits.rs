@@ -1,26 +1,21 @@
 //! Bounds on what a file may ask for. They lie far above real models, and keep a damaged one from exhausting the stack or
 //! the memory.
 
-use tenstow_compiler::MOST_RANK;
 use tenstow_core::{Result, ensure};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::MAX_RANK;
+use tenstow_ir::dim::Dim;
 
 /// How deeply subgraphs and function calls may nest. Protobuf's own limit of 100 messages allows no more.
-pub(crate) const MOST_NESTED: usize = 30;
+pub(crate) const MAX_NESTED: usize = 30;
 
 /// How many nodes a model may have once its functions are inlined.
-pub(crate) const MOST_NODES: usize = 1 << 21;
+pub(crate) const MAX_NODES: usize = 1 << 21;
 
 /// How many operations that do not simplify may nest in one size.
 const DEEPEST_SIZE: usize = 400;
 
 pub(crate) fn require_shape(shape: &[Dim]) -> Result<()> {
-    ensure!(
-        shape.len() <= MOST_RANK,
-        TooLarge,
-        "a tensor would have rank {}, but the limit is {MOST_RANK}",
-        shape.len()
-    );
+    ensure!(shape.len() <= MAX_RANK, TooLarge, "a tensor would have rank {}, but the limit is {MAX_RANK}", shape.len());
     require_sizes(shape)
 }
 

@@ -2,7 +2,7 @@
 
 use tenstow_core::primitive::{Binary, Unary};
 use tenstow_core::{DType, Result};
-use tenstow_vm::dim::{Dim, Real};
+use tenstow_ir::dim::{Dim, Real};
 
 use crate::call::Call;
 use crate::sizes::{Value, fixed_shape, is_short};

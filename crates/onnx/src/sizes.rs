@@ -5,14 +5,14 @@
 
 use tenstow_compiler::{Builder, Tensor};
 use tenstow_core::{DType, Result, Scalar, bail};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use crate::call::Call;
 use crate::ops::{Lowering, Operator};
 use crate::{limits, size_arithmetic};
 
 /// Longer tensors are data, not shapes.
-const MOST_SIZES: i64 = 64;
+const MAX_SIZES: i64 = 64;
 
 #[derive(Clone)]
 pub(crate) enum Value {
@@ -43,12 +43,12 @@ pub(crate) fn fixed_shape(shape: &[Dim]) -> Vec<usize> {
 }
 
 pub(crate) fn is_short(shape: &[Dim]) -> bool {
-    shape.iter().all(|size| size.fixed().is_some_and(|size| size <= MOST_SIZES))
-        && Dim::product(shape).typical() <= MOST_SIZES
+    shape.iter().all(|size| size.fixed().is_some_and(|size| size <= MAX_SIZES))
+        && Dim::product(shape).typical() <= MAX_SIZES
 }
 
 impl SizeTable {
-    /// The elements of `value`, if they don't depend on data. Floats come as [real](tenstow_vm::dim::Real) sizes, and
+    /// The elements of `value`, if they don't depend on data. Floats come as [real](tenstow_ir::dim::Real) sizes, and
     /// integers may still have to [wrap](Dim::wrapped).
     pub fn dims(&self, graph: &mut Builder<'_>, value: &Value) -> Result<Option<Vec<Dim>>> {
         let (Value::Tensor(tensor) | Value::Sizes(tensor, _)) = value;

@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use tenstow_compiler::{Builder, Tensor};
 use tenstow_core::{Error, ErrorKind, Result, WithContext, bail, ensure, error};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use crate::call::Call;
 use crate::flow::Sequence;

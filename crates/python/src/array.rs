@@ -9,7 +9,7 @@ use tenstow::{DType, Device, Result, SharedTensor, bf16};
 use tenstow_core::{error, text};
 
 /// A smaller result is copied, which costs little and lets the next run reuse its memory.
-const LEAST_KEPT_BYTES: usize = 1 << 20;
+const MIN_KEPT_BYTES: usize = 1 << 20;
 
 #[pyclass(frozen)]
 pub struct Array {
@@ -29,7 +29,7 @@ impl Array {
             (bytes.as_ptr().expose_provenance(), bytes.len())
         };
         let is_free = || *device == host && host.memory().limit_bytes.is_none();
-        if len < LEAST_KEPT_BYTES || tensor.dtype() == DType::BF16 || !is_free() {
+        if len < MIN_KEPT_BYTES || tensor.dtype() == DType::BF16 || !is_free() {
             return Self::copy_of(&tensor, &host);
         }
         Ok(Self { dtype: tensor.dtype(), shape: tensor.shape().to_vec(), address, _owner: Box::new(tensor) })

@@ -11,7 +11,7 @@ use opencl3::command_queue as cl;
 use opencl3::event::Event;
 use tenstow::{DType, Device, Result, SharedTensor, ops};
 use tenstow_compiler::{Options, compile};
-use tenstow_core::MemoryLimits;
+use tenstow_core::DeviceOptions;
 use tenstow_cpu::{CpuBackend, Isa};
 
 use crate::timing::race;
@@ -110,7 +110,7 @@ fn transfers(cpu: &Device, gpu: &Device) -> Result<()> {
 fn replay(path: &str) -> Result<()> {
     let backend = CpuBackend::new(Isa::available()[0], 2);
     let graph = tenstow_onnx::OnnxFile::open(path.as_ref())?.import(&backend)?;
-    let host = (&tenstow_core::Device::new(backend.into_hardware(), MemoryLimits::default())).into();
+    let host = (&tenstow_core::Device::new(backend.into_hardware(), DeviceOptions::default())).into();
     let module = tenstow_vm::Module::new(compile(graph, &host, Options::default()), &host)?;
     let (cpu, mut random) = (Device::cpu(), 1u64);
     for _ in 0..300 {

@@ -4,14 +4,14 @@ use std::fmt;
 use std::sync::Arc;
 
 use tenstow_core::memory::{Driver, HostDriver};
-use tenstow_core::{Devices, Hardware, MemoryLimits, Result, Traffic, WithContext, bail, ensure, text};
+use tenstow_core::{DeviceOptions, Devices, Hardware, Result, Traffic, WithContext, bail, ensure, text};
 use tenstow_cpu::{CpuBackend, Isa, default_thread_count};
 use tenstow_gpu::{Arithmetic, FAMILIES};
 
 use crate::ops::Compiled;
 use crate::{Place, Pool};
 
-const MOST_THREADS: usize = 1024;
+const MAX_THREADS: usize = 1024;
 
 /// An opened device, with its own memory budget. Clones share it.
 #[derive(Clone)]
@@ -44,7 +44,7 @@ impl Device {
             threads: None,
             winograd: true,
             arithmetic: Arithmetic::default(),
-            limits: MemoryLimits { pinned: Some(pinned), ..MemoryLimits::default() },
+            limits: DeviceOptions { pinned: Some(pinned), ..DeviceOptions::default() },
         }
     }
 
@@ -124,7 +124,7 @@ pub struct DeviceBuilder {
     threads: Option<usize>,
     winograd: bool,
     arithmetic: Arithmetic,
-    pub(crate) limits: MemoryLimits,
+    pub(crate) limits: DeviceOptions,
 }
 
 impl DeviceBuilder {
@@ -183,11 +183,11 @@ impl DeviceBuilder {
 
     /// Opens the device.
     pub fn open(self) -> Result<Device> {
-        let threads = self.threads.unwrap_or_else(|| default_thread_count().min(MOST_THREADS));
+        let threads = self.threads.unwrap_or_else(|| default_thread_count().min(MAX_THREADS));
         ensure!(
-            (1..=MOST_THREADS).contains(&threads),
+            (1..=MAX_THREADS).contains(&threads),
             InvalidInput,
-            "expected 1 to {MOST_THREADS} threads, but got {threads}"
+            "expected 1 to {MAX_THREADS} threads, but got {threads}"
         );
         let gpu = (self.name != "cpu")
             .then(|| open_gpu(&self.name, self.arithmetic).context(|| format!("cannot open device '{}'", self.name)));

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use tenstow_compiler::{Options, compile};
 use tenstow_core::{DType, Destination, Devices, Metadata, Result, WithContext, ensure};
 use tenstow_cpu::{CpuBackend, Isa};
+use tenstow_ir::bytecode::{Axis, InputSpec, OutputSpec};
 use tenstow_onnx::OnnxFile;
-use tenstow_vm::bytecode::{Axis, InputSpec, OutputSpec};
 use tenstow_vm::{Given, Module, stow};
 
 use crate::plan::Tenants;

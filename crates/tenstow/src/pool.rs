@@ -85,7 +85,7 @@ pub struct Buffer(Block);
 impl Buffer {
     /// The size in bytes.
     pub fn len(&self) -> usize {
-        self.0.region().bytes
+        self.0.range().bytes
     }
 
     /// Whether the size is zero.

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use tenstow_compiler::{Options, compile};
 use tenstow_core::memory::Driver;
-use tenstow_core::{DType, Device, ErrorKind, Hardware, MemoryLimits, Result, SharedTensor, bytes_of, error};
+use tenstow_core::{DType, Device, DeviceOptions, ErrorKind, Hardware, Result, SharedTensor, bytes_of, error};
 use tenstow_cpu::{CpuBackend, Isa};
 use tenstow_onnx::OnnxFile;
 use tenstow_vm::{Input, Interpreter, Module};
@@ -42,7 +42,7 @@ fn fail_each_allocation<Job: FnMut() -> Result<()>>(
         let open = |one: Hardware| {
             Device::new(
                 Hardware { memory: ration(one.memory), pinned: ration(one.pinned), ..one },
-                MemoryLimits::default(),
+                DeviceOptions::default(),
             )
         };
         let devices: Vec<_> = hardware().into_iter().map(open).collect();

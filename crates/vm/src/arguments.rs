@@ -2,7 +2,7 @@
 
 use tenstow_core::{DType, Result, bail, byte_size, ensure, text};
 
-use crate::bytecode::{Axis, Executable, InputSpec};
+use tenstow_ir::bytecode::{Axis, Executable, InputSpec};
 
 /// The sizes of one call's inputs. It is reused from call to call, so that a good call allocates nothing.
 pub(crate) struct Arguments {

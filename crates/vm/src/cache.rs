@@ -7,7 +7,7 @@ use tenstow_core::memory::Block;
 use tenstow_core::{Layout, Result, Shape, WithContext, byte_size, ensure, text};
 
 use crate::Module;
-use crate::bytecode::{Axis, Cache, Instruction, StorageRegister};
+use tenstow_ir::bytecode::{Axis, Cache, Instruction, StorageRegister};
 
 /// How a dense tensor lies in its cache: `[outer, length, inner]` in `[outer, capacity, inner]`.
 #[derive(Clone, Copy, Debug)]

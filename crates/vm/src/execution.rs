@@ -6,18 +6,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-use tenstow_core::memory::{Access, Block, Region};
+use tenstow_core::memory::{Access, Block, MemoryRange};
 use tenstow_core::primitive::Primitive;
 use tenstow_core::{BadIndex, DType, Error, ErrorKind, Launch, Layout, Memory, Operand, Result, SharedTensor};
 use tenstow_core::{WithContext, byte_size, ensure, text};
 
+use crate::Module;
 use crate::arguments::{self, Arguments};
 use crate::binding::{Binding, Work};
-use crate::bytecode::Instruction;
 use crate::launcher::Launcher;
 use crate::machine::{Effects, Readable, Ready};
 use crate::workspace::Workspace;
-use crate::{Module, listing};
+use tenstow_ir::bytecode::Instruction;
+use tenstow_ir::disassemble;
 
 /// How long one launch took.
 #[derive(Clone, Debug)]
@@ -45,7 +46,7 @@ pub struct Usage {
 #[derive(Clone, Default)]
 pub(crate) struct Lane {
     /// The memory of each input that the device reads.
-    pub inputs: Vec<Region>,
+    pub inputs: Vec<MemoryRange>,
     pub usage: Usage,
     /// Whether its report of bad indices has been cleared for this run.
     pub reporting: bool,
@@ -59,7 +60,7 @@ pub(crate) struct Execution<'a, T> {
     pub lanes: &'a mut [Lane],
     pub outputs: &'a mut [T],
     pub unwrap: fn(&mut T) -> &mut SharedTensor,
-    pub output_regions: &'a mut [Region],
+    pub output_regions: &'a mut [MemoryRange],
     /// Whether the only output is updated where it lies, and so is not among `outputs`.
     pub updating: bool,
     /// Whether it is one of many small runs, whose cached memory is worth more than a low peak.
@@ -85,11 +86,13 @@ impl<T> Effects for Execution<'_, T> {
         };
         assert_eq!(region.bytes, bytes.len());
         // SAFETY: the region is an input or a storage that earlier steps have written, and `bytes` is ours alone.
-        unsafe { self.module.devices()[device].exchange(region, Region::of_host(std::ptr::from_mut(bytes)), false) }?;
+        unsafe {
+            self.module.devices()[device].exchange(region, MemoryRange::of_host(std::ptr::from_mut(bytes)), false)
+        }?;
         Ok(true)
     }
 
-    fn copy(&mut self, device: usize, from: Region, to: Region) -> Result<()> {
+    fn copy(&mut self, device: usize, from: MemoryRange, to: MemoryRange) -> Result<()> {
         let device = &self.module.devices()[device];
         assert_eq!(from.bytes, to.bytes);
         if from.bytes == 0 {
@@ -100,8 +103,12 @@ impl<T> Effects for Execution<'_, T> {
             return unsafe { device.exchange(to, from, true) };
         }
         let whole = Operand::strided(DType::U8, Layout::dense(&[from.bytes]));
-        let launch =
-            Launch { primitive: &Primitive::Copy, inputs: std::slice::from_ref(&whole), output: &whole, dims: &[] };
+        let launch = Launch {
+            primitive: &Primitive::Copy,
+            inputs: std::slice::from_ref(&whole),
+            outputs: std::slice::from_ref(&whole),
+            dims: &[],
+        };
         // SAFETY: as above; the frame keeps a block from being reused before the kernels that are queued on it end.
         unsafe { device.backend().prepare(launch)?.launch(Memory { operands: &[from, to], ..Memory::default() }) }
     }
@@ -130,7 +137,7 @@ impl<T> Effects for Execution<'_, T> {
             }
             let guard = tensor.write_only(place).context(subject)?;
             guard.block().prepare_for_kernels(Access::Write)?;
-            self.output_regions[index] = guard.block().region();
+            self.output_regions[index] = guard.block().range();
         }
         Ok(())
     }
@@ -202,7 +209,8 @@ impl<'a, T> Execution<'a, T> {
     /// Clears a device's report if `uploads`, and otherwise reads it.
     fn exchange_report(&self, device: usize, workspace: &Workspace, uploads: bool) -> Result<BadIndex> {
         let mut report = BadIndex::default();
-        let host = Region::of_host(std::ptr::slice_from_raw_parts_mut((&raw mut report).cast(), size_of::<BadIndex>()));
+        let host =
+            MemoryRange::of_host(std::ptr::slice_from_raw_parts_mut((&raw mut report).cast(), size_of::<BadIndex>()));
         // SAFETY: the block is the workspace's, as large as a report, and cleared before any kernel runs.
         unsafe { self.module.devices()[device].exchange(workspace.report(device), host, uploads) }.map(|()| report)
     }
@@ -220,7 +228,7 @@ impl<'a, T> Execution<'a, T> {
     /// The node of a step's instruction, the inputs to blame for its data, and its operation.
     fn describe(&self, instruction: usize) -> (&'a Arc<str>, &'a [usize], String) {
         match &self.module.executable().code[instruction] {
-            Instruction::Launch { node, blame, primitive, .. } => (node, blame, listing::summary(primitive)),
+            Instruction::Launch { node, blame, primitive, .. } => (node, blame, disassemble::summary(primitive)),
             Instruction::DeviceCopy { node, .. } => (node, &[], "device_copy".into()),
             _ => unreachable!("no other instruction makes a step"),
         }

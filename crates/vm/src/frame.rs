@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use tenstow_core::memory::{Access, Block, Pool, Region};
+use tenstow_core::memory::{Access, Block, MemoryRange, Pool};
 use tenstow_core::{Result, WithContext, error};
 
 use crate::binding::{Binding, Extent};
-use crate::bytecode::Executable;
 use crate::cache::Kept;
-use crate::sizes::Sizes;
+use tenstow_ir::Sizes;
+use tenstow_ir::bytecode::Executable;
 
 /// A storage between regions. Its block may have room to spare.
 struct Held {
@@ -46,10 +46,10 @@ impl Frame {
     }
 
     /// The memory of the storage in a register.
-    pub fn storage(&self, register: usize) -> Result<(Extent, Region)> {
+    pub fn storage(&self, register: usize) -> Result<(Extent, MemoryRange)> {
         let held = self.registers.get(register).and_then(Option::as_ref);
         let Held { extent, block } = held.ok_or_else(|| error!(InvalidModel, "storage {register} is not alive"))?;
-        Ok((*extent, block.region().part(0, extent.bytes)))
+        Ok((*extent, block.range().part(0, extent.bytes)))
     }
 
     pub fn kill(&mut self, register: usize) -> Result<()> {
@@ -67,19 +67,19 @@ impl Frame {
         register: usize,
         [bytes, expected]: [usize; 2],
         pools: &[Arc<Pool>],
-        copy: impl FnOnce(Region, Region) -> Result<()>,
-    ) -> Result<Region> {
+        copy: impl FnOnce(MemoryRange, MemoryRange) -> Result<()>,
+    ) -> Result<MemoryRange> {
         let (extent, old) = self.storage(register)?;
         let held = self.registers[register].as_mut().expect("the storage is alive");
         let needed = extent.bytes + bytes;
-        if needed > held.block.region().bytes {
+        if needed > held.block.range().bytes {
             let room = if old.bytes == 0 { bytes.saturating_mul(expected) } else { 2 * old.bytes };
             let block = reserve(pools, extent.device, room.max(needed))?;
-            let copied = copy(old, block.region().part(0, old.bytes));
+            let copied = copy(old, block.range().part(0, old.bytes));
             release(Some(std::mem::replace(&mut held.block, block))).and(copied)?;
         }
         held.extent.bytes = needed;
-        Ok(held.block.region().part(extent.bytes, bytes))
+        Ok(held.block.range().part(extent.bytes, bytes))
     }
 
     /// Reserves the blocks that a region allocates. It changes nothing else, so it may be tried again.
@@ -102,8 +102,8 @@ impl Frame {
         }
     }
 
-    pub fn slot(&self, index: usize) -> Region {
-        self.slots[index].as_ref().expect("the region has been entered").region()
+    pub fn slot(&self, index: usize) -> MemoryRange {
+        self.slots[index].as_ref().expect("the region has been entered").range()
     }
 
     pub fn take_slot(&mut self, index: usize) -> Block {

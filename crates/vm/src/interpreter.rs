@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use tenstow_core::memory::{Access, Block, Region};
+use tenstow_core::memory::{Access, Block, MemoryRange};
 use tenstow_core::{DType, Result, SharedTensor, WithContext, bail, byte_size, ensure, text};
 
 use crate::arguments::Arguments;
@@ -52,7 +52,7 @@ pub struct Interpreter {
     lanes: Vec<Lane>,
     /// The devices' copies of inputs that are borrowed slices.
     uploads: Vec<Block>,
-    outputs: Vec<Region>,
+    outputs: Vec<MemoryRange>,
     /// Whether this run has an [`Input::Output`].
     updating: bool,
     is_eager: bool,
@@ -82,13 +82,13 @@ impl Interpreter {
         turn.start();
         module.residence().fill(module, false)?;
         let (executable, devices) = (module.executable(), module.devices().all());
-        let lane = Lane { inputs: vec![Region::default(); executable.inputs.len()], ..Lane::default() };
+        let lane = Lane { inputs: vec![MemoryRange::default(); executable.inputs.len()], ..Lane::default() };
         Ok(Self {
             machine: Machine::new(module, module.residence()),
             arguments: Arguments::new(&executable.inputs),
             lanes: vec![lane; devices.len()],
             uploads: Vec::new(),
-            outputs: vec![Region::default(); executable.outputs.len()],
+            outputs: vec![MemoryRange::default(); executable.outputs.len()],
             updating: false,
             is_eager: false,
             admitted: None,
@@ -110,7 +110,7 @@ impl Interpreter {
         Ok(())
     }
 
-    /// Keeps the program's [caches](crate::bytecode::Cache) from now on, empty at first.
+    /// Keeps the program's [caches](tenstow_ir::bytecode::Cache) from now on, empty at first.
     pub fn keep_caches(&mut self, batch: usize, capacity: usize) -> Result<()> {
         self.machine.keep(|| self.module.residence().turn().retry(|| Kept::all(&self.module, batch, capacity)))
     }
@@ -220,7 +220,7 @@ impl Interpreter {
             }
             for &position in self.module.readers(index) {
                 let (device, ready) = (&devices[position], |block: &Block, access| {
-                    block.prepare_for_kernels(access).map(|()| block.region())
+                    block.prepare_for_kernels(access).map(|()| block.range())
                 });
                 let region = match input {
                     Input::Tensor(tensor) => {
@@ -230,7 +230,7 @@ impl Interpreter {
                         let guard = output.as_mut().expect("there is an output").read_write(device.global());
                         guard.and_then(|guard| ready(guard.block(), Access::Write))
                     }
-                    Input::Host(_, bytes, _) if device.global().is_host() => Ok(Region::of_host(bytes)),
+                    Input::Host(_, bytes, _) if device.global().is_host() => Ok(MemoryRange::of_host(bytes)),
                     Input::Host(_, bytes, _) => device.upload(bytes).and_then(|block| {
                         let region = ready(&block, Access::Read);
                         self.uploads.push(block);

@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use tenstow_core::memory::{POISON, Region};
+use tenstow_core::memory::{MemoryRange, POISON};
 use tenstow_core::{MAX_OPERANDS, Memory, Result, Weight};
 
 use crate::Module;
@@ -14,7 +14,7 @@ pub(crate) struct Launcher<'a> {
     pub module: &'a Module,
     pub ready: Ready<'a>,
     pub lanes: &'a [Lane],
-    pub outputs: &'a [Region],
+    pub outputs: &'a [MemoryRange],
     /// Whether the output holds data that the run updates.
     pub updating: bool,
 }
@@ -28,7 +28,8 @@ impl Launcher<'_> {
             // SAFETY: the lives of these storages start here, so the plan gives their bytes to nothing else.
             binding.fresh[step.fresh.clone()].iter().try_for_each(|&storage| unsafe { self.poison(storage) })?;
         }
-        let (storages, mut regions) = (&binding.operands[step.operands.clone()], [Region::default(); MAX_OPERANDS]);
+        let (storages, mut regions) =
+            (&binding.operands[step.operands.clone()], [MemoryRange::default(); MAX_OPERANDS]);
         regions.iter_mut().zip(storages).for_each(|(region, &storage)| *region = self.region(storage));
         let regions = &regions[..storages.len()];
         // SAFETY: the plan keeps live storages apart, the compiler orders writes before reads and writes only to the
@@ -51,13 +52,14 @@ impl Launcher<'_> {
 
     /// # Safety
     /// The regions are the step's operands, which nothing else is using.
-    unsafe fn read_source(&self, step: &Step, regions: &[Region]) -> Result<()> {
+    unsafe fn read_source(&self, step: &Step, regions: &[MemoryRange]) -> Result<()> {
         let (device, is_host) = (&self.module.devices()[step.device], step.device == self.module.devices().host());
         let (staging, target) = (regions[1], regions[regions.len() - 1]);
         let on_host = if is_host { target } else { regions[0] };
         // SAFETY: the targets are disjoint parts of host memory that is the step's own, as is the staging.
-        let load =
-            |weights: &[Weight], targets: &[Region]| unsafe { self.module.loader().load(weights, targets, staging) };
+        let load = |weights: &[Weight], targets: &[MemoryRange]| unsafe {
+            self.module.loader().load(weights, targets, staging)
+        };
         match &step.work {
             Work::Load(weight) => load(std::slice::from_ref(weight), &[on_host])?,
             Work::Rows(rows) => {
@@ -74,7 +76,7 @@ impl Launcher<'_> {
         if is_host { Ok(()) } else { unsafe { device.exchange(target, on_host, true) } }
     }
 
-    fn region(&self, storage: usize) -> Region {
+    fn region(&self, storage: usize) -> MemoryRange {
         let Ready { binding, frame, workspace, weights } = self.ready;
         let storage = &binding.storages[storage];
         let home = match storage.home {
@@ -83,7 +85,7 @@ impl Launcher<'_> {
             Home::Weights(chunk) => weights[storage.device].regions[chunk],
             Home::Source(_) => unreachable!("a weight that is not resident is no step's operand"),
             Home::Block(slot) => frame.slot(slot),
-            Home::Kept(index) => frame.kept[index].block.region(),
+            Home::Kept(index) => frame.kept[index].block.range(),
             Home::Arena => workspace.arena(storage.device),
             Home::Image(index) => return workspace.image(index),
         };

@@ -4,29 +4,29 @@
 use std::sync::{Arc, MutexGuard};
 
 use smallvec::SmallVec;
-use tenstow_core::memory::{Block, Region, Spare, Turn};
+use tenstow_core::memory::{Block, MemoryRange, Spare, Turn};
 use tenstow_core::{Error, ErrorKind, Result, Scalar, WithContext, byte_size, ensure, text};
 
+use crate::Module;
 use crate::arguments::{self, Arguments};
 use crate::binding::{Binding, Home, Storage};
 use crate::bindings::Bindings;
-use crate::bytecode::{Instruction, StorageRegister};
 use crate::cache::Kept;
-use crate::dim::Symbol;
 use crate::frame::Frame;
 use crate::module::Loaded;
 use crate::residence::{Pin, Residence};
 use crate::workspace::{Shared, Workspace};
-use crate::{Expr, Module};
+use tenstow_ir::Expr;
+use tenstow_ir::bytecode::{Instruction, StorageRegister};
+use tenstow_ir::dim::Symbol;
 
-/// The most elements that one `ReadDims` reads.
-pub const MOST_READ: usize = 64;
+use tenstow_ir::MAX_READ;
 
 /// What a `ReadDims` reads.
 pub(crate) enum Readable {
     Input(usize),
     /// Memory of the device at this position.
-    Memory(usize, Region),
+    Memory(usize, MemoryRange),
 }
 
 /// A region that has all its memory.
@@ -50,7 +50,7 @@ pub(crate) trait Effects {
     fn read(&mut self, from: Readable, bytes: &mut [u8], workspace: &Workspace) -> Result<bool>;
 
     /// Queues a copy within a device.
-    fn copy(&mut self, device: usize, from: Region, to: Region) -> Result<()>;
+    fn copy(&mut self, device: usize, from: MemoryRange, to: MemoryRange) -> Result<()>;
 
     /// Frees the memory that the outputs have from an earlier run, which would be in the way of the first regions.
     fn release_outputs(&mut self);
@@ -333,14 +333,14 @@ impl<E: Effects> Run<'_, '_, E> {
             }
         };
         let axes = self.arguments.symbols.len();
-        let room = self.module.executable().symbols.saturating_sub(first_symbol).min(MOST_READ);
+        let room = self.module.executable().symbols.saturating_sub(first_symbol).min(MAX_READ);
         ensure!(
             bytes / dtype.size() <= room && first_symbol >= axes,
             InvalidModel,
             "storage {} is too long to be read as sizes",
             from.0
         );
-        let mut buffer = [0; MOST_READ * size_of::<u64>()];
+        let mut buffer = [0; MAX_READ * size_of::<u64>()];
         let known = self.effects.read(readable, &mut buffer[..bytes], &self.workspace)?;
         for (position, element) in buffer[..bytes].chunks_exact(dtype.size()).enumerate() {
             let value = Symbol::value_of(Scalar::read(dtype, element), self.module.executable().reads_exactly);

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use tenstow_core::{Devices, Layout, Loader, Packing, Result, Weight};
 
-use crate::bytecode::{Executable, Instruction, StorageRegister};
 use crate::pieces::outer_axis;
 use crate::residence::{Filling, Residence};
 use crate::stow::{Section, Stowage};
 use crate::weights::Weights;
+use tenstow_ir::bytecode::{Executable, Instruction, StorageRegister};
 
 /// What a register holds for the whole of every run.
 #[derive(Clone, Copy)]

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tenstow_core::{Layout, Packing, Result, Source, Weight};
 
 /// Parts of a row that are shorter than this are cheaper to read with the rest of the row than each by itself.
-const LEAST_READ: usize = 256;
+const MIN_READ: usize = 256;
 
 /// The same stretch of each row of a source, without the gaps between.
 struct Columns {
@@ -34,7 +34,7 @@ pub(crate) fn narrowed(weight: &Weight, axis: usize, range: Range<usize>) -> Wei
     let (layout, size) = (weight.layout.narrow(axis, range.clone()), weight.dtype.size());
     let mut others = (0..layout.rank()).filter(|&other| other != axis && layout.shape[other] > 1);
     let pitch = others.clone().map(|other| layout.strides[other]).min().unwrap_or(0);
-    let has_gaps = layout.strides[axis] == 1 && pitch > range.len() as isize && range.len() * size >= LEAST_READ;
+    let has_gaps = layout.strides[axis] == 1 && pitch > range.len() as isize && range.len() * size >= MIN_READ;
     if !(has_gaps && others.all(|other| layout.strides[other] % pitch == 0)) {
         return Weight { layout, ..weight.clone() };
     }

@@ -8,13 +8,13 @@ use tenstow_core::{DType, Device, ErrorKind, Result, WithContext, byte_size, ens
 use crate::Module;
 use crate::arguments::{self, Arguments};
 use crate::binding::Share;
-use crate::bytecode::Axis;
 use crate::machine::Machine;
 use crate::rehearsal::{Fallback, Rehearsal};
 use crate::residence::{Filling, Residence};
 use crate::tenants::Tenant;
+use tenstow_ir::bytecode::Axis;
 
-const MOST_TIGHTENINGS: usize = 16;
+const MAX_TIGHTENINGS: usize = 16;
 
 /// What a plan knows of one input.
 #[derive(Clone, Copy)]
@@ -167,7 +167,7 @@ impl Module {
     fn tighten(&self, situation: &Situation<'_>, mut least: Vec<Plan>) -> Vec<Plan> {
         let under = |limit: usize| self.rehearse(situation, Regime::Under(limit)).ok();
         let is_comparable = self.devices().named() == 1 && least[0].exact;
-        for _ in (0..MOST_TIGHTENINGS).filter(|_| is_comparable) {
+        for _ in (0..MAX_TIGHTENINGS).filter(|_| is_comparable) {
             let lower = least[0].peak_bytes.checked_sub(1).and_then(under);
             // A run must also work with just what it took under the higher limit.
             let Some(lower) = lower.and_then(|plans| under(plans[0].peak_bytes)) else { break };
@@ -220,12 +220,12 @@ impl Module {
         let exact = machine.run(self, situation.arguments, &mut residence.turn(), &mut rehearsal)?;
         let Rehearsal { mut outputs, fullest, resident_bytes, texture_bytes, fallbacks, .. } = rehearsal;
         let elsewhere = outputs.iter().filter(|(device, _)| *device != host && situation.counts_host_copies);
-        let downloads = elsewhere.map(|(_, block)| Ok((host, pools[host].reserve(block.region().bytes)?)));
+        let downloads = elsewhere.map(|(_, block)| Ok((host, pools[host].reserve(block.range().bytes)?)));
         outputs.extend(downloads.collect::<Result<Vec<_>>>()?);
 
         let plan = |(device, (share, tenants)): (usize, (Share, _))| {
             let total = |blocks: &[(usize, Block)]| {
-                blocks.iter().filter(|own| own.0 == device).map(|own| own.1.region().bytes).sum()
+                blocks.iter().filter(|own| own.0 == device).map(|own| own.1.range().bytes).sum()
             };
             let ([weight_bytes, _], peak_bytes) =
                 (self.weights().bytes_on(device, usize::MAX), pools[device].budget().peak());

@@ -2,18 +2,18 @@
 
 use std::sync::Arc;
 
-use tenstow_core::memory::{Block, Pool, Region};
+use tenstow_core::memory::{Block, MemoryRange, Pool};
 use tenstow_core::{Result, WithContext, byte_size};
 
 use crate::Module;
 use crate::binding::{Binding, Share, Work};
-use crate::bytecode::{Declined, Instruction};
 use crate::machine::{Effects, Readable, Ready};
 use crate::tenants::{Tenant, tenants};
 use crate::workspace::Workspace;
+use tenstow_ir::bytecode::{Declined, Instruction};
 
 /// A rehearsal follows loops for this many jumps and regions, since one may never end.
-const MOST_STAGES: usize = 1 << 19;
+const MAX_STAGES: usize = 1 << 19;
 
 /// A node that runs on the host, and what that costs.
 #[derive(Clone, Debug)]
@@ -89,7 +89,7 @@ impl Effects for Rehearsal<'_> {
 
     fn proceeds(&mut self) -> Result<bool> {
         self.stages += 1;
-        Ok(self.stages <= MOST_STAGES)
+        Ok(self.stages <= MAX_STAGES)
     }
 
     fn read(&mut self, from: Readable, bytes: &mut [u8], _: &Workspace) -> Result<bool> {
@@ -97,7 +97,7 @@ impl Effects for Rehearsal<'_> {
         Ok(self.data[input].filter(|data| data.len() == bytes.len()).map(|data| bytes.copy_from_slice(data)).is_some())
     }
 
-    fn copy(&mut self, _: usize, _: Region, _: Region) -> Result<()> {
+    fn copy(&mut self, _: usize, _: MemoryRange, _: MemoryRange) -> Result<()> {
         Ok(())
     }
 

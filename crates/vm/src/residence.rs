@@ -8,7 +8,7 @@
 use std::sync::{Arc, OnceLock, PoisonError, RwLock, RwLockReadGuard};
 
 use smallvec::SmallVec;
-use tenstow_core::memory::{Access, Block, Budget, Pool, Reclaim, Region, Spare, Turn};
+use tenstow_core::memory::{Access, Block, Budget, MemoryRange, Pool, Reclaim, Spare, Turn};
 use tenstow_core::{ErrorKind, PROGRESS, Result, Weight, WithContext};
 
 use crate::Module;
@@ -22,7 +22,7 @@ const PIECE_BYTES: usize = 4 << 20;
 const HEADROOM: usize = 16;
 
 /// A weight that is streamed is read in parts of about this size where memory is short.
-pub(crate) const LEAST_PART_BYTES: usize = 2 << 20;
+pub(crate) const MIN_PART_BYTES: usize = 2 << 20;
 /// Elsewhere a part may take this fraction of the limit, since narrow columns of a matrix take a system call for each row.
 const PARTS_IN_LIMIT: usize = 5;
 
@@ -48,7 +48,7 @@ pub(crate) enum Filling {
 /// One device's resident chunks.
 #[derive(Default)]
 pub(crate) struct Stock {
-    pub regions: Vec<Region>,
+    pub regions: Vec<MemoryRange>,
     /// Under a limit, one for each region. Otherwise as few as can hold them, which suits huge pages.
     blocks: Vec<Block>,
 }
@@ -113,7 +113,7 @@ impl Residence {
     /// `is_lean` asks for the smallest parts.
     pub fn supply(&self, is_lean: bool) -> Supply {
         let limit = self.pools.iter().filter_map(|pool| pool.budget().limit()).min().filter(|_| !is_lean);
-        Supply { counts: self.counts(), part_bytes: LEAST_PART_BYTES.max(limit.unwrap_or(0) / PARTS_IN_LIMIT) }
+        Supply { counts: self.counts(), part_bytes: MIN_PART_BYTES.max(limit.unwrap_or(0) / PARTS_IN_LIMIT) }
     }
 
     fn counts(&self) -> SmallVec<[usize; 4]> {
@@ -209,17 +209,17 @@ impl Residence {
         if device == host {
             let regions: Vec<_> = targets.map(|(region, _)| region).collect();
             // SAFETY: the blocks are fresh and ours alone, and the regions are disjoint.
-            return unsafe { module.loader().load(&weights, &regions, staging.region()) }.map(|()| stock);
+            return unsafe { module.loader().load(&weights, &regions, staging.range()) }.map(|()| stock);
         }
         let device = &module.devices()[device];
         for (weight, (region, image)) in weights.iter().zip(targets) {
             let mut done = 0;
             for piece in pieces(weight, PIECE_BYTES) {
-                let from: Region = arranged.region().part(0, piece.bytes()?);
+                let from: MemoryRange = arranged.range().part(0, piece.bytes()?);
                 // SAFETY: all the blocks are fresh and ours alone. A weight's pieces follow each other without gaps, each
                 // in whole panels and so in whole rows of an image, and each upload has finished when it returns.
                 unsafe {
-                    module.loader().load(&[piece], &[from], staging.region())?;
+                    module.loader().load(&[piece], &[from], staging.range())?;
                     match image.zip(device.pool().driver().images()) {
                         Some((image, images)) => {
                             images.write(region, image, done / (image.bytes() / image.height), &*from.host_bytes())
@@ -239,7 +239,7 @@ fn weights_of<'a>(module: &Module, chunks: impl Iterator<Item = &'a Chunk>) -> V
 }
 
 /// Compares the weights of mapped chunks with their checksums.
-fn verify(module: &Module, mapped: &[(&Chunk, &Region)]) -> Result<()> {
+fn verify(module: &Module, mapped: &[(&Chunk, &MemoryRange)]) -> Result<()> {
     let mut blocks = Vec::new();
     for (weight, region) in
         mapped.iter().flat_map(|(chunk, region)| chunk.weights.iter().map(move |&own| (own, region)))
@@ -286,7 +286,7 @@ fn allocate(
         };
         let mut offset = 0;
         for chunk in together {
-            stock.regions.push(block.region().part(offset, chunk.bytes));
+            stock.regions.push(block.range().part(offset, chunk.bytes));
             offset += chunk.bytes;
         }
         stock.blocks.push(block);

@@ -1,6 +1,6 @@
 //! Look-ups in a table that is still in its file.
 
-use tenstow_core::memory::Region;
+use tenstow_core::memory::MemoryRange;
 use tenstow_core::{BadIndex, DType, Layout, Operand, Result, Scalar, Weight};
 
 /// How many rows are handed to the loader at once.
@@ -34,8 +34,8 @@ impl Rows {
     pub fn read(
         &self,
         indices: &[u8],
-        target: Region,
-        mut load: impl FnMut(&[Weight], &[Region]) -> Result<()>,
+        target: MemoryRange,
+        mut load: impl FnMut(&[Weight], &[MemoryRange]) -> Result<()>,
     ) -> Result<()> {
         let (axes, size, row_bytes) = (self.indexed.rank(), self.index_dtype.size(), self.first.bytes()?);
         let pick = |lookup: usize| {

@@ -6,8 +6,8 @@ use tenstow_alloc::Lifetime;
 use tenstow_core::{DType, Shape};
 
 use crate::binding::{Binding, Work};
-use crate::bytecode::Instruction;
-use crate::listing;
+use tenstow_ir::bytecode::Instruction;
+use tenstow_ir::disassemble;
 
 /// A tensor, or a kernel's scratch, in an arena.
 #[derive(Clone, Debug)]
@@ -44,7 +44,9 @@ pub(crate) fn tenants(code: &[Instruction], binding: &Binding, device: usize) ->
         let (node, operation) = match writer.map(|(step, is_scratch)| (&code[step.instruction], is_scratch)) {
             Some((Instruction::Launch { node, .. }, true)) => (Arc::clone(node), "scratch".into()),
             Some((Instruction::Launch { node, .. }, _)) if is_read => (Arc::clone(node), "load".into()),
-            Some((Instruction::Launch { node, primitive, .. }, _)) => (Arc::clone(node), listing::summary(primitive)),
+            Some((Instruction::Launch { node, primitive, .. }, _)) => {
+                (Arc::clone(node), disassemble::summary(primitive))
+            }
             Some((Instruction::DeviceCopy { node, .. }, _)) => (Arc::clone(node), "device_copy".into()),
             _ => ("no node".into(), "unwritten".into()),
         };

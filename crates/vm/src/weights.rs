@@ -5,8 +5,8 @@ use tenstow_core::primitive::Primitive;
 use tenstow_core::{Devices, MAX_OPERANDS, Packing, Result, Scope, Weight, error};
 
 use crate::binding::{Home, Storage};
-use crate::bytecode::{Executable, Instruction};
 use crate::stow::Stowage;
+use tenstow_ir::bytecode::{Executable, Instruction};
 
 /// Weights share a chunk up to this size.
 const SHARED_BYTES: usize = 1 << 20;

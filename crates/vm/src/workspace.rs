@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use smallvec::SmallVec;
-use tenstow_core::memory::{Allocation, Block, Budget, Pool, Reclaim, Region};
+use tenstow_core::memory::{Allocation, Block, Budget, MemoryRange, Pool, Reclaim};
 use tenstow_core::{BadIndex, Result, WithContext, lock};
 
 use crate::binding::Binding;
@@ -33,8 +33,8 @@ struct Buffers {
     report: Option<Block>,
 }
 
-fn region(block: &Option<Block>) -> Region {
-    block.as_ref().map(Block::region).unwrap_or_default()
+fn region(block: &Option<Block>) -> MemoryRange {
+    block.as_ref().map(Block::range).unwrap_or_default()
 }
 
 pub(crate) struct Workspace {
@@ -179,18 +179,18 @@ impl Workspace {
         Ok(())
     }
 
-    pub fn arena(&self, device: usize) -> Region {
+    pub fn arena(&self, device: usize) -> MemoryRange {
         region(&self.devices[device].1.arenas[0].block)
     }
 
-    pub fn report(&self, device: usize) -> Region {
+    pub fn report(&self, device: usize) -> MemoryRange {
         region(&self.devices[device].1.report)
     }
 
-    pub fn image(&self, index: usize) -> Region {
+    pub fn image(&self, index: usize) -> MemoryRange {
         match &self.images[index] {
-            HeldImage::Own(block) => block.region(),
-            HeldImage::OverArena(allocation) => allocation.region(),
+            HeldImage::Own(block) => block.range(),
+            HeldImage::OverArena(allocation) => allocation.range(),
         }
     }
 

@@ -8,9 +8,9 @@ use std::io::Read;
 use tenstow_core::{Result, WithContext, bail, ensure, error};
 
 /// NumPy's own limit.
-const MOST_AXES: usize = 64;
+const MAX_AXES: usize = 64;
 /// All that version 1 can hold. Only arrays of records need more.
-const MOST_BYTES: u64 = u16::MAX as u64;
+const MAX_BYTES: u64 = u16::MAX as u64;
 
 pub struct Header {
     /// The byte order and the type, such as `<f4`.
@@ -38,9 +38,9 @@ impl Header {
         };
         let length = next(reader, width)?.iter().rev().fold(0, |length, &byte| length << 8 | u64::from(byte));
         ensure!(
-            length <= MOST_BYTES,
+            length <= MAX_BYTES,
             InvalidInput,
-            "the array's header claims {length} bytes, but may have {MOST_BYTES}"
+            "the array's header claims {length} bytes, but may have {MAX_BYTES}"
         );
         let text = next(reader, length)?;
         Self::parse(&String::from_utf8_lossy(&text).replace('"', "'").split_whitespace().collect::<String>())
@@ -66,7 +66,7 @@ impl Header {
         Ok(Self {
             description: description.ok_or_else(|| lacks("descr"))?.0.into(),
             is_fortran_order: order.ok_or_else(|| lacks("fortran_order"))?.1,
-            shape: shape.filter(|shape| shape.len() <= MOST_AXES).ok_or_else(|| lacks("shape"))?,
+            shape: shape.filter(|shape| shape.len() <= MAX_AXES).ok_or_else(|| lacks("shape"))?,
         })
     }
 }

@@ -4,13 +4,13 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use tenstow_core::{Result, ensure};
-use tenstow_vm::dim::{Dim, Equalities, Range, Symbol};
+use tenstow_ir::dim::{Dim, Equalities, Range, Symbol};
 
 use super::Builder;
 use crate::flow::{Control, Jump, Pass};
 
 /// How deeply branches and loops may nest.
-const MOST_NESTED: usize = 64;
+const MAX_NESTED: usize = 64;
 
 /// The whole graph, one arm of a branch, or a loop's body.
 #[derive(Default)]
@@ -70,7 +70,7 @@ impl Builder<'_> {
 
     /// Has `build` add a block that starts with the present stretch.
     pub(super) fn inside<T>(&mut self, build: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        ensure!(self.blocks.len() <= MOST_NESTED, TooLarge, "branches and loops nest more than {MOST_NESTED} deep");
+        ensure!(self.blocks.len() <= MAX_NESTED, TooLarge, "branches and loops nest more than {MAX_NESTED} deep");
         self.blocks.push(Block {
             stretches: vec![self.stretch()],
             first_node: self.graph.nodes.len(),

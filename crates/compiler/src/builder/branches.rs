@@ -1,7 +1,7 @@
 //! A choice between two computations, whose results may differ in shape.
 
 use tenstow_core::{Result, ensure};
-use tenstow_vm::dim::{Dim, Range};
+use tenstow_ir::dim::{Dim, Range};
 
 use super::Builder;
 use crate::flow::{Jump, Pass, Target};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use tenstow_core::primitive::Primitive;
 use tenstow_core::{Backend, DType, Layout, Operand, Result, Source};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use super::Builder;
 use super::fold::{Bytes, launch, read};

@@ -3,15 +3,15 @@
 
 #![allow(unsafe_code)]
 
-use tenstow_core::memory::Region;
+use tenstow_core::memory::MemoryRange;
 use tenstow_core::primitive::Primitive;
 use tenstow_core::{Backend, DType, Launch, Layout, Memory, Operand, Result, Scalar, Source};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use super::Builder;
 use crate::graph::{Graph, Node, Tensor};
 
-const MOST_ELEMENTS: usize = 1 << 14;
+const MAX_ELEMENTS: usize = 1 << 14;
 
 /// Bytes that are aligned for any element.
 pub(super) struct Bytes(Vec<u64>, usize);
@@ -25,8 +25,8 @@ impl Bytes {
         &mut bytemuck::cast_slice_mut(&mut self.0)[..self.1]
     }
 
-    fn region(&mut self) -> Region {
-        Region::of_host(std::ptr::from_mut(self.as_mut()))
+    fn range(&mut self) -> MemoryRange {
+        MemoryRange::of_host(std::ptr::from_mut(self.as_mut()))
     }
 }
 
@@ -41,7 +41,7 @@ fn small_constant(graph: &Graph, tensor: &Tensor) -> Option<Layout> {
     graph.source(tensor)?;
     let (layout, len) = (tensor.view.fixed()?, Dim::product(&graph.buffers[tensor.buffer].shape).fixed()?);
     let span = layout.span()?;
-    (span.len() <= MOST_ELEMENTS && layout.len() <= MOST_ELEMENTS && span.end <= len as usize).then_some(layout)
+    (span.len() <= MAX_ELEMENTS && layout.len() <= MAX_ELEMENTS && span.end <= len as usize).then_some(layout)
 }
 
 /// Reads the stretch of `source` that `layout` spans, and returns it with the view of that.
@@ -67,11 +67,11 @@ pub(super) fn launch(
     result: &mut Bytes,
 ) -> Result<()> {
     let (mut contents, inputs): (Vec<_>, Vec<_>) = inputs.into_iter().unzip();
-    let kernel = backend.prepare(Launch { primitive, inputs: &inputs, output, dims })?;
+    let kernel = backend.prepare(Launch { primitive, inputs: &inputs, outputs: std::slice::from_ref(output), dims })?;
     let mut scratch = Bytes::zeroed(kernel.scratch_bytes());
-    let regions: Vec<_> = contents.iter_mut().chain([result]).map(Bytes::region).collect();
+    let ranges: Vec<_> = contents.iter_mut().chain([result]).map(Bytes::range).collect();
     // SAFETY: the back end runs on host memory, and each region is a separate, initialised, aligned buffer.
-    unsafe { kernel.launch(Memory { operands: &regions, scratch: scratch.region(), ..Memory::default() }) }
+    unsafe { kernel.launch(Memory { operands: &ranges, scratch: scratch.range(), ..Memory::default() }) }
 }
 
 /// The contents of the buffer that `nodes` write between them, if it is small and depends only on small constants.
@@ -84,7 +84,7 @@ pub(super) fn evaluate(graph: &Graph, backend: &dyn Backend, nodes: &[Node]) -> 
         let arranged = !matches!(node.primitive, Primitive::Conv(..) | Primitive::DepthwiseConv(..));
         arranged.then_some((inputs, node.output.view.fixed()?, dims))
     };
-    let len = Dim::product(&buffer.shape).fixed().map(|len| len as usize).filter(|&len| len <= MOST_ELEMENTS);
+    let len = Dim::product(&buffer.shape).fixed().map(|len| len as usize).filter(|&len| len <= MAX_ELEMENTS);
     let Some((len, launches)) = len.and_then(|len| Some((len, nodes.iter().map(fixed).collect::<Option<Vec<_>>>()?)))
     else {
         return Ok(None);

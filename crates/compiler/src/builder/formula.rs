@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use tenstow_core::primitive::{Binary, Unary};
 use tenstow_core::{DType, Result, Scalar};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use super::Builder;
 use crate::graph::Tensor;

@@ -2,7 +2,7 @@
 
 use tenstow_core::primitive::Binary;
 use tenstow_core::{DType, Result, ensure};
-use tenstow_vm::dim::{Dim, Range};
+use tenstow_ir::dim::{Dim, Range};
 
 use super::Builder;
 use crate::flow::{Jump, Pass, Target};

@@ -33,16 +33,14 @@ pub use quantized::Quantized;
 pub(crate) use quantized::dequantization;
 use tenstow_core::primitive::Primitive;
 use tenstow_core::{Backend, DType, Result, Scalar, Source, bail, byte_size, ensure};
-use tenstow_vm::bytecode::{Axis, InputSpec, Role};
-use tenstow_vm::dim::{Dim, Equalities};
-pub use transposed::Spreading;
-pub use windows::{Padding, Sliding};
+use tenstow_ir::MAX_RANK;
+use tenstow_ir::bytecode::{Axis, InputSpec, Role};
+use tenstow_ir::dim::{Dim, Equalities};
+pub use transposed::ConvTransposeParams;
+pub use windows::{Padding, WindowParams};
 
 use crate::graph::{Buffer, Check, Contents, Graph, Node, Output, Tensor};
 use crate::view::View;
-
-/// The highest rank of any tensor.
-pub const MOST_RANK: usize = 64;
 
 /// Builds a [`Graph`]. Its methods refuse what is provably wrong, and add a check for what depends on the inputs.
 pub struct Builder<'a> {
@@ -210,7 +208,7 @@ impl<'a> Builder<'a> {
     /// A new buffer, of which `view` is the whole.
     fn buffer(&mut self, contents: Contents, dtype: DType, view: View) -> Result<Tensor> {
         let rank = view.rank();
-        ensure!(rank <= MOST_RANK, TooLarge, "a tensor would have rank {rank}, but the limit is {MOST_RANK}");
+        ensure!(rank <= MAX_RANK, TooLarge, "a tensor would have rank {rank}, but the limit is {MAX_RANK}");
         let fixed = view.shape.iter().filter_map(Dim::fixed);
         if let Some(size) = fixed.clone().find(|&size| size < 0) {
             bail!(InvalidModel, "an axis would have size {size}");

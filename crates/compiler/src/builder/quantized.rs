@@ -1,10 +1,10 @@
 //! Quantisation, and products of quantised factors.
 
-use tenstow_core::primitive::{Binary, Blocks, Epilogue, IntegerProduct, Op, Primitive, Program, Unary};
+use tenstow_core::primitive::{Binary, BlockQuant, Epilogue, IntegerGemm, Op, Primitive, Program, Unary};
 use tenstow_core::{DType, Result, bail, ensure};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
-use super::{Builder, Sliding};
+use super::{Builder, WindowParams};
 use crate::graph::{Contents, Node, Tensor};
 use crate::view::View;
 
@@ -75,10 +75,10 @@ impl Builder<'_> {
         }
         let (right, shape) = self.matmul_operands(a.values, b.values)?;
         let parameters = self.parameters(factors, scale, &[Dim::ONE, shape[shape.len() - 1].clone()])?;
-        let settings = IntegerProduct { scales: scale.iter().len(), ..IntegerProduct::default() };
+        let settings = IntegerGemm { scales: scale.iter().len(), ..IntegerGemm::default() };
         let (inputs, dtype) =
             ([vec![a.values.clone(), right], parameters].concat(), scale.map_or(DType::I32, |_| DType::F32));
-        self.compute(Primitive::IntegerProduct(settings), inputs, dtype, View::dense(&shape))
+        self.compute(Primitive::IntegerGemm(settings), inputs, dtype, View::dense(&shape))
     }
 
     /// As [`Builder::conv`] and [`Builder::integer_matmul`]. The input has one zero point; that of the weights, and the
@@ -88,7 +88,7 @@ impl Builder<'_> {
         factors: [Quantized<'_>; 2],
         scale: Option<&Tensor>,
         groups: usize,
-        sliding: &Sliding,
+        sliding: &WindowParams,
     ) -> Result<Tensor> {
         let [x, weights] = Self::require_bytes(factors)?;
         ensure!(x.zero.view.len().is(1), InvalidModel, "the input must have one zero point, not {}", x.zero.view.len());
@@ -109,20 +109,20 @@ impl Builder<'_> {
         let columns = [groups.into(), arranged.shape()[last + 1].clone()];
         let parameters = self.parameters(factors, scale, &columns)?;
         let inputs = [vec![self.with_adjacent_rows(&x.values.move_axis(1, last))?, arranged], parameters].concat();
-        let settings = IntegerProduct { window: Some(window), scales: scale.iter().len(), ..IntegerProduct::default() };
+        let settings = IntegerGemm { window: Some(window), scales: scale.iter().len(), ..IntegerGemm::default() };
         let view = View::dense(&[&x.values.shape()[..1], &image].concat());
         let output = self.buffer(Contents::Computed, scale.map_or(DType::I32, |_| DType::F32), view)?;
         self.graph
             .nodes
-            .push(Node { dims: padding, ..self.node(Primitive::IntegerProduct(settings), inputs, output.clone()) });
+            .push(Node { dims: padding, ..self.node(Primitive::IntegerGemm(settings), inputs, output.clone()) });
         Ok(output.move_axis(last, 1))
     }
 
-    /// `a` times a constant matrix of as many rows as `a` has columns. See [`Blocks`] for the three that make it.
+    /// `a` times a constant matrix of as many rows as `a` has columns. See [`BlockQuant`] for the three that make it.
     pub fn blocked_matmul(
         &mut self,
         a: &Tensor,
-        blocks: Blocks,
+        blocks: BlockQuant,
         [weights, scales, zeros]: [&Tensor; 3],
     ) -> Result<Tensor> {
         let is_weight =
@@ -141,7 +141,11 @@ impl Builder<'_> {
         let shape = [&left.shape()[..a.rank()], &weights.shape()[1..]].concat();
         let output = self.buffer(Contents::Computed, DType::F32, View::dense(&shape))?;
         let inputs = vec![left, weights.clone(), scales.clone(), zeros.clone()];
-        self.graph.nodes.push(self.node(Primitive::BlockedMatMul(blocks, Epilogue::default()), inputs, output.clone()));
+        self.graph.nodes.push(self.node(
+            Primitive::BlockQuantMatMul(blocks, Epilogue::default()),
+            inputs,
+            output.clone(),
+        ));
         self.cast(&output.remove_axis(0), a.dtype)
     }
 

@@ -5,8 +5,8 @@
 
 use tenstow_core::primitive::{Op, Primitive, Program};
 use tenstow_core::{DType, Layout, Result, bail};
-use tenstow_vm::MOST_READ;
-use tenstow_vm::dim::{Dim, Range, Symbol};
+use tenstow_ir::MAX_READ;
+use tenstow_ir::dim::{Dim, Range, Symbol};
 
 use super::Builder;
 use crate::flow::{Jump, Pass, Target};
@@ -25,11 +25,11 @@ struct Search {
 /// The number of elements, if a read can take them all.
 pub(super) fn readable_len(shape: &[Dim]) -> Option<usize> {
     let len = shape.iter().try_fold(1i64, |len, size| len.checked_mul(size.fixed()?))?;
-    usize::try_from(len).ok().filter(|&len| len <= MOST_READ)
+    usize::try_from(len).ok().filter(|&len| len <= MAX_READ)
 }
 
 impl Builder<'_> {
-    /// The elements of `tensor` as sizes, [real](tenstow_vm::dim::Real) ones for floats, unless it is neither a constant nor
+    /// The elements of `tensor` as sizes, [real](tenstow_ir::dim::Real) ones for floats, unless it is neither a constant nor
     /// of a short, fixed shape. Those that depend on data are read when the model runs.
     pub fn elements(&mut self, tensor: &Tensor) -> Result<Option<Vec<Dim>>> {
         let tensor = self.refresh(tensor);

@@ -2,7 +2,7 @@
 
 use tenstow_core::primitive::Primitive;
 use tenstow_core::{DType, Layout, Result, Scalar, ensure, text};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use super::Builder;
 use crate::graph::{Contents, Node, Tensor};

@@ -2,7 +2,7 @@
 
 use tenstow_core::primitive::{Primitive, Reduction};
 use tenstow_core::{DType, Result};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use super::Builder;
 use crate::graph::Tensor;

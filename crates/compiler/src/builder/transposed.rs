@@ -4,18 +4,18 @@
 use std::sync::Arc;
 
 use tenstow_core::{DType, Layout, Result, Scalar, Source, bail, ensure, text};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
-use super::{Builder, Padding, Sliding};
+use super::{Builder, Padding, WindowParams};
 use crate::graph::Tensor;
 use crate::view::View;
 
 /// The most weights that one input channel may have once they are rearranged.
-const MOST_PER_CHANNEL: usize = 1 << 24;
+const MAX_PER_CHANNEL: usize = 1 << 24;
 
 /// One spatial axis of a transposed convolution.
 #[derive(Clone, Debug)]
-pub struct Spreading {
+pub struct ConvTransposeParams {
     /// The number of taps.
     pub size: usize,
     /// The distance in the result between neighbours in the input.
@@ -28,7 +28,7 @@ pub struct Spreading {
     pub length: Dim,
 }
 
-impl Spreading {
+impl ConvTransposeParams {
     /// The taps and the dilation of the ordinary convolution.
     fn window(&self) -> (usize, usize) {
         match self.stride {
@@ -60,7 +60,7 @@ impl Builder<'_> {
         &mut self,
         (x, weights, bias): (&Tensor, &Tensor, Option<&Tensor>),
         groups: usize,
-        axes: &[Spreading],
+        axes: &[ConvTransposeParams],
     ) -> Result<Tensor> {
         let count = axes.len();
         let sizes = weights.shape().iter().map(|size| Some(size.fixed()? as usize)).collect::<Option<Vec<_>>>();
@@ -68,7 +68,7 @@ impl Builder<'_> {
             bail!(Unsupported, "the weights need a fixed shape, not {}", text::shape(weights.shape()));
         };
         ensure!(groups > 0 && channels % groups == 0, InvalidModel, "{channels} channels cannot form {groups} groups");
-        let (taps, dilations): (Vec<_>, Vec<_>) = axes.iter().map(Spreading::window).unzip();
+        let (taps, dilations): (Vec<_>, Vec<_>) = axes.iter().map(ConvTransposeParams::window).unzip();
         let strides: Vec<_> = axes.iter().map(|axis| axis.stride).collect();
         let dims = |sizes: &[usize]| sizes.iter().map(|&size| Dim::from(size)).collect::<Vec<_>>();
 
@@ -82,7 +82,7 @@ impl Builder<'_> {
         let (pads, starts): (Vec<_>, Vec<_>) =
             axes.iter().zip(&x.shape()[2..]).map(|(axis, size)| axis.padding(size)).unzip();
         let padding = Padding::Explicit((0..2).flat_map(|side| pads.iter().map(move |pair| pair[side])).collect());
-        let sliding = Sliding { strides: vec![1; count], dilations, padding, round_up: false };
+        let sliding = WindowParams { strides: vec![1; count], dilations, padding, round_up: false };
         let mut packed = self.conv(x, &filters, groups, &sliding)?.move_axis(1, count + 1);
         if let Some(bias) = bias {
             let bias = self.reshape(bias, &dims(&[groups, 1, features]))?;
@@ -128,9 +128,9 @@ impl Builder<'_> {
 }
 
 /// For each weight of one channel, in the shape `[phases.., M, taps..]`, its position in the original `[M, K..]`.
-fn original_positions(axes: &[Spreading], shape: &[usize]) -> Result<Vec<Option<u32>>> {
+fn original_positions(axes: &[ConvTransposeParams], shape: &[usize]) -> Result<Vec<Option<u32>>> {
     let total = shape.iter().fold(1, |total: usize, &size| total.saturating_mul(size.max(1)));
-    ensure!(total <= MOST_PER_CHANNEL, Unsupported, "its strides and kernel are too large");
+    ensure!(total <= MAX_PER_CHANNEL, Unsupported, "its strides and kernel are too large");
     let layout = Layout::dense(shape);
     let original = |position: usize| {
         let at = |axis: usize| position / layout.strides[axis] as usize % shape[axis];

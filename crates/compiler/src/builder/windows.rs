@@ -2,13 +2,13 @@
 
 use tenstow_core::primitive::{Binary, Epilogue, OutputRule, Pooling, Primitive, Window, WindowAxis};
 use tenstow_core::{DType, Result, bail, ensure, text};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use super::Builder;
 use crate::graph::{Contents, Node, Tensor};
 use crate::view::View;
 
-/// The padding of a [`Sliding`] window.
+/// The padding of a [`WindowParams`] window.
 #[derive(Clone, Debug)]
 pub enum Padding {
     /// Before each spatial axis, then after each.
@@ -22,7 +22,7 @@ pub enum Padding {
 
 /// How a window moves over the spatial axes.
 #[derive(Clone, Debug)]
-pub struct Sliding {
+pub struct WindowParams {
     /// One for each axis.
     pub strides: Vec<usize>,
     /// One for each axis.
@@ -38,7 +38,7 @@ struct Geometry(Window, Vec<Dim>, Vec<Dim>);
 
 impl Builder<'_> {
     /// Convolves `[N, C, S..]` with weights `[M, C / groups, K..]`.
-    pub fn conv(&mut self, x: &Tensor, weights: &Tensor, groups: usize, sliding: &Sliding) -> Result<Tensor> {
+    pub fn conv(&mut self, x: &Tensor, weights: &Tensor, groups: usize, sliding: &WindowParams) -> Result<Tensor> {
         Self::require_same_type(x, weights)?;
         let (window, padding, image) = self.conv_geometry(x, weights, groups, sliding)?;
         let weights = self.widen_half(weights)?;
@@ -58,7 +58,7 @@ impl Builder<'_> {
         x: &Tensor,
         weights: &Tensor,
         groups: usize,
-        sliding: &Sliding,
+        sliding: &WindowParams,
     ) -> Result<(Window, Vec<Dim>, Vec<Dim>)> {
         let rank = x.rank();
         ensure!(weights.rank() == rank, InvalidModel, "the input has rank {rank}, but the weights {}", weights.rank());
@@ -96,13 +96,13 @@ impl Builder<'_> {
     }
 
     /// Pools `[N, C, S..]` over windows of the sizes in `kernel`.
-    pub fn pool(&mut self, x: &Tensor, pooling: Pooling, kernel: &[usize], sliding: &Sliding) -> Result<Tensor> {
+    pub fn pool(&mut self, x: &Tensor, pooling: Pooling, kernel: &[usize], sliding: &WindowParams) -> Result<Tensor> {
         let Geometry(window, padding, spatial) = self.geometry(x, kernel, sliding)?;
         self.slide(Primitive::Pool(window, pooling), x, None, padding, [spatial, vec![x.shape()[1].clone()]].concat())
     }
 
     /// For each spatial axis of `[N, C, S..]`, where the first window starts, and how many there are.
-    pub fn window_starts(&mut self, x: &Tensor, kernel: &[usize], sliding: &Sliding) -> Result<Vec<(Dim, Dim)>> {
+    pub fn window_starts(&mut self, x: &Tensor, kernel: &[usize], sliding: &WindowParams) -> Result<Vec<(Dim, Dim)>> {
         let Geometry(_, padding, spatial) = self.geometry(x, kernel, sliding)?;
         Ok(padding.iter().map(|before| -before).zip(spatial).collect())
     }
@@ -120,7 +120,7 @@ impl Builder<'_> {
         // The window slides along the channels, and each pixel is a channel to it.
         let columns = self.flatten_from(&squares, 2)?.move_axis(2, 1);
         let padding = Padding::Explicit(vec![(size as i64 - 1) / 2, size as i64 / 2]);
-        let sliding = Sliding { strides: vec![1], dilations: vec![1], padding, round_up: false };
+        let sliding = WindowParams { strides: vec![1], dilations: vec![1], padding, round_up: false };
         let means = self.pool(&columns, Pooling::MeanWithPadding, &[size], &sliding)?;
         let means = self.reshape(&means.move_axis(1, 2), x.shape())?;
         let steps = [(Binary::Mul, alpha), (Binary::Add, bias), (Binary::Pow, beta)];
@@ -148,7 +148,7 @@ impl Builder<'_> {
         self.cast(&output.move_axis(last, 1), x.dtype)
     }
 
-    fn geometry(&mut self, x: &Tensor, kernel: &[usize], sliding: &Sliding) -> Result<Geometry> {
+    fn geometry(&mut self, x: &Tensor, kernel: &[usize], sliding: &WindowParams) -> Result<Geometry> {
         let count = kernel.len();
         ensure!((1..=3).contains(&count), Unsupported, "a window needs 1 to 3 spatial axes, not {count}");
         ensure!(

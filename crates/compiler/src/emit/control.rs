@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use tenstow_vm::bytecode::{Instruction, StorageRegister};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::bytecode::{Instruction, StorageRegister};
+use tenstow_ir::dim::Dim;
 
 use super::Emitter;
 use crate::flow::{Control, Jump, Pass, Target};

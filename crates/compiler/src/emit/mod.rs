@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use tenstow_core::primitive::Primitive;
 use tenstow_core::{Devices, Layout, Packing, Scope, Weight};
-use tenstow_vm::bytecode::{Executable, Instruction, OutputSpec, Returned, Role, StorageRegister, TensorRegister};
-use tenstow_vm::dim::Dim;
-use tenstow_vm::{Expr, ExpressionsBuilder};
+use tenstow_ir::bytecode::{Executable, Instruction, OutputSpec, Returned, Role, StorageRegister, TensorRegister};
+use tenstow_ir::dim::Dim;
+use tenstow_ir::{Expr, ExpressionsBuilder};
 
 use crate::Options;
 use crate::flow::Step;
@@ -17,7 +17,7 @@ use crate::graph::{Check, Contents, Graph, Node, Output, Tensor};
 use crate::view::View;
 
 /// The most inputs that a message about a bad index names.
-const MOST_BLAMED: usize = 4;
+const MAX_BLAMED: usize = 4;
 
 /// A constant's buffer, the view of it that a device holds, and that device.
 type WeightKey = (usize, Layout, usize);
@@ -123,7 +123,7 @@ fn blames(graph: &Graph) -> Vec<Vec<usize>> {
         let mut all: Vec<usize> = operands.flat_map(|tensor| origins[tensor.buffer].iter().copied()).collect();
         all.sort_unstable();
         all.dedup();
-        all.truncate(MOST_BLAMED);
+        all.truncate(MAX_BLAMED);
         origins[node.output.buffer] = all;
         blame
     };

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 
 use tenstow_core::primitive::{OutputRule, Primitive};
-use tenstow_vm::bytecode::{Axis, Cache};
+use tenstow_ir::bytecode::{Axis, Cache};
 
 use crate::graph::{Contents, Graph, Node};
 use crate::view::View;

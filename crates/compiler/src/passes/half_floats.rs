@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use tenstow_core::primitive::{Op, Primitive, Program};
 use tenstow_core::{DType, Result, Scalar, Source};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use super::patterns::{Uses, cast_of};
 use super::rounding::{can_widen, observed};

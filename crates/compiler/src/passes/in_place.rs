@@ -1,6 +1,6 @@
 //! Lets a node write its result over an input that nothing needs afterwards.
 
-use tenstow_vm::bytecode::Role;
+use tenstow_ir::bytecode::Role;
 
 use super::patterns::Uses;
 use crate::graph::{Graph, Tensor};

@@ -1,8 +1,8 @@
 //! Has products and look-ups read half-float and quantised tensors as they are stored, instead of a `float32` copy.
 
 use tenstow_core::DType;
-use tenstow_core::primitive::{Binary, Blocks, Epilogue, IntegerProduct, Primitive};
-use tenstow_vm::dim::Dim;
+use tenstow_core::primitive::{Binary, BlockQuant, Epilogue, IntegerGemm, Primitive};
+use tenstow_ir::dim::Dim;
 
 use super::patterns::{Matcher, Simple, Uses, cast_of, rewrite_nodes};
 use crate::builder::dequantization;
@@ -72,12 +72,12 @@ fn quantized_weights(matcher: Matcher<'_>, node: &Node) -> Option<Node> {
     };
     let (primitive, inputs) = match left() {
         Some((values, zero, scale)) => (
-            Primitive::IntegerProduct(IntegerProduct { window, scales: 2, epilogue: Epilogue::default() }),
+            Primitive::IntegerGemm(IntegerGemm { window, scales: 2, epilogue: Epilogue::default() }),
             vec![values, weights, zero, zeros, scale, scales],
         ),
         None if window.is_none() => (
-            Primitive::BlockedMatMul(
-                Blocks { bits: 8, rows: weights.shape()[0].fixed()? as usize },
+            Primitive::BlockQuantMatMul(
+                BlockQuant { bits: 8, rows: weights.shape()[0].fixed()? as usize },
                 Epilogue::default(),
             ),
             vec![node.inputs[0].clone(), weights, scales, zeros],
@@ -98,7 +98,7 @@ fn scaled_sums(matcher: Matcher<'_>, node: &Node) -> Option<Node> {
             |tensor: &Tensor| matcher.carry(&matcher.carry(tensor, floats, &cast.output)?, sums, &product.output);
         let output = carry(&node.output).filter(|output| output.view.obeys(product.primitive.output_rule()))?;
         let scale = only_along(&carry(scale)?, &[output.rank().checked_sub(1)?])?;
-        let Primitive::IntegerProduct(settings @ IntegerProduct { scales: 0, .. }) = &mut product.primitive else {
+        let Primitive::IntegerGemm(settings @ IntegerGemm { scales: 0, .. }) = &mut product.primitive else {
             return None;
         };
         let scale = match (&settings.window, product.inputs[1].shape()) {

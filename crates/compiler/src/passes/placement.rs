@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use tenstow_core::Devices;
-use tenstow_vm::bytecode::{Declined, Role};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::bytecode::{Declined, Role};
+use tenstow_ir::dim::Dim;
 
 use crate::graph::{Graph, Node};
 

@@ -6,8 +6,8 @@ use std::collections::HashMap;
 
 use tenstow_core::primitive::Primitive;
 use tenstow_core::{DType, Devices, Scope};
-use tenstow_vm::bytecode::Role;
-use tenstow_vm::dim::Dim;
+use tenstow_ir::bytecode::Role;
+use tenstow_ir::dim::Dim;
 
 use super::patterns::Uses;
 use crate::graph::{Graph, Node, Tensor};

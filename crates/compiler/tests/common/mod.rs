@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use tenstow_compiler::{Builder, Graph, Options, Tensor, compile};
 use tenstow_core::primitive::{Binary, Reduction, Unary};
-use tenstow_core::{DType, Device, MemoryLimits, Result, Scalar, SharedTensor, bytes_of};
+use tenstow_core::{DType, Device, DeviceOptions, Result, Scalar, SharedTensor, bytes_of};
 use tenstow_cpu::{CpuBackend, Isa};
 use tenstow_vm::{Input, Interpreter, Module};
 
@@ -65,7 +65,7 @@ pub struct Runner {
 
 impl Runner {
     pub fn new(graph: Graph, isa: Isa, threads: usize, options: Options) -> Self {
-        let device = Device::new(CpuBackend::new(isa, threads).into_hardware(), MemoryLimits::default());
+        let device = Device::new(CpuBackend::new(isa, threads).into_hardware(), DeviceOptions::default());
         let devices = (&device).into();
         let module = Arc::new(Module::new(compile(graph, &devices, options), &devices).unwrap());
         Self { interpreter: Interpreter::new(&module).unwrap(), module }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::pool::Backing;
-use super::{Event, Pool, Region, Stream, Streams, enqueue};
+use super::{Event, MemoryRange, Pool, Stream, Streams, enqueue};
 use crate::{Result, lock};
 
 /// With more pending reads than this, finished ones are looked for.
@@ -38,8 +38,8 @@ pub struct Raw {
     pub context: *mut c_void,
 }
 
-impl Region {
-    /// The region as a driver with this stream and context shows it to users.
+impl MemoryRange {
+    /// The range as a driver with this stream and context shows it to users.
     pub fn raw(self, stream: *mut c_void, context: *mut c_void) -> Raw {
         let memory = std::ptr::with_exposed_provenance_mut(self.handle);
         Raw { memory, offset: self.offset, bytes: self.bytes, stream, context }
@@ -49,7 +49,7 @@ impl Region {
 /// Memory with arbitrary contents. What is pending on it outlives it, so dropping it early is always safe.
 pub struct Block {
     pool: Arc<Pool>,
-    region: Region,
+    range: MemoryRange,
     backing: Backing,
     pending: Mutex<Vec<(Access, Event)>>,
     /// Whether `pending` may hold a write. It keeps the lock off the path of an ordinary read.
@@ -59,14 +59,14 @@ pub struct Block {
 impl Block {
     /// `inherited` is the work that earlier owners left running.
     #[inline]
-    pub(super) fn new(pool: Arc<Pool>, region: Region, backing: Backing, inherited: Vec<(Access, Event)>) -> Self {
-        Self { pool, region, backing, pending: Mutex::new(inherited), written: AtomicBool::new(false) }
+    pub(super) fn new(pool: Arc<Pool>, range: MemoryRange, backing: Backing, inherited: Vec<(Access, Event)>) -> Self {
+        Self { pool, range, backing, pending: Mutex::new(inherited), written: AtomicBool::new(false) }
     }
 
     /// Where the memory is. It stays there for as long as the block lives.
     #[inline]
-    pub fn region(&self) -> Region {
-        self.region
+    pub fn range(&self) -> MemoryRange {
+        self.range
     }
 
     /// The streams through which it is reached, or `None` if it is host memory.
@@ -76,8 +76,8 @@ impl Block {
 
     /// Keeps only the first `bytes` in use.
     pub fn truncate(&mut self, bytes: usize) {
-        self.pool.count_unused(self.region.bytes - bytes);
-        self.region = self.region.part(0, bytes);
+        self.pool.count_unused(self.range.bytes - bytes);
+        self.range = self.range.part(0, bytes);
     }
 
     /// Blocks until the host may do `access`. A write that failed goes on failing reads until the next write.
@@ -137,11 +137,11 @@ impl Block {
 
     /// Repeats `pattern`, which is one element, over the block.
     pub fn fill(&mut self, pattern: &[u8]) -> Result<()> {
-        if self.region.bytes == 0 {
+        if self.range.bytes == 0 {
             return Ok(());
         }
-        // SAFETY: the block owns the region and is borrowed exclusively, and `access` orders the fill.
-        self.access(Access::Write, || unsafe { self.pool.driver().fill(self.region, pattern) })
+        // SAFETY: the block owns the range and is borrowed exclusively, and `access` orders the fill.
+        self.access(Access::Write, || unsafe { self.pool.driver().fill(self.range, pattern) })
     }
 
     /// Calls `work` with the driver's handles, and treats what it queues on their stream as doing `access`.
@@ -149,9 +149,9 @@ impl Block {
         let (mut work, mut result) = (Some(work), None);
         let mut once = |raw| result = work.take().map(|work| work(raw));
         self.access(access, || match self.streams() {
-            Some(streams) => streams.with_raw(self.region, &mut once),
+            Some(streams) => streams.with_raw(self.range, &mut once),
             None => {
-                once(Region::of_host(self.region.host_bytes()).raw(std::ptr::null_mut(), std::ptr::null_mut()));
+                once(MemoryRange::of_host(self.range.host_bytes()).raw(std::ptr::null_mut(), std::ptr::null_mut()));
                 Ok(())
             }
         })?;
@@ -163,6 +163,6 @@ impl Drop for Block {
     #[inline]
     fn drop(&mut self) {
         let pending = std::mem::take(self.pending.get_mut().unwrap_or_else(PoisonError::into_inner));
-        self.pool.take_back(std::mem::replace(&mut self.backing, Backing::Nothing), self.region.bytes, pending);
+        self.pool.take_back(std::mem::replace(&mut self.backing, Backing::Nothing), self.range.bytes, pending);
     }
 }

@@ -20,7 +20,7 @@ pub struct Limits {
 
 /// A range of an allocation. It owns nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Region {
+pub struct MemoryRange {
     /// The driver's name for the allocation; on the CPU, its address.
     pub handle: usize,
     /// Where the range starts in it.
@@ -29,19 +29,19 @@ pub struct Region {
     pub bytes: usize,
 }
 
-impl Region {
-    /// Host memory as a region of the CPU.
+impl MemoryRange {
+    /// Host memory as a range of the CPU.
     pub fn of_host(bytes: *const [u8]) -> Self {
         Self { handle: bytes.cast::<u8>().expose_provenance(), offset: 0, bytes: bytes.len() }
     }
 
     /// A part of the range. Panics if it does not lie within.
     pub fn part(self, offset: usize, bytes: usize) -> Self {
-        assert!(offset <= self.bytes && bytes <= self.bytes - offset, "a part lies outside its region");
+        assert!(offset <= self.bytes && bytes <= self.bytes - offset, "a part lies outside its range");
         Self { handle: self.handle, offset: self.offset + offset, bytes }
     }
 
-    /// The bytes of a region of the CPU. An empty region gives a dangling pointer that is aligned for any element.
+    /// The bytes of a range of the CPU. An empty range gives a dangling pointer that is aligned for any element.
     pub fn host_bytes(self) -> *mut [u8] {
         let address = if self.bytes == 0 { align_of::<u64>() } else { self.handle + self.offset };
         std::ptr::slice_from_raw_parts_mut(std::ptr::with_exposed_provenance_mut(address), self.bytes)
@@ -50,24 +50,29 @@ impl Region {
 
 /// Memory from a driver, which is freed on drop.
 pub struct Allocation {
-    region: Region,
+    range: MemoryRange,
     _owner: Box<dyn Any + Send + Sync>,
 }
 
 impl Allocation {
     /// The allocation `handle` of `bytes` bytes, which dropping `owner` frees.
     pub fn new(handle: usize, bytes: usize, owner: impl Any + Send + Sync) -> Self {
-        Self { region: Region { handle, offset: 0, bytes }, _owner: Box::new(owner) }
+        Self { range: MemoryRange { handle, offset: 0, bytes }, _owner: Box::new(owner) }
     }
 
     /// All of it.
-    pub fn region(&self) -> Region {
-        self.region
+    pub fn range(&self) -> MemoryRange {
+        self.range
     }
 }
 
 /// One kind of memory of one device.
-pub trait Driver: Send + Sync {
+///
+/// # Safety
+/// Safe code writes to whatever a driver hands out. So each [`Allocation`] that it returns must be memory of at least the
+/// size asked for, aligned as its limits say, which nothing else uses until the allocation is dropped. If
+/// [`Driver::streams`] is `None`, the handle is the address of that memory.
+pub unsafe trait Driver: Send + Sync {
     /// The device's limits.
     fn limits(&self) -> Limits;
 
@@ -89,14 +94,14 @@ pub trait Driver: Send + Sync {
         self.images().map_or_else(|| self.allocate(image.bytes()), |images| images.allocate(image))
     }
 
-    /// Repeats `pattern`, of 1, 2, 4 or 8 bytes, over `region`: at once on the host, else on the compute stream.
+    /// Repeats `pattern`, of 1, 2, 4 or 8 bytes, over `range`: at once on the host, else on the compute stream.
     ///
     /// # Safety
-    /// The region is live memory of this driver, aligned for the pattern and not empty, that nothing else uses until
+    /// The range is live memory of this driver, aligned for the pattern and not empty, that nothing else uses until
     /// the fill has finished.
-    unsafe fn fill(&self, region: Region, pattern: &[u8]) -> Result<()> {
-        // SAFETY: drivers with streams override this, so the region is host memory, of which the caller has sole use.
-        let bytes = unsafe { &mut *(region.host_bytes() as *mut [std::mem::MaybeUninit<u8>]) };
+    unsafe fn fill(&self, range: MemoryRange, pattern: &[u8]) -> Result<()> {
+        // SAFETY: drivers with streams override this, so the range is host memory, of which the caller has sole use.
+        let bytes = unsafe { &mut *(range.host_bytes() as *mut [std::mem::MaybeUninit<u8>]) };
         let mut filled = bytes[..pattern.len()].write_copy_of_slice(pattern).len();
         while filled < bytes.len() {
             let count = filled.min(bytes.len() - filled).min(16 << 10);
@@ -108,9 +113,11 @@ pub trait Driver: Send + Sync {
 }
 
 /// A driver with limits but no memory, on which a plan rehearses its allocations.
-pub struct DryDriver(pub Limits);
+pub(crate) struct DryDriver(pub Limits);
 
-impl Driver for DryDriver {
+// SAFETY: its allocations have no memory, but nothing reaches them: `fill` does nothing, and the type is private to this
+// crate, which never puts it behind a `Device`, where tensors would read it.
+unsafe impl Driver for DryDriver {
     fn limits(&self) -> Limits {
         self.0
     }
@@ -119,7 +126,7 @@ impl Driver for DryDriver {
         Ok(Allocation::new(0, bytes, ()))
     }
 
-    unsafe fn fill(&self, _: Region, _: &[u8]) -> Result<()> {
+    unsafe fn fill(&self, _: MemoryRange, _: &[u8]) -> Result<()> {
         Ok(())
     }
 }

@@ -1,4 +1,6 @@
-//! Host memory.
+//! The drivers of host memory, pageable and pinned.
+
+#![allow(unsafe_code)]
 
 use std::sync::LazyLock;
 
@@ -12,7 +14,8 @@ fn allocation(pages: sys::Pages, bytes: usize) -> Allocation {
 /// Ordinary memory, straight from the kernel, so that what is freed stops being resident at once.
 pub struct HostDriver;
 
-impl Driver for HostDriver {
+// SAFETY: each allocation is a new mapping of whole pages, which it owns.
+unsafe impl Driver for HostDriver {
     fn limits(&self) -> Limits {
         static TOTAL: LazyLock<usize> = LazyLock::new(|| sys::physical_memory().unwrap_or(isize::MAX as usize));
         Limits { total_bytes: *TOTAL, largest_allocation: *TOTAL, alignment: 64 }
@@ -26,7 +29,8 @@ impl Driver for HostDriver {
 /// The CPU's pinned memory: pages that are locked into RAM.
 pub struct LockedDriver;
 
-impl Driver for LockedDriver {
+// SAFETY: each allocation is a new mapping of whole pages, which it owns.
+unsafe impl Driver for LockedDriver {
     fn limits(&self) -> Limits {
         HostDriver.limits()
     }

@@ -13,7 +13,8 @@ mod turn;
 
 pub use block::{Access, Block, Raw};
 pub use budget::{Budget, Reclaim, Spare};
-pub use driver::{Allocation, Driver, DryDriver, Limits, Region};
+pub(crate) use driver::DryDriver;
+pub use driver::{Allocation, Driver, Limits, MemoryRange};
 pub use host::{HostDriver, LockedDriver};
 pub use pool::{Pool, PoolStats};
 pub use streams::{Event, Fence, Stream, Streams, enqueue};

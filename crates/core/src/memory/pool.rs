@@ -4,7 +4,9 @@ use std::sync::{Arc, Mutex};
 
 use tenstow_alloc::{SizeClasses, Slabs, Slot};
 
-use super::{Access, Allocation, Block, Budget, Checks, Driver, Event, Image, POISON, Reclaim, Region, Spare, Stream};
+use super::{
+    Access, Allocation, Block, Budget, Checks, Driver, Event, Image, MemoryRange, POISON, Reclaim, Spare, Stream,
+};
 use crate::{Error, ErrorKind, Result, error, lock, text};
 
 /// A pool's counters at one moment.
@@ -103,7 +105,7 @@ impl Pool {
     #[inline]
     pub fn reserve(self: &Arc<Self>, bytes: usize) -> Result<Block> {
         if bytes == 0 {
-            return self.lend(Region::default(), Backing::Nothing, Vec::new());
+            return self.lend(MemoryRange::default(), Backing::Nothing, Vec::new());
         }
         if self.checks.no_pool {
             return self.alloc(bytes);
@@ -124,14 +126,14 @@ impl Pool {
             }
         };
         let (page, offset) = state.slabs.locate(slot);
-        let (region, mut inherited) = (page.allocation.region().part(offset, bytes), Vec::new());
+        let (range, mut inherited) = (page.allocation.range().part(offset, bytes), Vec::new());
         if !page.pending.is_empty() {
             let own = state.slabs.page_of(slot).pending.extract_if(.., |(of, _)| *of == slot);
             inherited.extend(own.map(|(_, event)| (Access::Read, event)));
         }
         state.count_in_use(bytes, size.bytes - bytes);
         drop(state);
-        self.lend(region, Backing::Slot(slot, size.bytes), inherited)
+        self.lend(range, Backing::Slot(slot, size.bytes), inherited)
     }
 
     /// A fresh block of exactly `bytes`, which goes straight back to the driver on drop.
@@ -144,14 +146,14 @@ impl Pool {
         }
         let allocation = self.allocate(bytes, &|| self.driver.allocate(bytes))?;
         lock(&self.state).count_in_use(bytes, 0);
-        self.lend(allocation.region(), Backing::Own(Box::new(allocation)), Vec::new())
+        self.lend(allocation.range(), Backing::Own(Box::new(allocation)), Vec::new())
     }
 
     /// A block of the `bytes` that `make` maps from a file. They count as any others do, but must not be written.
     pub fn adopt(self: &Arc<Self>, bytes: usize, make: &dyn Fn() -> Result<Allocation>) -> Result<Block> {
         let allocation = self.allocate(bytes, make)?;
         lock(&self.state).count_in_use(bytes, 0);
-        Ok(Block::new(Arc::clone(self), allocation.region(), Backing::Own(Box::new(allocation)), Vec::new()))
+        Ok(Block::new(Arc::clone(self), allocation.range(), Backing::Own(Box::new(allocation)), Vec::new()))
     }
 
     /// An image of exactly this size, reused if possible. It returns to the pool on drop, with nothing pending on it.
@@ -163,7 +165,7 @@ impl Pool {
         let allocation =
             cached.map_or_else(|| self.allocate(image.bytes(), &|| self.driver.allocate_image(image)), Ok)?;
         lock(&self.state).count_in_use(image.bytes(), 0);
-        Ok(Block::new(Arc::clone(self), allocation.region(), Backing::Image(Box::new((image, allocation))), Vec::new()))
+        Ok(Block::new(Arc::clone(self), allocation.range(), Backing::Image(Box::new((image, allocation))), Vec::new()))
     }
 
     /// The size of the first class that holds `bytes`. Growing by classes takes logarithmically many steps.
@@ -202,8 +204,8 @@ impl Pool {
     }
 
     #[inline]
-    fn lend(self: &Arc<Self>, region: Region, backing: Backing, inherited: Vec<(Access, Event)>) -> Result<Block> {
-        let mut block = Block::new(Arc::clone(self), region, backing, inherited);
+    fn lend(self: &Arc<Self>, range: MemoryRange, backing: Backing, inherited: Vec<(Access, Event)>) -> Result<Block> {
+        let mut block = Block::new(Arc::clone(self), range, backing, inherited);
         if self.checks.poison {
             block.fill(&[POISON])?;
         }
@@ -236,7 +238,7 @@ impl Pool {
             }
             Backing::Own(allocation) => {
                 pending.iter().for_each(|(_, event)| drop(event.fence.wait()));
-                lock(&self.state).count_returned(bytes, allocation.region().bytes - bytes);
+                lock(&self.state).count_returned(bytes, allocation.range().bytes - bytes);
                 self.free(Page { allocation: *allocation, pending: Vec::new() });
             }
         }
@@ -311,7 +313,7 @@ impl Pool {
     }
 
     fn free(&self, page: Page) {
-        let bytes = page.allocation.region().bytes;
+        let bytes = page.allocation.range().bytes;
         drop(page);
         lock(&self.state).stats.reserved_bytes -= bytes;
         self.budget.give_back(bytes);
@@ -396,7 +398,7 @@ mod tests {
             assert_eq!(pool.reserve(bytes).err().unwrap().kind(), ErrorKind::TooLarge);
             assert_eq!(pool.alloc(bytes).err().unwrap().kind(), ErrorKind::TooLarge);
         }
-        assert_eq!(pool.reserve(0).unwrap().region().bytes, 0);
+        assert_eq!(pool.reserve(0).unwrap().range().bytes, 0);
         assert_eq!(pool.stats().driver_calls, 0);
         assert!(pool.reserve(64 * MIB).is_ok());
     }

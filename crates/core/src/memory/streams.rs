@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use super::{Access, Block, Raw, Region};
+use super::{Access, Block, MemoryRange, Raw};
 use crate::Result;
 
 /// One of a device's in-order queues.
@@ -63,13 +63,13 @@ pub trait Streams: Send + Sync {
     /// # Safety
     /// `to` is live memory of this device and not empty, and `from` has as many bytes. Until the copy has finished,
     /// both stay allocated, nothing writes `from`, and nothing else uses `to`.
-    unsafe fn upload(&self, stream: Stream, from: *const u8, to: Region) -> Result<()>;
+    unsafe fn upload(&self, stream: Stream, from: *const u8, to: MemoryRange) -> Result<()>;
 
     /// Queues a copy to the host.
     ///
     /// # Safety
     /// As for [`Streams::upload`], with the roles exchanged.
-    unsafe fn download(&self, stream: Stream, from: Region, to: *mut u8) -> Result<()>;
+    unsafe fn download(&self, stream: Stream, from: MemoryRange, to: *mut u8) -> Result<()>;
 
     /// Marks the end of what has been queued so far, and makes sure that the device starts on it.
     fn record(&self, stream: Stream) -> Result<Arc<dyn Fence>>;
@@ -83,9 +83,9 @@ pub trait Streams: Send + Sync {
     /// Blocks until `stream` is empty.
     fn finish(&self, stream: Stream) -> Result<()>;
 
-    /// Calls `work` once with the driver's own handles for `region` and for the compute stream, on a thread that is set
+    /// Calls `work` once with the driver's own handles for `range` and for the compute stream, on a thread that is set
     /// up to use them.
-    fn with_raw(&self, region: Region, work: &mut dyn FnMut(Raw)) -> Result<()>;
+    fn with_raw(&self, range: MemoryRange, work: &mut dyn FnMut(Raw)) -> Result<()>;
 }
 
 /// Has `work` queue commands on `stream` that touch `blocks`. They are ordered after the work that is pending on those

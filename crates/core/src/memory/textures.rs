@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use super::{Allocation, Region};
+use super::{Allocation, MemoryRange};
 use crate::{DType, Result, Scope};
 
 /// The size and the format of an image.
@@ -71,7 +71,7 @@ impl ImageLimits {
     }
 }
 
-/// The images of a device. An image's region has its handle, and is never cut into parts.
+/// The images of a device. An image's range has its handle, and is never cut into parts.
 pub trait Images: Send + Sync {
     /// The device's limits.
     fn limits(&self) -> ImageLimits;
@@ -82,18 +82,18 @@ pub trait Images: Send + Sync {
     /// An image over part of a buffer, whose rows are `pitch` bytes apart.
     ///
     /// # Safety
-    /// The region is live memory of this device, holds all the rows, and is aligned as the limits say, as is the pitch.
-    unsafe fn over(&self, image: Image, region: Region, pitch: usize) -> Result<Allocation>;
+    /// The range is live memory of this device, holds all the rows, and is aligned as the limits say, as is the pitch.
+    unsafe fn over(&self, image: Image, range: MemoryRange, pitch: usize) -> Result<Allocation>;
 
     /// Overwrites whole rows from `first_row` on, and waits for that.
     ///
     /// # Safety
     /// `to` is a live image of this device with the given size, which holds those rows and which nothing else is using.
-    unsafe fn write(&self, to: Region, image: Image, first_row: usize, rows: &[u8]) -> Result<()>;
+    unsafe fn write(&self, to: MemoryRange, image: Image, first_row: usize, rows: &[u8]) -> Result<()>;
 
     /// Sets every lane to NaN, on the compute stream.
     ///
     /// # Safety
     /// As for [`Images::write`].
-    unsafe fn poison(&self, to: Region, image: Image) -> Result<()>;
+    unsafe fn poison(&self, to: MemoryRange, image: Image) -> Result<()>;
 }

@@ -8,30 +8,30 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use tenstow_alloc::LARGEST_SHARED;
 
-use super::{Access, Block, Pool, Region, Stream, Streams, enqueue};
+use super::{Access, Block, MemoryRange, Pool, Stream, Streams, enqueue};
 use crate::{Device, Place, Result};
 
 /// Staging alternates between two blocks, so that filling one overlaps with emptying the other. Their size does not
 /// depend on the copy, so a device needs one pair, which a plan can count.
 const STAGING_BYTES: usize = 1 << 20;
 /// Staging shrinks down to this when memory is short.
-const LEAST_STAGING_BYTES: usize = 64 << 10;
+const MIN_STAGING_BYTES: usize = 64 << 10;
 
 /// Where a copy starts or ends.
 #[derive(Clone, Copy)]
 pub(crate) enum End<'a> {
     Block(Place<'a>, &'a Block),
     /// The caller's host memory.
-    Borrowed(Region),
+    Borrowed(MemoryRange),
     /// Memory of a device whose work is ordered by the compute stream alone, such as a part of an arena.
-    InUse(&'a Device, Region),
+    InUse(&'a Device, MemoryRange),
 }
 
 impl<'a> End<'a> {
-    fn region(self) -> Region {
+    fn range(self) -> MemoryRange {
         match self {
-            Self::Block(_, block) => block.region(),
-            Self::Borrowed(region) | Self::InUse(_, region) => region,
+            Self::Block(_, block) => block.range(),
+            Self::Borrowed(range) | Self::InUse(_, range) => range,
         }
     }
 
@@ -60,8 +60,8 @@ impl<'a> End<'a> {
 /// Both are live, and `from` is initialised, or will be by its pending write. No reference to the bytes of `to` exists,
 /// and the host touches neither block afterwards without waiting for it.
 pub(crate) unsafe fn copy(from: End<'_>, to: End<'_>) -> Result<()> {
-    let bytes = from.region().bytes;
-    assert_eq!(bytes, to.region().bytes);
+    let bytes = from.range().bytes;
+    assert_eq!(bytes, to.range().bytes);
     let staging = match (from.on_device(), to.on_device()) {
         _ if bytes == 0 => return Ok(()),
         (Some((source, _)), Some((target, _))) => Some(Staging::between(source, target)?),
@@ -80,7 +80,7 @@ pub(crate) unsafe fn copy(from: End<'_>, to: End<'_>) -> Result<()> {
     let step = |from, to, offsets, bytes| unsafe { copy_directly(from, to, offsets, bytes) };
     let Some(Staging { place, blocks }) = &staging else { return step(from, to, [0, 0], bytes) };
 
-    let size = blocks[0].region().bytes;
+    let size = blocks[0].range().bytes;
     let stage = |piece: usize| End::Block(*place, &blocks[piece % 2]);
     let range = |piece: usize| -> Range<usize> { piece * size..bytes.min((piece + 1) * size) };
     // Whichever half of the way the device does is queued before the host starts on the other half of its piece.
@@ -98,7 +98,7 @@ pub(crate) unsafe fn copy(from: End<'_>, to: End<'_>) -> Result<()> {
 
 /// The sizes of staging block to try, the best first.
 fn staging_sizes() -> impl Iterator<Item = usize> {
-    std::iter::successors(Some(STAGING_BYTES), |size| Some(size / 2)).take_while(|&size| size >= LEAST_STAGING_BYTES)
+    std::iter::successors(Some(STAGING_BYTES), |size| Some(size / 2)).take_while(|&size| size >= MIN_STAGING_BYTES)
 }
 
 /// The pinned memory that staging holds on a device that needs it, and that may pin `cap` bytes.
@@ -143,7 +143,7 @@ impl<'a> Staging<'a> {
 /// # Safety
 /// As for [`copy`].
 unsafe fn copy_directly(from: End<'_>, to: End<'_>, [from_offset, to_offset]: [usize; 2], bytes: usize) -> Result<()> {
-    let (source, target) = (from.region().part(from_offset, bytes), to.region().part(to_offset, bytes));
+    let (source, target) = (from.range().part(from_offset, bytes), to.range().part(to_offset, bytes));
     let mut blocks = [from.block(Access::Read), to.block(Access::Write)].into_iter().flatten();
     let uploads = to.on_device().is_some();
     let (remote, local) = if uploads { (to, from) } else { (from, to) };
@@ -154,7 +154,7 @@ unsafe fn copy_directly(from: End<'_>, to: End<'_>, [from_offset, to_offset]: [u
         return Ok(());
     };
     // Small blocks share an allocation, and OpenCL leaves it undefined to change one from two queues at once.
-    let is_apart = matches!(remote, End::Block(_, block) if block.region().bytes > LARGEST_SHARED);
+    let is_apart = matches!(remote, End::Block(_, block) if block.range().bytes > LARGEST_SHARED);
     let stream = if is_apart { Stream::Copy } else { Stream::Compute };
     // SAFETY: the ranges are in bounds. `enqueue` orders the copy after other work on the blocks and makes it pending
     // on them, which keeps their memory. Other ends are waited for: below, or by the caller, who drains the stream.

@@ -8,7 +8,7 @@ mod signature;
 mod views;
 
 pub use program::{Binary, Op, Program, Step, Unary};
-pub use quantized::{Blocks, IntegerProduct};
+pub use quantized::{BlockQuant, IntegerGemm};
 pub use random::RandomStream;
 pub use routines::Routine;
 pub use views::{AttentionViews, BlendViews, GatherViews, matmul_views};
@@ -74,9 +74,9 @@ pub enum Primitive {
     /// a `float32` product, here and in `Conv`, may be half floats if they are packed.
     MatMul(Epilogue),
     /// A `MatMul` of `float32` by a constant matrix that is quantised in blocks of rows.
-    BlockedMatMul(Blocks, Epilogue),
+    BlockQuantMatMul(BlockQuant, Epilogue),
     /// A `MatMul` or `Conv` of 8-bit integers less their zero points, summed exactly in `int32`.
-    IntegerProduct(IntegerProduct),
+    IntegerGemm(IntegerGemm),
     /// Convolves `[N, S.., G * C]` with weights `[G, K.., C, M]` into `[N, O.., G * M]`; then come the epilogue's
     /// inputs. Channels are adjacent in the input, and the weights are dense or packed.
     Conv(Window, Epilogue),
@@ -120,9 +120,9 @@ impl Primitive {
             Self::Host(_) => "host",
             Self::Gather { .. } => "gather",
             Self::MatMul(_) => "matmul",
-            Self::BlockedMatMul(..) => "blocked_matmul",
-            Self::IntegerProduct(IntegerProduct { window: None, .. }) => "integer_matmul",
-            Self::IntegerProduct(_) => "integer_conv",
+            Self::BlockQuantMatMul(..) => "blocked_matmul",
+            Self::IntegerGemm(IntegerGemm { window: None, .. }) => "integer_matmul",
+            Self::IntegerGemm(_) => "integer_conv",
             Self::Conv(..) => "conv",
             Self::DepthwiseConv(..) => "depthwise",
             Self::Pool(..) => "pool",
@@ -139,10 +139,10 @@ impl Primitive {
             Self::Sort { .. } | Self::Scatter { .. } | Self::Blend => OutputRule::Any,
             Self::Gather { .. } | Self::Attention { .. } => OutputRule::Any,
             Self::MatMul(_) | Self::Softmax { .. } | Self::Normalize(_) => OutputRule::AdjacentRows,
-            Self::BlockedMatMul(..) | Self::IntegerProduct(IntegerProduct { window: None, .. }) => {
+            Self::BlockQuantMatMul(..) | Self::IntegerGemm(IntegerGemm { window: None, .. }) => {
                 OutputRule::AdjacentRows
             }
-            Self::IntegerProduct(_) => OutputRule::Matrix,
+            Self::IntegerGemm(_) => OutputRule::Matrix,
             Self::Conv(..) | Self::DepthwiseConv(..) | Self::Pool(..) => OutputRule::Matrix,
             Self::Dims | Self::Iota | Self::Random(_) | Self::Host(_) => OutputRule::Dense,
         }
@@ -161,7 +161,7 @@ impl Primitive {
     pub fn epilogue(&self) -> Option<Epilogue> {
         match *self {
             Self::MatMul(epilogue) | Self::Conv(_, epilogue) | Self::DepthwiseConv(_, epilogue) => Some(epilogue),
-            Self::BlockedMatMul(_, epilogue) | Self::IntegerProduct(IntegerProduct { epilogue, .. }) => Some(epilogue),
+            Self::BlockQuantMatMul(_, epilogue) | Self::IntegerGemm(IntegerGemm { epilogue, .. }) => Some(epilogue),
             _ => None,
         }
     }
@@ -177,8 +177,8 @@ impl Primitive {
         if let Self::MatMul(epilogue)
         | Self::Conv(_, epilogue)
         | Self::DepthwiseConv(_, epilogue)
-        | Self::BlockedMatMul(_, epilogue)
-        | Self::IntegerProduct(IntegerProduct { epilogue, .. }) = self
+        | Self::BlockQuantMatMul(_, epilogue)
+        | Self::IntegerGemm(IntegerGemm { epilogue, .. }) = self
         {
             *epilogue = new;
         }

@@ -3,12 +3,12 @@
 use super::{Epilogue, Window};
 use crate::Operand;
 
-/// The settings of [`Primitive::IntegerProduct`](super::Primitive::IntegerProduct).
+/// The settings of [`Primitive::IntegerGemm`](super::Primitive::IntegerGemm).
 ///
 /// After the factors and the epilogue's inputs come the zero point of each factor, in that factor's type, and then the
 /// scales. The left zero point is one element. The others broadcast to `[G, M]`, which for a matmul is `[1, N]`.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct IntegerProduct {
+pub struct IntegerGemm {
     /// The window of a convolution, whose padding holds the left zero point.
     pub window: Option<Window>,
     /// How many `float32` factors scale the sums. With none, the output is `int32` and there is no epilogue.
@@ -17,25 +17,25 @@ pub struct IntegerProduct {
     pub epilogue: Epilogue,
 }
 
-impl IntegerProduct {
+impl IntegerGemm {
     /// The most scales.
     pub const MAX_SCALES: usize = 2;
 }
 
-/// How the weights of a [`Primitive::BlockedMatMul`](super::Primitive::BlockedMatMul) are coded.
+/// How the weights of a [`Primitive::BlockQuantMatMul`](super::Primitive::BlockQuantMatMul) are coded.
 ///
 /// They are `[ceil(K * bits / 8), N]` bytes, each with the values of neighbouring rows from its lowest bits up. Only
 /// whole bytes may be signed. After the epilogue's inputs come the scales and the zero points, which broadcast to
 /// `[ceil(K / rows), N]`. Zero points are floats, or else bytes that hold them as the weights hold their rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Blocks {
+pub struct BlockQuant {
     /// The bits of one value: 2, 4 or 8.
     pub bits: usize,
     /// The rows that share a scale and a zero point. They fill whole bytes.
     pub rows: usize,
 }
 
-impl Blocks {
+impl BlockQuant {
     /// The values in a byte.
     pub fn per_byte(self) -> usize {
         8 / self.bits

@@ -1,7 +1,7 @@
 //! What each primitive asks of its operands. The compiler keeps to it; a program from a file has to be held to it.
 
 use super::{
-    Activation, Binary, Epilogue, IntegerProduct, Op, OutputRule, Primitive, Program, Reduction, Routine, Window,
+    Activation, Binary, Epilogue, IntegerGemm, Op, OutputRule, Primitive, Program, Reduction, Routine, Window,
 };
 use crate::{DType, Launch, Layout, Operand, Packing, Result, Scalar, ensure};
 
@@ -12,19 +12,19 @@ const WIDEST_PADDING: i64 = 1 << 40;
 impl Launch<'_> {
     /// Refuses operands that break the contract of the primitive.
     pub fn check(&self) -> Result<()> {
-        let operands = || self.inputs.iter().chain([self.output]);
+        let operands = || self.inputs.iter().chain([self.output()]);
         let may_reverse = matches!(self.primitive, Primitive::Copy | Primitive::Cumulative { .. });
         let is_forward = |own: &Operand| own.layout.strides.iter().all(|&stride| stride >= 0);
         let holds = (may_reverse || operands().all(is_forward))
-            && obeys(&self.output.layout, self.primitive.output_rule())
-            && writes_once(&self.output.layout)
+            && obeys(&self.output().layout, self.primitive.output_rule())
+            && writes_once(&self.output().layout)
             && self.fits().unwrap_or(false);
         ensure!(holds, InvalidModel, "its operands do not fit the primitive {}", self.primitive.name());
         Ok(())
     }
 
     fn fits(&self) -> Option<bool> {
-        let (output, out) = (self.output, shape(self.output));
+        let (output, out) = (self.output(), shape(self.output()));
         let is_f32 = |own: &Operand| own.dtype == DType::F32;
         Some(match (self.primitive, self.inputs) {
             (Primitive::Map(program), inputs) => {
@@ -75,7 +75,7 @@ impl Launch<'_> {
                     left.dtype == output.dtype && (is_plain || is_f32(output)) && is_weight_for(right, output);
                 is_typed && multiplies(left, right, 1, out)? && self.after(epilogue, rest)?.is_empty()
             }
-            (&Primitive::BlockedMatMul(blocks, epilogue), [left, right, rest @ ..]) => {
+            (&Primitive::BlockQuantMatMul(blocks, epilogue), [left, right, rest @ ..]) => {
                 let [scales, zeros] = self.after(epilogue, rest)? else { return None };
                 let is_coded = matches!((blocks.bits, right.dtype), (2 | 4 | 8, DType::U8) | (8, DType::I8));
                 let per_byte = (is_coded && blocks.rows > 0).then(|| blocks.per_byte())?;
@@ -90,7 +90,7 @@ impl Launch<'_> {
                     && broadcasts(scales, &[count, columns])
                     && broadcasts(zeros, &[zero_rows, columns])
             }
-            (Primitive::IntegerProduct(settings), [left, right, rest @ ..]) => {
+            (Primitive::IntegerGemm(settings), [left, right, rest @ ..]) => {
                 self.fits_integers(settings, left, right, rest)?
             }
             (Primitive::Conv(window, epilogue), [input, weights, rest @ ..]) => {
@@ -120,7 +120,7 @@ impl Launch<'_> {
 
     /// The inputs that follow those of the epilogue, if those fit.
     fn after<'o>(&self, epilogue: Epilogue, mut rest: &'o [Operand]) -> Option<&'o [Operand]> {
-        let (out, rule) = (shape(self.output), self.primitive.output_rule());
+        let (out, rule) = (shape(self.output()), self.primitive.output_rule());
         let has_bias = !epilogue.bias || is_vector(rest.split_off_first()?, out);
         let is_residual = |own: &Operand| own.dtype == DType::F32 && shape(own) == out && obeys(&own.layout, rule);
         let has_residual = !epilogue.residual || is_residual(rest.split_off_first()?);
@@ -129,13 +129,13 @@ impl Launch<'_> {
     }
 
     fn has_rows(&self, input: &Operand) -> bool {
-        let is_alike = [input.dtype, self.output.dtype] == [DType::F32; 2] && shape(input) == shape(self.output);
+        let is_alike = [input.dtype, self.output().dtype] == [DType::F32; 2] && shape(input) == shape(self.output());
         is_alike && obeys(&input.layout, OutputRule::AdjacentRows)
     }
 
     /// Whether the window takes the pixels of the input to those of the output.
     fn slides(&self, window: &Window, input: &Operand) -> Option<bool> {
-        let (count, from, to) = (window.axes.len(), shape(input), shape(self.output));
+        let (count, from, to) = (window.axes.len(), shape(input), shape(self.output()));
         let has_ranks =
             (1..=3).contains(&count) && [from.len(), to.len()] == [count + 2; 2] && self.dims.len() == 2 * count;
         has_ranks.then_some(())?;
@@ -155,36 +155,30 @@ impl Launch<'_> {
 
     fn pools(&self, window: &Window, input: &Operand) -> Option<bool> {
         let is_alike =
-            [input.dtype, self.output.dtype] == [DType::F32; 2] && shape(input).last() == shape(self.output).last();
+            [input.dtype, self.output().dtype] == [DType::F32; 2] && shape(input).last() == shape(self.output()).last();
         Some(is_alike && self.slides(window, input)?)
     }
 
     fn convolves(&self, window: &Window, input: &Operand, weights: &Operand) -> Option<bool> {
         let [groups, taps @ .., channels, features] = shape(weights) else { return None };
         let has_taps = taps.iter().eq(window.axes.iter().map(|axis| &axis.size));
-        let has_channels = [shape(input).last(), shape(self.output).last()]
+        let has_channels = [shape(input).last(), shape(self.output()).last()]
             == [Some(&(groups * channels)), Some(&(groups * features))];
         Some(has_taps && has_channels && obeys(&weights.layout, OutputRule::Dense) && self.slides(window, input)?)
     }
 
-    fn fits_integers(
-        &self,
-        settings: &IntegerProduct,
-        left: &Operand,
-        right: &Operand,
-        rest: &[Operand],
-    ) -> Option<bool> {
+    fn fits_integers(&self, settings: &IntegerGemm, left: &Operand, right: &Operand, rest: &[Operand]) -> Option<bool> {
         let [left_zero, right_zero, scales @ ..] = self.after(settings.epilogue, rest)? else { return None };
         let are_bytes = [left, right].iter().all(|own| matches!(own.dtype, DType::I8 | DType::U8));
         let has_zeros = [left_zero.dtype, right_zero.dtype] == [left.dtype, right.dtype] && left_zero.layout.len() == 1;
         let has_scales = match scales.len() {
-            0 => self.output.dtype == DType::I32 && settings.epilogue == Epilogue::default(),
-            1..=IntegerProduct::MAX_SCALES => scales.iter().chain([self.output]).all(|own| own.dtype == DType::F32),
+            0 => self.output().dtype == DType::I32 && settings.epilogue == Epilogue::default(),
+            1..=IntegerGemm::MAX_SCALES => scales.iter().chain([self.output()]).all(|own| own.dtype == DType::F32),
             _ => false,
         };
         let has_shapes = match &settings.window {
             Some(window) => self.convolves(window, left, right)?,
-            None => multiplies(left, right, 1, shape(self.output))?,
+            None => multiplies(left, right, 1, shape(self.output()))?,
         };
         Some(are_bytes && has_zeros && has_scales && scales.len() == settings.scales && has_shapes)
     }

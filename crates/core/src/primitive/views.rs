@@ -10,7 +10,7 @@ fn matrices(view: &Layout, batch: &[usize], rows: usize, columns: usize) -> Resu
 /// The left and right factors of a [`MatMul`](super::Primitive::MatMul), its output, and its residual (or the output
 /// again), all broadcast to the output's batch.
 pub fn matmul_views(launch: Launch<'_>) -> Result<[Layout; 4]> {
-    let (left, out) = (&launch.inputs[0].layout, &launch.output.layout);
+    let (left, out) = (&launch.inputs[0].layout, &launch.output().layout);
     let (batch, &[rows, columns]) = out.shape.split_last_chunk().expect("a product has two axes");
     let (depth, right) = (left.shape[left.rank() - 1], &launch.inputs[1].layout);
     let residual = launch.primitive.epilogue().and_then(|epilogue| epilogue.residual_input());
@@ -38,7 +38,7 @@ impl AttentionViews {
     /// The views for a launch.
     pub fn new(launch: Launch<'_>) -> Result<Self> {
         let (batch, &[length, features]) =
-            launch.output.layout.shape.split_last_chunk().expect("attention has two axes");
+            launch.output().layout.shape.split_last_chunk().expect("attention has two axes");
         let [queries, keys, values] = [0, 1, 2].map(|input| &launch.inputs[input].layout);
         let (depth, key_count) = (queries.shape[queries.rank() - 1], values.shape[values.rank() - 2]);
         Ok(Self {
@@ -68,13 +68,13 @@ pub struct GatherViews {
 impl GatherViews {
     /// The views of the gather that would read a [`Scatter`](super::Primitive::Scatter)'s updates back from its output.
     pub fn of_scatter(batch_axes: usize, launch: Launch<'_>) -> Self {
-        let inputs = &[launch.output.clone(), launch.inputs[1].clone()];
-        Self::new(batch_axes, Launch { inputs, output: &launch.inputs[2], ..launch })
+        let inputs = &[launch.output().clone(), launch.inputs[1].clone()];
+        Self::new(batch_axes, Launch { inputs, outputs: &launch.inputs[2..3], ..launch })
     }
 
     /// The views for a launch.
     pub fn new(batch_axes: usize, launch: Launch<'_>) -> Self {
-        let (table, indices, output) = (&launch.inputs[0].layout, &launch.inputs[1].layout, &launch.output.layout);
+        let (table, indices, output) = (&launch.inputs[0].layout, &launch.inputs[1].layout, &launch.output().layout);
         let outer = indices.rank() - 1;
         let inner = batch_axes + indices.shape[outer];
         let mut batches = Layout { offset: table.offset, ..indices.select_axes(0..outer) };
@@ -116,8 +116,8 @@ pub struct BlendViews {
 impl BlendViews {
     /// The views for a launch.
     pub fn new(launch: Launch<'_>) -> Self {
-        let views = [&launch.inputs[0], &launch.inputs[1], &launch.inputs[2], launch.output].map(|one| &one.layout);
-        let ([table, indices, _, out], last) = (views, launch.output.layout.rank() - 1);
+        let views = [&launch.inputs[0], &launch.inputs[1], &launch.inputs[2], launch.output()].map(|one| &one.layout);
+        let ([table, indices, _, out], last) = (views, launch.output().layout.rank() - 1);
         let mut starts = views.map(|view| view.select_axes(0..last));
         (starts[0].shape[last - 1], starts[0].strides[last - 1]) = (out.shape[last - 1], 0);
         Layout::merge_axes(&mut starts, 1);

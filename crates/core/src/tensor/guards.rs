@@ -2,7 +2,7 @@
 
 use super::{Replica, SharedTensor};
 use crate::memory::transfer::{self, End};
-use crate::memory::{Block, Region};
+use crate::memory::{Block, MemoryRange};
 use crate::{DType, Element, Error, Result, bytes_of, ensure, error, text};
 
 #[inline]
@@ -24,7 +24,7 @@ impl Replica {
             InvalidInput,
             "this copy is on {place}, which the host cannot address; read it on the cpu"
         );
-        Ok(self.block.region().host_bytes())
+        Ok(self.block.range().host_bytes())
     }
 }
 
@@ -115,7 +115,7 @@ impl WriteOnlyGuard<'_> {
 
     /// Writes the bytes of all the elements.
     pub fn copy_from_bytes(self, bytes: &[u8]) -> Result<()> {
-        let (size, shape, wanted) = (self.tensor.dtype.size(), &self.tensor.shape, self.block().region().bytes);
+        let (size, shape, wanted) = (self.tensor.dtype.size(), &self.tensor.shape, self.block().range().bytes);
         ensure!(
             bytes.len() == wanted,
             InvalidInput,
@@ -126,7 +126,10 @@ impl WriteOnlyGuard<'_> {
         );
         // SAFETY: the guard borrows the tensor exclusively, and the copy covers the whole block.
         unsafe {
-            transfer::copy(End::Borrowed(Region::of_host(bytes)), End::Block(self.replica().place(), self.block()))?;
+            transfer::copy(
+                End::Borrowed(MemoryRange::of_host(bytes)),
+                End::Block(self.replica().place(), self.block()),
+            )?;
             self.assume_init();
         }
         Ok(())

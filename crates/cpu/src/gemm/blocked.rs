@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use fearless_simd::prelude::*;
 use tenstow_core::DType;
-use tenstow_core::primitive::Blocks;
+use tenstow_core::primitive::BlockQuant;
 
 use super::vector::{AHEAD, by_vectors, rows_of_sums};
 use super::{Blocking, Product, prefetch};
@@ -15,7 +15,7 @@ use crate::simd::{Native, convert, vectorized};
 use crate::wide::Patch;
 
 pub struct Blocked<'a> {
-    pub blocks: Blocks,
+    pub blocks: BlockQuant,
     pub signed: bool,
     /// In panels.
     pub weights: Storage<'a>,
@@ -32,7 +32,7 @@ struct Parameters<'a> {
 
 impl Blocked<'_> {
     /// The scratch that one thread needs.
-    pub fn scratch_bytes(blocks: Blocks, blocking: &Blocking) -> usize {
+    pub fn scratch_bytes(blocks: BlockQuant, blocking: &Blocking) -> usize {
         (blocking.depth_block + 2 * blocking.depth.div_ceil(blocks.rows)) * blocking.width * size_of::<f32>()
     }
 
@@ -69,7 +69,7 @@ impl Blocked<'_> {
                 convert::widen(isa, dtype, (storage, (part.grid, part.offset)), to);
                 continue;
             }
-            let (Blocks { bits, .. }, per_byte) = (self.blocks, self.blocks.per_byte());
+            let (BlockQuant { bits, .. }, per_byte) = (self.blocks, self.blocks.per_byte());
             for (row, block) in blocks.clone().enumerate() {
                 let (bytes, shift) = (block / per_byte..block / per_byte + 1, block % per_byte * bits);
                 let unpack = |byte: u8| f32::from(byte >> shift & ((1 << bits) - 1));

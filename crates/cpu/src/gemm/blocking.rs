@@ -14,7 +14,7 @@ const DEPTH_BLOCK: usize = 768;
 const LEFT_BLOCK: usize = 64 << 10;
 /// The floats that a task of Winograd's method keeps there.
 const TRANSFORMED_BLOCK: usize = 144 << 10;
-const MOST_ROWS: usize = 48 * ROWS;
+const MAX_ROWS: usize = 48 * ROWS;
 
 /// The cut of `count` products of one shape.
 #[derive(Clone, Copy, Debug)]
@@ -95,7 +95,7 @@ impl Blocking {
         let (tiles, panels) = (rows.div_ceil(ROWS), columns.div_ceil(self.width));
         let work = [count, rows.max(ROWS), multiplications + 8, columns].into_iter().fold(1, usize::saturating_mul);
         let tasks = cpu.threads.tasks_for(work / (2 * cpu.isa.tile_lanes())).min(most_tasks);
-        let mut row_blocks = tiles.div_ceil(most_rows.min(MOST_ROWS).div_ceil(ROWS));
+        let mut row_blocks = tiles.div_ceil(most_rows.min(MAX_ROWS).div_ceil(ROWS));
         // Where the tensors outweigh the weights, each thread keeps to its own rows, as it did in the layer before.
         let are_weights_small = rows.saturating_mul(self.depth + columns) > self.depth * columns;
         if are_weights_small && count == 1 && tasks >= threads && tiles >= 4 * threads {

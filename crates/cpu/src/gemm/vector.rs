@@ -33,14 +33,14 @@ pub(super) use by_vectors;
 /// Lets the compiler drop the code for panels that an instruction set never has.
 #[inline(always)]
 pub fn fits<S: Native>(_: S, vectors: usize) -> bool {
-    assert!(vectors <= S::MOST_VECTORS);
+    assert!(vectors <= S::MAX_VECTORS);
     true
 }
 
 /// How many of four rows of sums, each of `vectors`, can stay in registers.
 #[inline(always)]
 pub fn rows_of_sums<S: Native>(vectors: usize) -> usize {
-    if vectors > S::PANEL_VECTORS { S::MOST_VECTORS / vectors } else { 4 }
+    if vectors > S::PANEL_VECTORS { S::MAX_VECTORS / vectors } else { 4 }
 }
 
 /// Sets `sums`, which is as wide as the panel, to `row * panel`.

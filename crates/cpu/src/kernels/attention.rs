@@ -57,7 +57,7 @@ impl Attention {
     pub fn new(cpu: &CpuBackend, scale: f32, zero_nan_rows: bool, launch: Launch<'_>) -> Result<Self> {
         let views = AttentionViews::new(launch)?;
         let [queries, keys, values, out] =
-            [&views.queries, &views.keys, &views.values, &launch.output.layout].map(Matrices::new);
+            [&views.queries, &views.keys, &views.values, &launch.output().layout].map(Matrices::new);
         let (mask, length) = (views.mask.as_ref().map(Matrices::new), out.grid.rows);
         let adjacent = [&queries, &keys, &values, &out].iter().all(|matrices| matrices.grid.column_stride == 1);
         let width = (length >= MIN_PANEL_QUERIES || !adjacent).then(|| cpu.isa.panel_width_for(length));

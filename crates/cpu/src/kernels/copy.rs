@@ -12,9 +12,9 @@ pub struct Copy {
 
 impl Copy {
     pub fn new(launch: Launch<'_>) -> Result<Self> {
-        let to = launch.output.layout.clone();
+        let to = launch.output().layout.clone();
         let from = launch.inputs[0].layout.broadcast_to(&to.shape)?;
-        Ok(Self { tiles: Tiles::for_copy(to, from), size: launch.output.dtype.size() })
+        Ok(Self { tiles: Tiles::for_copy(to, from), size: launch.output().dtype.size() })
     }
 }
 

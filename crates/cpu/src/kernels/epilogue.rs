@@ -33,10 +33,10 @@ impl Outputs {
             Result::Ok(Matrices::new(&Layout { shape: shape[..].into(), strides: strides[..].into(), offset }))
         };
         let residual = launch.primitive.epilogue().and_then(|epilogue| epilogue.residual_input());
-        let residual = grouped(&residual.map_or(launch.output, |input| &launch.inputs[input]).layout)?;
+        let residual = grouped(&residual.map_or(launch.output(), |input| &launch.inputs[input]).layout)?;
         Ok(Self {
             bias_step: residual.grid.columns,
-            ..Self::of_matmul(launch, grouped(&launch.output.layout)?, residual)
+            ..Self::of_matmul(launch, grouped(&launch.output().layout)?, residual)
         })
     }
 

@@ -39,7 +39,7 @@ impl FloatReduce {
             return None;
         }
         let mut reduced = [input.select_axes(input.rank() - axes..input.rank())];
-        let mut views = [input.select_axes(0..input.rank() - axes), launch.output.layout.clone()];
+        let mut views = [input.select_axes(0..input.rank() - axes), launch.output().layout.clone()];
         for views in [&mut reduced[..], &mut views[..]] {
             Layout::sort_axes(views);
             Layout::merge_axes(views, 1);

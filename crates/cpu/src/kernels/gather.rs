@@ -30,7 +30,7 @@ impl Gather {
             index_dtype,
             panels,
             slice: Tiles::for_copy(to, from),
-            size: launch.output.dtype.size(),
+            size: launch.output().dtype.size(),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use tenstow_core::primitive::IntegerProduct;
+use tenstow_core::primitive::IntegerGemm;
 use tenstow_core::{DType, Launch, Layout, Operand, Packing, Result};
 
 use super::epilogue::Outputs;
@@ -37,7 +37,7 @@ pub struct Integers {
 }
 
 impl Integers {
-    pub fn new(cpu: &CpuBackend, settings: &IntegerProduct, launch: Launch<'_>) -> Result<Self> {
+    pub fn new(cpu: &CpuBackend, settings: &IntegerGemm, launch: Launch<'_>) -> Result<Self> {
         let weights = &launch.inputs[1];
         let (left, right, outputs, groups, depth) = match &settings.window {
             Some(window) => {

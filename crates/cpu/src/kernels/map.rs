@@ -34,7 +34,7 @@ struct Value<'a> {
 
 impl Map {
     pub fn new(program: &Program, launch: Launch<'_>) -> Result<Self> {
-        let output = &launch.output.layout;
+        let output = &launch.output().layout;
         let inputs = launch.inputs.iter().map(|input| input.layout.broadcast_to(&output.shape));
         let mut views = std::iter::once(Ok(output.clone())).chain(inputs).collect::<Result<Vec<_>>>()?;
         let in_floats = program.steps.iter().all(works_in_floats);

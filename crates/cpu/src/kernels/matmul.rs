@@ -1,6 +1,6 @@
 //! Batched matrix products that are summed in `f32`.
 
-use tenstow_core::primitive::{Blocks, matmul_views};
+use tenstow_core::primitive::{BlockQuant, matmul_views};
 use tenstow_core::{DType, Launch, Layout, Operand, Packing, Result, ensure};
 
 use super::epilogue::Outputs;
@@ -70,7 +70,7 @@ enum Weights {
     Packed,
     Strided(Matrices),
     /// With the scales and the zero points.
-    Blocked(Blocks, [(DType, (Grid, usize)); 2]),
+    Blocked(BlockQuant, [(DType, (Grid, usize)); 2]),
 }
 
 pub struct MatMul {
@@ -83,7 +83,7 @@ pub struct MatMul {
 }
 
 impl MatMul {
-    pub fn new(cpu: &CpuBackend, blocks: Option<Blocks>, launch: Launch<'_>) -> Result<Self> {
+    pub fn new(cpu: &CpuBackend, blocks: Option<BlockQuant>, launch: Launch<'_>) -> Result<Self> {
         let ([left, right, out, residual], weights) = (Matrices::of_matmul(launch)?, &launch.inputs[1]);
         let shape @ [_, depth, columns] = [out.grid.rows, left.grid.columns, out.grid.columns];
         let blocking = Blocking::new(cpu, out.count(), shape, panel_width(cpu, weights)?);

@@ -61,7 +61,7 @@ pub trait CpuKernel: Send + Sync {
 }
 
 pub fn prepare(cpu: &CpuBackend, launch: Launch<'_>) -> Result<Box<dyn CpuKernel>> {
-    let is_f32 = launch.output.dtype == DType::F32;
+    let is_f32 = launch.output().dtype == DType::F32;
     Ok(match launch.primitive {
         Primitive::Map(program) => Box::new(map::Map::new(program, launch)?),
         Primitive::Copy => Box::new(copy::Copy::new(launch)?),
@@ -77,13 +77,13 @@ pub fn prepare(cpu: &CpuBackend, launch: Launch<'_>) -> Result<Box<dyn CpuKernel
         Primitive::Blend => Box::new(blend::Blend::new(launch)),
         &Primitive::Host(routine) => routines::prepare(routine, launch)?,
         &Primitive::Gather { batch_axes } => Box::new(gather::Gather::new(batch_axes, launch)),
-        Primitive::IntegerProduct(settings) => Box::new(integer_product::Integers::new(cpu, settings, launch)?),
+        Primitive::IntegerGemm(settings) => Box::new(integer_product::Integers::new(cpu, settings, launch)?),
         Primitive::MatMul(_) if !is_f32 => Box::new(plain_matmul::PlainMatMul::new(launch)?),
         primitive if !is_f32 => {
-            tenstow_core::bail!(Unsupported, "the CPU has no {} for {}", primitive.name(), launch.output.dtype)
+            tenstow_core::bail!(Unsupported, "the CPU has no {} for {}", primitive.name(), launch.output().dtype)
         }
         Primitive::MatMul(_) => Box::new(matmul::MatMul::new(cpu, None, launch)?),
-        &Primitive::BlockedMatMul(blocks, _) => Box::new(matmul::MatMul::new(cpu, Some(blocks), launch)?),
+        &Primitive::BlockQuantMatMul(blocks, _) => Box::new(matmul::MatMul::new(cpu, Some(blocks), launch)?),
         Primitive::Conv(window, _) => Box::new(conv::Conv::new(cpu, window, launch)?),
         Primitive::DepthwiseConv(window, _) => Box::new(sliding::Sliding::new(cpu, window, None, launch)?),
         Primitive::Pool(window, pooling) => Box::new(sliding::Sliding::new(cpu, window, Some(*pooling), launch)?),

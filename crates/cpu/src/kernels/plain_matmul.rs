@@ -17,7 +17,7 @@ pub struct PlainMatMul {
 
 impl PlainMatMul {
     pub fn new(launch: Launch<'_>) -> Result<Self> {
-        let dtype = launch.output.dtype;
+        let dtype = launch.output().dtype;
         let supported =
             with_wide!(dtype, |W| W::DTYPE == dtype) && launch.primitive.epilogue() == Some(Epilogue::default());
         ensure!(supported, Unsupported, "the CPU has no such matmul for {dtype}");

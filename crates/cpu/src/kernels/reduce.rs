@@ -32,7 +32,7 @@ impl Reduce {
         Layout::sort_axes(&mut reduced);
         Layout::merge_axes(&mut reduced, 1);
         let [reduced] = reduced;
-        let mut views = [input.layout.select_axes(0..kept_axes), launch.output.layout.clone()];
+        let mut views = [input.layout.select_axes(0..kept_axes), launch.output().layout.clone()];
         let last = reduced.rank() - 1;
         let long_and_adjacent = reduced.strides[last] == 1 && reduced.shape[last] >= 16;
         let is_arg = matches!(op, Reduction::ArgMax | Reduction::ArgMin);

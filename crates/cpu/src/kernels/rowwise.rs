@@ -17,14 +17,14 @@ struct Rows {
 
 impl Rows {
     fn new(launch: Launch<'_>) -> Self {
-        let last = launch.output.layout.rank() - 1;
-        let mut starts = [&launch.inputs[0], launch.output].map(|operand| operand.layout.select_axes(0..last));
+        let last = launch.output().layout.rank() - 1;
+        let mut starts = [&launch.inputs[0], launch.output()].map(|operand| operand.layout.select_axes(0..last));
         Layout::merge_axes(&mut starts, 0);
-        Self { starts, length: launch.output.layout.shape[last] }
+        Self { starts, length: launch.output().layout.shape[last] }
     }
 
     fn adjacent(launch: Launch<'_>) -> Result<Self> {
-        launch.inputs.iter().chain([launch.output]).try_for_each(|operand| expect_adjacent_rows(&operand.layout))?;
+        launch.inputs.iter().chain([launch.output()]).try_for_each(|operand| expect_adjacent_rows(&operand.layout))?;
         Ok(Self::new(launch))
     }
 
@@ -91,8 +91,8 @@ pub struct Cumulative {
 impl Cumulative {
     pub fn new(op: Reduction, exclusive: bool, launch: Launch<'_>) -> Self {
         let strides =
-            [&launch.inputs[0], launch.output].map(|operand| operand.layout.strides[operand.layout.rank() - 1]);
-        Self { rows: Rows::new(launch), strides, dtype: launch.output.dtype, op, exclusive }
+            [&launch.inputs[0], launch.output()].map(|operand| operand.layout.strides[operand.layout.rank() - 1]);
+        Self { rows: Rows::new(launch), strides, dtype: launch.output().dtype, op, exclusive }
     }
 
     fn total_row<W: Wide>(&self, context: &Context<'_>, row: usize) {

@@ -35,11 +35,11 @@ impl Scatter {
         });
         Ok(Self {
             copy: Copy::new(launch)?,
-            same_view: launch.inputs[0].layout == launch.output.layout,
+            same_view: launch.inputs[0].layout == launch.output().layout,
             views,
             slice,
             combine,
-            dtype: launch.output.dtype,
+            dtype: launch.output().dtype,
             index_dtype: launch.inputs[1].dtype,
         })
     }

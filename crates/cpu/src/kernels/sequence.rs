@@ -15,7 +15,7 @@ pub struct Sequence {
 
 impl Sequence {
     pub fn new(launch: Launch<'_>) -> Self {
-        let layout = &launch.output.layout;
+        let layout = &launch.output().layout;
         let values = (*launch.primitive == Primitive::Dims).then(|| launch.dims.to_vec());
         Self { values, output: layout.offset..layout.offset + layout.len() }
     }
@@ -37,7 +37,7 @@ pub struct Random {
 
 impl Random {
     pub fn new(stream: &RandomStream, launch: Launch<'_>) -> Self {
-        let layout = &launch.output.layout;
+        let layout = &launch.output().layout;
         Self { stream: stream.clone(), output: layout.offset..layout.offset + layout.len() }
     }
 }

@@ -28,7 +28,7 @@ const HOT_FLOATS: usize = 2048;
 /// An input of which each thread has more than this comes from beyond the second-level cache.
 const CACHED_FLOATS: usize = 128 << 10;
 /// The most inputs on one line that a tile reads.
-const MOST_INPUTS: usize = 19;
+const MAX_INPUTS: usize = 19;
 /// The position of an input that is padding, or of a pixel past the end of its line.
 const NOWHERE: usize = usize::MAX;
 
@@ -245,10 +245,10 @@ impl Slide<'_> {
         across: &Axis,
         pixel: usize,
         column: usize,
-    ) -> [usize; MOST_INPUTS] {
+    ) -> [usize; MAX_INPUTS] {
         let WindowAxis { stride, dilation, .. } = across.window;
         let mut at = (across.origin(pixel) as usize).wrapping_add(column * dilation);
-        let mut inputs = [NOWHERE; MOST_INPUTS];
+        let mut inputs = [NOWHERE; MAX_INPUTS];
         for input in &mut inputs[..(PIXELS - 1) * STRIDE + TAPS] {
             *input = if at < across.input_size { at * across.input_stride } else { NOWHERE };
             at = at.wrapping_add(if TAPS == 1 { stride } else { dilation });
@@ -310,7 +310,7 @@ impl Slide<'_> {
 fn take_line<S: Simd, const HOW: u8, const TAPS: usize, const STRIDE: usize>(
     simd: S,
     line: Stretches<'_>,
-    inputs: &[usize; MOST_INPUTS],
+    inputs: &[usize; MAX_INPUTS],
     weights: [S::f32s; TAPS],
     totals: &mut [S::f32s; PIXELS],
 ) {

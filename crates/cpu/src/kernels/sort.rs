@@ -57,7 +57,7 @@ pub struct Sort {
 
 impl Sort {
     pub fn new(descending: bool, launch: Launch<'_>) -> Self {
-        let (views, last) = ([&launch.inputs[0].layout, &launch.output.layout], launch.output.layout.rank() - 1);
+        let (views, last) = ([&launch.inputs[0].layout, &launch.output().layout], launch.output().layout.rank() - 1);
         Self {
             starts: views.map(|view| view.select_axes(0..last)),
             steps: views.map(|view| view.strides[last]),

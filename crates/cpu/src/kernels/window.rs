@@ -89,7 +89,7 @@ pub struct Line {
 
 impl Geometry {
     pub fn new(window: &Window, launch: Launch<'_>) -> Result<Self> {
-        let (input, output, spatial) = (&launch.inputs[0].layout, &launch.output.layout, window.axes.len());
+        let (input, output, spatial) = (&launch.inputs[0].layout, &launch.output().layout, window.axes.len());
         ensure!(spatial <= 3, Unsupported, "windows have at most 3 spatial axes, not {spatial}");
         expect_adjacent_rows(input)?;
         let point = WindowAxis { size: 1, stride: 1, dilation: 1 };

@@ -9,7 +9,7 @@ pub trait Native: Simd {
     /// The vectors across a matmul tile: as many as leave each of its rows an accumulator in a register.
     const PANEL_VECTORS: usize;
     /// The most vectors across a panel, which is more if another instruction set may hold the tiles.
-    const MOST_VECTORS: usize = Self::PANEL_VECTORS;
+    const MAX_VECTORS: usize = Self::PANEL_VECTORS;
     /// Whether [`Native::dot`] is exact only while each half of a signed word sums to at most 128 either way.
     const PAIRS_SATURATE: bool = false;
     /// Whether `mul_add` is one operation, so that its product cannot overflow by itself.
@@ -84,7 +84,7 @@ mod x86 {
 
     impl Native for Avx2 {
         const PANEL_VECTORS: usize = 2;
-        const MOST_VECTORS: usize = 8;
+        const MAX_VECTORS: usize = 8;
         const PAIRS_SATURATE: bool = true;
 
         #[inline(always)]

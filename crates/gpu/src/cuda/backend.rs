@@ -50,13 +50,13 @@ impl Backend for CudaBackend {
     fn prepare(&self, launch: Launch<'_>) -> Result<Box<dyn Kernel>> {
         let own = self.kernels.prepare(launch)?;
         let is_plain = launch.inputs.iter().all(|input| (input.dtype, input.packing) == (DType::F32, Packing::Strided));
-        let cublas = self.cublas_for(launch.primitive, launch.output.dtype).filter(|_| is_plain);
+        let cublas = self.cublas_for(launch.primitive, launch.output().dtype).filter(|_| is_plain);
         let Some((cublas, epilogue)) = cublas.zip(launch.primitive.epilogue()) else { return Ok(own) };
         let Some(gemm) = Gemm::new(&matmul_views(launch)?) else { return Ok(own) };
 
         // cuBLAS has activations too, but its GELU is only the approximation and its ReLU promises nothing for NaN.
         let in_place = |activation| {
-            let (primitive, inputs) = (&Primitive::Map(program(activation)), std::slice::from_ref(launch.output));
+            let (primitive, inputs) = (&Primitive::Map(program(activation)), std::slice::from_ref(launch.output()));
             self.kernels.prepare(Launch { primitive, inputs, ..launch })
         };
         Ok(Box::new(Product {

@@ -88,7 +88,7 @@ struct Launcher {
 impl Compiled for Launcher {
     unsafe fn launch(&self, arguments: &[Argument<'_>], groups: usize) -> Result<()> {
         let values = arguments.iter().flat_map(|argument| match argument {
-            Argument::Buffer(region) => [&region.handle, &region.offset].map(|word| Some(bytemuck::bytes_of(word))),
+            Argument::Buffer(range) => [&range.handle, &range.offset].map(|word| Some(bytemuck::bytes_of(word))),
             Argument::Plain(bytes) => [Some(*bytes), None],
             Argument::Image(_) => unreachable!("a CUDA device has no images"),
         });

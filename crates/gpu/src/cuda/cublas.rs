@@ -4,7 +4,7 @@
 use std::ffi::{c_int, c_uint, c_void};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use tenstow_core::memory::{Region, Stream};
+use tenstow_core::memory::{MemoryRange, Stream};
 use tenstow_core::{Result, bail, lock};
 
 use super::Shared;
@@ -91,7 +91,7 @@ pub(super) struct Operands {
     pub adds_c: bool,
     /// A vector to add to each column of `D`.
     pub bias: Option<usize>,
-    pub workspace: Region,
+    pub workspace: MemoryRange,
 }
 
 /// What cuBLAS chose for one product, and for which alignments of its operands.

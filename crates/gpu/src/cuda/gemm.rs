@@ -6,7 +6,7 @@
 use tenstow_core::Layout;
 
 /// cuBLAS puts the batch on an axis of the grid that ends here.
-const MOST_MATRICES: usize = 65_535;
+const MAX_MATRICES: usize = 65_535;
 
 /// A batch of matrices as they are stored, by columns. Distances count elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,7 +77,7 @@ impl Gemm {
         let [a, b] = [matrix(1, columns, (depth, right.strides[row_axis]))?, matrix(0, depth, along(0, rows))?];
         let [c, d] = [matrix(3, columns, along(3, rows))?, matrix(2, columns, along(2, rows))?];
         let count = along(0, batch).0;
-        (depth > 0 && count <= MOST_MATRICES && !c.transposed && !d.transposed)
+        (depth > 0 && count <= MAX_MATRICES && !c.transposed && !d.transposed)
             .then_some(Self { matrices: [a, b, c, d], count })
     }
 }

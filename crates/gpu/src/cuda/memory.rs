@@ -4,7 +4,7 @@ use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
 
 use tenstow_core::Result;
-use tenstow_core::memory::{Allocation, Driver, Fence, HostDriver, Limits, Raw, Region, Stream, Streams};
+use tenstow_core::memory::{Allocation, Driver, Fence, HostDriver, Limits, MemoryRange, Raw, Stream, Streams};
 
 use super::Shared;
 use super::libraries::{call, fetch};
@@ -12,8 +12,8 @@ use super::libraries::{call, fetch};
 /// An event with this flag alone is the cheapest to query and to wait for.
 const DISABLE_TIMING: u32 = 2;
 
-pub(super) fn address(region: Region) -> usize {
-    region.handle + region.offset
+pub(super) fn address(range: MemoryRange) -> usize {
+    range.handle + range.offset
 }
 
 impl Shared {
@@ -50,7 +50,8 @@ impl Drop for OnDevice {
     }
 }
 
-impl Driver for DeviceMemory {
+// SAFETY: each allocation is new device memory, which it owns.
+unsafe impl Driver for DeviceMemory {
     fn limits(&self) -> Limits {
         self.0.limits
     }
@@ -73,16 +74,16 @@ impl Driver for DeviceMemory {
         Some(self)
     }
 
-    unsafe fn fill(&self, region: Region, pattern: &[u8]) -> Result<()> {
-        let (start, count, stream) = (address(region), region.bytes / pattern.len(), self.0.stream(Stream::Compute));
-        // SAFETY: each memset counts elements and stays within the region. Its start, and a pitch, must be aligned for
+    unsafe fn fill(&self, range: MemoryRange, pattern: &[u8]) -> Result<()> {
+        let (start, count, stream) = (address(range), range.bytes / pattern.len(), self.0.stream(Stream::Compute));
+        // SAFETY: each memset counts elements and stays within the range. Its start, and a pitch, must be aligned for
         // the element, as they are.
         self.0.enter(|cuda| unsafe {
             match *pattern {
                 [a, b] => call!(cuda, cuMemsetD16Async(start, u16::from_ne_bytes([a, b]), count, stream)),
                 [a, b, c, d] => call!(cuda, cuMemsetD32Async(start, u32::from_ne_bytes([a, b, c, d]), count, stream)),
                 _ if pattern.iter().all(|&byte| byte == pattern[0]) => {
-                    call!(cuda, cuMemsetD8Async(start, pattern[0], region.bytes, stream))
+                    call!(cuda, cuMemsetD8Async(start, pattern[0], range.bytes, stream))
                 }
                 // There is no 64-bit memset, so each half is set as a column of rows that are eight bytes apart.
                 _ => pattern.as_chunks().0.iter().zip([start, start + 4]).try_for_each(|(&half, start)| {
@@ -102,13 +103,13 @@ impl Streams for DeviceMemory {
         true
     }
 
-    unsafe fn upload(&self, stream: Stream, from: *const u8, to: Region) -> Result<()> {
+    unsafe fn upload(&self, stream: Stream, from: *const u8, to: MemoryRange) -> Result<()> {
         let stream = self.0.stream(stream);
         // SAFETY: the copy may read the host memory until the stream passes it, for which the caller keeps it.
         self.0.enter(|cuda| unsafe { call!(cuda, cuMemcpyHtoDAsync_v2(address(to), from.cast(), to.bytes, stream)) })
     }
 
-    unsafe fn download(&self, stream: Stream, from: Region, to: *mut u8) -> Result<()> {
+    unsafe fn download(&self, stream: Stream, from: MemoryRange, to: *mut u8) -> Result<()> {
         let stream = self.0.stream(stream);
         // SAFETY: the copy may write the host memory until the stream passes it, for which the caller keeps it.
         self.0.enter(|cuda| unsafe { call!(cuda, cuMemcpyDtoHAsync_v2(to.cast(), address(from), from.bytes, stream)) })
@@ -134,11 +135,11 @@ impl Streams for DeviceMemory {
         self.0.enter(|cuda| unsafe { call!(cuda, cuStreamSynchronize(self.0.stream(stream))) })
     }
 
-    fn with_raw(&self, region: Region, work: &mut dyn FnMut(Raw)) -> Result<()> {
-        let region = Region { handle: address(region), offset: 0, ..region };
+    fn with_raw(&self, range: MemoryRange, work: &mut dyn FnMut(Raw)) -> Result<()> {
+        let range = MemoryRange { handle: address(range), offset: 0, ..range };
         let [stream, context] = [self.0.stream(Stream::Compute), self.0.context].map(with_exposed_provenance_mut);
         self.0.enter(|_| {
-            work(region.raw(stream, context));
+            work(range.raw(stream, context));
             Ok(())
         })
     }
@@ -190,7 +191,8 @@ impl Drop for OnHost {
     }
 }
 
-impl Driver for PinnedMemory {
+// SAFETY: each allocation is new host memory, which it owns, and its handle is the address.
+unsafe impl Driver for PinnedMemory {
     fn limits(&self) -> Limits {
         HostDriver.limits()
     }

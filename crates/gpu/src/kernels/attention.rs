@@ -10,7 +10,7 @@ use super::call::Call;
 const WIDEST_IN_REGISTERS: usize = 64;
 
 pub fn attention(scale: f32, zero_nan_rows: bool, launch: Launch<'_>) -> Result<Call> {
-    let out = &launch.output.layout;
+    let out = &launch.output().layout;
     let (AttentionViews { queries, keys, values, mask }, row_axis) = (AttentionViews::new(launch)?, out.rank() - 2);
     let [length, features, key_count, depth] =
         [out.shape[row_axis], out.shape[row_axis + 1], keys.shape[row_axis], keys.shape[row_axis + 1]];

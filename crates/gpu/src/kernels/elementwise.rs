@@ -9,17 +9,17 @@ use super::call::Call;
 use super::expressions::{binary, bits, cast, computed, confined, constant, unary};
 
 pub fn copy(launch: Launch<'_>) -> Result<Call> {
-    let has_texture = launch.inputs[0].texture.or(launch.output.texture).is_some();
-    let dtype = if has_texture { launch.output.dtype } else { bits(launch.output.dtype) };
-    let [input, output] = [&launch.inputs[0], launch.output].map(|operand| Operand { dtype, ..operand.clone() });
+    let has_texture = launch.inputs[0].texture.or(launch.output().texture).is_some();
+    let dtype = if has_texture { launch.output().dtype } else { bits(launch.output().dtype) };
+    let [input, output] = [&launch.inputs[0], launch.output()].map(|operand| Operand { dtype, ..operand.clone() });
     map(
         &Program { steps: vec![Step { op: Op::Input(0), dtype }] },
-        Launch { inputs: &[input], output: &output, ..launch },
+        Launch { inputs: &[input], outputs: &[output], ..launch },
     )
 }
 
 pub fn map(program: &Program, launch: Launch<'_>) -> Result<Call> {
-    let (mut call, output, count) = (Call::new(include_str!("source/map.cl")), launch.output, launch.inputs.len());
+    let (mut call, output, count) = (Call::new(include_str!("source/map.cl")), launch.output(), launch.inputs.len());
     let inputs = launch.inputs.iter().map(|input| input.layout.broadcast_to(&output.layout.shape));
     let mut views = std::iter::once(Ok(output.layout.clone())).chain(inputs).collect::<Result<Vec<_>>>()?;
     Layout::sort_axes(&mut views);

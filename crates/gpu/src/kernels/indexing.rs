@@ -9,7 +9,7 @@ use super::expressions::{bits, computed};
 pub fn sequence(launch: Launch<'_>) -> Call {
     let mut call = Call::new(include_str!("source/sequence.cl"));
     call.buffer("out", 0, "u64", true);
-    call.int("offset", launch.output.layout.offset);
+    call.int("offset", launch.output().layout.offset);
     let mut value = String::new();
     for (index, &dim) in launch.dims.iter().enumerate() {
         call.ints([&format!("low{index}"), &format!("high{index}")], [dim, dim >> 32]);
@@ -19,21 +19,21 @@ pub fn sequence(launch: Launch<'_>) -> Call {
         "VALUE(index)",
         format_args!("({value}{})", if *launch.primitive == Primitive::Iota { "(u64)index" } else { "0" }),
     );
-    call.items(launch.output.layout.len())
+    call.items(launch.output().layout.len())
 }
 
 pub fn random(stream: &RandomStream, launch: Launch<'_>) -> Call {
     let mut call = Call::new(include_str!("source/random.cl"));
     call.stream = Some(stream.clone());
     call.buffer("out", 0, "float", true);
-    call.int("offset", launch.output.layout.offset);
-    call.items(launch.output.layout.len())
+    call.int("offset", launch.output().layout.offset);
+    call.items(launch.output().layout.len())
 }
 
 pub fn gather(batch_axes: usize, launch: Launch<'_>) -> Call {
     let GatherViews { mut starts, mut indexed, index_stride, panel_width, mut slice } =
         GatherViews::new(batch_axes, launch);
-    let (mut call, element) = (Call::new(include_str!("source/gather.cl")), computed(bits(launch.output.dtype)));
+    let (mut call, element) = (Call::new(include_str!("source/gather.cl")), computed(bits(launch.output().dtype)));
     let length = slice[0].len();
     call.reports = true;
     call.buffer("table", 0, element, false);
@@ -47,7 +47,7 @@ pub fn gather(batch_axes: usize, launch: Launch<'_>) -> Call {
         indexed.strides.fill(length as isize);
     }
     follow_axes(&mut call, &indexed);
-    call.items(launch.output.layout.len())
+    call.items(launch.output().layout.len())
 }
 
 /// Adds `EACH_AXIS`, which is the kernel's `FOLLOW` for each axis that indices address.
@@ -70,5 +70,5 @@ pub fn blend(launch: Launch<'_>) -> Call {
     call.ints(["rows", "row_stride", "width", "taps"], [rows, row_stride, width, taps]);
     call.ints(["table_step", "index_step", "weight_step", "out_step"], steps);
     call.space("results", &mut starts);
-    call.items(launch.output.layout.len())
+    call.items(launch.output().layout.len())
 }

@@ -20,21 +20,21 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use call::Call;
-use tenstow_core::memory::Region;
+use tenstow_core::memory::MemoryRange;
 use tenstow_core::primitive::{Primitive, RandomStream};
 use tenstow_core::{Backend, DType, Kernel, Launch, Memory, Packing, Result, bail, ensure, lock};
 
 /// The work-items in a work-group, for every kernel.
 pub const TEAM: usize = 64;
 /// With more axes than this, a kernel's arguments could pass the 1 KiB that every device takes.
-const MOST_AXES: usize = 12;
+const MAX_AXES: usize = 12;
 
 /// One argument of a kernel, in the order of its signature.
 pub enum Argument<'a> {
     /// Two parameters: the allocation, and the offset in it as a `u64`.
-    Buffer(Region),
+    Buffer(MemoryRange),
     #[cfg_attr(not(feature = "opencl"), allow(dead_code))]
-    Image(Region),
+    Image(MemoryRange),
     /// A value, as its bytes.
     Plain(&'a [u8]),
 }
@@ -80,7 +80,7 @@ impl GpuBackend {
 
     /// The kernel that makes `calls` one after another.
     fn in_turn(&self, calls: Vec<Call>, launch: Launch<'_>) -> Result<Box<dyn Kernel>> {
-        let mut operands = launch.inputs.iter().chain([launch.output]).enumerate();
+        let mut operands = launch.inputs.iter().chain([launch.output()]).enumerate();
         let agrees = operands.all(|(position, operand)| operand.texture.is_some() == calls[0].takes_image(position));
         ensure!(agrees, InvalidModel, "{} cannot take this operand as a texture", launch.primitive.name());
         let calls = calls.into_iter().map(|call| (call, OnceLock::new())).collect();
@@ -104,12 +104,12 @@ impl Backend for GpuBackend {
             && dtypes.iter().copied().chain(steps.iter().map(|step| step.dtype)).any(|dtype| dtype == DType::F64);
         match rank {
             _ if matches!(primitive, Primitive::Host(_)) => Some("only the CPU has this rare operation".into()),
-            _ if matches!(primitive, Primitive::IntegerProduct(_)) => {
+            _ if matches!(primitive, Primitive::IntegerGemm(_)) => {
                 Some("only the CPU multiplies 8-bit integers".into())
             }
             _ if computes_doubles && !self.0.compiler.has_doubles() => Some("the device has no float64".into()),
-            ..=MOST_AXES => None,
-            _ => Some(format!("GPU kernels take up to {MOST_AXES} axes, and this has {rank}")),
+            ..=MAX_AXES => None,
+            _ => Some(format!("GPU kernels take up to {MAX_AXES} axes, and this has {rank}")),
         }
     }
 
@@ -118,7 +118,7 @@ impl Backend for GpuBackend {
         let reach = |operand: &tenstow_core::Operand| {
             operand.layout.span().map_or(usize::MAX, |span| span.end).max(operand.layout.len())
         };
-        let largest = launch.inputs.iter().chain([launch.output]).map(reach).max().unwrap_or(0);
+        let largest = launch.inputs.iter().chain([launch.output()]).map(reach).max().unwrap_or(0);
         ensure!(
             largest < (1 << 31) - (1 << 20),
             TooLarge,
@@ -140,8 +140,8 @@ impl Backend for GpuBackend {
             Primitive::Host(routine) => bail!(Unsupported, "a GPU cannot run {routine:?}"),
             &Primitive::Softmax { log } => rows::softmax(log, launch),
             &Primitive::Normalize(settings) => rows::normalize(settings, launch),
-            Primitive::IntegerProduct(_) => bail!(Unsupported, "a GPU cannot multiply 8-bit integers"),
-            &Primitive::MatMul(epilogue) | &Primitive::BlockedMatMul(_, epilogue) => {
+            Primitive::IntegerGemm(_) => bail!(Unsupported, "a GPU cannot multiply 8-bit integers"),
+            &Primitive::MatMul(epilogue) | &Primitive::BlockQuantMatMul(_, epilogue) => {
                 products::matmul(epilogue, launch)?
             }
             Primitive::Conv(window, epilogue) => windows::conv(window, *epilogue, launch),

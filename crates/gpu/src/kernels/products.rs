@@ -1,6 +1,6 @@
 //! Matrix products, and what convolution shares with them: the right factor and the epilogue.
 
-use tenstow_core::primitive::{Activation, Binary, Blocks, Epilogue, Primitive, matmul_views};
+use tenstow_core::primitive::{Activation, Binary, BlockQuant, Epilogue, Primitive, matmul_views};
 use tenstow_core::{DType, Launch, Operand, Packing, Result};
 
 use super::call::Call;
@@ -39,7 +39,7 @@ pub fn right_factor(call: &mut Call, right: &Operand, [depth, columns]: [usize; 
 }
 
 /// As [`right_factor`], for weights that are quantised in blocks.
-fn blocked_factor(call: &mut Call, blocks: Blocks, launch: Launch<'_>, [depth, columns]: [usize; 2]) -> Result<()> {
+fn blocked_factor(call: &mut Call, blocks: BlockQuant, launch: Launch<'_>, [depth, columns]: [usize; 2]) -> Result<()> {
     let ([_, right, .., scales, zeros], per_byte) = (launch.inputs, blocks.per_byte()) else {
         unreachable!("blocked weights come with scales and zero points")
     };
@@ -93,7 +93,7 @@ pub fn epilogue(call: &mut Call, epilogue: Epilogue, launch: Launch<'_>) {
         call.include(&format!("FUNCTION float activate(float x) {{ {body} }}\n"));
         finish += "done = make_float4(activate(done.x), activate(done.y), activate(done.z), activate(done.w)); ";
     }
-    call.pixels("out", launch.inputs.len(), launch.output, true);
+    call.pixels("out", launch.inputs.len(), launch.output(), true);
     call.define(
         "FINISH(value, position, residual_position, channel, count)",
         finish + "out_store(out_spot(position), channel, count, done); }",
@@ -101,8 +101,8 @@ pub fn epilogue(call: &mut Call, epilogue: Epilogue, launch: Launch<'_>) {
 }
 
 pub fn matmul(steps: Epilogue, launch: Launch<'_>) -> Result<Call> {
-    let (views, dtype) = (matmul_views(launch)?, launch.output.dtype);
-    let (batch, &[rows, columns]) = launch.output.layout.shape.split_last_chunk().expect("a product has two axes");
+    let (views, dtype) = (matmul_views(launch)?, launch.output().dtype);
+    let (batch, &[rows, columns]) = launch.output().layout.shape.split_last_chunk().expect("a product has two axes");
     let (depth, row_axis) = (views[0].shape[batch.len() + 1], batch.len());
     let [left, right, out, residual] =
         views.each_ref().map(|view| [view.strides[row_axis], view.strides[row_axis + 1]]);
@@ -131,7 +131,7 @@ pub fn matmul(steps: Epilogue, launch: Launch<'_>) -> Result<Call> {
     call.define("ROWS", tile_rows);
     call.buffer("left", 0, "float", false);
     match *launch.primitive {
-        Primitive::BlockedMatMul(blocks, _) => blocked_factor(&mut call, blocks, launch, [depth, columns])?,
+        Primitive::BlockQuantMatMul(blocks, _) => blocked_factor(&mut call, blocks, launch, [depth, columns])?,
         _ => right_factor(&mut call, &launch.inputs[1], [depth, columns], right),
     }
     epilogue(&mut call, steps, launch);

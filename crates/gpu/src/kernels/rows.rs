@@ -12,7 +12,7 @@ fn accumulating(body: &'static str, op: Binary, launch: Launch<'_>) -> (Call, DT
     let (mut call, dtype) = (Call::new(body), launch.inputs[0].dtype);
     let wide = if dtype.is_float() || dtype == DType::U64 { dtype } else { DType::I64 };
     call.typed_buffer("x", 0, dtype, false);
-    call.typed_buffer("out", 1, launch.output.dtype, true);
+    call.typed_buffer("out", 1, launch.output().dtype, true);
     call.define("Total", computed(wide));
     call.define("COMBINE(a, b)", format_args!("((Total)({}))", binary(op, wide, "(a)", "(b)")));
     (call, wide)
@@ -23,7 +23,7 @@ pub fn reduce(op: Reduction, axes: usize, launch: Launch<'_>) -> Result<Call> {
     let (mut call, wide) = accumulating(include_str!("source/reduce.cl"), combine, launch);
     let kept = input.rank() - axes;
     let mut reduced = [Layout { offset: 0, ..input.select_axes(kept..input.rank()) }];
-    let mut results = [input.select_axes(0..kept), launch.output.layout.clone()];
+    let mut results = [input.select_axes(0..kept), launch.output().layout.clone()];
     let (count, outputs) = (reduced[0].len(), results[0].len());
     Layout::sort_axes(&mut reduced);
     Layout::sort_axes(&mut results);
@@ -50,19 +50,19 @@ pub fn reduce(op: Reduction, axes: usize, launch: Launch<'_>) -> Result<Call> {
 
 /// Adds the space `rows` and `p.length`, and returns the number of rows.
 fn by_rows(call: &mut Call, launch: Launch<'_>) -> usize {
-    let last = launch.output.layout.rank() - 1;
-    let mut starts = [&launch.inputs[0], launch.output].map(|operand| operand.layout.select_axes(0..last));
+    let last = launch.output().layout.rank() - 1;
+    let mut starts = [&launch.inputs[0], launch.output()].map(|operand| operand.layout.select_axes(0..last));
     call.space("rows", &mut starts);
-    call.int("length", launch.output.layout.shape[last]);
+    call.int("length", launch.output().layout.shape[last]);
     starts[0].len()
 }
 
 pub fn cumulative(op: Reduction, exclusive: bool, launch: Launch<'_>) -> Call {
-    let (combine, start) = op.combiner(launch.output.dtype);
+    let (combine, start) = op.combiner(launch.output().dtype);
     let (mut call, wide) = accumulating(include_str!("source/cumulative.cl"), combine, launch);
     call.define("START", constant(wide, start));
     let [x_step, out_step] =
-        [&launch.inputs[0], launch.output].map(|operand| operand.layout.strides[operand.layout.rank() - 1]);
+        [&launch.inputs[0], launch.output()].map(|operand| operand.layout.strides[operand.layout.rank() - 1]);
     call.ints(["x_step", "out_step", "exclusive"], [x_step, out_step, exclusive.into()]);
     let rows = by_rows(&mut call, launch);
     call.items(rows)

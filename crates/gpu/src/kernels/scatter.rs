@@ -15,7 +15,7 @@ fn reading(position: usize, dtype: DType) -> Call {
 }
 
 pub fn scatter(batch_axes: usize, combine: Option<Binary>, launch: Launch<'_>) -> Vec<Call> {
-    let (output, updates) = (launch.output, &launch.inputs[2].layout);
+    let (output, updates) = (launch.output(), &launch.inputs[2].layout);
     let mut copy = reading(0, bits(output.dtype));
     let mut views = [output.layout.clone(), launch.inputs[0].layout.clone()];
     Layout::sort_axes(&mut views);

@@ -6,7 +6,7 @@ use super::call::Call;
 use super::expressions::computed;
 
 pub fn sort(descending: bool, launch: Launch<'_>) -> Vec<Call> {
-    let (input, out) = (&launch.inputs[0], &launch.output.layout);
+    let (input, out) = (&launch.inputs[0], &launch.output().layout);
     let (last, total) = (out.rank() - 1, input.layout.len());
     let length = input.layout.shape[last];
     let pass = |number: u32| {

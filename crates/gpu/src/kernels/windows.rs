@@ -21,7 +21,7 @@ fn windowed(body: &'static str, window: &Window, steps: Epilogue, launch: Launch
     for (name, from_end) in [("x", 1), ("y", 2), ("z", 3)] {
         let values = spatial.checked_sub(from_end).map_or([1, 1, 1, 1, 1, 0, 0, 0], |axis| {
             let WindowAxis { size, stride, dilation } = window.axes[axis];
-            let sizes = [size, stride, dilation, input.shape[axis + 1], launch.output.layout.shape[axis + 1]]
+            let sizes = [size, stride, dilation, input.shape[axis + 1], launch.output().layout.shape[axis + 1]]
                 .map(|size| size as i64);
             let [taps, stride, dilation, size, outputs] = sizes;
             [
@@ -38,13 +38,13 @@ fn windowed(body: &'static str, window: &Window, steps: Epilogue, launch: Launch
         let fields = ["taps", "stride", "dilation", "size", "outputs", "step", "before", "after"];
         fields.into_iter().zip(values).for_each(|(field, value)| call.int(format_args!("{field}_{name}"), value));
     }
-    let (pixels, taps) = (pixel_layout(launch.output).len(), window.axes.iter().map(|axis| axis.size).product());
+    let (pixels, taps) = (pixel_layout(launch.output()).len(), window.axes.iter().map(|axis| axis.size).product());
     call.ints(["x_offset", "image_step", "pixels", "taps"], [input.offset, input.strides[0] as usize, pixels, taps]);
     call.pixels("x", 0, &launch.inputs[0], false);
     call.include(include_str!("source/window.cl"));
 
-    let residual = steps.residual_input().map_or(launch.output, |input| &launch.inputs[input]);
-    for (name, operand) in [("out", launch.output), ("residual", residual)] {
+    let residual = steps.residual_input().map_or(launch.output(), |input| &launch.inputs[input]);
+    for (name, operand) in [("out", launch.output()), ("residual", residual)] {
         let mut rows = [pixel_layout(operand)];
         Layout::merge_axes(&mut rows, 1);
         call.int(format_args!("{name}_offset"), rows[0].offset);
@@ -77,7 +77,7 @@ pub fn conv(window: &Window, steps: Epilogue, launch: Launch<'_>) -> Call {
 /// Adds what `sliding.cl` needs, then `more` with the numbers of taps and of channels.
 fn sliding(window: &Window, steps: Epilogue, launch: Launch<'_>, more: impl FnOnce(&mut Call, [usize; 2])) -> Call {
     let (mut call, pixels, taps) = windowed(include_str!("source/sliding.cl"), window, steps, launch);
-    let channels = launch.output.layout.len() / pixels;
+    let channels = launch.output().layout.len() / pixels;
     call.int("features", channels);
     more(&mut call, [taps, channels]);
     call.items(pixels * channels.div_ceil(4))

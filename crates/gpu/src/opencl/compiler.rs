@@ -67,10 +67,10 @@ impl Compiled for Launcher {
         };
         for argument in arguments {
             match argument {
-                Argument::Buffer(region) => {
-                    set(&region.handle.to_ne_bytes()).and_then(|()| set(&(region.offset as u64).to_ne_bytes()))
+                Argument::Buffer(range) => {
+                    set(&range.handle.to_ne_bytes()).and_then(|()| set(&(range.offset as u64).to_ne_bytes()))
                 }
-                Argument::Image(region) => set(&region.handle.to_ne_bytes()),
+                Argument::Image(range) => set(&range.handle.to_ne_bytes()),
                 Argument::Plain(bytes) => set(bytes),
             }
             .during("clSetKernelArg")?;

@@ -10,7 +10,7 @@ use opencl3::device::{CL_DEVICE_TYPE_GPU, Device};
 use opencl3::event::Event;
 use opencl3::memory::{self as mem, Buffer, ClMem, cl_image_desc, cl_image_format};
 use opencl3::types::{CL_BLOCKING, cl_mem};
-use tenstow_core::memory::{Allocation, Image, ImageLimits, Images, Region, Stream};
+use tenstow_core::memory::{Allocation, Image, ImageLimits, Images, MemoryRange, Stream};
 use tenstow_core::{DType, Result};
 
 use super::{During, Shared, handle};
@@ -76,21 +76,21 @@ impl Images for Rgba {
         Ok(Allocation::new(created.get().expose_provenance(), image.bytes(), Owned(created, None)))
     }
 
-    unsafe fn over(&self, image: Image, region: Region, pitch: usize) -> Result<Allocation> {
-        let range = mem::cl_buffer_region { origin: region.offset, size: region.bytes };
+    unsafe fn over(&self, image: Image, range: MemoryRange, pitch: usize) -> Result<Allocation> {
+        let part = mem::cl_buffer_region { origin: range.offset, size: range.bytes };
         // SAFETY: the range is aligned and lies in a buffer that is not itself a sub-buffer. Kernels reach that buffer
         // only through such parts, no launch has two that overlap, and launches run in order.
         unsafe {
             let kind = mem::CL_BUFFER_CREATE_TYPE_REGION;
             let part =
-                mem::create_sub_buffer(handle(region.handle), mem::CL_MEM_READ_WRITE, kind, (&raw const range).cast());
+                mem::create_sub_buffer(handle(range.handle), mem::CL_MEM_READ_WRITE, kind, (&raw const part).cast());
             let part = Buffer::<u8>::new(part.during("clCreateSubBuffer")?);
             let created = self.create(image, part.get(), pitch)?;
             Ok(Allocation::new(created.get().expose_provenance(), image.bytes(), Owned(created, Some(part))))
         }
     }
 
-    unsafe fn write(&self, to: Region, image: Image, first_row: usize, rows: &[u8]) -> Result<()> {
+    unsafe fn write(&self, to: MemoryRange, image: Image, first_row: usize, rows: &[u8]) -> Result<()> {
         let (origin, size) = ([0, first_row, 0], [image.width, rows.len() / image.texel_bytes() / image.width, 1]);
         let (queue, from) = (self.device.queue(Stream::Compute)?.get(), rows.as_ptr().cast_mut().cast());
         // SAFETY: the rows lie within the image, and the slice holds them without gaps.
@@ -111,7 +111,7 @@ impl Images for Rgba {
         Event::new(event.during("clEnqueueWriteImage")?).wait().during("clWaitForEvents")
     }
 
-    unsafe fn poison(&self, to: Region, image: Image) -> Result<()> {
+    unsafe fn poison(&self, to: MemoryRange, image: Image) -> Result<()> {
         let (colour, origin, size) = ([f32::NAN; 4], [0; 3], [image.width, image.height, 1]);
         // SAFETY: the fill covers exactly the image, and the driver copies the colour.
         let event = unsafe {

@@ -10,7 +10,7 @@ use opencl3::event::{CL_COMPLETE, Event};
 use opencl3::memory::{Buffer, CL_MAP_READ, CL_MAP_WRITE, CL_MEM_ALLOC_HOST_PTR, CL_MEM_READ_WRITE, ClMem};
 use opencl3::types::{CL_BLOCKING, CL_NON_BLOCKING, cl_mem_flags};
 use tenstow_core::Result;
-use tenstow_core::memory::{Allocation, Driver, Fence, HostDriver, Images, Limits, Raw, Region, Stream, Streams};
+use tenstow_core::memory::{Allocation, Driver, Fence, HostDriver, Images, Limits, MemoryRange, Raw, Stream, Streams};
 
 use super::images::Rgba;
 use super::{During, OWNER, Shared, handle};
@@ -34,7 +34,8 @@ impl Shared {
 /// The device's own memory.
 pub(super) struct Buffers(pub Arc<Shared>, pub Option<Rgba>);
 
-impl Driver for Buffers {
+// SAFETY: each allocation is a new buffer or image, which it owns.
+unsafe impl Driver for Buffers {
     fn limits(&self) -> Limits {
         self.0.limits
     }
@@ -56,9 +57,9 @@ impl Driver for Buffers {
         self.1.as_ref().map(|images| images as _)
     }
 
-    unsafe fn fill(&self, region: Region, pattern: &[u8]) -> Result<()> {
-        let (queue, Region { handle: buffer, offset, bytes }) = (self.0.queue(Stream::Compute)?.get(), region);
-        // SAFETY: the region is a live buffer's and is aligned for the pattern, which the driver copies before returning.
+    unsafe fn fill(&self, range: MemoryRange, pattern: &[u8]) -> Result<()> {
+        let (queue, MemoryRange { handle: buffer, offset, bytes }) = (self.0.queue(Stream::Compute)?.get(), range);
+        // SAFETY: the range is a live buffer's and is aligned for the pattern, which the driver copies before returning.
         let event = unsafe {
             cl::enqueue_fill_buffer(
                 queue,
@@ -84,7 +85,7 @@ impl Streams for Buffers {
         false
     }
 
-    unsafe fn upload(&self, stream: Stream, from: *const u8, to: Region) -> Result<()> {
+    unsafe fn upload(&self, stream: Stream, from: *const u8, to: MemoryRange) -> Result<()> {
         let queue = self.0.queue(stream)?.get();
         // SAFETY: a non-blocking write borrows the host memory until it completes, for which the caller keeps it.
         let event = unsafe {
@@ -102,7 +103,7 @@ impl Streams for Buffers {
         event.map(Event::new).map(drop).during("clEnqueueWriteBuffer")
     }
 
-    unsafe fn download(&self, stream: Stream, from: Region, to: *mut u8) -> Result<()> {
+    unsafe fn download(&self, stream: Stream, from: MemoryRange, to: *mut u8) -> Result<()> {
         let queue = self.0.queue(stream)?.get();
         // SAFETY: a non-blocking read borrows the host memory until it completes, for which the caller keeps it.
         let event = unsafe {
@@ -140,8 +141,8 @@ impl Streams for Buffers {
         self.record(stream).map_or_else(|_| self.0.queue(stream)?.finish().during("clFinish"), |marker| marker.wait())
     }
 
-    fn with_raw(&self, region: Region, work: &mut dyn FnMut(Raw)) -> Result<()> {
-        work(region.raw(self.0.queue(Stream::Compute)?.get(), self.0.context.get()));
+    fn with_raw(&self, range: MemoryRange, work: &mut dyn FnMut(Raw)) -> Result<()> {
+        work(range.raw(self.0.queue(Stream::Compute)?.get(), self.0.context.get()));
         Ok(())
     }
 }
@@ -176,7 +177,8 @@ struct Mapped {
     device: Arc<Shared>,
 }
 
-impl Driver for HostBuffers {
+// SAFETY: each allocation owns a new buffer that stays mapped, and its handle is the address of the mapping.
+unsafe impl Driver for HostBuffers {
     fn limits(&self) -> Limits {
         Limits { largest_allocation: self.0.limits.largest_allocation, ..HostDriver.limits() }
     }

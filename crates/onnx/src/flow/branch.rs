@@ -5,7 +5,7 @@
 
 use tenstow_compiler::{Arm, Builder};
 use tenstow_core::{Error, ErrorKind, Result, bail, ensure};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use super::{Sequence, subgraph};
 use crate::proto;

@@ -2,7 +2,7 @@
 
 use tenstow_compiler::{Builder, Iteration, Tensor};
 use tenstow_core::{DType, Result, bail, ensure};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use super::{Sequence, subgraph};
 use crate::proto;
@@ -10,7 +10,7 @@ use crate::sizes::Value;
 use crate::walk::{Item, Outcome, Walk};
 
 /// A loop that carries sequences is unrolled if it has at most so many iterations.
-const MOST_UNROLLED: i64 = 256;
+const MAX_UNROLLED: i64 = 256;
 
 struct Loop<'m> {
     body: &'m proto::Graph,
@@ -28,7 +28,7 @@ pub(crate) fn lower<'m>(
     let has_sequences = own.initial.iter().any(|item| !matches!(item, Item::Value(_)));
     let counts_only = !matches!(inputs.get(1), Some(Item::Value(_))) || own.passes_its_condition_on();
     let results = match trips.fixed() {
-        Some(count @ 1..=MOST_UNROLLED) if has_sequences && proceeds.is(1) && counts_only => {
+        Some(count @ 1..=MAX_UNROLLED) if has_sequences && proceeds.is(1) && counts_only => {
             match own.unroll(walk, builder, count, false).transpose() {
                 Some(results) => results,
                 // Only unrolled can a loop do more than add to a sequence. It then runs as long as it does not stop early.

@@ -2,7 +2,7 @@
 
 use tenstow_compiler::{Arithmetic, Builder, Iteration, Tensor};
 use tenstow_core::{Result, ensure};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use super::subgraph;
 use crate::call::resolve_axis;

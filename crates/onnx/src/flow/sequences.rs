@@ -2,7 +2,7 @@
 
 use tenstow_compiler::{Builder, Tensor};
 use tenstow_core::{DType, Result, bail, ensure};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use crate::call::Call;
 use crate::ops::{Lowering, Operator};

@@ -3,7 +3,7 @@
 use tenstow_compiler::{Arithmetic, Formula, Tensor};
 use tenstow_core::primitive::{Reduction, Unary};
 use tenstow_core::{DType, Result, bail, ensure};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use super::padding::to_size;
 use super::{Operator, many, one};

@@ -2,7 +2,7 @@
 
 use tenstow_compiler::{Arithmetic, Formula, Tensor};
 use tenstow_core::{DType, Result, bail, ensure};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use super::attention::{Mask, after_past, attend, join_heads, lead, rotate, rotated_pairs, split_heads};
 use super::padding::to_size;

@@ -3,12 +3,12 @@
 
 use tenstow_compiler::Tensor;
 use tenstow_core::{Result, bail, ensure};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use crate::call::{Call, distinct_axes};
 
 /// The expressions grow with a high power of the rank.
-const MOST_RANK_WITH_UNKNOWN_AXES: usize = 10;
+const MAX_RANK_WITH_UNKNOWN_AXES: usize = 10;
 
 /// 1 if the two are equal and otherwise 0, in a form that is known not to be negative.
 pub(super) fn is(a: &Dim, b: impl Into<Dim>) -> Dim {
@@ -40,9 +40,9 @@ impl Axes {
         }
         ensure!(axes.len() <= rank, InvalidModel, "a tensor of rank {rank} does not have {} axes", axes.len());
         ensure!(
-            rank <= MOST_RANK_WITH_UNKNOWN_AXES,
+            rank <= MAX_RANK_WITH_UNKNOWN_AXES,
             Unsupported,
-            "its axes are known only at run time, which allows a rank of {MOST_RANK_WITH_UNKNOWN_AXES}, not {rank}"
+            "its axes are known only at run time, which allows a rank of {MAX_RANK_WITH_UNKNOWN_AXES}, not {rank}"
         );
         let (mut resolved, last) = (Vec::new(), Dim::from(rank - 1));
         for given in axes {

@@ -1,9 +1,9 @@
 //! Convolution, and the attributes of sliding windows.
 
-use tenstow_compiler::{Arithmetic, Padding, Sliding, Spreading, Tensor};
+use tenstow_compiler::{Arithmetic, ConvTransposeParams, Padding, Tensor, WindowParams};
 use tenstow_core::primitive::Pooling;
 use tenstow_core::{Result, bail, ensure};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use super::activations::fused_activation;
 use super::normalization::per_channel;
@@ -24,7 +24,7 @@ fn sizes(call: &Call<'_, '_>, name: &str) -> Option<Vec<usize>> {
     call.ints(name).map(|values| values.iter().map(|&value| value.max(0) as usize).collect())
 }
 
-pub(super) fn sliding(call: &Call<'_, '_>, x: &Tensor) -> Result<Sliding> {
+pub(super) fn sliding(call: &Call<'_, '_>, x: &Tensor) -> Result<WindowParams> {
     let axes = x.rank().saturating_sub(2);
     let padding = match call.string("auto_pad", "") {
         "" | "NOTSET" => Padding::Explicit(call.ints("pads").map_or(vec![0; 2 * axes], <[i64]>::to_vec)),
@@ -34,7 +34,7 @@ pub(super) fn sliding(call: &Call<'_, '_>, x: &Tensor) -> Result<Sliding> {
         other => bail!(InvalidModel, "its auto_pad is '{other}'"),
     };
     let [strides, dilations] = ["strides", "dilations"].map(|name| sizes(call, name).unwrap_or(vec![1; axes]));
-    Ok(Sliding { strides, dilations, padding, round_up: call.flag("ceil_mode") })
+    Ok(WindowParams { strides, dilations, padding, round_up: call.flag("ceil_mode") })
 }
 
 fn conv(call: &mut Call<'_, '_>) -> Result<Tensor> {
@@ -83,7 +83,7 @@ fn conv_transpose(call: &mut Call<'_, '_>) -> Result<Tensor> {
             None => (Dim::of(pads[axis]), whole - pads[axis] - pads[count + axis]),
         };
         let [size, stride, dilation] = [size, stride, dilation].map(|number| number as usize);
-        axes.push(Spreading { size, stride, dilation, cropped, length });
+        axes.push(ConvTransposeParams { size, stride, dilation, cropped, length });
     }
     call.graph.conv_transpose((&x, &weights, bias.as_ref()), call.int("group", 1).max(0) as usize, &axes)
 }

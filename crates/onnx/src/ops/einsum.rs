@@ -3,7 +3,7 @@
 use tenstow_compiler::{Builder, Tensor};
 use tenstow_core::primitive::{Binary, Reduction};
 use tenstow_core::{Result, bail, ensure};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use super::{Operator, one};
 use crate::call::Call;

@@ -3,7 +3,7 @@
 use tenstow_compiler::{Arithmetic, Tensor};
 use tenstow_core::primitive::Binary;
 use tenstow_core::{DType, Result, Scalar, bail, ensure};
-use tenstow_vm::dim::{Dim, Real};
+use tenstow_ir::dim::{Dim, Real};
 
 use super::{Lowering, Operator, one};
 use crate::call::Call;

@@ -3,7 +3,7 @@
 use tenstow_compiler::{Arithmetic, Tensor};
 use tenstow_core::primitive::Binary;
 use tenstow_core::{DType, Result, bail, ensure};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use super::axes::{Axes, either};
 use super::{Lowering, Operator, moves, one};

@@ -3,7 +3,7 @@
 use tenstow_compiler::{Arithmetic, Tensor};
 use tenstow_core::primitive::{Binary, Reduction};
 use tenstow_core::{DType, Result, Scalar, bail, ensure};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use super::{Operator, one};
 use crate::call::Call;
@@ -11,7 +11,7 @@ use crate::call::Call;
 pub(super) const OPERATORS: &[Operator] =
     &[one("TfIdfVectorizer", vectorize).since(9).limits("Integer tokens; compares each position with the whole pool")];
 
-const MOST_SKIPPED: i64 = 64;
+const MAX_SKIPPED: i64 = 64;
 
 /// How often each row of `grams` occurs in each row of `tokens`, with its tokens `distance` apart.
 fn occurrences(call: &mut Call<'_, '_>, tokens: &Tensor, grams: &Tensor, distance: i64) -> Result<Tensor> {
@@ -26,7 +26,7 @@ fn occurrences(call: &mut Call<'_, '_>, tokens: &Tensor, grams: &Tensor, distanc
 fn vectorize(call: &mut Call<'_, '_>) -> Result<Tensor> {
     let (x, skips) = (call.input(0)?, call.int("max_skip_count", 0));
     ensure!(matches!(x.rank(), 1 | 2), InvalidModel, "its input must have rank 1 or 2, not {}", x.rank());
-    ensure!((0..=MOST_SKIPPED).contains(&skips), Unsupported, "it may skip up to {MOST_SKIPPED} tokens, not {skips}");
+    ensure!((0..=MAX_SKIPPED).contains(&skips), Unsupported, "it may skip up to {MAX_SKIPPED} tokens, not {skips}");
     let [pool, starts, mut slots] =
         ["pool_int64s", "ngram_counts", "ngram_indexes"].map(|name| call.ints(name).unwrap_or_default());
     let (tokens, width) = (

@@ -3,7 +3,7 @@
 use tenstow_compiler::{Arithmetic, Tensor};
 use tenstow_core::primitive::Binary;
 use tenstow_core::{Result, bail, ensure};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use super::axes::Axes;
 use super::{Operator, one};

@@ -1,9 +1,9 @@
 //! Pooling, and the operators that undo a sliding window.
 
-use tenstow_compiler::{Arithmetic, Formula, Padding, Sliding, Tensor};
+use tenstow_compiler::{Arithmetic, Formula, Padding, Tensor, WindowParams};
 use tenstow_core::primitive::{Binary, Pooling, Reduction, Unary};
 use tenstow_core::{DType, Result, bail, ensure};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use super::convolution::{kernel_shape, per_axis, pool_of, sliding};
 use super::normalization::scaled_norm;
@@ -60,7 +60,8 @@ fn lp_pool(call: &mut Call<'_, '_>) -> Result<Tensor> {
     }
     let wide = call.graph.widen_half(&x)?;
     let powers = call.graph.eval(wide.apply(Unary::Abs).combine(Binary::Pow, power))?;
-    let means = call.graph.pool(&powers, Pooling::MeanWithPadding, &kernel, &Sliding { round_up: false, ..sliding })?;
+    let means =
+        call.graph.pool(&powers, Pooling::MeanWithPadding, &kernel, &WindowParams { round_up: false, ..sliding })?;
     let means = wanted.iter().zip(2..).fold(means, |means, ((_, count), axis)| means.narrow(axis, &Dim::ZERO, count));
     let taps: f64 = kernel.iter().map(|&size| size as f64).product();
     call.graph.eval((means * taps).combine(Binary::Pow, 1.0 / power as f64).to(x.dtype()))

@@ -5,7 +5,7 @@
 use tenstow_compiler::{Arithmetic, Formula, Tensor};
 use tenstow_core::primitive::{Binary, Unary};
 use tenstow_core::{DType, Result, bail};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use crate::call::Call;
 

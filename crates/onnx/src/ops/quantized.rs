@@ -3,7 +3,7 @@
 use tenstow_compiler::{Arithmetic, Quantized, Tensor};
 use tenstow_core::primitive::{Binary, Reduction};
 use tenstow_core::{DType, Result, ensure, text};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use super::convolution::sliding;
 use super::normalization::per_channel;

@@ -1,9 +1,9 @@
 //! The operators for quantised tensors that ONNX Runtime's tools write.
 
 use tenstow_compiler::{Quantized, Tensor};
-use tenstow_core::primitive::{Binary, Blocks, Pooling, Reduction, Unary};
+use tenstow_core::primitive::{Binary, BlockQuant, Pooling, Reduction, Unary};
 use tenstow_core::{DType, Result, ensure};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use super::convolution::pool_of;
 use super::quantized::{self, channels_as_asked, channels_first, matmul, of_rows, zero_point};
@@ -156,6 +156,6 @@ fn few_bits_matmul(call: &mut Call<'_, '_>) -> Result<Tensor> {
         Some(zeros) => by_column(&zeros, if zeros.dtype().is_float() { count } else { bytes(count) })?,
         None => call.graph.scalar(DType::F32, 1 << (bits - 1))?,
     };
-    let blocks = Blocks { bits: bits as usize, rows: rows as usize };
+    let blocks = BlockQuant { bits: bits as usize, rows: rows as usize };
     call.graph.blocked_matmul(&a, blocks, [&weights, &scales, &zeros]).and_then(|product| plus_bias(call, product, 5))
 }

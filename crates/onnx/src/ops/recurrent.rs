@@ -2,7 +2,7 @@
 
 use tenstow_compiler::{Arithmetic, Formula, Iteration, Tensor};
 use tenstow_core::{DType, Result, bail, ensure};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use super::activations::activation;
 use super::{Operator, many};

@@ -3,7 +3,7 @@
 use tenstow_compiler::{Arithmetic, Tensor};
 use tenstow_core::primitive::{Binary, Reduction, Unary};
 use tenstow_core::{DType, Result};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use super::axes::{Axes, along_axis, either};
 use super::{Operator, one};

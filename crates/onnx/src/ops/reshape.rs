@@ -5,7 +5,7 @@
 
 use tenstow_compiler::Tensor;
 use tenstow_core::{Result, error};
-use tenstow_vm::dim::{Dim, Symbol};
+use tenstow_ir::dim::{Dim, Symbol};
 
 use super::axes::{either, is};
 use crate::call::Call;

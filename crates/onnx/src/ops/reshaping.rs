@@ -2,7 +2,7 @@
 
 use tenstow_compiler::Tensor;
 use tenstow_core::{Result, bail, ensure, error};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use super::axes::{Axes, either};
 use super::reshape::reshape;

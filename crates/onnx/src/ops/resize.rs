@@ -3,7 +3,7 @@
 use tenstow_compiler::{Arithmetic, Formula, Tensor};
 use tenstow_core::primitive::{Reduction, Unary};
 use tenstow_core::{DType, Result, Scalar, bail, ensure};
-use tenstow_vm::dim::{Dim, Real};
+use tenstow_ir::dim::{Dim, Real};
 
 use super::axes::either;
 use super::positions::{Positions, Scale, Scaling};

@@ -1,9 +1,9 @@
 //! Operators that sample images at positions that are data. Each works out its taps, and blends whole pixels.
 
-use tenstow_compiler::{Arithmetic, Formula, Padding, Sliding, Tensor};
+use tenstow_compiler::{Arithmetic, Formula, Padding, Tensor, WindowParams};
 use tenstow_core::primitive::{Binary, Reduction, Unary};
 use tenstow_core::{DType, Result, bail, ensure};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use super::normalization::per_channel;
 use super::pooling::Sweep;
@@ -247,7 +247,7 @@ fn deformable_conv(call: &mut Call<'_, '_>) -> Result<Tensor> {
         call.graph.flatten_from(&samples, 2).and_then(|row| call.graph.cast(&row.move_axis(2, 1), x.dtype()))?;
 
     let strides = vec![kernel.iter().fold(1, |taps: usize, &size| taps.saturating_mul(size))];
-    let sliding = Sliding { strides, dilations: vec![1], padding: Padding::Explicit(vec![0; 2]), round_up: false };
+    let sliding = WindowParams { strides, dilations: vec![1], padding: Padding::Explicit(vec![0; 2]), round_up: false };
     let filters = call.graph.flatten_from(&weights, 2)?;
     let result = call.graph.conv(&samples, &filters, call.int("group", 1).max(0) as usize, &sliding)?;
     let result = call.graph.reshape(&result, &[&result.shape()[..2], &spatial].concat())?;

@@ -5,7 +5,7 @@ use std::f64::consts::TAU;
 use tenstow_compiler::{Arithmetic, Formula, Tensor};
 use tenstow_core::primitive::{Binary, Unary};
 use tenstow_core::{DType, Result, bail, ensure};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use super::axes::along_axis;
 use super::padding::to_size;

@@ -1,9 +1,9 @@
 //! Layers that carry a state of fixed size from one chunk of a sequence to the next.
 
-use tenstow_compiler::{Arithmetic, Formula, Padding, Sliding, Tensor};
+use tenstow_compiler::{Arithmetic, Formula, Padding, Tensor, WindowParams};
 use tenstow_core::primitive::Unary;
 use tenstow_core::{DType, Result, bail, ensure};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use super::attention::split_heads;
 use super::normalization::per_channel;
@@ -28,7 +28,8 @@ fn causal_conv(call: &mut Call<'_, '_>) -> Result<Vec<Tensor>> {
 
     // An empty chunk still needs room for one window.
     let padding = Padding::Explicit(vec![0, i64::from(!length.less_than(&Dim::ONE).is(0))]);
-    let sliding = Sliding { strides: vec![1], dilations: vec![dilation.max(0) as usize], padding, round_up: false };
+    let sliding =
+        WindowParams { strides: vec![1], dilations: vec![dilation.max(0) as usize], padding, round_up: false };
     let (wide, weights) = (call.graph.widen_half(&history)?, call.graph.widen_half(&weights)?);
     let mut result = call.graph.conv(&wide, &weights, channels.fixed().unwrap_or(0) as usize, &sliding)?.formula();
     if let Some(bias) = call.optional(2)? {

@@ -6,13 +6,13 @@ use std::sync::{Arc, Mutex};
 use tenstow_compiler::{Builder, Options, Tensor, compile};
 use tenstow_core::{DType, Error, ErrorKind, Layout, Result, Scalar, Shape, byte_size, ensure, lock, text};
 use tenstow_cpu::{CpuBackend, Isa};
-use tenstow_vm::bytecode::Axis;
+use tenstow_ir::bytecode::Axis;
 use tenstow_vm::{Input, Interpreter, Module};
 
 use super::View;
 use crate::{Device, SharedTensor};
 
-const MOST_COMPILED: usize = 256;
+const MAX_COMPILED: usize = 256;
 const NAMES: [&str; 5] = ["first", "second", "third", "fourth", "fifth"];
 
 /// The operation, its settings, and for each argument its type, its tensor's shape and its view.
@@ -151,7 +151,7 @@ impl<'a, const N: usize> Call<'a, N> {
         }
 
         let mut compiled = lock(&device.ops.0);
-        if compiled.len() >= MOST_COMPILED {
+        if compiled.len() >= MAX_COMPILED {
             compiled.clear();
         }
         compiled.insert(key, Arc::clone(&module));

@@ -2,7 +2,7 @@
 
 use tenstow_core::primitive::{Binary, Unary};
 use tenstow_core::{DType, Result, Scalar, ensure};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use super::View;
 use super::call::{Argument, Call};

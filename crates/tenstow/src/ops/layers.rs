@@ -1,6 +1,6 @@
 //! The layers of neural networks.
 
-use tenstow_compiler::{Padding, Sliding};
+use tenstow_compiler::{Padding, WindowParams};
 use tenstow_core::Result;
 use tenstow_core::primitive::Pooling;
 
@@ -42,7 +42,7 @@ impl Window {
     }
 
     /// `call` with the window among its settings, and the window for an input of rank `rank`.
-    fn apply<'a, const N: usize>(&self, call: Call<'a, N>, rank: usize) -> (Call<'a, N>, Sliding) {
+    fn apply<'a, const N: usize>(&self, call: Call<'a, N>, rank: usize) -> (Call<'a, N>, WindowParams) {
         let axes = rank.saturating_sub(2);
         let [strides, dilations] = [&self.strides, &self.dilations].map(|list| list.clone().unwrap_or(vec![1; axes]));
         // Lists of unequal length are refused as a padding with no entries.
@@ -52,7 +52,7 @@ impl Window {
         let padding = self.padding.as_ref().map_or(vec![0; 2 * axes], sides);
         let call = call.with(&strides).with(&dilations).with(&padding).with(self.groups.as_slice());
         let padding = Padding::Explicit(padding.iter().map(|&size| size as i64).collect());
-        (call, Sliding { strides, dilations, padding, round_up: false })
+        (call, WindowParams { strides, dilations, padding, round_up: false })
     }
 }
 

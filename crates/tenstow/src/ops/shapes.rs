@@ -2,7 +2,7 @@
 
 use tenstow_core::primitive::{Binary, Reduction};
 use tenstow_core::{Result, WithContext, byte_size, ensure};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use super::View;
 use super::call::Call;

@@ -56,7 +56,7 @@ unsafe impl Allocator for PinnedAllocator {
             AllocError
         })?;
         let start =
-            block.region().host_bytes().cast::<u8>().map_addr(|address| address.next_multiple_of(layout.align()));
+            block.range().host_bytes().cast::<u8>().map_addr(|address| address.next_multiple_of(layout.align()));
         lock(&self.0.blocks).insert(start.addr(), block);
         NonNull::new(std::ptr::slice_from_raw_parts_mut(start, layout.size())).ok_or(AllocError)
     }

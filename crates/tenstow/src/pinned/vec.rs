@@ -68,7 +68,7 @@ impl<T: Element> PinnedVec<T> {
 
     /// The number of elements that it holds without moving.
     pub fn capacity(&self) -> usize {
-        self.block.region().bytes / size_of::<T>()
+        self.block.range().bytes / size_of::<T>()
     }
 
     /// Makes room for `additional` more elements. After an error the vector is as it was.
@@ -128,7 +128,7 @@ impl<T: Element> PinnedVec<T> {
     }
 
     fn start(&self) -> *mut T {
-        self.block.region().host_bytes().cast()
+        self.block.range().host_bytes().cast()
     }
 
     fn spare(&mut self) -> &mut [MaybeUninit<T>] {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tenstow_core::Result;
-use tenstow_core::memory::{Allocation, Driver, Images, Limits, Region, Streams};
+use tenstow_core::memory::{Allocation, Driver, Images, Limits, MemoryRange, Streams};
 
 struct Intercepted<F>(Arc<dyn Driver>, F);
 
@@ -15,7 +15,8 @@ pub fn intercept(
     Arc::new(Intercepted(driver, allocate))
 }
 
-impl<F: Fn(&dyn Driver, usize) -> Result<Allocation> + Send + Sync> Driver for Intercepted<F> {
+// SAFETY: the tests' interceptors return what the inner driver allocates, or an error.
+unsafe impl<F: Fn(&dyn Driver, usize) -> Result<Allocation> + Send + Sync> Driver for Intercepted<F> {
     fn limits(&self) -> Limits {
         self.0.limits()
     }
@@ -32,8 +33,8 @@ impl<F: Fn(&dyn Driver, usize) -> Result<Allocation> + Send + Sync> Driver for I
         self.0.images()
     }
 
-    unsafe fn fill(&self, region: Region, pattern: &[u8]) -> Result<()> {
+    unsafe fn fill(&self, range: MemoryRange, pattern: &[u8]) -> Result<()> {
         // SAFETY: the contract is the same.
-        unsafe { self.0.fill(region, pattern) }
+        unsafe { self.0.fill(range, pattern) }
     }
 }

@@ -4,9 +4,9 @@ use std::sync::{Arc, LazyLock};
 
 use tenstow_compiler::{Builder, Options, Tensor, compile};
 use tenstow_core::memory::Allocation;
-use tenstow_core::{DType, Device, Devices, Layout, MemoryLimits, Result, Scalar, SharedTensor};
+use tenstow_core::{DType, Device, DeviceOptions, Devices, Layout, Result, Scalar, SharedTensor};
 use tenstow_cpu::{CpuBackend, Isa};
-use tenstow_vm::bytecode::Axis;
+use tenstow_ir::bytecode::Axis;
 use tenstow_vm::{Input, Interpreter, Module};
 
 use crate::common;
@@ -16,7 +16,7 @@ pub static SMALL: LazyLock<Option<String>> = LazyLock::new(|| std::env::var("TEN
 pub type Target = (String, Devices);
 
 pub static TARGETS: LazyLock<Vec<Target>> = LazyLock::new(|| {
-    let cpu = |isa| Device::new(CpuBackend::new(isa, 2).into_hardware(), MemoryLimits::default());
+    let cpu = |isa| Device::new(CpuBackend::new(isa, 2).into_hardware(), DeviceOptions::default());
     let cpus = Isa::available().into_iter().map(|isa| (isa.name().to_owned(), (&cpu(isa)).into()));
     let open = |name: &str, index, cublas| {
         let family = tenstow_gpu::FAMILIES.iter().find(|family| family.name == name).unwrap();
@@ -26,7 +26,7 @@ pub static TARGETS: LazyLock<Vec<Target>> = LazyLock::new(|| {
     if is_stand_in() || common::gpus::has_card() {
         std::mem::forget(common::gpus::StandIn::unless_there_is_a_card());
         let card = |(index, cublas)| {
-            let device = Device::new(open("cuda", index, cublas), MemoryLimits::default());
+            let device = Device::new(open("cuda", index, cublas), DeviceOptions::default());
             (format!("cuda:{index}, cuBLAS {cublas}"), Devices::new(vec![device], || cpu(Isa::available()[0])))
         };
         return (0..=usize::from(is_stand_in())).flat_map(|index| [(index, true), (index, false)]).map(card).collect();
@@ -35,12 +35,12 @@ pub static TARGETS: LazyLock<Vec<Target>> = LazyLock::new(|| {
     if SMALL.is_some() {
         // Oclgrind gives a new buffer the record of written bytes that a freed one had, so none is freed.
         hardware.memory = common::drivers::intercept(hardware.memory, |driver, bytes| {
-            Ok(Allocation::new(std::mem::ManuallyDrop::new(driver.allocate(bytes)?).region().handle, bytes, ()))
+            Ok(Allocation::new(std::mem::ManuallyDrop::new(driver.allocate(bytes)?).range().handle, bytes, ()))
         });
     }
     let gpus = [("buffers", false), ("textures", true)].map(|(name, textures)| {
         let device =
-            Device::new(hardware.clone(), MemoryLimits { textures: Some(textures), ..MemoryLimits::default() });
+            Device::new(hardware.clone(), DeviceOptions { textures: Some(textures), ..DeviceOptions::default() });
         (name.to_owned(), Devices::new(vec![device], || cpu(Isa::available()[0])))
     });
     let targets: Vec<_> = cpus.chain(gpus).filter(|(name, _)| SMALL.as_ref().is_none_or(|only| only == name)).collect();

@@ -11,7 +11,7 @@ mod windows;
 use tenstow_compiler::{Builder, Tensor};
 use tenstow_core::DType;
 use tenstow_core::primitive::{Binary, RandomStream, Reduction, Unary};
-use tenstow_vm::dim::Dim;
+use tenstow_ir::dim::Dim;
 
 use crate::harness::{Array, array, check, floats, sizes};
 use crate::windows::through_window;

@@ -3,14 +3,14 @@
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
-use tenstow_compiler::{Builder, Padding, Sliding, Tensor};
+use tenstow_compiler::{Builder, Padding, Tensor, WindowParams};
 use tenstow_core::Result;
 use tenstow_core::primitive::{Binary, Pooling};
 
 use crate::harness::{Array, SMALL, TARGETS, Target, check_on, floats, quick_targets, sizes};
 
-fn sliding(strides: &[usize], dilations: &[usize], pads: &[i64]) -> Sliding {
-    Sliding {
+fn sliding(strides: &[usize], dilations: &[usize], pads: &[i64]) -> WindowParams {
+    WindowParams {
         strides: strides.into(),
         dilations: dilations.into(),
         padding: Padding::Explicit(pads.into()),
@@ -47,7 +47,7 @@ impl Window {
         ])
     }
 
-    fn sliding(self) -> Sliding {
+    fn sliding(self) -> WindowParams {
         let pads = [0, 1].map(|side| self.0.map(|axis| axis.padding[side] as i64));
         sliding(&self.0.map(|axis| axis.stride), &self.0.map(|axis| axis.dilation), pads.as_flattened())
     }

@@ -8,14 +8,15 @@ use tenstow_core::primitive::Primitive;
 use tenstow_core::{DType, Launch, Layout, MAX_OPERANDS, Operand, Result, Shape, WithContext};
 use tenstow_core::{Weight, bail, byte_size, ensure, error};
 
+use crate::Module;
 use crate::arrange::{Temporary, arrange};
 use crate::binding::{Binding, Home, Output, Share, Slot, Step, Storage, Work};
-use crate::bytecode::{Axis, Instruction, Returned, Role, StorageRegister};
 use crate::cache::Spread;
 use crate::frame::Frame;
 use crate::module::Loaded;
 use crate::residence::Supply;
-use crate::{Expr, Module};
+use tenstow_ir::Expr;
+use tenstow_ir::bytecode::{Axis, Instruction, Returned, Role, StorageRegister};
 
 /// What a register holds at the binder's present instruction.
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -193,7 +194,7 @@ impl<'a> Binder<'a> {
     fn in_cache(&mut self, index: usize, dtype: DType, shape: &[usize]) -> Result<Storage> {
         let kept = &self.frame.kept[index];
         self.spreads.push((self.binding.storages.len(), kept.spread(shape)?));
-        Ok(Storage { home: Home::Kept(index), ..Storage::in_arena(kept.device, dtype, kept.block.region().bytes) })
+        Ok(Storage { home: Home::Kept(index), ..Storage::in_arena(kept.device, dtype, kept.block.range().bytes) })
     }
 
     fn kill(&mut self, register: StorageRegister) -> Result<()> {
@@ -350,7 +351,8 @@ impl<'a> Binder<'a> {
                 InvalidModel,
                 "its operands are on several devices"
             );
-            Launch { primitive: call.primitive, inputs, output, dims: call.dims }.check()?;
+            Launch { primitive: call.primitive, inputs, outputs: std::slice::from_ref(output), dims: call.dims }
+                .check()?;
         }
         let streams = call.storages.iter().any(|&storage| self.source(storage).is_some());
         if streams { self.launch_streaming(call) } else { self.launch(call) }
@@ -365,7 +367,12 @@ impl<'a> Binder<'a> {
             && inputs[0].layout.same_elements(&output.layout);
         if !output.layout.is_empty() && !is_in_place {
             let device = self.binding.storages[storages[inputs.len()]].device;
-            let kernel = self.module.devices()[device].backend().prepare(Launch { primitive, inputs, output, dims })?;
+            let kernel = self.module.devices()[device].backend().prepare(Launch {
+                primitive,
+                inputs,
+                outputs: std::slice::from_ref(output),
+                dims,
+            })?;
             self.binding.shares[device].launches += 1;
             self.binding.shares[device].needs_report |= kernel.reports_later();
             self.add_step(instruction, Work::Kernel(kernel), device, storages, output.layout.shape.clone());

@@ -7,7 +7,7 @@ use tenstow_core::{DType, Layout, Operand, Packing, Result, Shape, Weight, byte_
 use super::{Binder, Call};
 use crate::binding::{Home, Storage, Work};
 use crate::pieces::{narrowed, outer_axis, ranges};
-use crate::residence::LEAST_PART_BYTES;
+use crate::residence::MIN_PART_BYTES;
 use crate::rows::Rows;
 
 impl Binder<'_> {
@@ -16,7 +16,7 @@ impl Binder<'_> {
             let weight = self.source(*call.storages.get(position)?)?;
             (weight.bytes().ok()? > most).then_some(weight)
         };
-        let table = large(0, LEAST_PART_BYTES).filter(|_| *call.primitive == Primitive::Gather { batch_axes: 0 });
+        let table = large(0, MIN_PART_BYTES).filter(|_| *call.primitive == Primitive::Gather { batch_axes: 0 });
         let panels = large(1, self.binding.supply.part_bytes).filter(|weight| splits_by_columns(&call, weight));
 
         let (in_parts, mut loaded) = (table.map(|_| 0).or(panels.map(|_| 1)), Vec::new());

@@ -10,9 +10,9 @@ use tenstow_core::{DType, Devices, Layout, Packing, Result, Scope, Weight, ensur
 use super::schema::{Description, StoredWeight};
 use super::unpacked::unpacked;
 use super::{Section, Stowage};
-use crate::bytecode::{Declined, Executable, Instruction, Role, StorageRegister};
-use crate::expressions::Entry;
-use crate::{Expr, Expressions};
+use tenstow_ir::bytecode::{Declined, Executable, Instruction, Role, StorageRegister};
+use tenstow_ir::expr::Entry;
+use tenstow_ir::{Expr, Expressions};
 
 /// A stored weight, the view of it that a device holds, and how and where.
 type Key = (usize, Layout, Packing, Scope, usize);

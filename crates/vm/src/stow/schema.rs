@@ -6,10 +6,10 @@ use tenstow_core::primitive::*;
 use tenstow_core::{DType, Metadata, Packing, Result, Scalar, Scope};
 
 use super::wire::{Wire, choices, records, through};
-use crate::Expr;
-use crate::bytecode::*;
-use crate::dim::Real;
-use crate::expressions::{Entry, Function};
+use tenstow_ir::Expr;
+use tenstow_ir::bytecode::*;
+use tenstow_ir::dim::Real;
+use tenstow_ir::expr::{Entry, Function};
 
 /// All of a file but the bytes of its weights.
 pub(super) struct Description {
@@ -102,8 +102,8 @@ records! {
     Window { axes }
     WindowAxis { size, stride, dilation }
     Normalization { epsilon, center, scale, shift }
-    Blocks { bits, rows }
-    IntegerProduct { window, scales, epilogue }
+    BlockQuant { bits, rows }
+    IntegerGemm { window, scales, epilogue }
 }
 
 choices! {
@@ -147,8 +147,8 @@ choices! {
         9 Scatter { batch_axes, combine },
         10 Blend,
         11 MatMul(epilogue),
-        12 BlockedMatMul(blocks, epilogue),
-        13 IntegerProduct(settings),
+        12 BlockQuantMatMul(blocks, epilogue),
+        13 IntegerGemm(settings),
         14 Conv(window, epilogue),
         15 DepthwiseConv(window, epilogue),
         16 Pool(window, pooling),

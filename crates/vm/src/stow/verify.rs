@@ -4,12 +4,12 @@
 use tenstow_core::{DType, MAX_OPERANDS, Packing, Result, Scope, WithContext, byte_size, ensure};
 
 use super::schema::{Description, StoredWeight};
-use crate::bytecode::{Axis, Cache, Instruction, Role, StorageRegister};
-use crate::expressions::Entry;
-use crate::{Expr, MOST_READ};
+use tenstow_ir::bytecode::{Axis, Cache, Instruction, Role, StorageRegister};
+use tenstow_ir::expr::Entry;
+use tenstow_ir::{Expr, MAX_READ};
 
-const MOST_RANK: usize = 64;
-const MOST_DEVICES: usize = 256;
+use tenstow_ir::MAX_RANK;
+const MAX_DEVICES: usize = 256;
 const WIDEST_PANEL: usize = 1024;
 
 fn below(index: usize, count: usize, what: &str) -> Result<()> {
@@ -18,11 +18,11 @@ fn below(index: usize, count: usize, what: &str) -> Result<()> {
 }
 
 pub(super) fn verify(program: &Description) -> Result<()> {
-    below(program.devices, MOST_DEVICES, "device")?;
+    below(program.devices, MAX_DEVICES, "device")?;
     below(program.host, program.devices, "device")?;
     let axes = verify_inputs(program)?;
     // Both size tables, which a file must not make larger than itself.
-    let most = (MOST_READ + MOST_RANK) * (program.code.len() + program.expressions.len()) + axes;
+    let most = (MAX_READ + MAX_RANK) * (program.code.len() + program.expressions.len()) + axes;
     let is_small = (axes..=most + (1 << 16)).contains(&program.symbols) && program.storage_registers <= most;
     ensure!(is_small, InvalidModel, "it has more symbols or registers than it can use");
     for (index, entry) in program.expressions.iter().enumerate() {
@@ -49,7 +49,7 @@ pub(super) fn verify(program: &Description) -> Result<()> {
 fn verify_inputs(program: &Description) -> Result<usize> {
     let mut count = 0;
     for input in &program.inputs {
-        below(input.axes.len(), MOST_RANK + 1, "rank")?;
+        below(input.axes.len(), MAX_RANK + 1, "rank")?;
         for axis in &input.axes {
             if let Axis::Dynamic { symbol, .. } = *axis {
                 ensure!(symbol == count, InvalidModel, "the axes of its inputs are not its first symbols");
@@ -61,7 +61,7 @@ fn verify_inputs(program: &Description) -> Result<usize> {
 }
 
 fn verify_weight(weight: &StoredWeight) -> Result<()> {
-    below(weight.shape.len(), MOST_RANK + 1, "rank")?;
+    below(weight.shape.len(), MAX_RANK + 1, "rank")?;
     byte_size(weight.dtype, &weight.shape)?;
     if let Packing::Panels { width, batch_axes } = weight.packing {
         let fits = (1..=WIDEST_PANEL).contains(&width) && batch_axes < weight.shape.len() && !weight.shape.contains(&0);
@@ -218,6 +218,6 @@ impl<'a> Verifier<'a> {
     }
 
     fn shape(&self, sizes: &[Expr]) -> Result<()> {
-        below(sizes.len(), MOST_RANK + 1, "rank").and(self.sizes(sizes))
+        below(sizes.len(), MAX_RANK + 1, "rank").and(self.sizes(sizes))
     }
 }

@@ -109,8 +109,8 @@ impl Module {
             [&target, &staging].into_iter().try_for_each(|block| block.wait(Access::Write))?;
             // SAFETY: both blocks are host memory that is ours alone, and the loader fills all of the first.
             let mut bytes: &[u8] = unsafe {
-                self.loader().load(&piece, &[target.region()], staging.region())?;
-                &*target.region().host_bytes()
+                self.loader().load(&piece, &[target.range()], staging.range())?;
+                &*target.range().host_bytes()
             };
             sink.write(bytes)?;
             while let Some(part) =

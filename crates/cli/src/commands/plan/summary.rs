@@ -4,7 +4,7 @@ use tenstow::{DevicePlan, Fallback};
 use tenstow_core::text;
 use tenstow_vm::Tenant;
 
-const MOST_LISTED: usize = 5;
+const MAX_LISTED: usize = 5;
 
 pub const INEXACT: &str =
     "A size or a branch depends on data, and the plan ends there: a run needs at least this much.";
@@ -55,7 +55,7 @@ impl<'a> Summary<'a> {
         let mut largest: Vec<_> = plan.__tenants().iter().filter(is_live).collect();
         let live_count = largest.len();
         largest.sort_by_key(|tenant| std::cmp::Reverse(tenant.lifetime.bytes));
-        largest.truncate(MOST_LISTED);
+        largest.truncate(MAX_LISTED);
         Self { plan, limit, steps, fullest_step, largest, live_count }
     }
 
@@ -97,7 +97,7 @@ impl<'a> Summary<'a> {
     /// The heading of [`Summary::largest`].
     pub fn fullest(&self) -> String {
         let which = match self.live_count {
-            ..=MOST_LISTED => "Live".into(),
+            ..=MAX_LISTED => "Live".into(),
             count => format!("The largest of {count} live"),
         };
         format!("{which} at the fullest step, {} of {}", self.fullest_step + 1, self.steps)

@@ -13,7 +13,7 @@ pub struct Determinant {
 
 impl Determinant {
     pub fn new(launch: Launch<'_>) -> Self {
-        Self { matrices: Batch::new(&launch.inputs[0].layout), results: launch.output.layout.clone() }
+        Self { matrices: Batch::new(&launch.inputs[0].layout), results: launch.output().layout.clone() }
     }
 }
 

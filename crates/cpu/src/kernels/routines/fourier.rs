@@ -31,8 +31,8 @@ impl Fourier {
         }
         Self {
             signals,
-            spectra: Batch::new(&launch.output.layout),
-            is_double: launch.output.dtype == DType::F64,
+            spectra: Batch::new(&launch.output().layout),
+            is_double: launch.output().dtype == DType::F64,
             factors,
         }
     }

@@ -25,12 +25,12 @@ fn mix<S: Simd>(simd: S, to: Floats<'_>, keep: f32, from: Floats<'_>, weight: f3
 
 impl LinearAttention {
     pub fn new(launch: Launch<'_>) -> Result<Self> {
-        expect_adjacent_rows(&launch.output.layout)?;
+        expect_adjacent_rows(&launch.output().layout)?;
         Ok(Self {
             queries: Batch::new(&launch.inputs[0].layout),
             matrices: [1, 2, 3, 4].map(|input| Batch::new(&launch.inputs[input].layout)),
             rates: launch.inputs.get(5).map(|rates| Batch::new(&rates.layout)),
-            out: Batch::new(&launch.output.layout),
+            out: Batch::new(&launch.output().layout),
         })
     }
 

@@ -29,7 +29,7 @@ fn overlaps(a: Corners, b: Corners, most: f32) -> bool {
 impl Suppression {
     pub fn new(launch: Launch<'_>) -> Self {
         let [boxes, scores, thresholds] = [0, 1, 2].map(|input| &launch.inputs[input].layout);
-        let kept = Batch::new(&launch.output.layout);
+        let kept = Batch::new(&launch.output().layout);
         Self { boxes: Batch::new(boxes), scores: Batch::new(scores), thresholds: thresholds.clone(), kept }
     }
 

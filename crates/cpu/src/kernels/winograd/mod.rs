@@ -11,7 +11,7 @@ mod tiling;
 use std::ops::Range;
 
 use fearless_simd::prelude::*;
-use points::{MOST_OUTPUTS, MOST_TAPS, Points};
+use points::{MAX_OUTPUTS, MAX_TAPS, Points};
 use tenstow_core::primitive::Activation;
 pub use tiling::Tiling;
 
@@ -83,7 +83,7 @@ impl<'a> Winograd<'a> {
                 (true, _) => vectorized!(isa, |simd| self.finish::<_, 6, 6, 3>(simd, finish)),
                 (false, 3) => vectorized!(isa, |simd| self.finish::<_, 1, 8, 3>(simd, finish)),
                 (false, 4) => vectorized!(isa, |simd| self.finish::<_, 1, 8, 4>(simd, finish)),
-                (false, _) => vectorized!(isa, |simd| self.finish::<_, 1, 8, MOST_TAPS>(simd, finish)),
+                (false, _) => vectorized!(isa, |simd| self.finish::<_, 1, 8, MAX_TAPS>(simd, finish)),
             }
         }
     }
@@ -148,7 +148,7 @@ impl<'a> Winograd<'a> {
                     (6, _) => vectorized!(isa, |simd| self.transform_weights::<_, 3, 6, 3>(simd, filters, at)),
                     (_, 3) => vectorized!(isa, |simd| self.transform_weights::<_, 1, 8, 3>(simd, filters, at)),
                     (_, 4) => vectorized!(isa, |simd| self.transform_weights::<_, 1, 8, 4>(simd, filters, at)),
-                    _ => vectorized!(isa, |simd| self.transform_weights::<_, 1, 8, MOST_TAPS>(simd, filters, at)),
+                    _ => vectorized!(isa, |simd| self.transform_weights::<_, 1, 8, MAX_TAPS>(simd, filters, at)),
                 }
                 for x in 0..across.points {
                     let point = y * across.points + x;
@@ -221,7 +221,7 @@ impl<'a> Winograd<'a> {
             let exist = [down.outputs_from(line), across.outputs_from(column)];
             for lane in (0..columns.div_ceil(lanes)).map(|vector| vector * lanes) {
                 let (from, bias) = (&self.sums[tile * width + lane..], load_some(simd, &bias[lane..], 0.0));
-                let mut lines = [[splat(simd, 0.0); W]; MOST_OUTPUTS];
+                let mut lines = [[splat(simd, 0.0); W]; MAX_OUTPUTS];
                 for x in 0..W {
                     let outputs = Points::to_outputs(
                         simd,

@@ -8,10 +8,10 @@ use fearless_simd::prelude::*;
 
 use crate::simd::lanes::splat;
 
-const MOST_PAIRS: usize = 3;
+const MAX_PAIRS: usize = 3;
 /// The most taps of a filter, and the most outputs of a tile.
-pub const MOST_TAPS: usize = 5;
-pub const MOST_OUTPUTS: usize = 6;
+pub const MAX_TAPS: usize = 5;
+pub const MAX_OUTPUTS: usize = 6;
 
 pub struct Points<const N: usize>;
 
@@ -19,11 +19,11 @@ pub struct Points<const N: usize>;
 impl<const N: usize> Points<N> {
     const PAIRS: usize = N.saturating_sub(2) / 2;
     /// Near 1 and to each other's reciprocals, for the least rounding error.
-    const ROOTS: [f32; MOST_PAIRS] = if N == 6 { [0.625, 1.5, 0.0] } else { [0.5, 1.0, 2.0] };
+    const ROOTS: [f32; MAX_PAIRS] = if N == 6 { [0.625, 1.5, 0.0] } else { [0.5, 1.0, 2.0] };
     /// The coefficients of `Q`, lowest first, without each pair's root; and last, whole.
-    const PRODUCTS: [[f32; MOST_PAIRS + 1]; MOST_PAIRS + 1] = {
-        let (mut products, mut index) = ([[1.0, 0.0, 0.0, 0.0]; MOST_PAIRS + 1], 0);
-        while index < (MOST_PAIRS + 1) * Self::PAIRS {
+    const PRODUCTS: [[f32; MAX_PAIRS + 1]; MAX_PAIRS + 1] = {
+        let (mut products, mut index) = ([[1.0, 0.0, 0.0, 0.0]; MAX_PAIRS + 1], 0);
+        while index < (MAX_PAIRS + 1) * Self::PAIRS {
             let (skipped, pair) = (index / Self::PAIRS, index % Self::PAIRS);
             let ([a, b, c, d], root) = (products[skipped], Self::ROOTS[pair] * Self::ROOTS[pair]);
             if pair != skipped {
@@ -38,8 +38,8 @@ impl<const N: usize> Points<N> {
     pub fn of_data<S: Simd>(data: [S::f32s; N]) -> [S::f32s; N] {
         let mut result = data;
         if N > 1 {
-            result[0] = Self::every_other::<S>(&data, 0, MOST_PAIRS);
-            result[N - 1] = Self::every_other::<S>(&data, 1, MOST_PAIRS);
+            result[0] = Self::every_other::<S>(&data, 0, MAX_PAIRS);
+            result[N - 1] = Self::every_other::<S>(&data, 1, MAX_PAIRS);
         }
         for pair in 0..Self::PAIRS {
             let (odd, even) = (Self::every_other::<S>(&data, 1, pair), Self::every_other::<S>(&data, 2, pair));
@@ -52,7 +52,7 @@ impl<const N: usize> Points<N> {
     /// Every other element from `first` on, weighted by one of [`Points::PRODUCTS`].
     #[inline(always)]
     fn every_other<S: Simd>(data: &[S::f32s; N], first: usize, product: usize) -> S::f32s {
-        let degree = Self::PAIRS - usize::from(product < MOST_PAIRS);
+        let degree = Self::PAIRS - usize::from(product < MAX_PAIRS);
         let mut sum = data[first + 2 * degree];
         for power in 0..degree {
             sum = data[first + 2 * power].mul_add(Self::PRODUCTS[product][power], sum);
@@ -66,7 +66,7 @@ impl<const N: usize> Points<N> {
         if point == N - 1 {
             return f32::from(tap == taps - 1);
         } else if point == 0 {
-            return f32::from(tap == 0) / Self::PRODUCTS[MOST_PAIRS][0];
+            return f32::from(tap == 0) / Self::PRODUCTS[MAX_PAIRS][0];
         }
         let pair = (point - 1) / 2;
         let root = if point % 2 == 1 { Self::ROOTS[pair] } else { -Self::ROOTS[pair] };
@@ -90,8 +90,8 @@ impl<const N: usize> Points<N> {
 
     /// The first `outputs` results are a tile's.
     #[inline(always)]
-    pub fn to_outputs<S: Simd>(simd: S, products: [S::f32s; N], outputs: usize) -> [S::f32s; MOST_OUTPUTS] {
-        let mut result = [splat(simd, -0.0); MOST_OUTPUTS];
+    pub fn to_outputs<S: Simd>(simd: S, products: [S::f32s; N], outputs: usize) -> [S::f32s; MAX_OUTPUTS] {
+        let mut result = [splat(simd, -0.0); MAX_OUTPUTS];
         result[outputs - 1] = products[N - 1];
         if N > 1 {
             result[0] = products[0];

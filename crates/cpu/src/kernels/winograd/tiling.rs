@@ -6,10 +6,10 @@ use crate::gemm::Blocking;
 use crate::kernels::window::{Axis, Geometry};
 
 /// Below these numbers of channels and features, the transforms cost more than they save.
-const LEAST_CHANNELS: usize = 16;
-const LEAST_FEATURES: usize = 16;
+const MIN_CHANNELS: usize = 16;
+const MIN_FEATURES: usize = 16;
 /// The most transformed inputs of one tile, which bounds the scratch.
-const MOST_PER_TILE: usize = 36 * 640;
+const MAX_PER_TILE: usize = 36 * 640;
 /// What transforming the weights costs a task, in tiles: where a slice of them stays in the first-level cache, and where
 /// the panel is too wide for that.
 const WEIGHTS_COST: [usize; 2] = [3, 24];
@@ -82,7 +82,7 @@ impl Tiling {
     pub fn new(geometry: &Geometry, [pixels, channels, features]: [usize; 3], width: usize) -> Option<Self> {
         let [planes, lines, columns] = geometry.axes;
         let is_flat = (planes.input_size, planes.output_size, planes.window.size, planes.padding) == (1, 1, 1, [0; 2]);
-        let is_wide = channels >= LEAST_CHANNELS && features >= LEAST_FEATURES;
+        let is_wide = channels >= MIN_CHANNELS && features >= MIN_FEATURES;
         if !is_flat || !is_wide || (lines.window.stride, columns.window.stride) != (1, 1) {
             return None;
         }
@@ -100,7 +100,7 @@ impl Tiling {
         let weights = tasks * WEIGHTS_COST[usize::from(width > WIDEST_CACHED_PANEL)];
         let work = (tiling.count + weights).saturating_mul(tiling.points() * across.parts());
         let pays = work <= pixels.saturating_mul(geometry.taps()) / 3 * 2;
-        (pays && tiling.points() * tiling.depth <= MOST_PER_TILE).then_some(tiling)
+        (pays && tiling.points() * tiling.depth <= MAX_PER_TILE).then_some(tiling)
     }
 
     pub fn points(&self) -> usize {

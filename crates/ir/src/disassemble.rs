@@ -8,10 +8,10 @@ use tenstow_core::{Packing, text};
 
 use crate::Expr;
 use crate::bytecode::{Axis, Executable, Instruction, Returned, Role};
-use crate::expressions::Entry;
+use crate::expr::Entry;
 
 /// A primitive's name with what has been fused into it, such as `matmul+bias+gelu`.
-pub(crate) fn summary(primitive: &Primitive) -> String {
+pub fn summary(primitive: &Primitive) -> String {
     let mut parts = vec![primitive.name().to_owned()];
     if let Some(epilogue) = primitive.epilogue() {
         parts.extend(epilogue.bias.then(|| "bias".into()));

@@ -1,12 +1,12 @@
 //! The values of a run's symbols, and of the expressions over them.
 
-use crate::expressions::Entry;
+use crate::expr::Entry;
 use crate::{Expr, Expressions};
 
 /// Evaluates expressions on demand, and notes which symbols that took: a binding holds for as long as those keep their
 /// values.
 #[derive(Default)]
-pub(crate) struct Sizes {
+pub struct Sizes {
     /// Each value, and the round in which it was last read or written.
     symbols: Vec<(i64, u64)>,
     round: u64,

@@ -6,7 +6,7 @@ use tenstow_core::primitive::Binary;
 
 use super::*;
 use crate::ExpressionsBuilder;
-use crate::sizes::Sizes;
+use crate::Sizes;
 
 fn evaluate(dim: &Dim, symbols: &[i64]) -> i64 {
     let mut builder = ExpressionsBuilder::default();

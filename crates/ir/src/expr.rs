@@ -8,16 +8,16 @@ use crate::dim::{Atom, Dim, Kind, LARGEST_SIZE, Real, floor_div};
 
 /// An entry of an [`Expressions`] table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Expr(pub(crate) u32);
+pub struct Expr(pub u32);
 
 impl Expr {
-    pub(crate) fn index(self) -> usize {
+    pub fn index(self) -> usize {
         self.0 as usize
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Function {
+pub enum Function {
     Add,
     Mul,
     FloorDiv,
@@ -28,7 +28,7 @@ pub(crate) enum Function {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Entry {
+pub enum Entry {
     Fixed(i64),
     Symbol(usize),
     Apply(Function, Expr, Expr),
@@ -36,7 +36,7 @@ pub(crate) enum Entry {
 
 /// Every size that a program needs. Entries refer only to earlier ones.
 #[derive(Debug, Default)]
-pub struct Expressions(pub(crate) Vec<Entry>);
+pub struct Expressions(pub Vec<Entry>);
 
 impl Function {
     /// It cannot fail: the program's checks judge the results.

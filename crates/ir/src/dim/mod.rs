@@ -17,7 +17,7 @@ use smallvec::SmallVec;
 pub use symbol::{Range, Symbol};
 
 /// Products with more terms or factors than this are kept whole rather than multiplied out.
-const MOST_EXPANDED: usize = 64;
+const MAX_EXPANDED: usize = 64;
 
 type Factors = SmallVec<[Atom; 2]>;
 
@@ -287,7 +287,7 @@ impl Dim {
             (Some(a), Some(b)) => return Self::of(a.wrapping_mul(b)),
             (Some(1), _) => return other.clone(),
             (_, Some(1)) => return self.clone(),
-            _ if weight(self) * weight(other) > MOST_EXPANDED => return Atom::symmetric(Kind::Product, self, other),
+            _ if weight(self) * weight(other) > MAX_EXPANDED => return Atom::symmetric(Kind::Product, self, other),
             _ => {}
         }
         let products = self.all_terms().flat_map(|a| {
