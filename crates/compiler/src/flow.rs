@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use tenstow_ir::dim::Dim;
+use tenstow_ir::dim::{Dim, SymbolId};
 
 use crate::graph::{Graph, Node};
 
@@ -13,7 +13,7 @@ pub(crate) struct Control {
     pub name: Arc<str>,
     pub passes: Vec<Pass>,
     /// Symbols with their new values.
-    pub sizes: Vec<(usize, Dim)>,
+    pub sizes: Vec<(SymbolId, Dim)>,
     pub jump: Jump,
 }
 
@@ -28,7 +28,7 @@ pub(crate) struct Pass {
 #[derive(Clone)]
 pub(crate) enum Target {
     /// Its elements become the symbols from this one on.
-    Symbols(usize),
+    Symbols(SymbolId),
     /// Its memory becomes that of a variable. Nothing uses it afterwards.
     Variable(usize),
     /// It is copied to the end of a variable, to which about so many are to come.

@@ -3,17 +3,18 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use tenstow_core::index::IndexVec;
 use tenstow_core::primitive::Primitive;
 use tenstow_core::{DType, Source};
-use tenstow_ir::bytecode::{Declined, InputSpec, Role};
-use tenstow_ir::dim::Dim;
+use tenstow_ir::bytecode::{HostFallback, InputId, InputSpec, PlaceId};
+use tenstow_ir::dim::{Dim, SymbolId};
 
 use crate::flow::Control;
 use crate::view::View;
 
 #[derive(Clone)]
 pub(crate) enum Contents {
-    Input(usize),
+    Input(InputId),
     Constant(Arc<dyn Source>),
     Computed,
 }
@@ -26,7 +27,7 @@ pub(crate) struct Buffer {
     /// Sizes whose product is the number of elements.
     pub shape: Vec<Dim>,
     /// Where it is, if it is computed. Inputs and constants are brought to each device that reads them.
-    pub place: Role,
+    pub place: PlaceId,
 }
 
 /// A view of a buffer. Reshaping, transposing, slicing and expanding make new views and no nodes.
@@ -124,15 +125,15 @@ pub(crate) struct Output {
 /// A model as primitives.
 #[derive(Default)]
 pub struct Graph {
-    pub(crate) inputs: Vec<InputSpec>,
+    pub(crate) inputs: IndexVec<InputId, InputSpec>,
     pub(crate) buffers: Vec<Buffer>,
     pub(crate) checks: Vec<Check>,
     pub(crate) nodes: Vec<Node>,
-    pub(crate) declined: Vec<Declined>,
+    pub(crate) fallbacks: Vec<HostFallback>,
     pub(crate) outputs: Vec<Output>,
     pub(crate) controls: Vec<Control>,
     /// The buffers of the inputs whose elements are symbols, each with the first of those.
-    pub(crate) read_inputs: Vec<(usize, usize)>,
+    pub(crate) read_inputs: Vec<(usize, SymbolId)>,
     /// The buffers that hold the result of a cast that the model asks for.
     pub(crate) explicit_casts: HashSet<usize>,
     /// The `float32` buffers that stand in for half floats, with the type of those.
@@ -164,12 +165,12 @@ impl Graph {
         matches!(self.buffers[tensor.buffer].contents, Contents::Computed)
     }
 
-    pub(crate) fn place(&self, tensor: &Tensor) -> Role {
+    pub(crate) fn place(&self, tensor: &Tensor) -> PlaceId {
         self.buffers[tensor.buffer].place
     }
 
     /// A twin of `buffer` at `place`, and the node that fills it in `stretch`, on behalf of the node called `name`.
-    pub(crate) fn copy_to(&mut self, buffer: usize, place: Role, name: &Arc<str>, stretch: usize) -> (usize, Node) {
+    pub(crate) fn copy_to(&mut self, buffer: usize, place: PlaceId, name: &Arc<str>, stretch: usize) -> (usize, Node) {
         let twin = Buffer { place, ..self.buffers[buffer].clone() };
         let whole = |buffer| Tensor { buffer, dtype: twin.dtype, view: View::dense(&twin.shape) };
         let (inputs, output) = (vec![whole(buffer)], whole(self.buffers.len()));

@@ -8,7 +8,7 @@ use tenstow_core::{DType, Result};
 use tenstow_cpu::{CpuBackend, Isa};
 use tenstow_ir::bytecode::Axis;
 use tenstow_ir::dim::Dim;
-use tenstow_vm::Given;
+use tenstow_vm::PlannedInput;
 
 use crate::common::{Runner, noise, weight};
 
@@ -54,7 +54,9 @@ fn a_transformer_layer_needs_no_copy_and_no_elementwise_launch() {
         "matmul+bias+gelu",
     ];
     assert_eq!(runner.launches(), expected);
-    let arena = |length| runner.module.plan([Given::shaped("x", &[1, length, 32])]).unwrap()[0].arena_bytes;
+    let arena = |length| {
+        tenstow_vm::plan(&runner.module, [PlannedInput::shaped("x", &[1, length, 32])]).unwrap()[0].arena_bytes
+    };
     assert!(arena(4000) <= 4 * arena(1000), "the score matrix would grow with the square of the length");
 }
 
@@ -93,7 +95,7 @@ fn a_chain_that_can_work_in_place_needs_no_arena_for_its_tensors() {
     let runner = compile(&[0, 64], |graph, x| {
         (0..3).try_fold(x.clone(), |x, _| graph.unary(Unary::Exp, &x).and_then(|x| graph.softmax(&x, 1, false)))
     });
-    let plan = runner.module.plan([Given::shaped("x", &[10_000, 64])]).unwrap().remove(0);
+    let plan = tenstow_vm::plan(&runner.module, [PlannedInput::shaped("x", &[10_000, 64])]).unwrap().remove(0.into());
     assert!(plan.arena_bytes < plan.output_bytes / 100, "{plan:?}");
 }
 
@@ -104,7 +106,10 @@ fn an_embedding_tied_to_the_output_projection_is_held_once() {
         let rows = graph.gather(&table, &ids, 0)?;
         graph.matmul(&rows, &table.permute([1, 0]))
     });
-    assert_eq!(runner.module.plan([Given::shaped("x", &[2])]).unwrap()[0].weight_bytes, 640 * 40 * 4);
+    assert_eq!(
+        tenstow_vm::plan(&runner.module, [PlannedInput::shaped("x", &[2])]).unwrap()[0].weight_bytes,
+        640 * 40 * 4
+    );
     let table: Vec<f32> = noise(640 * 40, 1).iter().map(|value| value * (640.0f32 * 40.0).powf(-0.25)).collect();
     let dot = |a: usize, b: usize| (0..40).map(|index| table[a * 40 + index] * table[b * 40 + index]).sum::<f32>();
     let logits = &runner.run(&[("x", &[2], vec![77.0, 639.0])])[0].1;

@@ -4,75 +4,16 @@
 
 use std::sync::Arc;
 
-use crate::memory::{MemoryRange, Texture};
-use crate::primitive::Primitive;
+use crate::memory::MemoryRange;
+use crate::primitive::{Launch, Packing, Primitive};
 use crate::{DType, Error, Layout, Result, Source, byte_size, error};
-
-/// The most operands of one launch, its output included.
-pub const MAX_OPERANDS: usize = 12;
-
-/// How a weight's elements are arranged on a device.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub enum Packing {
-    /// As the operand's strides say.
-    #[default]
-    Strided,
-    /// `[B.., K.., N]` is stored as `[B.., ceil(N / width), K.., width]`, with zeros after the last column.
-    Panels {
-        /// The number of columns in a panel.
-        width: usize,
-        /// The number of axes in `B..`.
-        batch_axes: usize,
-    },
-}
-
-/// The type and layout of one operand of a launch.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Operand {
-    /// The type of its elements.
-    pub dtype: DType,
-    /// Its view. For a packed operand this is a dense layout of the unpacked shape, perhaps with its axes permuted.
-    pub layout: Layout,
-    /// How its storage is arranged.
-    pub packing: Packing,
-    /// How it lies in its image, if its storage is one. The view is then of the whole storage. A packed weight has one
-    /// panel in each row.
-    pub texture: Option<Texture>,
-}
-
-impl Operand {
-    /// An operand that is not packed.
-    pub fn strided(dtype: DType, layout: Layout) -> Self {
-        Self { dtype, layout, packing: Packing::Strided, texture: None }
-    }
-}
-
-/// A primitive with the shapes of one binding.
-#[derive(Clone, Copy, Debug)]
-pub struct Launch<'a> {
-    /// What to compute.
-    pub primitive: &'a Primitive,
-    /// What it reads.
-    pub inputs: &'a [Operand],
-    /// What it writes: at least one operand, and at least one element among them.
-    pub outputs: &'a [Operand],
-    /// Sizes that the primitive takes as arguments.
-    pub dims: &'a [i64],
-}
-
-impl<'a> Launch<'a> {
-    /// The first output, which for most primitives is the only one.
-    pub fn output(&self) -> &'a Operand {
-        &self.outputs[0]
-    }
-}
 
 /// A constant as a device will hold it: a view of a source, made dense and then packed.
 #[derive(Clone)]
 pub struct Weight {
     /// Where the bytes come from.
     pub source: Arc<dyn Source>,
-    /// The type of its elements.
+    /// The type of the weight's elements.
     pub dtype: DType,
     /// The view of the source.
     pub layout: Layout,
@@ -81,7 +22,7 @@ pub struct Weight {
 }
 
 impl Weight {
-    /// The bytes that it takes on the device.
+    /// The bytes that the weight takes on the device.
     pub fn bytes(&self) -> Result<usize> {
         let mut shape = self.layout.shape.clone();
         if let (Packing::Panels { width, .. }, Some(columns)) = (self.packing, shape.last_mut()) {
@@ -104,7 +45,7 @@ pub trait Backend: Send + Sync {
     /// Does all the work for a launch that depends only on shapes. It touches no device memory.
     fn prepare(&self, launch: Launch<'_>) -> Result<Box<dyn Kernel>>;
 
-    /// Its loader, if it is a host's back end.
+    /// The weight loader, if this is a host's back end.
     fn loader(&self) -> Option<&dyn Loader> {
         None
     }
@@ -131,9 +72,9 @@ pub trait Loader {
 /// The memory of one launch.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Memory<'a> {
-    /// The storages of its inputs and then of its output.
+    /// The storages of the launch's inputs and then of its outputs.
     pub operands: &'a [MemoryRange],
-    /// Its working memory.
+    /// The kernel's working memory.
     pub scratch: MemoryRange,
     /// Where a kernel that runs later reports a [`BadIndex`], if [`Kernel::reports_later`].
     pub report: MemoryRange,
@@ -154,7 +95,7 @@ pub struct BadIndex {
 }
 
 impl BadIndex {
-    /// `index` on an axis of `size`, where a negative one counts from the end.
+    /// The position that `index` means on an axis of `size`, where a negative one counts from the end.
     #[inline]
     pub fn resolve(index: i64, size: usize) -> Result<usize> {
         let from_start = if index < 0 { index + size as i64 } else { index } as usize;
@@ -173,7 +114,7 @@ pub trait Kernel: Send + Sync {
     /// The working memory that [`Kernel::launch`] needs.
     fn scratch_bytes(&self) -> usize;
 
-    /// Whether it can find a bad index after its launch has returned.
+    /// Whether the kernel can find a bad index after its launch has returned.
     fn reports_later(&self) -> bool {
         false
     }
@@ -182,7 +123,7 @@ pub trait Kernel: Send + Sync {
     ///
     /// # Safety
     /// Until it has finished, all ranges are live memory of the kernel's device, aligned for their elements. The
-    /// inputs' views are initialised and nothing writes them. Nothing else uses the output's view or the scratch, which
-    /// overlap no input except as [`Primitive::may_overwrite`] allows.
+    /// inputs' views are initialised and nothing writes them. Nothing else uses the outputs' views or the scratch, which
+    /// overlap neither each other nor an input, except as [`Primitive::may_overwrite`] allows.
     unsafe fn launch(&self, memory: Memory<'_>) -> Result<()>;
 }

@@ -1,13 +1,22 @@
-//! What every other part agrees on: element types, layouts, primitives, the back-end traits and memory.
+//! What every other crate agrees on. Each of these parts builds only on those above it:
+//!
+//! | Part | Holds |
+//! |---|---|
+//! | `dtype`, `layout`, `error`, `source`, `sys` | Element types, strided views, errors, sources of weights, system calls |
+//! | [`memory`] | Drivers, budgets, leases, pools and blocks |
+//! | [`primitive`] | The operations that reach a back end, and the checks of their operands |
+//! | `backend` | The traits that a back end implements |
+//! | `device` | Opened devices, and the copies between them |
+//! | `tensor` | [`SharedTensor`] |
 //!
 //! This crate is internal to Tenstow and has no stable API; use the `tenstow` crate.
 
 mod backend;
 mod destination;
 mod device;
-mod devices;
 mod dtype;
 mod error;
+pub mod index;
 mod layout;
 pub mod memory;
 mod metadata;
@@ -17,14 +26,15 @@ pub mod sys;
 mod tensor;
 pub mod text;
 
-pub use backend::{Backend, BadIndex, Kernel, Launch, Loader, MAX_OPERANDS, Memory, Operand, Packing, Weight};
+pub use backend::{Backend, BadIndex, Kernel, Loader, Memory, Weight};
 pub use destination::Destination;
-pub use device::{Device, DeviceInfo, DeviceOptions, Hardware, Place, Scope, Traffic};
-pub use devices::Devices;
+pub use device::{Device, DeviceId, DeviceInfo, DeviceOptions, Devices, Hardware, PerDevice, Place, Traffic};
 pub use dtype::{DType, Element, Scalar, bytes_of};
 pub use error::{Error, ErrorKind, Result, WithContext};
 pub use layout::{Layout, Shape, Strides, byte_size};
+pub use memory::Scope;
 pub use metadata::Metadata;
+pub use primitive::{Launch, MAX_OPERANDS, Operand, Packing};
 pub use source::{FileRange, Source};
 pub use tensor::{ReadGuard, ReadWriteGuard, SharedTensor, WriteOnlyGuard};
 

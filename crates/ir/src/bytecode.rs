@@ -1,45 +1,71 @@
-//! A compiled model.
+//! A compiled model: its instructions, and the tables that they index.
+//!
+//! A new instruction is a variant of [`Instruction`]. The verifier, the disassembler, the `.stow` schema, and the VM's
+//! binder (inside a region) or driver (between regions) then each get an arm for it.
 
 use std::fmt;
 use std::sync::Arc;
 
+use tenstow_core::index::IndexVec;
 use tenstow_core::primitive::Primitive;
-use tenstow_core::{DType, Metadata, Scope, Weight};
+use tenstow_core::{DType, DeviceId, Metadata, Scope, Weight};
 
+use crate::dim::SymbolId;
 use crate::{Expr, Expressions};
 
-/// A register that holds a storage.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct StorageRegister(pub usize);
+/// The most axes that a tensor can have.
+pub const MAX_RANK: usize = 64;
+/// The most elements that one [`Instruction::ReadDims`] reads.
+pub const MAX_READ: usize = 64;
 
-/// A register that holds a typed view of a storage.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct TensorRegister(pub usize);
+tenstow_core::index_types! {
+    /// A register that holds a storage.
+    pub struct StorageRegister;
+    /// A register that holds a typed view of a storage, which is an operand of the next launch.
+    pub struct TensorRegister;
+    /// A position in [`Executable::inputs`].
+    pub struct InputId;
+    /// A position in [`Executable::outputs`].
+    pub struct OutputId;
+    /// A position in [`Executable::weights`].
+    pub struct WeightId;
+    /// A position in [`Executable::code`].
+    pub struct InstructionId;
+}
 
-/// A place as a program names it: the device is a role, which loading binds to a real one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Role {
+/// A place as a program names it. Its device is a position, which loading binds to a real device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct PlaceId {
     /// The device's position among those that the model is loaded on.
-    pub device: usize,
+    pub device: DeviceId,
     /// The kind of memory.
     pub scope: Scope,
 }
 
-impl Role {
+impl PlaceId {
     /// The ordinary memory of a device.
-    pub fn global(device: usize) -> Self {
+    pub fn global(device: DeviceId) -> Self {
         Self { device, scope: Scope::Global }
     }
 }
 
-/// A node that runs on the host because its device cannot run it.
+/// The two ends of an [`Instruction::DeviceCopy`]. They are on one device, or one of them is on the host.
+#[derive(Clone, Copy, Debug)]
+pub struct Route {
+    /// The place of the source.
+    pub from: PlaceId,
+    /// The place of the target.
+    pub to: PlaceId,
+}
+
+/// A node that runs on the host because its device does not support it.
 #[derive(Clone, Debug)]
-pub struct Declined {
-    /// What the model calls it.
+pub struct HostFallback {
+    /// The model's name for the node.
     pub node: Arc<str>,
-    /// The device that declined it.
-    pub device: usize,
-    /// Why.
+    /// The device that cannot run the node.
+    pub device: DeviceId,
+    /// Why the device cannot run it.
     pub reason: String,
 }
 
@@ -50,11 +76,18 @@ pub enum Axis {
     Fixed(usize),
     /// Any size is accepted, and becomes the value of a symbol.
     Dynamic {
-        /// The number of the symbol.
-        symbol: usize,
+        /// The symbol that gets the size.
+        symbol: SymbolId,
         /// What the file calls the axis, for messages.
         label: String,
     },
+}
+
+impl Axis {
+    /// The symbol of a dynamic axis.
+    pub fn symbol(&self) -> Option<SymbolId> {
+        if let Self::Dynamic { symbol, .. } = *self { Some(symbol) } else { None }
+    }
 }
 
 impl fmt::Display for Axis {
@@ -66,53 +99,70 @@ impl fmt::Display for Axis {
     }
 }
 
-/// What a program takes.
+/// An input that a program takes.
 #[derive(Clone, Debug)]
 pub struct InputSpec {
-    /// Its name.
+    /// The input's name.
     pub name: String,
-    /// The type of its elements.
+    /// The type of the input's elements.
     pub dtype: DType,
-    /// Its shape.
+    /// The input's shape.
     pub axes: Vec<Axis>,
 }
 
-/// What a program returns.
+impl InputSpec {
+    /// The input's shape when its dynamic axes have the sizes that `value` gives their symbols.
+    pub fn shape(&self, mut value: impl FnMut(SymbolId) -> i64) -> tenstow_core::Shape {
+        let size = |axis: &Axis| match *axis {
+            Axis::Fixed(size) => size,
+            Axis::Dynamic { symbol, .. } => value(symbol) as usize,
+        };
+        self.axes.iter().map(size).collect()
+    }
+
+    /// Whether the input has the same shape in every run.
+    pub fn is_fixed(&self) -> bool {
+        self.axes.iter().all(|axis| axis.symbol().is_none())
+    }
+}
+
+/// An output that a program returns.
 #[derive(Clone, Debug)]
 pub struct OutputSpec {
-    /// Its name.
+    /// The output's name.
     pub name: String,
-    /// The type of its elements.
+    /// The type of the output's elements.
     pub dtype: DType,
     /// The size of each axis, where that is the same in every run. If the rank varies, this has the highest.
     pub shape: Vec<Option<usize>>,
-    /// What the file calls each axis, or none at all.
+    /// What the file calls each axis. It is empty if the file names none.
     pub labels: Vec<String>,
 }
 
-/// An output that is an input with something appended, in a program of one region.
+/// An output that is an input with something appended, which a session can keep as a KV cache. Only a program of one
+/// region has any.
 #[derive(Clone, Copy, Debug)]
-pub struct Cache {
-    /// The position of the input.
-    pub input: usize,
-    /// The position of the output.
-    pub output: usize,
-    /// The axis along which it grows.
+pub struct KvCacheSpec {
+    /// The input that holds the past positions.
+    pub input: InputId,
+    /// The output that holds the past and the new positions.
+    pub output: OutputId,
+    /// The axis along which the KV cache grows.
     pub axis: usize,
 }
 
-/// One output of a run.
+/// One output of an [`Instruction::Ret`].
 #[derive(Clone, Debug)]
-pub struct Returned {
-    /// What holds it, densely.
+pub struct ReturnValue {
+    /// The storage that holds the output, densely.
     pub storage: StorageRegister,
-    /// Its shape is the last `rank` of these sizes; any others are 1.
+    /// The output's shape is the last `rank` of these sizes; any others are 1.
     pub sizes: Vec<Expr>,
-    /// The number of its axes.
+    /// The number of the output's axes.
     pub rank: Expr,
 }
 
-/// One step of a program.
+/// One instruction of a program.
 ///
 /// A program starts with its `LoadInput`s and `LoadConst`s. The rest runs in *regions*, each of which is bound and planned
 /// as a whole. A region starts at any instruction that makes or uses a tensor or tests a size, and runs up to the next
@@ -123,80 +173,135 @@ pub enum Instruction {
     /// Refuses the inputs unless `zero` is zero. Each `{}` in the message stands for one of `values`.
     Check { zero: Expr, node: Arc<str>, message: String, values: Vec<Expr> },
     /// Makes an input available as a storage, bringing it to the place if it is not there.
-    LoadInput { to: StorageRegister, input: usize, place: Role },
+    LoadInput { to: StorageRegister, input: InputId, place: PlaceId },
     /// Makes a weight available as a storage.
-    LoadConst { to: StorageRegister, weight: usize, place: Role },
+    LoadConst { to: StorageRegister, weight: WeightId, place: PlaceId },
     /// Starts the life of a storage of uninitialised elements. It is planned into the arena if its region kills it,
     /// and is otherwise a block of its own.
-    AllocStorage { to: StorageRegister, dtype: DType, shape: Vec<Expr>, place: Role },
-    /// Makes a view of a storage.
+    AllocStorage { to: StorageRegister, dtype: DType, shape: Vec<Expr>, place: PlaceId },
+    /// Makes a view of a storage, which is the next operand of the next launch.
     AllocTensor { to: TensorRegister, storage: StorageRegister, shape: Vec<Expr>, strides: Vec<Expr>, offset: Expr },
-    /// Runs a primitive. If it can fail on data, `blame` lists the program's inputs that this data comes from.
+    /// Runs a primitive from `inputs` into `output` and then any `more_outputs`. If it can fail on data, `blame` lists
+    /// the program's inputs that this data comes from.
     Launch {
         primitive: Primitive,
         inputs: Vec<TensorRegister>,
         output: TensorRegister,
+        more_outputs: Vec<TensorRegister>,
         dims: Vec<Expr>,
         node: Arc<str>,
-        blame: Vec<usize>,
+        blame: Vec<InputId>,
     },
-    /// Copies a whole storage to one of the same shape in another place, for the node named. The places are on one
-    /// device, or one of them is the host.
-    DeviceCopy { from: StorageRegister, to: StorageRegister, places: [Role; 2], node: Arc<str> },
+    /// Copies a whole storage to one of the same shape in another place, on behalf of `node`.
+    DeviceCopy { from: StorageRegister, to: StorageRegister, route: Route, node: Arc<str> },
     /// Ends the life of a storage, if the register holds one.
     Kill(StorageRegister),
     /// Kills `to`, and hands it the storage of `from`. Nothing is copied.
     Move { from: StorageRegister, to: StorageRegister },
-    /// Copies a storage to the end of another on the same device, which grows. About `expected` are to come in all.
+    /// Copies a storage to the end of another on the same device, which grows. `expected` estimates how many such
+    /// copies there will be, so that it grows once.
     Append { from: StorageRegister, to: StorageRegister, expected: Expr, node: Arc<str> },
     /// Waits for a storage, and gives its elements to the symbols from `first_symbol` on.
-    ReadDims { from: StorageRegister, first_symbol: usize },
+    ReadDims { from: StorageRegister, first_symbol: SymbolId },
     /// Gives symbols new values, all of which are computed first.
-    SetDims(Vec<(usize, Expr)>),
+    SetDims(Vec<(SymbolId, Expr)>),
     /// Continues at `otherwise` if the condition is zero.
-    If { condition: Expr, otherwise: usize },
-    /// Continues at this instruction.
-    Goto(usize),
+    If { condition: Expr, otherwise: InstructionId },
+    /// Continues at the given instruction.
+    Goto(InstructionId),
     /// Ends a region.
     EndRegion,
     /// Ends the program.
-    Ret(Vec<Returned>),
+    Ret(Vec<ReturnValue>),
 }
 
 impl Instruction {
-    /// Where it may jump to.
-    pub fn target_mut(&mut self) -> Option<&mut usize> {
+    /// The instruction to which this one may jump.
+    pub fn target_mut(&mut self) -> Option<&mut InstructionId> {
         match self {
             Self::If { otherwise: target, .. } | Self::Goto(target) => Some(target),
             _ => None,
         }
     }
+
+    /// The node of the model on whose behalf the instruction works, if it names one.
+    pub fn node(&self) -> Option<&Arc<str>> {
+        match self {
+            Self::Check { node, .. }
+            | Self::Launch { node, .. }
+            | Self::DeviceCopy { node, .. }
+            | Self::Append { node, .. } => Some(node),
+            _ => None,
+        }
+    }
+
+    /// Whether the instruction is one of the loads with which a program starts.
+    pub fn is_load(&self) -> bool {
+        matches!(self, Self::LoadInput { .. } | Self::LoadConst { .. })
+    }
 }
 
-/// A model as bytecode, for any input shapes.
-pub struct Executable {
-    /// What it takes.
-    pub inputs: Vec<InputSpec>,
-    /// The weights that its file also lists as inputs.
+/// A model as bytecode, for any input shapes. `W` describes a weight: by default as something that can be read.
+#[derive(Clone)]
+pub struct Executable<W = Weight> {
+    /// How many devices the program's places can name.
+    pub device_count: usize,
+    /// Which of those devices is the host.
+    pub host: DeviceId,
+    /// The inputs that the program takes.
+    pub inputs: IndexVec<InputId, InputSpec>,
+    /// The names of the weights that the model's file also lists as inputs.
     pub frozen_inputs: Vec<String>,
-    /// What it returns.
-    pub outputs: Vec<OutputSpec>,
+    /// The outputs that the program returns.
+    pub outputs: IndexVec<OutputId, OutputSpec>,
     /// The outputs that a session can keep and append to in place.
-    pub caches: Vec<Cache>,
-    /// The sizes that its instructions use.
+    pub kv_caches: Vec<KvCacheSpec>,
+    /// The sizes that the instructions use.
     pub expressions: Expressions,
-    /// Its constants.
-    pub weights: Vec<Weight>,
-    /// Its instructions.
-    pub code: Vec<Instruction>,
-    /// The nodes that a device could not run.
-    pub declined: Vec<Declined>,
+    /// The program's constants.
+    pub weights: IndexVec<WeightId, W>,
+    /// The instructions.
+    pub code: IndexVec<InstructionId, Instruction>,
+    /// The nodes that run on the host in place of their device.
+    pub fallbacks: Vec<HostFallback>,
     /// The number of storage registers.
     pub storage_registers: usize,
     /// The number of symbols.
     pub symbols: usize,
-    /// What its file says about it.
+    /// What the model's file says about it.
     pub metadata: Metadata,
     /// Whether `ReadDims` gives integers as they are. Programs of format version 1 rely on its saturating them.
     pub reads_exactly: bool,
+}
+
+impl<W> Executable<W> {
+    /// The first instruction after the loads.
+    pub fn entry(&self) -> InstructionId {
+        InstructionId::new(self.code.iter().take_while(|instruction| instruction.is_load()).count())
+    }
+
+    /// The number of the inputs' dynamic axes, which are the first symbols.
+    pub fn dynamic_axes(&self) -> usize {
+        self.inputs.iter().flat_map(|input| &input.axes).filter_map(Axis::symbol).count()
+    }
+
+    /// The same program with other descriptions of its weights.
+    pub fn with_weights<V>(self, weights: IndexVec<WeightId, V>) -> Executable<V> {
+        Executable {
+            device_count: self.device_count,
+            host: self.host,
+            inputs: self.inputs,
+            frozen_inputs: self.frozen_inputs,
+            outputs: self.outputs,
+            kv_caches: self.kv_caches,
+            expressions: self.expressions,
+            weights,
+            code: self.code,
+            fallbacks: self.fallbacks,
+            storage_registers: self.storage_registers,
+            symbols: self.symbols,
+            metadata: self.metadata,
+            reads_exactly: self.reads_exactly,
+        }
+    }
 }

@@ -1,4 +1,4 @@
-//! Bytecode as text.
+//! The disassembler, which lists bytecode as text for people to read.
 
 use std::collections::HashSet;
 use std::fmt;
@@ -7,7 +7,8 @@ use tenstow_core::primitive::{Activation, Primitive};
 use tenstow_core::{Packing, text};
 
 use crate::Expr;
-use crate::bytecode::{Axis, Executable, Instruction, Returned, Role};
+use crate::bytecode::{Axis, Executable, Instruction, InstructionId, PlaceId, ReturnValue};
+use crate::dim::SymbolId;
 use crate::expr::Entry;
 
 /// A primitive's name with what has been fused into it, such as `matmul+bias+gelu`.
@@ -27,7 +28,7 @@ pub fn summary(primitive: &Primitive) -> String {
 
 impl Executable {
     fn expression(&self, expression: Expr) -> String {
-        match self.expressions.0[expression.index()] {
+        match self.expressions[expression] {
             Entry::Fixed(value) => value.to_string(),
             Entry::Symbol(symbol) => format!("n{symbol}"),
             Entry::Apply(..) => format!("d{}", expression.index()),
@@ -39,37 +40,36 @@ impl Executable {
     }
 
     fn instruction(&self, instruction: &Instruction) -> String {
-        let place = |role: &Role| format!("@{}:{}", role.device, role.scope);
+        let place = |place: &PlaceId| format!("@{}:{}", place.device, place.scope);
         match instruction {
             Instruction::Check { zero, node, .. } => format!("check {} == 0  ; {node}", self.expression(*zero)),
-            Instruction::LoadInput { to, input, place: role } => {
-                format!("s{} = load_input i{input} {}", to.0, place(role))
+            Instruction::LoadInput { to, input, place: at } => {
+                format!("s{to} = load_input i{input} {}", place(at))
             }
-            Instruction::DeviceCopy { from, to, places: [source, target], node } => {
-                format!("device_copy s{} {} -> s{} {}  ; {node}", from.0, place(source), to.0, place(target))
+            Instruction::DeviceCopy { from, to, route, node } => {
+                format!("device_copy s{from} {} -> s{to} {}  ; {node}", place(&route.from), place(&route.to))
             }
-            Instruction::LoadConst { to, weight, place: role } => {
+            Instruction::LoadConst { to, weight, place: at } => {
                 let weight = &self.weights[*weight];
                 let packing = match weight.packing {
                     Packing::Strided => String::new(),
                     Packing::Panels { width, .. } => format!(" in panels of {width}"),
                 };
                 format!(
-                    "s{} = load_const {}{}{packing} {}",
-                    to.0,
+                    "s{to} = load_const {}{}{packing} {}",
                     weight.dtype,
                     text::shape(&weight.layout.shape),
-                    place(role)
+                    place(at)
                 )
             }
-            Instruction::AllocStorage { to, dtype, shape, place: role } => {
-                format!("s{} = alloc_storage {dtype}{} {}", to.0, self.sizes(shape), place(role))
+            Instruction::AllocStorage { to, dtype, shape, place: at } => {
+                format!("s{to} = alloc_storage {dtype}{} {}", self.sizes(shape), place(at))
             }
             Instruction::AllocTensor { to, storage, shape, strides, offset } => {
                 let (shape, strides, offset) = (self.sizes(shape), self.sizes(strides), self.expression(*offset));
-                format!("t{} = alloc_tensor s{} {shape} strides {strides} offset {offset}", to.0, storage.0)
+                format!("t{to} = alloc_tensor s{storage} {shape} strides {strides} offset {offset}")
             }
-            Instruction::Launch { primitive, inputs, output, dims, node, .. } => {
+            Instruction::Launch { primitive, inputs, output, more_outputs, dims, node, .. } => {
                 let detail = match primitive {
                     Primitive::Map(program) => format!(" {{{program}}}"),
                     Primitive::Reduce { op, .. } | Primitive::Cumulative { op, .. } => format!(" {op:?}"),
@@ -77,22 +77,25 @@ impl Executable {
                     _ if dims.is_empty() => String::new(),
                     _ => format!(" {}", self.sizes(dims)),
                 };
-                let inputs = text::list(inputs.iter().map(|input| format!("t{}", input.0)));
-                format!("launch {}{detail} ({inputs}) -> t{}  ; {node}", summary(primitive), output.0)
+                let tensor = |register| format!("t{register}");
+                let inputs = text::list(inputs.iter().map(tensor));
+                let outputs = text::list([output].into_iter().chain(more_outputs).map(tensor));
+                format!("launch {}{detail} ({inputs}) -> {outputs}  ; {node}", summary(primitive))
             }
-            Instruction::Kill(storage) => format!("kill s{}", storage.0),
-            Instruction::Move { from, to } => format!("s{} = move s{}", to.0, from.0),
-            Instruction::Append { from, to, node, .. } => format!("append s{} to s{}  ; {node}", from.0, to.0),
-            Instruction::ReadDims { from, first_symbol } => format!("n{first_symbol}.. = read_dims s{}", from.0),
+            Instruction::Kill(storage) => format!("kill s{storage}"),
+            Instruction::Move { from, to } => format!("s{to} = move s{from}"),
+            Instruction::Append { from, to, node, .. } => format!("append s{from} to s{to}  ; {node}"),
+            Instruction::ReadDims { from, first_symbol } => format!("n{first_symbol}.. = read_dims s{from}"),
             Instruction::SetDims(values) => {
-                let assignment = |&(symbol, value): &(usize, Expr)| format!("n{symbol} = {}", self.expression(value));
+                let assignment =
+                    |&(symbol, value): &(SymbolId, Expr)| format!("n{symbol} = {}", self.expression(value));
                 format!("set_dims {}", text::list(values.iter().map(assignment)))
             }
             Instruction::If { condition, otherwise } => format!("if {} else L{otherwise}", self.expression(*condition)),
             Instruction::Goto(target) => format!("goto L{target}"),
             Instruction::EndRegion => "end_region".into(),
             Instruction::Ret(outputs) => {
-                let output = |output: &Returned| format!("s{} {}", output.storage.0, self.sizes(&output.sizes));
+                let output = |output: &ReturnValue| format!("s{} {}", output.storage, self.sizes(&output.sizes));
                 format!("ret {}", text::list(outputs.iter().map(output)))
             }
         }
@@ -114,7 +117,7 @@ impl fmt::Display for Executable {
                 text::printable(&input.name)
             )?;
         }
-        for (index, &entry) in self.expressions.0.iter().enumerate() {
+        for (index, &entry) in self.expressions.iter().enumerate() {
             if let Entry::Apply(function, a, b) = entry {
                 writeln!(f, "d{index} = {function:?}({}, {})", self.expression(a), self.expression(b))?;
             }
@@ -123,8 +126,8 @@ impl fmt::Display for Executable {
             Instruction::If { otherwise: target, .. } | Instruction::Goto(target) => Some(target),
             _ => None,
         };
-        let targets: HashSet<usize> = self.code.iter().filter_map(target).collect();
-        for (index, instruction) in self.code.iter().enumerate() {
+        let targets: HashSet<InstructionId> = self.code.iter().filter_map(target).collect();
+        for (index, instruction) in self.code.iter_enumerated() {
             if targets.contains(&index) {
                 writeln!(f, "L{index}:")?;
             }

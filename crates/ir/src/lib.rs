@@ -1,18 +1,23 @@
-//! The program that a model compiles to.
+//! The program that a model compiles to. The compiler writes it, a `.stow` file stores it, and the VM runs it.
+//!
+//! | Module | Holds |
+//! |---|---|
+//! | [`dim`] | Symbolic sizes in a canonical form, with which the compiler reasons |
+//! | [`expr`] | The same sizes as a flat table, and their evaluation at run time |
+//! | [`bytecode`] | The instructions, and the [`Executable`](bytecode::Executable) around them |
+//! | [`verify()`] | The checks of a program that need no sizes |
+//! | [`target`] | How a device wants a weight packed, and which launches fall back to the host |
+//! | [`disassemble`] | The program as text |
 //!
 //! This crate is internal to Tenstow and has no stable API; use the `tenstow` crate.
-#![allow(missing_docs)]
 
 pub mod bytecode;
 pub mod dim;
 pub mod disassemble;
-mod evaluate;
 pub mod expr;
+pub mod target;
+mod verify;
 
-pub use evaluate::Sizes;
+pub use bytecode::MAX_RANK;
 pub use expr::{Expr, Expressions, ExpressionsBuilder};
-
-/// The most axes that a tensor can have.
-pub const MAX_RANK: usize = 64;
-/// The most elements that one `ReadDims` instruction reads.
-pub const MAX_READ: usize = 64;
+pub use verify::verify;

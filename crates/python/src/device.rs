@@ -1,30 +1,12 @@
 //! Opened devices.
 
-use std::sync::{Arc, PoisonError, RwLock};
-
 use pyo3::prelude::*;
 
 use crate::detached;
 use crate::errors::InvalidInput;
 
 #[pyclass(frozen)]
-pub struct Device(pub tenstow::Device, pub Turns);
-
-/// The runtime waits for the memory of other runs, but not for their outputs, which are copied out a moment later.
-#[derive(Clone, Default)]
-pub struct Turns(Arc<RwLock<()>>);
-
-impl Turns {
-    pub fn beside_others<T>(&self, work: impl FnOnce() -> T) -> T {
-        let _shared = self.0.read().unwrap_or_else(PoisonError::into_inner);
-        work()
-    }
-
-    pub fn alone<T>(&self, work: impl FnOnce() -> T) -> T {
-        let _alone = self.0.write().unwrap_or_else(PoisonError::into_inner);
-        work()
-    }
-}
+pub struct Device(pub tenstow::Device);
 
 #[pymethods]
 impl Device {
@@ -50,7 +32,7 @@ impl Device {
         if let Some(wanted) = textures {
             builder = builder.textures(wanted);
         }
-        detached(py, || Ok(Self(builder.open()?, Turns::default())))
+        detached(py, || builder.open().map(Self))
     }
 
     fn name(&self) -> &str {

@@ -15,7 +15,7 @@ use crate::tensor::Tensor;
 /// A name, the name of a type, a shape, and a flat array, a `Tensor` or nothing.
 pub type Feed<'py> = (String, String, Vec<usize>, Option<Bound<'py, PyAny>>);
 
-/// The commonest first.
+/// Every element type, the commonest first.
 pub const DTYPES: [DType; 13] = {
     use DType::*;
     [F32, I64, I32, Bool, F16, BF16, F64, I8, I16, U8, U16, U32, U64]

@@ -30,7 +30,7 @@ impl Stop {
         drop(handle);
     }
 
-    /// Says whether there were any.
+    /// Cancels the runs that are being watched, and says whether there were any.
     fn cancel_runs(&self) -> bool {
         lock(&self.runs).iter().filter_map(Weak::upgrade).inspect(|run| run.cancel()).count() > 0
     }

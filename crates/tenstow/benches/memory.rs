@@ -116,11 +116,13 @@ fn replay(path: &str) -> Result<()> {
     for _ in 0..300 {
         random = random.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
         let shape = [1 + (random >> 61) as usize, 8 + (random >> 32) as usize % 505];
-        let tenants = module
-            .plan(module.executable().inputs.iter().map(|input| tenstow_vm::Given::shaped(&input.name, &shape)))?
-            .remove(0)
-            .tenants;
-        let lifetimes: Vec<_> = tenants.iter().map(|tenant| tenant.lifetime).collect();
+        let allocations = tenstow_vm::plan(
+            &module,
+            module.executable().inputs.iter().map(|input| tenstow_vm::PlannedInput::shaped(&input.name, &shape)),
+        )?
+        .remove(0)
+        .allocations;
+        let lifetimes: Vec<_> = allocations.iter().map(|allocation| allocation.lifetime).collect();
         let mut live = Vec::new();
         for step in 0..=lifetimes.iter().map(|lifetime| lifetime.last).max().unwrap_or(0) {
             for lifetime in lifetimes.iter().filter(|lifetime| lifetime.first == step) {

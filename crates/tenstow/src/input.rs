@@ -3,7 +3,7 @@
 use std::fmt;
 
 use tenstow_core::{DType, Element, Result, bytes_of, ensure};
-use tenstow_vm::Given;
+use tenstow_vm::PlannedInput;
 
 use crate::SharedTensor;
 
@@ -21,12 +21,13 @@ use crate::SharedTensor;
 pub struct Input<'a>(pub(crate) tenstow_vm::Input<'a>);
 
 impl<'a> Input<'a> {
-    /// Elements in row-major order, with their shape.
+    /// An input that borrows elements in row-major order, with their shape.
     pub fn from_slice<T: Element>(values: &'a [T], shape: &'a [usize]) -> Self {
         Self(tenstow_vm::Input::Host(T::DTYPE, bytes_of(values), shape))
     }
 
-    /// The same for a type that is known only at run time. The bytes must be aligned for it, and a `Bool` must be 0 or 1.
+    /// An input that borrows the bytes of elements whose type is known only at run time. The bytes must be aligned for
+    /// that type, and a `Bool` must be 0 or 1.
     pub fn from_bytes(dtype: DType, bytes: &'a [u8], shape: &'a [usize]) -> Result<Self> {
         let size = dtype.size();
         let is_aligned = bytes.is_empty() || bytes.as_ptr().addr().is_multiple_of(size);
@@ -43,8 +44,8 @@ impl<'a> Input<'a> {
         Self(tenstow_vm::Input::Placeholder(shape))
     }
 
-    pub(crate) fn given(self, name: &'a str) -> Given<'a> {
-        self.0.given(name)
+    pub(crate) fn planned(self, name: &'a str) -> PlannedInput<'a> {
+        self.0.planned(name)
     }
 }
 
@@ -56,6 +57,6 @@ impl<'a> From<&'a SharedTensor> for Input<'a> {
 
 impl fmt::Debug for Input<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Input({:?})", self.given("").shape)
+        write!(f, "Input({:?})", self.planned("").shape)
     }
 }

@@ -9,16 +9,16 @@ use tenstow_core::{DType, Destination, Devices, Metadata, Result, WithContext, e
 use tenstow_cpu::{CpuBackend, Isa};
 use tenstow_ir::bytecode::{Axis, InputSpec, OutputSpec};
 use tenstow_onnx::OnnxFile;
-use tenstow_vm::{Given, Module, stow};
+use tenstow_vm::{Module, PlannedInput, stow};
 
-use crate::plan::Tenants;
+use crate::plan::Allocations;
 use crate::{Device, DevicePlan, Fallback, Input, Plan, Session};
 
 /// A compiled model on a device. It is cheap to clone, and all its clones and sessions share one copy of the weights.
 #[derive(Clone)]
 pub struct Model {
     pub(crate) module: Arc<Module>,
-    /// The ONNX file that it came from.
+    /// The ONNX file that the model came from.
     source: Option<Arc<Path>>,
 }
 
@@ -33,13 +33,14 @@ impl Model {
         Self::load_split(path, &[device])
     }
 
-    /// The same, split by layers over `devices` in their order, with about as many weights on each.
+    /// Loads a model as [`Model::load`] does, split by layers over `devices` in their order, with about as many
+    /// weights on each.
     pub fn load_split(path: impl AsRef<Path>, devices: &[&Device]) -> Result<Self> {
         ensure!(!devices.is_empty(), InvalidInput, "a model needs at least one device");
         let (path, devices) = (path.as_ref(), crate::device::with_host(devices));
         let _span = tracing::info_span!("load", ?path).entered();
         if stow::is_stow(path) {
-            return Ok(Self { module: Arc::new(Module::open(path, &devices)?), source: None });
+            return Ok(Self { module: Arc::new(stow::open(path, &devices)?), source: None });
         }
         let module = Arc::new(import(OnnxFile::open(path)?, &devices)?);
         Ok(Self { module, source: path.canonicalize().ok().map(Into::into) })
@@ -50,7 +51,7 @@ impl Model {
         let (bytes, devices) = (bytes.into(), crate::device::with_host(&[device]));
         let _span = tracing::info_span!("load").entered();
         let module = match bytes.starts_with(&stow::MAGIC) {
-            true => Module::from_stow_bytes(bytes, &devices),
+            true => stow::from_bytes(bytes, &devices),
             false => import(OnnxFile::from_bytes(bytes)?, &devices),
         };
         Ok(Self { module: Arc::new(module?), source: None })
@@ -71,7 +72,7 @@ impl Model {
     /// ```
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         let (path, mut outcome) = (path.as_ref(), Ok(()));
-        let is_source = path.canonicalize().is_ok_and(|own| self.source.as_deref() == Some(&own));
+        let is_source = path.canonicalize().is_ok_and(|target| self.source.as_deref() == Some(&target));
         ensure!(
             !is_source,
             InvalidInput,
@@ -79,7 +80,7 @@ impl Model {
             path.display()
         );
         let written = Destination::new(path)?.write(|file| {
-            outcome = self.module.write(file).context(|| path.display());
+            outcome = stow::write(&self.module, file).context(|| path.display());
             outcome.clone().map_err(std::io::Error::other)?;
             // Otherwise a power cut could leave the new name on half of the contents.
             if file.metadata()?.is_file() { file.sync_all() } else { Ok(()) }
@@ -87,7 +88,7 @@ impl Model {
         outcome.and(written)
     }
 
-    /// What it takes.
+    /// The inputs that the model takes.
     pub fn inputs(&self) -> Vec<TensorInfo> {
         let parts = |axis: &Axis| match axis {
             Axis::Fixed(size) => (Some(*size), String::new()),
@@ -100,7 +101,7 @@ impl Model {
         self.module.executable().inputs.iter().map(info).collect()
     }
 
-    /// What it returns, in order.
+    /// The outputs that the model returns, in order.
     pub fn outputs(&self) -> Vec<TensorInfo> {
         let info = |OutputSpec { name, dtype, shape, labels }: &OutputSpec| {
             let label = |axis: usize| labels.get(axis).filter(|_| shape[axis].is_none()).cloned().unwrap_or_default();
@@ -110,7 +111,7 @@ impl Model {
         self.module.executable().outputs.iter().map(info).collect()
     }
 
-    /// What its file says about it. A `.stow` file keeps this.
+    /// What the model's file says about it. A `.stow` file keeps this.
     pub fn metadata(&self) -> &Metadata {
         &self.module.executable().metadata
     }
@@ -128,22 +129,22 @@ impl Model {
     /// # Ok::<(), tenstow::Error>(())
     /// ```
     pub fn plan(&self, shapes: &[(&str, &[usize])]) -> Result<Plan> {
-        self.plan_given(shapes.iter().map(|&(name, shape)| Given::shaped(name, shape)))
+        self.plan_inputs(shapes.iter().map(|&(name, shape)| PlannedInput::shaped(name, shape)))
     }
 
-    /// The same for these very inputs, which makes it exact also where a size or a branch depends on their values directly,
-    /// as on a flag or a sample rate. Only values that are on the host count, and any input may be a
+    /// The [plan](Model::plan) for these very inputs. It is exact also where a size or a branch depends on their values
+    /// directly, as on a flag or a sample rate. Only values that are on the host count, and any input may be a
     /// [placeholder](Input::placeholder).
     pub fn plan_for(&self, inputs: &[(&str, Input<'_>)]) -> Result<Plan> {
-        self.plan_given(inputs.iter().map(|(name, input)| input.given(name)))
+        self.plan_inputs(inputs.iter().map(|(name, input)| input.planned(name)))
     }
 
-    fn plan_given<'a>(&self, inputs: impl Iterator<Item = Given<'a>>) -> Result<Plan> {
+    fn plan_inputs<'a>(&self, inputs: impl Iterator<Item = PlannedInput<'a>>) -> Result<Plan> {
         let _span = tracing::debug_span!("plan").entered();
-        let fallback = |own: tenstow_vm::Fallback| Fallback {
-            node: (*own.node).into(),
-            reason: own.reason,
-            copied_bytes: own.copied_bytes,
+        let fallback = |tenstow_vm::Fallback { node, reason, copied_bytes }| Fallback {
+            node: (*node).into(),
+            reason,
+            copied_bytes,
         };
         let public = |(plan, device): (tenstow_vm::Plan, &tenstow_core::Device)| DevicePlan {
             name: device.name().into(),
@@ -155,11 +156,11 @@ impl Model {
             arena_floor_bytes: plan.arena_floor_bytes,
             input_bytes: plan.input_bytes,
             output_bytes: plan.output_bytes,
-            minimum_limit_bytes: plan.least_bytes,
+            minimum_limit_bytes: plan.minimum_limit_bytes,
             fallbacks: plan.fallbacks.into_iter().map(fallback).collect(),
-            tenants: Tenants(plan.tenants),
+            allocations: Allocations(plan.allocations),
         };
-        let plans = self.module.plan(inputs)?;
+        let plans = tenstow_vm::plan(&self.module, inputs)?;
         Ok(Plan {
             exact: plans[0].exact,
             devices: plans.into_iter().zip(self.module.devices().all()).map(public).collect(),
@@ -195,9 +196,9 @@ impl fmt::Debug for Model {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct TensorInfo {
-    /// Its name.
+    /// The tensor's name.
     pub name: String,
-    /// The type of its elements.
+    /// The type of the tensor's elements.
     pub dtype: DType,
     /// The size of each axis, or `None` where it can differ from run to run. An output whose rank depends on a
     /// branch is listed with its highest.

@@ -9,7 +9,8 @@ pub struct Plan {
     /// Whether the figures hold to the byte for a fresh device, one session and one run, whose inputs are tensors on
     /// the [host](crate::Device::host) and whose outputs are read there. Inputs that are borrowed slices take that much less.
     ///
-    /// They don't if a size or a branch depends on data. The plan then ends there, and a run needs at least what it says.
+    /// The figures are not exact if a size or a branch depends on data. The plan then ends there, and a run needs at
+    /// least what it says.
     pub exact: bool,
     /// One entry for each device that the model was loaded on, and then one for their host unless it is among them.
     pub devices: Vec<DevicePlan>,
@@ -21,41 +22,41 @@ pub struct Plan {
 pub struct DevicePlan {
     /// The name of the device.
     pub name: String,
-    /// The most that it holds at once, over loading and running.
+    /// The most bytes that the device holds at once, over loading and running.
     pub peak_bytes: usize,
-    /// The weights, as it holds them.
+    /// The size of the weights, as the device holds them.
     pub weight_bytes: usize,
-    /// Those of them that its limit leaves in their files, and that each run reads.
+    /// The size of the weights that the device's limit leaves in their files, and that each run reads.
     pub streamed_bytes: usize,
-    /// The weights and intermediate tensors that are textures.
+    /// The size of the weights and intermediate tensors that are textures.
     pub texture_bytes: usize,
-    /// The intermediate tensors and the kernels' scratch, packed. Textures are not in it.
+    /// The size of the intermediate tensors and the kernels' scratch, packed. Textures are not in it.
     pub arena_bytes: usize,
     /// The most arena bytes that are live at one step, which no packing can beat.
     pub arena_floor_bytes: usize,
-    /// The inputs.
+    /// The size of the inputs.
     pub input_bytes: usize,
-    /// The outputs.
+    /// The size of the outputs.
     pub output_bytes: usize,
     /// The least memory limit under which the run succeeds.
     pub minimum_limit_bytes: usize,
-    /// The nodes that it cannot run.
+    /// The nodes that the device cannot run.
     pub fallbacks: Vec<Fallback>,
-    pub(crate) tenants: Tenants,
+    pub(crate) allocations: Allocations,
 }
 
 impl DevicePlan {
-    /// For the `tenstow` command, and not part of the API.
+    /// Everything in the arena. This is for the `tenstow` command, and is not part of the API.
     #[doc(hidden)]
-    pub fn __tenants(&self) -> &[tenstow_vm::Tenant] {
-        &self.tenants.0
+    pub fn __allocations(&self) -> &[tenstow_vm::ArenaAllocation] {
+        &self.allocations.0
     }
 }
 
 #[derive(Clone)]
-pub(crate) struct Tenants(pub Vec<tenstow_vm::Tenant>);
+pub(crate) struct Allocations(pub Vec<tenstow_vm::ArenaAllocation>);
 
-impl fmt::Debug for Tenants {
+impl fmt::Debug for Allocations {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("..")
     }
@@ -65,10 +66,10 @@ impl fmt::Debug for Tenants {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Fallback {
-    /// What the model calls it.
+    /// The model's name for the node.
     pub node: String,
-    /// Why.
+    /// Why the node's device cannot run it.
     pub reason: String,
-    /// The bytes that each run copies to the CPU for it, and back.
+    /// The bytes that each run copies to the CPU for the node, and back.
     pub copied_bytes: usize,
 }

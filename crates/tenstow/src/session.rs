@@ -3,18 +3,18 @@
 use std::fmt;
 use std::ops::Index;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tenstow_core::Result;
-use tenstow_vm::{Given, Interpreter};
+use tenstow_core::memory::Cancellation;
+use tenstow_vm::PlannedInput;
 
 use crate::{Input, Model, SharedTensor};
 
 /// Runs a [`Model`] on inputs of any size. It holds the arena, which grows to fit each run. The arena shrinks after eight
 /// runs in a row that use less than a quarter of it, and goes if the device's limit needs the room between runs.
 pub struct Session {
-    interpreter: Interpreter,
+    inner: tenstow_vm::Session,
     devices: usize,
     names: Arc<[String]>,
 }
@@ -22,7 +22,7 @@ pub struct Session {
 impl Session {
     pub(crate) fn new(model: &Model) -> Result<Self> {
         let names = model.outputs().into_iter().map(|output| output.name).collect();
-        Ok(Self { interpreter: Interpreter::new(&model.module)?, devices: model.module.devices().all().len(), names })
+        Ok(Self { inner: tenstow_vm::Session::new(&model.module)?, devices: model.module.devices().all().len(), names })
     }
 
     /// Runs the model on the named inputs. After an error the session works as before.
@@ -35,13 +35,25 @@ impl Session {
     /// Runs the model and reuses the memory of `outputs`. A call with the same shapes as the one before allocates
     /// no tensor memory, and on the CPU nothing at all. If the run fails, the outputs are untouched or hold no data.
     pub fn run_into(&mut self, inputs: &[(&str, Input<'_>)], outputs: &mut Outputs) -> Result<()> {
-        self.execute(inputs, outputs, None)
+        self.execute(inputs, outputs, None, |_| Ok(()))
     }
 
-    /// As [`Session::run_into`], but times each launch.
+    /// Runs the model, and hands its outputs to `deliver` while other runs still wait for their memory. This is for the
+    /// Python package, and is not part of the API.
+    #[doc(hidden)]
+    pub fn __run_then<T>(
+        &mut self,
+        inputs: &[(&str, Input<'_>)],
+        deliver: impl Fn(Vec<SharedTensor>) -> Result<T>,
+    ) -> Result<T> {
+        let take = |tensor: &mut SharedTensor| std::mem::replace(tensor, no_data());
+        self.execute(inputs, &mut Outputs::default(), None, |tensors| deliver(tensors.iter_mut().map(take).collect()))
+    }
+
+    /// Runs the model as [`Session::run_into`] does, and times each launch.
     pub fn profile(&mut self, inputs: &[(&str, Input<'_>)], outputs: &mut Outputs) -> Result<Vec<NodeTime>> {
         let mut timings = Vec::new();
-        self.execute(inputs, outputs, Some(&mut timings))?;
+        self.execute(inputs, outputs, Some(&mut timings), |_| Ok(()))?;
         let time = |tenstow_vm::Timing { node, operation, shape, duration }| NodeTime {
             node: (*node).into(),
             operation,
@@ -66,20 +78,20 @@ impl Session {
     /// # Ok::<(), tenstow::Error>(())
     /// ```
     pub fn reserve(&mut self, largest: &[(&str, &[usize])]) -> Result<bool> {
-        self.interpreter.reserve(largest.iter().map(|&(name, shape)| Given::shaped(name, shape)))
+        self.inner.reserve(largest.iter().map(|&(name, shape)| PlannedInput::shaped(name, shape)))
     }
 
-    /// The same for inputs like these, whose values count as in [`Model::plan_for`].
+    /// [Reserves](Session::reserve) the memory for inputs like these, whose values count as in [`Model::plan_for`].
     pub fn reserve_for(&mut self, largest: &[(&str, Input<'_>)]) -> Result<bool> {
-        self.interpreter.reserve(largest.iter().map(|(name, input)| input.given(name)))
+        self.inner.reserve(largest.iter().map(|(name, input)| input.planned(name)))
     }
 
     /// Gives back the arena, reserved or not, and the memory that its devices have only cached.
     pub fn trim(&mut self) -> Result<()> {
-        self.interpreter.trim()
+        self.inner.trim()
     }
 
-    /// Makes the session keep a decoder's key-value cache, on its device, and append to it in place.
+    /// Makes the session keep a decoder's KV cache, on its device, and append to it in place.
     ///
     /// The cache is each input that the model returns with something appended. It starts empty, with room for `capacity`
     /// positions; its other dynamic axes have size `batch`. Leave those inputs out of each run. Their outputs get a shape
@@ -99,42 +111,47 @@ impl Session {
     /// # Ok::<(), tenstow::Error>(())
     /// ```
     pub fn keep_cache(&mut self, batch: usize, capacity: usize) -> Result<()> {
-        self.interpreter.keep_caches(batch, capacity)
+        self.inner.keep_kv_caches(batch, capacity)
     }
 
     /// How many positions the [cache](Session::keep_cache) holds.
     pub fn cache_len(&self) -> usize {
-        self.interpreter.cache_length()
+        self.inner.kv_length()
     }
 
     /// Keeps only the first `len` positions of the [cache](Session::keep_cache). Zero starts a new text.
     pub fn truncate_cache(&mut self, len: usize) {
-        self.interpreter.truncate_caches(len);
+        self.inner.truncate_kv_caches(len);
     }
 
     /// A handle with which another thread can stop this session's runs.
     pub fn cancel_handle(&self) -> CancelHandle {
-        CancelHandle(Arc::clone(self.interpreter.cancellation()))
+        CancelHandle(Arc::clone(self.inner.cancellation()))
     }
 
     /// What the last run did on each device, in the order of the model's [plan](Model::plan).
     pub fn usage(&self) -> Vec<Usage> {
-        let usage = (0..self.devices).map(|device| self.interpreter.usage(device));
+        let usage = (0..self.devices).map(|device| self.inner.usage(device.into()));
         usage.map(|usage| Usage { launches: usage.launches, texture_bytes: usage.texture_bytes }).collect()
     }
 
-    fn execute(
+    fn execute<T>(
         &mut self,
         inputs: &[(&str, Input<'_>)],
         outputs: &mut Outputs,
         timings: Option<&mut Vec<tenstow_vm::Timing>>,
-    ) -> Result<()> {
+        deliver: impl FnMut(&mut [SharedTensor]) -> Result<T>,
+    ) -> Result<T> {
         let _span = tracing::debug_span!("run").entered();
         outputs.names = Arc::clone(&self.names);
-        outputs.tensors.resize_with(self.names.len(), || SharedTensor::new(crate::DType::F32, &[0]));
+        outputs.tensors.resize_with(self.names.len(), no_data);
         let inputs = inputs.iter().map(|&(name, input)| (name, input.0));
-        self.interpreter.run(inputs, &mut outputs.tensors, |tensor| &mut tensor.0, timings)
+        self.inner.run_then(inputs, &mut outputs.tensors, |tensor| &mut tensor.0, timings, deliver)
     }
+}
+
+fn no_data() -> SharedTensor {
+    SharedTensor::new(crate::DType::F32, &[0])
 }
 
 impl fmt::Debug for Session {
@@ -144,14 +161,20 @@ impl fmt::Debug for Session {
 }
 
 /// Stops the runs of one [`Session`].
-#[derive(Clone, Debug)]
-pub struct CancelHandle(Arc<AtomicBool>);
+#[derive(Clone)]
+pub struct CancelHandle(Arc<Cancellation>);
+
+impl fmt::Debug for CancelHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("CancelHandle").field(&self.0.check().is_err()).finish()
+    }
+}
 
 impl CancelHandle {
     /// Makes the run that is under way, if there is one, fail with [`Cancelled`](crate::ErrorKind::Cancelled) before its next
-    /// kernel. Later runs are not affected.
+    /// kernel, or at once if it is waiting for memory. Later runs are not affected.
     pub fn cancel(&self) {
-        self.0.store(true, Ordering::Relaxed);
+        self.0.cancel();
     }
 }
 
@@ -166,7 +189,7 @@ pub struct Outputs {
 impl Outputs {
     /// The output called `name`.
     pub fn get(&self, name: &str) -> Option<&SharedTensor> {
-        self.iter().find(|&(own, _)| own == name).map(|(_, tensor)| tensor)
+        self.iter().find(|&(output, _)| output == name).map(|(_, tensor)| tensor)
     }
 
     /// Each output with its name.
@@ -188,7 +211,7 @@ impl Index<usize> for Outputs {
     }
 }
 
-/// Panics if there is no such output; [`Outputs::get`] does not.
+/// Indexing by name panics if there is no such output; [`Outputs::get`] does not.
 impl Index<&str> for Outputs {
     type Output = SharedTensor;
 
@@ -207,9 +230,9 @@ impl fmt::Debug for Outputs {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Usage {
-    /// The number of kernels that it launched.
+    /// The number of kernels that the run launched.
     pub launches: usize,
-    /// The weights and intermediate tensors that were textures.
+    /// The size of the weights and intermediate tensors that were textures.
     pub texture_bytes: usize,
 }
 
@@ -217,12 +240,12 @@ pub struct Usage {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct NodeTime {
-    /// The node of the model that it came from.
+    /// The node of the model that the launch came from.
     pub node: String,
-    /// What it computed, such as `matmul+bias+gelu`.
+    /// What the launch computed, such as `matmul+bias+gelu`.
     pub operation: String,
-    /// The shape of its result, as its kernel sees it.
+    /// The shape of the launch's result, as its kernel sees it.
     pub shape: Vec<usize>,
-    /// The time.
+    /// The time until the device had finished the launch.
     pub duration: Duration,
 }

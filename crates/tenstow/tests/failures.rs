@@ -10,7 +10,7 @@ use tenstow_core::memory::Driver;
 use tenstow_core::{DType, Device, DeviceOptions, ErrorKind, Hardware, Result, SharedTensor, bytes_of, error};
 use tenstow_cpu::{CpuBackend, Isa};
 use tenstow_onnx::OnnxFile;
-use tenstow_vm::{Input, Interpreter, Module};
+use tenstow_vm::{Input, Module, Session};
 
 use crate::common::gpus::StandIn;
 
@@ -99,14 +99,14 @@ fn loading_and_running_a_model() {
         let graph = OnnxFile::from_bytes(common::every_primitive()).unwrap().import(&cpu()).unwrap();
         let host = (&devices[0]).into();
         let module = Arc::new(Module::new(compile(graph, &host, Options::default()), &host).unwrap());
-        let (mut interpreter, mut outputs) = (None, [(); 4].map(|()| SharedTensor::new(DType::F32, &[])));
+        let (mut session, mut outputs) = (None, [(); 4].map(|()| SharedTensor::new(DType::F32, &[])));
         move || {
-            if interpreter.is_none() {
-                interpreter = Some(Interpreter::new(&module)?);
+            if session.is_none() {
+                session = Some(Session::new(&module)?);
             }
             let ids = Input::Host(DType::I64, bytes_of(&[1i64; 40]), &[1, 40]);
             let inputs = [("ids", ids), ("image", Input::Host(DType::F32, bytes_of(&[0f32; 48]), &[1, 3, 4, 4]))];
-            interpreter.as_mut().unwrap().run(inputs, &mut outputs, |tensor| tensor, None)?;
+            session.as_mut().unwrap().run(inputs, &mut outputs, |tensor| tensor, None)?;
             assert_eq!(outputs[3].read(devices[0].global())?.as_slice::<i64>()?, [1, 40]);
             Ok(())
         }

@@ -1,32 +1,32 @@
-//! The bytecode that models compile to, and the machine that binds it to shapes and runs it.
+//! The virtual machine, which binds a program to shapes, gets its memory, and runs it or plans it.
+//!
+//! Each part imports only those above it.
+//!
+//! | Part | Job | Add here |
+//! |---|---|---|
+//! | `pools` | The pools and budgets of a program's devices | |
+//! | `weights` | Lays weights out, loads them, and keeps as many resident as fit | A rule for evicting weights |
+//! | `module` | A program on its devices | |
+//! | [`stow`] | Reads and writes `.stow` files | The code of a new instruction or primitive |
+//! | `bind` | Turns one region, at given sizes, into steps over packed arenas | An instruction that runs inside a region |
+//! | `exec` | Walks from region to region, and gets each its memory | An instruction that runs between regions; a rule for evicting arenas |
+//! | `plan` | Drives `exec` as a dry run, and reports its memory | A figure of the plan |
+//! | `run` | Drives `exec` on real tensors, under a lease | A new kind of step |
+//!
+//! The instructions are declared in `tenstow-ir`. Kernels are the back ends': the VM knows them only through
+//! [`Backend`](tenstow_core::Backend).
 //!
 //! This crate is internal to Tenstow and has no stable API; use the `tenstow` crate.
 
-mod arguments;
-mod arrange;
-mod binder;
-mod binding;
-mod bindings;
-mod cache;
-mod execution;
-mod frame;
-mod interpreter;
-mod launcher;
-mod machine;
+mod bind;
+mod exec;
 mod module;
-mod pieces;
 mod plan;
-mod rehearsal;
-mod residence;
-mod rows;
+mod pools;
+mod run;
 pub mod stow;
-mod tenants;
 mod weights;
-mod workspace;
 
-pub use execution::{Timing, Usage};
-pub use interpreter::{Input, Interpreter};
 pub use module::Module;
-pub use plan::{Given, Plan};
-pub use rehearsal::Fallback;
-pub use tenants::Tenant;
+pub use plan::{ArenaAllocation, Fallback, Plan, PlannedInput, plan};
+pub use run::{Input, Session, Timing, Usage};

@@ -2,144 +2,118 @@
 
 use std::sync::Arc;
 
-use tenstow_core::{Devices, Layout, Loader, Packing, Result, Weight};
+use tenstow_core::index::IndexVec;
+use tenstow_core::memory::{LeaseRequest, LimitedBudgets};
+use tenstow_core::primitive::Primitive;
+use tenstow_core::{DeviceId, Devices, Result, WithContext, ensure};
+use tenstow_ir::bytecode::{Executable, InputId, Instruction, InstructionId, StorageRegister, WeightId};
 
-use crate::pieces::outer_axis;
-use crate::residence::{Filling, Residence};
-use crate::stow::{Section, Stowage};
-use crate::weights::Weights;
-use tenstow_ir::bytecode::{Executable, Instruction, StorageRegister};
+use crate::pools::Pools;
+use crate::weights::{Loading, Residency, Sections, Weights};
 
 /// What a register holds for the whole of every run.
 #[derive(Clone, Copy)]
 pub(crate) enum Loaded {
-    Input { input: usize, device: usize },
-    Weight(usize),
+    Input { input: InputId, device: DeviceId },
+    Weight(WeightId),
 }
 
-/// A program bound to devices. Its weights are read when the first interpreter needs them.
+/// Where a module's program comes from.
+pub(crate) enum Origin {
+    /// The compiler has just made the program for these devices.
+    Compiler,
+    /// The program is from a `.stow` file. `host_launches` lists, in order, the launches that their device does not
+    /// support although the one that it was compiled for did.
+    File { host_launches: Vec<InstructionId> },
+}
+
+/// A verified program bound to devices. Its weights are read when the first session needs them.
 pub struct Module {
     executable: Executable,
-    devices: Devices,
-    weights: Weights,
-    residence: Arc<Residence>,
+    pub(crate) origin: Origin,
+    pub(crate) weights: Weights,
+    pub(crate) residency: Arc<Residency>,
     /// For each input, the devices that read it.
-    readers: Vec<Vec<usize>>,
-    /// For each register.
-    loaded: Vec<Option<Loaded>>,
+    pub(crate) readers: IndexVec<InputId, Vec<DeviceId>>,
+    /// For each register, the input or weight that it holds.
+    pub(crate) loaded: IndexVec<StorageRegister, Option<Loaded>>,
     /// The first instruction after the loads.
-    start: usize,
-    has_regions: bool,
-    stowage: Option<Stowage>,
+    pub(crate) entry: InstructionId,
+    /// Whether a run may have more than one region.
+    pub(crate) has_regions: bool,
+    /// Whether a run advances a seeded random stream, which cannot be undone.
+    draws_from_seed: bool,
 }
 
 impl Module {
-    /// Lays out the weights. Nothing is read or allocated.
+    /// Verifies a program that was compiled for `devices`, and lays out its weights. Nothing is read or allocated.
     pub fn new(executable: Executable, devices: &Devices) -> Result<Self> {
-        Self::with_stowage(executable, None, devices)
+        let is_for_devices = (executable.device_count, executable.host) == (devices.all().len(), devices.host());
+        ensure!(is_for_devices, InvalidModel, "the program was compiled for other devices");
+        tenstow_ir::verify(&executable).context(|| "the compiled program is invalid")?;
+        Self::of_verified(executable, Origin::Compiler, Sections::new(), devices)
     }
 
-    pub(crate) fn with_stowage(executable: Executable, stowage: Option<Stowage>, devices: &Devices) -> Result<Self> {
-        let mut readers = vec![Vec::new(); executable.inputs.len()];
-        let (mut loaded, mut start) = (vec![None; executable.storage_registers], 0);
+    pub(crate) fn of_verified(
+        executable: Executable,
+        origin: Origin,
+        sections: Sections,
+        devices: &Devices,
+    ) -> Result<Self> {
+        let mut readers: IndexVec<InputId, _> = vec![Vec::new(); executable.inputs.len()].into();
+        let mut loaded: IndexVec<StorageRegister, _> = vec![None; executable.storage_registers].into();
+        let (mut has_regions, mut draws_from_seed) = (false, false);
         for instruction in &executable.code {
             match *instruction {
                 Instruction::LoadInput { to, input, place } => {
                     readers[input].push(place.device);
-                    loaded[to.0] = Some(Loaded::Input { input, device: place.device });
+                    loaded[to] = Some(Loaded::Input { input, device: place.device });
                 }
-                Instruction::LoadConst { to, weight, .. } => loaded[to.0] = Some(Loaded::Weight(weight)),
-                _ => break,
+                Instruction::LoadConst { to, weight, .. } => loaded[to] = Some(Loaded::Weight(weight)),
+                // Sizes are read on the host, wherever else their input is needed.
+                Instruction::ReadDims { from, .. } => {
+                    if let Some(Loaded::Input { input, .. }) = loaded[from] {
+                        readers[input].push(devices.host());
+                    }
+                }
+                Instruction::Launch { primitive: Primitive::Random(ref stream), .. } => {
+                    draws_from_seed |= stream.seed.is_some();
+                }
+                Instruction::EndRegion => has_regions = true,
+                _ => {}
             }
-            start += 1;
         }
-        // Sizes are read on the host, wherever else their input is needed.
-        for instruction in &executable.code {
-            if let Instruction::ReadDims { from, .. } = instruction
-                && let Some(Loaded::Input { input, .. }) = loaded[from.0]
-            {
-                readers[input].push(devices.host());
-            }
+        for devices in &mut readers {
+            devices.sort_unstable();
+            devices.dedup();
         }
-        readers.iter_mut().for_each(|readers| {
-            readers.sort_unstable();
-            readers.dedup();
-        });
-        let weights = Weights::lay_out(&executable, stowage.as_ref(), devices)?;
-        let has_regions = executable.code.iter().any(|instruction| matches!(instruction, Instruction::EndRegion));
-        let pools = devices.all().iter().map(|device| Arc::clone(device.pool())).collect();
-        let residence = Arc::new(Residence::new(pools, Filling::Real));
-        Ok(Self {
-            executable,
-            devices: devices.clone(),
-            weights,
-            residence,
-            readers,
-            loaded,
-            start,
-            has_regions,
-            stowage,
-        })
+        let (weights, entry) = (Weights::new(&executable, sections, devices)?, executable.entry());
+        let pools = Pools::new(devices.map(|device| Arc::clone(device.pool())));
+        let residency = Arc::new(Residency::new(pools, Loading::Real));
+        Ok(Self { executable, origin, weights, residency, readers, loaded, entry, has_regions, draws_from_seed })
     }
 
-    /// The program.
+    /// The module's program.
     pub fn executable(&self) -> &Executable {
         &self.executable
     }
 
-    /// The devices that it runs on.
+    /// The devices that the module runs on.
     pub fn devices(&self) -> &Devices {
-        &self.devices
+        &self.weights.devices
     }
 
-    pub(crate) fn weights(&self) -> &Weights {
-        &self.weights
+    /// The launches that run on the host although the program has their operands elsewhere, in order.
+    pub(crate) fn host_launches(&self) -> &[InstructionId] {
+        match &self.origin {
+            Origin::Compiler => &[],
+            Origin::File { host_launches } => host_launches,
+        }
     }
 
-    pub(crate) fn loaded(&self, register: StorageRegister) -> Option<Loaded> {
-        self.loaded[register.0]
-    }
-
-    pub(crate) fn start(&self) -> usize {
-        self.start
-    }
-
-    /// Whether a run may have more than one region.
-    pub(crate) fn has_regions(&self) -> bool {
-        self.has_regions
-    }
-
-    pub(crate) fn readers(&self, input: usize) -> &[usize] {
-        &self.readers[input]
-    }
-
-    pub(crate) fn stowage(&self) -> Option<&Stowage> {
-        self.stowage.as_ref()
-    }
-
-    /// The bytes of a weight, if its file has them as its device wants them.
-    pub(crate) fn section(&self, weight: usize) -> Option<&Arc<Section>> {
-        self.stowage.as_ref()?.sections[weight].as_ref()
-    }
-
-    /// The quickest way to a weight's bytes. If they need no packing, it has a row for each step along the weight's
-    /// [outer axis](outer_axis).
-    pub(crate) fn readable(&self, weight: usize) -> Weight {
-        let own = &self.executable.weights[weight];
-        let Some(section) = self.section(weight).filter(|_| own.packing != Packing::Strided) else {
-            return own.clone();
-        };
-        let (axis, unit) = outer_axis(own);
-        let rows = own.layout.shape[axis].div_ceil(unit);
-        let layout = Layout::dense(&[rows, section.bytes / own.dtype.size() / rows]);
-        Weight { source: Arc::clone(section) as _, dtype: own.dtype, layout, packing: Packing::Strided }
-    }
-
-    pub(crate) fn residence(&self) -> &Arc<Residence> {
-        &self.residence
-    }
-
-    pub(crate) fn loader(&self) -> &dyn Loader {
-        self.devices[self.devices.host()].backend().loader().expect("a host has a loader")
+    /// The kind of lease that a run of this program needs on `budgets`.
+    pub(crate) fn lease_request<'a>(&self, budgets: &'a LimitedBudgets) -> LeaseRequest<'a> {
+        // A shared lease starts a run again if a later region falls short, and it would then draw other numbers.
+        LeaseRequest { is_exclusive: self.has_regions && self.draws_from_seed, ..budgets.request() }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use tenstow_core::{Result, ensure};
-use tenstow_ir::dim::{Dim, Equalities, Range, Symbol};
+use tenstow_ir::dim::{Dim, Equalities, Range, Symbol, SymbolId};
 
 use super::Builder;
 use crate::flow::{Control, Jump, Pass};
@@ -48,19 +48,19 @@ impl Builder<'_> {
     }
 
     /// A symbol that the next control sets, with its number.
-    pub(super) fn symbol(&mut self, range: Range) -> (usize, Dim) {
+    pub(super) fn symbol(&mut self, range: Range) -> (SymbolId, Dim) {
         self.symbol_from(self.stretch(), range)
     }
 
     /// The same for the control with this number.
-    pub(super) fn symbol_from(&mut self, control: usize, range: Range) -> (usize, Dim) {
-        let index = self.graph.symbols;
+    pub(super) fn symbol_from(&mut self, control: usize, range: Range) -> (SymbolId, Dim) {
+        let index = SymbolId::new(self.graph.symbols);
         self.graph.symbols += 1;
         (index, Symbol { index, known_from: control + 1, range }.into())
     }
 
     /// Ends the present stretch, and returns the number of the control.
-    pub(super) fn control(&mut self, passes: Vec<Pass>, sizes: Vec<(usize, Dim)>, jump: Jump) -> usize {
+    pub(super) fn control(&mut self, passes: Vec<Pass>, sizes: Vec<(SymbolId, Dim)>, jump: Jump) -> usize {
         let goes_on = matches!(jump, Jump::None | Jump::EndIf | Jump::Repeat);
         self.graph.controls.push(Control { name: Arc::clone(&self.name), passes, sizes, jump });
         let stretch = self.stretch();

@@ -2,7 +2,7 @@
 
 use tenstow_core::primitive::Binary;
 use tenstow_core::{DType, Result, ensure};
-use tenstow_ir::dim::{Dim, Range};
+use tenstow_ir::dim::{Dim, Range, SymbolId};
 
 use super::Builder;
 use crate::flow::{Jump, Pass, Target};
@@ -35,20 +35,20 @@ struct Carried {
 #[derive(Default)]
 struct Edge {
     passes: Vec<Pass>,
-    sizes: Vec<(usize, Dim)>,
+    sizes: Vec<(SymbolId, Dim)>,
 }
 
 /// A loop whose body is being built.
 struct Open {
     /// The control before the body.
     head: usize,
-    count: (usize, Dim),
-    proceeds: usize,
+    count: (SymbolId, Dim),
+    proceeds: SymbolId,
     /// A flag that is 0 in the first iteration.
-    started: (usize, Dim),
+    started: (SymbolId, Dim),
     state: Vec<Tensor>,
     /// For each tensor of the state and each axis, its symbol if it varies.
-    symbols: Vec<Vec<Option<usize>>>,
+    symbols: Vec<Vec<Option<SymbolId>>>,
 }
 
 impl<'a> Builder<'a> {
@@ -112,7 +112,7 @@ impl<'a> Builder<'a> {
         from: usize,
         like: &Tensor,
         is_renamed: impl Fn(usize, &Dim) -> bool,
-    ) -> Result<(Tensor, Vec<Option<usize>>)> {
+    ) -> Result<(Tensor, Vec<Option<SymbolId>>)> {
         let (mut shape, mut symbols) = (like.shape().to_vec(), vec![None; like.rank()]);
         for (axis, size) in shape.iter_mut().enumerate().filter(|(axis, size)| is_renamed(*axis, size)) {
             let (index, symbol) = self.symbol(Range::Size);

@@ -33,8 +33,9 @@ pub use quantized::Quantized;
 pub(crate) use quantized::dequantization;
 use tenstow_core::primitive::Primitive;
 use tenstow_core::{Backend, DType, Result, Scalar, Source, bail, byte_size, ensure};
-use tenstow_ir::MAX_RANK;
-use tenstow_ir::bytecode::{Axis, InputSpec, Role};
+use tenstow_ir::bytecode::MAX_RANK;
+use tenstow_ir::bytecode::{Axis, InputSpec, PlaceId};
+use tenstow_ir::dim::SymbolId;
 use tenstow_ir::dim::{Dim, Equalities};
 pub use transposed::ConvTransposeParams;
 pub use windows::{Padding, WindowParams};
@@ -86,7 +87,7 @@ impl<'a> Builder<'a> {
     /// A dynamic axis for [`Builder::input`]. Each is independent of all others, whatever its label.
     pub fn dynamic_axis(&mut self, label: &str) -> Axis {
         self.graph.symbols += 1;
-        Axis::Dynamic { symbol: self.graph.symbols - 1, label: label.into() }
+        Axis::Dynamic { symbol: SymbolId::new(self.graph.symbols - 1), label: label.into() }
     }
 
     /// Adds an input.
@@ -96,8 +97,8 @@ impl<'a> Builder<'a> {
             Axis::Dynamic { symbol, .. } => Dim::symbol(symbol),
         };
         let view = View::dense(&axes.iter().map(size).collect::<Vec<_>>());
-        self.graph.inputs.push(InputSpec { name: name.into(), dtype, axes });
-        self.buffer(Contents::Input(self.graph.inputs.len() - 1), dtype, view)
+        let input = self.graph.inputs.push(InputSpec { name: name.into(), dtype, axes });
+        self.buffer(Contents::Input(input), dtype, view)
     }
 
     /// Adds an output.
@@ -214,7 +215,12 @@ impl<'a> Builder<'a> {
             bail!(InvalidModel, "an axis would have size {size}");
         }
         byte_size(dtype, &fixed.map(|size| size as usize).collect::<Vec<_>>())?;
-        self.graph.buffers.push(Buffer { contents, dtype, shape: view.shape.clone(), place: Role::global(0) });
+        self.graph.buffers.push(Buffer {
+            contents,
+            dtype,
+            shape: view.shape.clone(),
+            place: PlaceId::global(0.into()),
+        });
         Ok(Tensor { buffer: self.graph.buffers.len() - 1, dtype, view })
     }
 

@@ -5,8 +5,8 @@
 
 use tenstow_core::primitive::{Op, Primitive, Program};
 use tenstow_core::{DType, Layout, Result, bail};
-use tenstow_ir::MAX_READ;
-use tenstow_ir::dim::{Dim, Range, Symbol};
+use tenstow_ir::bytecode::MAX_READ;
+use tenstow_ir::dim::{Dim, Range, Symbol, SymbolId};
 
 use super::Builder;
 use crate::flow::{Jump, Pass, Target};
@@ -92,17 +92,17 @@ impl Builder<'_> {
         }
         let own = &self.graph.buffers[buffer];
         let (Some(len), range) = (readable_len(&own.shape), Range::of(own.dtype)) else { return Ok(None) };
-        let first = self.graph.symbols;
+        let first = SymbolId::new(self.graph.symbols);
         let (elements, block) = match own.contents {
             Contents::Input(_) if search.may_read => {
                 self.graph.symbols += len;
                 self.graph.read_inputs.push((buffer, first));
-                ((first..first + len).map(|index| Symbol { index, known_from: 0, range }.into()).collect(), 0)
+                ((0..len).map(|element| Symbol { index: first + element, known_from: 0, range }.into()).collect(), 0)
             }
             _ => match self.work_back(buffer, len, search)? {
                 Some(elements) => (elements, self.blocks.len() - 1),
                 None if search.may_read => {
-                    let to = Target::Symbols(self.graph.symbols);
+                    let to = Target::Symbols(self.graph.symbols.into());
                     let elements = (0..len).map(|_| self.symbol(range).1).collect::<Vec<_>>();
                     self.control(vec![Pass { from: buffer, to }], Vec::new(), Jump::None);
                     (elements, self.blocks.len() - 1)

@@ -61,17 +61,17 @@ impl Emitter<'_> {
             Jump::None => {}
             Jump::If(condition) | Jump::Loop { condition, .. } => {
                 self.open_jumps.push(self.code.len());
-                self.code.push(Instruction::If { condition: self.expressions.add(condition), otherwise: 0 });
+                self.code.push(Instruction::If { condition: self.expressions.add(condition), otherwise: 0.into() });
             }
             Jump::Else => {
                 let skip = self.code.len();
-                self.code.push(Instruction::Goto(0));
+                self.code.push(Instruction::Goto(0.into()));
                 self.land();
                 self.open_jumps.push(skip);
             }
             Jump::EndIf => self.land(),
             Jump::Repeat => {
-                self.code.push(Instruction::Goto(self.open_jumps[self.open_jumps.len() - 1]));
+                self.code.push(Instruction::Goto(self.open_jumps[self.open_jumps.len() - 1].into()));
                 self.land();
             }
         }
@@ -80,7 +80,7 @@ impl Emitter<'_> {
     /// Makes the next instruction the target of the innermost open jump.
     fn land(&mut self) {
         let (jump, here) = (self.open_jumps.pop().expect("controls nest"), self.code.len());
-        *self.code[jump].target_mut().expect("it is a jump") = here;
+        *self.code[jump].target_mut().expect("it is a jump") = here.into();
     }
 
     fn start_stack(&mut self, stack: usize) {

@@ -2,13 +2,17 @@
 
 mod control;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use tenstow_core::primitive::Primitive;
-use tenstow_core::{Devices, Layout, Packing, Scope, Weight};
-use tenstow_ir::bytecode::{Executable, Instruction, OutputSpec, Returned, Role, StorageRegister, TensorRegister};
+use tenstow_core::{DeviceId, Devices, Layout, Packing, Scope, Weight};
+use tenstow_ir::bytecode::{
+    Executable, Instruction, OutputSpec, PlaceId, ReturnValue, StorageRegister, TensorRegister,
+};
+use tenstow_ir::bytecode::{InputId, Route};
 use tenstow_ir::dim::Dim;
+use tenstow_ir::target::{PackedWeight, WeightUse};
 use tenstow_ir::{Expr, ExpressionsBuilder};
 
 use crate::Options;
@@ -20,13 +24,13 @@ use crate::view::View;
 const MAX_BLAMED: usize = 4;
 
 /// A constant's buffer, the view of it that a device holds, and that device.
-type WeightKey = (usize, Layout, usize);
+type WeightKey = (usize, Layout, DeviceId);
 
 struct Emitter<'a> {
     graph: &'a Graph,
     devices: &'a Devices,
     /// The register of each input on each device that reads it.
-    inputs: HashMap<(usize, usize), StorageRegister>,
+    inputs: HashMap<(InputId, DeviceId), StorageRegister>,
     expressions: ExpressionsBuilder,
     /// The instructions that load inputs and weights, which come first.
     loads: Vec<Instruction>,
@@ -35,8 +39,8 @@ struct Emitter<'a> {
     open_jumps: Vec<usize>,
     weights: Vec<Weight>,
     loaded: HashMap<(WeightKey, Packing, Scope), StorageRegister>,
-    /// The packing of each matrix that some matmul takes as its weight.
-    packed_matrices: HashMap<WeightKey, Packing>,
+    /// The matrices that some matmul takes as its packed weight.
+    matmul_weights: HashSet<WeightKey>,
     /// For each buffer, its register once it has one.
     storages: Vec<Option<StorageRegister>>,
     registers: usize,
@@ -53,12 +57,13 @@ pub(crate) fn emit(graph: Graph, devices: &Devices, options: Options) -> Executa
         open_jumps: Vec::new(),
         weights: Vec::new(),
         loaded: HashMap::new(),
-        packed_matrices: HashMap::new(),
+        matmul_weights: HashSet::new(),
         storages: vec![None; graph.buffers.len()],
         registers: 0,
     };
     for node in graph.nodes.iter().filter(|node| matches!(node.primitive, Primitive::MatMul(_))) {
-        emitter.packed_matrices.extend(emitter.arranged(node, 1));
+        let key = |packed: PackedWeight| (node.inputs[1].buffer, packed.held, graph.place(&node.output).device);
+        emitter.matmul_weights.extend(emitter.packed(node, 1).map(key));
     }
     let last_uses = graph.last_uses();
     let mut deaths: Vec<usize> = (0..graph.buffers.len()).filter(|&buffer| last_uses[buffer] != usize::MAX).collect();
@@ -94,14 +99,16 @@ pub(crate) fn emit(graph: Graph, devices: &Devices, options: Options) -> Executa
         OutputSpec { name, dtype: tensor.dtype, shape, labels }
     });
     Executable {
+        device_count: devices.all().len(),
+        host: devices.host(),
         inputs: graph.inputs,
         frozen_inputs: graph.frozen_inputs,
         outputs: outputs.collect(),
-        caches,
+        kv_caches: caches,
         expressions: expressions.finish(),
-        weights,
-        code: control::after(loads, code),
-        declined: graph.declined,
+        weights: weights.into(),
+        code: control::after(loads, code).into(),
+        fallbacks: graph.fallbacks,
         storage_registers: registers,
         symbols: graph.symbols,
         metadata: graph.metadata,
@@ -110,7 +117,7 @@ pub(crate) fn emit(graph: Graph, devices: &Devices, options: Options) -> Executa
 }
 
 /// For each node that looks things up, the inputs of the graph that its indices come from.
-fn blames(graph: &Graph) -> Vec<Vec<usize>> {
+fn blames(graph: &Graph) -> Vec<Vec<InputId>> {
     let origin = |contents: &Contents| if let Contents::Input(input) = *contents { vec![input] } else { Vec::new() };
     let mut origins: Vec<_> = graph.buffers.iter().map(|buffer| origin(&buffer.contents)).collect();
     let blame = |node: &Node| {
@@ -120,7 +127,7 @@ fn blames(graph: &Graph) -> Vec<Vec<usize>> {
             Vec::new()
         };
         let operands = node.inputs.iter().chain([&node.output]);
-        let mut all: Vec<usize> = operands.flat_map(|tensor| origins[tensor.buffer].iter().copied()).collect();
+        let mut all: Vec<InputId> = operands.flat_map(|tensor| origins[tensor.buffer].iter().copied()).collect();
         all.sort_unstable();
         all.dedup();
         all.truncate(MAX_BLAMED);
@@ -136,31 +143,38 @@ impl Emitter<'_> {
         self.code.push(Instruction::Check { zero, node: Arc::clone(node), message: message.clone(), values });
     }
 
-    fn returned(&mut self, Output { tensor, rank, .. }: &Output) -> Returned {
-        Returned {
-            storage: self.storage(tensor, 0),
+    fn returned(&mut self, Output { tensor, rank, .. }: &Output) -> ReturnValue {
+        ReturnValue {
+            storage: self.storage(tensor, 0.into()),
             sizes: self.sizes(tensor.shape()),
             rank: self.expressions.add(rank),
         }
     }
 
-    fn launch(&mut self, node: &Node, blame: Vec<usize>) {
+    fn launch(&mut self, node: &Node, blame: Vec<InputId>) {
         if node.changes_place {
-            let (from, to) = (self.storage(&node.inputs[0], 0), self.storage(&node.output, 0));
-            let places = [&node.inputs[0], &node.output].map(|tensor| self.graph.place(tensor));
-            return self.code.push(Instruction::DeviceCopy { from, to, places, node: Arc::clone(&node.name) });
+            let (from, to) = (self.storage(&node.inputs[0], 0.into()), self.storage(&node.output, 0.into()));
+            let route = Route { from: self.graph.place(&node.inputs[0]), to: self.graph.place(&node.output) };
+            return self.code.push(Instruction::DeviceCopy { from, to, route, node: Arc::clone(&node.name) });
         }
         for (position, tensor) in node.inputs.iter().chain([&node.output]).enumerate() {
             let (storage, view) = self.operand(node, position, tensor);
             let (shape, strides, offset) =
                 (self.sizes(&view.shape), self.sizes(&view.strides), self.expressions.add(&view.offset));
-            self.code.push(Instruction::AllocTensor { to: TensorRegister(position), storage, shape, strides, offset });
+            self.code.push(Instruction::AllocTensor {
+                to: TensorRegister::new(position),
+                storage,
+                shape,
+                strides,
+                offset,
+            });
         }
         let dims = self.sizes(&node.dims);
         self.code.push(Instruction::Launch {
             primitive: node.primitive.clone(),
-            inputs: (0..node.inputs.len()).map(TensorRegister).collect(),
-            output: TensorRegister(node.inputs.len()),
+            inputs: (0..node.inputs.len()).map(TensorRegister::new).collect(),
+            output: TensorRegister::new(node.inputs.len()),
+            more_outputs: Vec::new(),
             dims,
             node: Arc::clone(&node.name),
             blame,
@@ -169,45 +183,39 @@ impl Emitter<'_> {
 
     fn operand(&mut self, node: &Node, position: usize, tensor: &Tensor) -> (StorageRegister, View) {
         let device = self.graph.place(&node.output).device;
-        if let Some((key, packing)) = self.arranged(node, position) {
-            let is_window = matches!(node.primitive, Primitive::Conv(..) | Primitive::DepthwiseConv(..));
-            let in_texture = is_window
-                && tensor.dtype != tenstow_core::DType::BF16
-                && matches!(packing, Packing::Panels { width: 4, .. })
-                && self.devices[device].textures().is_some();
-            let scope = if in_texture { Scope::TextureWeight } else { Scope::Global };
-            return (self.load(tensor, key, packing, scope), View::dense(tensor.shape()));
-        }
-        // An embedding that is also the output projection is read from that one packed copy.
-        if let (Primitive::Gather { batch_axes: 0 }, 0, 2) = (&node.primitive, position, tensor.rank())
-            && node.inputs[1].shape().last().is_some_and(|tuple| tuple.is(1))
-            && let Some(key) = tensor.view.select([1, 0]).fixed().map(|transposed| (tensor.buffer, transposed, device))
-            && let Some(&packing) = self.packed_matrices.get(&key)
-        {
-            return (self.load(tensor, key, packing, Scope::Global), View::dense_in_order(tensor.shape(), &[1, 0]));
-        }
-        (self.storage(tensor, device), tensor.view.clone())
+        let Some(PackedWeight { held, packing, scope, axis_order }) = self.packed(node, position) else {
+            return (self.storage(tensor, device), tensor.view.clone());
+        };
+        let view = match axis_order {
+            Some(order) => View::dense_in_order(tensor.shape(), &order),
+            None => View::dense(tensor.shape()),
+        };
+        (self.load(tensor, (tensor.buffer, held, device), packing, scope), view)
     }
 
-    /// How the device holds an operand, if it is a constant that the node wants arranged in its own way.
-    fn arranged(&self, node: &Node, position: usize) -> Option<(WeightKey, Packing)> {
-        let tensor = node.inputs.get(position).filter(|_| position == 1 && node.primitive.epilogue().is_some())?;
-        let layout = self.graph.source(tensor).and(tensor.view.fixed())?;
-        let device = self.graph.place(&node.output).device;
-        let packing = self.devices[device].backend().packing(&node.primitive, tensor.dtype, &layout.shape);
-        let as_it_lies = packing == Packing::Strided && matches!(node.primitive, Primitive::MatMul(_));
-        (!as_it_lies).then_some(((tensor.buffer, layout, device), packing))
+    /// How the device holds an operand of `node`, if it is a constant that the device wants packed.
+    fn packed(&self, node: &Node, position: usize) -> Option<PackedWeight> {
+        let (tensor, device) = (node.inputs.get(position)?, self.graph.place(&node.output).device);
+        self.graph.source(tensor)?;
+        let is_matmul_weight = |view: &Layout| {
+            // A gather from panels can pick only whole rows.
+            node.inputs[1].shape().last().is_some_and(|tuple| tuple.is(1))
+                && self.matmul_weights.contains(&(tensor.buffer, view.clone(), device))
+        };
+        let weight =
+            WeightUse { primitive: &node.primitive, position, dtype: tensor.dtype, view: &tensor.view.fixed()? };
+        weight.packing(&self.devices[device], is_matmul_weight)
     }
 
     /// The register of the whole buffer of `tensor`, which is loaded or allocated here if this is its first use. An input
     /// or a constant is brought to `device`.
-    fn storage(&mut self, tensor: &Tensor, device: usize) -> StorageRegister {
+    fn storage(&mut self, tensor: &Tensor, device: DeviceId) -> StorageRegister {
         let buffer = &self.graph.buffers[tensor.buffer];
         match (&buffer.contents, self.storages[tensor.buffer]) {
             (_, Some(register)) => register,
             (&Contents::Input(input), _) => self.inputs.get(&(input, device)).copied().unwrap_or_else(|| {
                 let to = self.register();
-                self.loads.push(Instruction::LoadInput { to, input, place: Role::global(device) });
+                self.loads.push(Instruction::LoadInput { to, input, place: PlaceId::global(device) });
                 self.inputs.insert((input, device), to);
                 to
             }),
@@ -231,8 +239,8 @@ impl Emitter<'_> {
         let (to, source) = (self.register(), Arc::clone(self.graph.source(tensor).expect("the tensor is a constant")));
         self.loads.push(Instruction::LoadConst {
             to,
-            weight: self.weights.len(),
-            place: Role { device: key.0.2, scope },
+            weight: self.weights.len().into(),
+            place: PlaceId { device: key.0.2, scope },
         });
         self.weights.push(Weight { source, dtype: tensor.dtype, layout: key.0.1.clone(), packing });
         self.loaded.insert(key, to);
@@ -245,7 +253,7 @@ impl Emitter<'_> {
 
     fn register(&mut self) -> StorageRegister {
         self.registers += 1;
-        StorageRegister(self.registers - 1)
+        StorageRegister::new(self.registers - 1)
     }
 
     fn sizes(&mut self, dims: &[Dim]) -> Vec<Expr> {

@@ -4,17 +4,17 @@
 use std::collections::HashMap;
 
 use tenstow_core::primitive::{OutputRule, Primitive};
-use tenstow_ir::bytecode::{Axis, Cache};
+use tenstow_ir::bytecode::{Axis, KvCacheSpec};
 
 use crate::graph::{Contents, Graph, Node};
 use crate::view::View;
 
-pub(crate) fn find(graph: &Graph) -> Vec<Cache> {
+pub(crate) fn find(graph: &Graph) -> Vec<KvCacheSpec> {
     let mut users: HashMap<usize, Vec<&Node>> = HashMap::new();
     for node in graph.nodes.iter().filter(|_| graph.controls.is_empty()) {
         node.inputs.iter().chain([&node.output]).for_each(|tensor| users.entry(tensor.buffer).or_default().push(node));
     }
-    let mut caches: Vec<Cache> = Vec::new();
+    let mut caches: Vec<KvCacheSpec> = Vec::new();
     for output in 0..graph.outputs.len() {
         let found = cache(graph, &users, output);
         caches.extend(found.filter(|found| caches.iter().all(|other| other.input != found.input)));
@@ -22,7 +22,7 @@ pub(crate) fn find(graph: &Graph) -> Vec<Cache> {
     caches
 }
 
-fn cache(graph: &Graph, users: &HashMap<usize, Vec<&Node>>, output: usize) -> Option<Cache> {
+fn cache(graph: &Graph, users: &HashMap<usize, Vec<&Node>>, output: usize) -> Option<KvCacheSpec> {
     let whole = &graph.outputs[output].tensor;
     let writers = users.get(&whole.buffer)?.iter().filter(|node| node.output.buffer == whole.buffer);
     let [first] = writers.filter(|node| node.output.view.offset.is(0)).collect::<Vec<_>>()[..] else { return None };
@@ -46,5 +46,9 @@ fn cache(graph: &Graph, users: &HashMap<usize, Vec<&Node>>, output: usize) -> Op
         OutputRule::Matrix | OutputRule::Dense => false,
     };
     let fits = [past, whole].iter().all(|tensor| users[&tensor.buffer].iter().all(is_strided));
-    (is_prefix && fits && matches!(axes[axis], Axis::Dynamic { .. })).then_some(Cache { input, output, axis })
+    (is_prefix && fits && matches!(axes[axis], Axis::Dynamic { .. })).then_some(KvCacheSpec {
+        input,
+        output: output.into(),
+        axis,
+    })
 }

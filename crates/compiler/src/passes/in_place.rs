@@ -1,6 +1,6 @@
 //! Lets a node write its result over an input that nothing needs afterwards.
 
-use tenstow_ir::bytecode::Role;
+use tenstow_ir::bytecode::PlaceId;
 
 use super::patterns::Uses;
 use crate::graph::{Graph, Tensor};
@@ -14,7 +14,7 @@ pub(super) fn run(graph: &mut Graph) {
             let mut aliases = node.inputs.iter().enumerate().filter(|(_, other)| other.buffer == input.buffer);
             last_uses[input.buffer] == graph.step_of(index)
                 && graph.is_computed(input)
-                && [graph.place(input), graph.place(output)] == [Role::global(graph.place(output).device); 2]
+                && [graph.place(input), graph.place(output)] == [PlaceId::global(graph.place(output).device); 2]
                 && input.dtype == output.dtype
                 && aliases.all(|(position, other)| other.view == output.view && node.primitive.may_overwrite(position))
                 && graph.is_whole(input)

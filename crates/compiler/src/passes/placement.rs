@@ -3,9 +3,10 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use tenstow_core::Devices;
-use tenstow_ir::bytecode::{Declined, Role};
+use tenstow_core::{DeviceId, Devices};
+use tenstow_ir::bytecode::PlaceId;
 use tenstow_ir::dim::Dim;
+use tenstow_ir::target::device_for;
 
 use crate::graph::{Graph, Node};
 
@@ -34,39 +35,34 @@ fn assign(graph: &mut Graph, devices: &Devices) {
 
     let mut placed = HashSet::new();
     for (node, load) in graph.nodes.iter().zip(loads) {
-        let mut device = ((2 * before + load) * devices.named() as u128 / (2 * total)) as usize;
+        let mut device = DeviceId::new(((2 * before + load) * devices.named() as u128 / (2 * total)) as usize);
         before += load;
         // The parts of a concatenation are all written where the first is.
         let place = &mut graph.buffers[node.output.buffer].place;
         if !placed.insert(node.output.buffer) {
             device = place.device;
         }
-        let operands = || node.inputs.iter().chain([&node.output]);
-        let dtypes: Vec<_> = operands().map(|tensor| tensor.dtype).collect();
-        let rank = operands().map(|tensor| tensor.rank()).max().unwrap_or(0);
-        if let Some(reason) = devices[device].backend().declines(&node.primitive, &dtypes, rank) {
-            graph.declined.push(Declined { node: node.name.clone(), device, reason });
-            device = devices.host();
-        }
-        *place = Role::global(device);
+        let operands = node.inputs.iter().chain([&node.output]).map(|tensor| (tensor.dtype, tensor.rank()));
+        *place =
+            PlaceId::global(device_for(devices, device, &node.name, &node.primitive, operands, &mut graph.fallbacks));
     }
 }
 
 /// The copies that one stretch has made, by their original and their device.
 struct Twins {
-    made: HashMap<(usize, usize), usize>,
-    host: usize,
+    made: HashMap<(usize, DeviceId), usize>,
+    host: DeviceId,
     stretch: usize,
 }
 
 impl Twins {
     /// A buffer on `device` with the elements of `buffer`, for the node called `name`.
-    fn bring(&mut self, graph: &mut Graph, mut buffer: usize, device: usize, name: &Arc<str>) -> usize {
+    fn bring(&mut self, graph: &mut Graph, mut buffer: usize, device: DeviceId, name: &Arc<str>) -> usize {
         // Two GPUs exchange data through the host.
         for stop in [self.host, device] {
             if ![stop, device].contains(&graph.buffers[buffer].place.device) {
                 buffer = *self.made.entry((buffer, stop)).or_insert_with(|| {
-                    let (twin, copy) = graph.copy_to(buffer, Role::global(stop), name, self.stretch);
+                    let (twin, copy) = graph.copy_to(buffer, PlaceId::global(stop), name, self.stretch);
                     graph.nodes.push(copy);
                     twin
                 });
@@ -76,7 +72,7 @@ impl Twins {
     }
 }
 
-fn insert_copies(graph: &mut Graph, host: usize) {
+fn insert_copies(graph: &mut Graph, host: DeviceId) {
     let (mut nodes, mut controls) = (std::mem::take(&mut graph.nodes).into_iter().peekable(), graph.controls.clone());
     let mut placed = HashSet::new();
     for stretch in 0..=controls.len() {

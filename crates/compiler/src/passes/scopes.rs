@@ -6,7 +6,7 @@ use std::collections::HashMap;
 
 use tenstow_core::primitive::Primitive;
 use tenstow_core::{DType, Devices, Scope};
-use tenstow_ir::bytecode::Role;
+use tenstow_ir::bytecode::PlaceId;
 use tenstow_ir::dim::Dim;
 
 use super::patterns::Uses;
@@ -57,7 +57,7 @@ pub(super) fn run(graph: &mut Graph, devices: &Devices) {
             let (buffer, place) = (node.inputs[position].buffer, graph.place(&node.inputs[position]));
             if place.scope != Scope::Global && !takes(graph, &node, position) {
                 node.inputs[position].buffer = *twins.entry(buffer).or_insert_with(|| {
-                    let (twin, copy) = graph.copy_to(buffer, Role::global(place.device), &node.name, node.stretch);
+                    let (twin, copy) = graph.copy_to(buffer, PlaceId::global(place.device), &node.name, node.stretch);
                     graph.nodes.push(copy);
                     twin
                 });

@@ -8,7 +8,7 @@ use tenstow_compiler::{Builder, Graph, Options, Tensor, compile};
 use tenstow_core::primitive::{Binary, Reduction, Unary};
 use tenstow_core::{DType, Device, DeviceOptions, Result, Scalar, SharedTensor, bytes_of};
 use tenstow_cpu::{CpuBackend, Isa};
-use tenstow_vm::{Input, Interpreter, Module};
+use tenstow_vm::{Input, Module, Session};
 
 /// Repeatable values between -1 and 1.
 pub fn noise(count: usize, seed: usize) -> Vec<f32> {
@@ -60,7 +60,7 @@ pub fn spelt_out_attention(graph: &mut Builder<'_>, [q, k, v]: [&Tensor; 3], mas
 
 pub struct Runner {
     pub module: Arc<Module>,
-    interpreter: Interpreter,
+    session: Session,
 }
 
 impl Runner {
@@ -68,7 +68,7 @@ impl Runner {
         let device = Device::new(CpuBackend::new(isa, threads).into_hardware(), DeviceOptions::default());
         let devices = (&device).into();
         let module = Arc::new(Module::new(compile(graph, &devices, options), &devices).unwrap());
-        Self { interpreter: Interpreter::new(&module).unwrap(), module }
+        Self { session: Session::new(&module).unwrap(), module }
     }
 
     /// The shape and the values of each output.
@@ -77,8 +77,8 @@ impl Runner {
             self.module.executable().outputs.iter().map(|_| SharedTensor::new(DType::F32, &[])).collect();
         let inputs =
             inputs.iter().map(|(name, shape, values)| (*name, Input::Host(DType::F32, bytes_of(values), shape)));
-        self.interpreter.run(inputs, &mut outputs, |tensor| tensor, None).unwrap();
-        let place = self.module.devices()[0].global();
+        self.session.run(inputs, &mut outputs, |tensor| tensor, None).unwrap();
+        let place = self.module.devices().all()[0].global();
         outputs
             .iter()
             .map(|output| (output.shape().to_vec(), output.read(place).unwrap().as_slice().unwrap().to_vec()))

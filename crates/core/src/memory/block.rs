@@ -16,9 +16,9 @@ const MANY_READS: usize = 16;
 /// What some work does to a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
-    /// It must follow the last write.
+    /// A read, which must follow the last write.
     Read,
-    /// It must follow the last write and every read.
+    /// A write, which must follow the last write and every read.
     Write,
 }
 
@@ -57,7 +57,7 @@ pub struct Block {
 }
 
 impl Block {
-    /// `inherited` is the work that earlier owners left running.
+    /// Wraps memory of `pool`. `inherited` is the work that earlier owners left running.
     #[inline]
     pub(super) fn new(pool: Arc<Pool>, range: MemoryRange, backing: Backing, inherited: Vec<(Access, Event)>) -> Self {
         Self { pool, range, backing, pending: Mutex::new(inherited), written: AtomicBool::new(false) }
@@ -69,7 +69,7 @@ impl Block {
         self.range
     }
 
-    /// The streams through which it is reached, or `None` if it is host memory.
+    /// The streams through which the block is reached, or `None` if it is host memory.
     pub fn streams(&self) -> Option<&dyn Streams> {
         self.pool.driver().streams()
     }
@@ -92,9 +92,9 @@ impl Block {
             Access::Read => {
                 pending
                     .iter()
-                    .filter(|(own, _)| *own == Access::Write)
+                    .filter(|(earlier, _)| *earlier == Access::Write)
                     .try_for_each(|(_, event)| event.fence.wait())?;
-                pending.retain(|(own, _)| *own == Access::Read);
+                pending.retain(|(earlier, _)| *earlier == Access::Read);
                 Ok(())
             }
             Access::Write => pending.drain(..).map(|(_, event)| event.fence.wait()).fold(Ok(()), Result::and),
@@ -106,7 +106,7 @@ impl Block {
     /// Holds later work on `stream` back until it may do `access`.
     pub(super) fn order(&self, streams: &dyn Streams, stream: Stream, access: Access) -> Result<()> {
         let pending = lock(&self.pending);
-        let mut conflicts = pending.iter().filter(|(own, _)| access == Access::Write || *own == Access::Write);
+        let mut conflicts = pending.iter().filter(|(earlier, _)| access == Access::Write || *earlier == Access::Write);
         conflicts.try_for_each(|(_, event)| event.order_before(streams, stream))
     }
 

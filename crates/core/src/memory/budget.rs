@@ -1,113 +1,72 @@
-//! The count of bytes that an opened device holds.
+//! The count of bytes that an opened device holds, and the eviction that keeps it within its limit.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
-use smallvec::SmallVec;
+use super::lease::Queue;
+use super::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use super::sync::{Mutex, MutexGuard, lock};
 
-use super::releases::Releases;
-use super::turn::Runs;
-use crate::lock;
-
-/// Something that holds memory of a budget which it can do without.
-pub trait Reclaim: Send + Sync {
-    /// Gives up some of that memory unless it is in use, and says whether it did. It must not wait for a run.
+/// An owner of memory that its budget may take back.
+pub trait Evict: Send + Sync {
+    /// Frees some of the memory unless a run is using it, and says whether it freed any.
     ///
-    /// Whatever frees such memory, here or on a trim or a drop, does so within [`Budget::releasing`].
-    fn release(&self) -> bool;
+    /// The budget is [locked](Budget::lock) during the call, so it must neither allocate nor wait for a run.
+    fn evict(&self) -> bool;
 }
 
-/// Kinds of memory that can be done without, in the order in which a budget takes them back.
+/// The kinds of memory that a budget can take back, in the order in which it does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Spare {
-    /// The pages that pools have cached.
-    Cache,
+pub enum Evictable {
+    /// The free pages that pools keep for reuse.
+    PoolCache,
     /// The arenas of sessions that are not running.
     Arenas,
-    /// Weights, which can be read again.
+    /// Weights, which can be read again from their file.
     Weights,
 }
 
-/// A counter with a limit and a high-water mark. Bytes are taken from it before the driver is asked for them.
+type Owners = Vec<(Evictable, Weak<dyn Evict>)>;
+
+/// Counts a device's bytes against its limit. Bytes are taken from the budget before the driver is asked for them.
 pub struct Budget {
     limit: Option<usize>,
     held: AtomicUsize,
     peak: AtomicUsize,
-    /// In the order of their kinds.
-    holders: Mutex<Vec<(Spare, Weak<dyn Reclaim>)>>,
-    pub(super) releases: Releases,
-    pub(super) runs: Runs,
+    /// The owners of evictable memory, in the order of their kinds.
+    owners: Mutex<Owners>,
+    /// The runs that hold a lease on this budget or wait for one.
+    pub(super) queue: Queue,
 }
 
 impl Budget {
     /// A budget that holds nothing yet.
     pub fn new(limit: Option<usize>) -> Arc<Self> {
-        let (held, peak, holders, releases, runs) = Default::default();
-        Arc::new(Self { limit, held, peak, holders, releases, runs })
+        let (held, peak, owners, queue) = Default::default();
+        Arc::new(Self { limit, held, peak, owners, queue })
     }
 
-    /// Lets the budget ask `holder` for its memory, for as long as that lives.
-    pub fn offer(&self, kind: Spare, holder: &Arc<impl Reclaim + 'static>) {
-        let mut holders = lock(&self.holders);
-        holders.retain(|(_, holder)| holder.strong_count() > 0);
-        let position = holders.partition_point(|(own, _)| *own <= kind);
-        holders.insert(position, (kind, Arc::downgrade(holder) as Weak<dyn Reclaim>));
+    /// Waits for the sole right to take bytes and to free evictable memory.
+    ///
+    /// Whatever frees evictable memory, in a trim or a drop too, holds this lock until the bytes have been given back.
+    /// So an allocation never sees memory that is half way out, and is never refused because of it.
+    pub fn lock(&self) -> LockedBudget<'_> {
+        LockedBudget { budget: self, owners: lock(&self.owners) }
     }
 
-    /// Takes back some memory of the first kind that has any, up to `most`, and says whether there was any.
-    pub fn reclaim(&self, most: Spare) -> bool {
-        // Releasing may wait for the device, so it happens outside the lock.
-        let willing = |(kind, holder): &(Spare, Weak<dyn Reclaim>)| (*kind <= most).then(|| holder.upgrade())?;
-        let holders: Vec<_> = lock(&self.holders).iter().filter_map(willing).collect();
-        holders.iter().any(|holder| holder.release())
-    }
-
-    /// Calls `release`, which frees spare memory of `budgets` and says whether there was any. An allocation that falls
-    /// short meanwhile waits for it, so it must neither allocate nor wait for a run.
-    pub fn releasing<'a>(budgets: impl IntoIterator<Item = &'a Self>, release: impl FnOnce() -> bool) -> bool {
-        let mut under_way: SmallVec<[_; 2]> = budgets.into_iter().map(|budget| budget.releases.begin()).collect();
-        let has_freed = release();
-        under_way.iter_mut().for_each(|own| own.has_freed = has_freed);
-        has_freed
-    }
-
-    /// Whether an allocation that fell short is worth another try. `seen` is the count of releases before it was tried.
-    pub(super) fn make_way(&self, seen: u64) -> bool {
-        self.reclaim(Spare::Weights) || self.releases.any_since(seen)
-    }
-
-    /// Takes `bytes`, for which spare memory makes way, and says whether it did.
-    pub(super) fn take(&self, bytes: usize) -> bool {
-        loop {
-            let seen = self.releases.count();
-            if self.try_take(bytes) {
-                return true;
-            }
-            // What could never fit evicts nothing.
-            if self.limit.is_some_and(|limit| bytes > limit) || !self.make_way(seen) {
-                return false;
-            }
-        }
-    }
-
-    /// Takes `bytes` if the limit allows, and says whether it did.
-    pub fn try_take(&self, bytes: usize) -> bool {
-        let limit = self.limit.unwrap_or(usize::MAX);
-        self.held.fetch_update(Relaxed, Relaxed, |held| held.checked_add(bytes).filter(|&sum| sum <= limit)).is_ok()
-    }
-
-    /// Raises the high-water mark to what is held now. It is separate from taking, so that an allocation which the
-    /// driver refuses leaves no mark.
-    pub fn mark_peak(&self) {
-        self.peak.fetch_max(self.held(), Relaxed);
+    /// Lets the budget evict the memory of `owner`, for as long as the owner lives.
+    pub fn register(&self, kind: Evictable, owner: &Arc<impl Evict + 'static>) {
+        let mut owners = lock(&self.owners);
+        owners.retain(|(_, owner)| owner.strong_count() > 0);
+        let position = owners.partition_point(|(earlier, _)| *earlier <= kind);
+        owners.insert(position, (kind, Arc::downgrade(owner) as Weak<dyn Evict>));
     }
 
     /// Returns bytes that were taken.
-    pub fn give_back(&self, bytes: usize) {
+    pub(super) fn give_back(&self, bytes: usize) {
         self.held.fetch_sub(bytes, Relaxed);
     }
 
-    /// The most that may be held.
+    /// The most bytes that may be held.
     pub fn limit(&self) -> Option<usize> {
         self.limit
     }
@@ -120,5 +79,39 @@ impl Budget {
     /// The most bytes ever held.
     pub fn peak(&self) -> usize {
         self.peak.load(Relaxed)
+    }
+}
+
+/// A [`Budget`] while it is [locked](Budget::lock).
+pub struct LockedBudget<'a> {
+    budget: &'a Budget,
+    owners: MutexGuard<'a, Owners>,
+}
+
+impl LockedBudget<'_> {
+    /// Frees some memory of the first kind that has any, going no further than `last`. Says whether it freed any.
+    pub fn evict(&self, last: Evictable) -> bool {
+        let owners = self.owners.iter().take_while(|(kind, _)| *kind <= last);
+        owners.filter_map(|(_, owner)| owner.upgrade()).any(|owner| owner.evict())
+    }
+
+    /// Takes `bytes`, evicting what is in the way, and says whether the limit allowed it.
+    pub(crate) fn take(&self, bytes: usize) -> bool {
+        let limit = self.budget.limit.unwrap_or(usize::MAX);
+        // What could never fit evicts nothing.
+        let Some(most_held) = limit.checked_sub(bytes) else { return false };
+        while self.budget.held() > most_held {
+            if !self.evict(Evictable::Weights) {
+                return false;
+            }
+        }
+        self.budget.held.fetch_add(bytes, Relaxed);
+        true
+    }
+
+    /// Raises the high-water mark to what is held now. It is separate from taking, so that an allocation which the
+    /// driver refuses leaves no mark.
+    pub(super) fn mark_peak(&self) {
+        self.budget.peak.fetch_max(self.budget.held(), Relaxed);
     }
 }

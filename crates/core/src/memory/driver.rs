@@ -10,9 +10,9 @@ use crate::Result;
 /// What a device can really do.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    /// All of its memory.
+    /// The size of all the device's memory.
     pub total_bytes: usize,
-    /// Its largest single allocation.
+    /// The size of the largest single allocation.
     pub largest_allocation: usize,
     /// What the offset of a tensor in an allocation must be a multiple of; a power of two.
     pub alignment: usize,
@@ -23,7 +23,7 @@ pub struct Limits {
 pub struct MemoryRange {
     /// The driver's name for the allocation; on the CPU, its address.
     pub handle: usize,
-    /// Where the range starts in it.
+    /// Where the range starts in the allocation.
     pub offset: usize,
     /// The length of the range.
     pub bytes: usize,
@@ -60,7 +60,7 @@ impl Allocation {
         Self { range: MemoryRange { handle, offset: 0, bytes }, _owner: Box::new(owner) }
     }
 
-    /// All of it.
+    /// The whole allocation as a range.
     pub fn range(&self) -> MemoryRange {
         self.range
     }
@@ -71,7 +71,8 @@ impl Allocation {
 /// # Safety
 /// Safe code writes to whatever a driver hands out. So each [`Allocation`] that it returns must be memory of at least the
 /// size asked for, aligned as its limits say, which nothing else uses until the allocation is dropped. If
-/// [`Driver::streams`] is `None`, the handle is the address of that memory.
+/// [`Driver::streams`] is `None`, the handle is the address of that memory. Its [`Streams`] and [`Images`] must do what
+/// they say, and touch no other memory.
 pub unsafe trait Driver: Send + Sync {
     /// The device's limits.
     fn limits(&self) -> Limits;
@@ -84,7 +85,7 @@ pub unsafe trait Driver: Send + Sync {
         None
     }
 
-    /// Its images, if it has any.
+    /// The device's images, if it has any.
     fn images(&self) -> Option<&dyn Images> {
         None
     }
@@ -112,7 +113,7 @@ pub unsafe trait Driver: Send + Sync {
     }
 }
 
-/// A driver with limits but no memory, on which a plan rehearses its allocations.
+/// A driver with limits but no memory, on which a dry run makes its allocations.
 pub(crate) struct DryDriver(pub Limits);
 
 // SAFETY: its allocations have no memory, but nothing reaches them: `fill` does nothing, and the type is private to this

@@ -1,31 +1,53 @@
 //! Blocks of device memory, kept for reuse.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use tenstow_alloc::{SizeClasses, Slabs, Slot};
 
-use super::{
-    Access, Allocation, Block, Budget, Checks, Driver, Event, Image, MemoryRange, POISON, Reclaim, Spare, Stream,
-};
-use crate::{Error, ErrorKind, Result, error, lock, text};
+use super::Stream;
+use super::sync::{Mutex, lock};
+use super::{Access, Allocation, Block, Budget, Driver, Event, Evict, Evictable, Image, LockedBudget, MemoryRange};
+use crate::{Error, ErrorKind, Result, error, text};
+
+/// The byte that `TENSTOW_POISON=1` fills fresh memory with: NaN as any float, -1 as any signed integer.
+pub const POISON: u8 = 0xFF;
+
+/// A pool's switches for finding faults and for measuring.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PoolOptions {
+    /// `TENSTOW_POISON`: fill memory with poison before each use.
+    pub poison: bool,
+    /// `TENSTOW_NO_POOL`: give each block an allocation of exactly its size, so that a checking driver sees overruns.
+    pub no_pool: bool,
+    /// Release every cached page before growing, so that the peak is the least that a limit could be.
+    pub no_cache: bool,
+}
+
+impl PoolOptions {
+    /// The switches that environment variables set.
+    pub fn from_environment() -> Self {
+        let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty() && value != "0");
+        Self { poison: is_set("TENSTOW_POISON"), no_pool: is_set("TENSTOW_NO_POOL"), no_cache: false }
+    }
+}
 
 /// A pool's counters at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct PoolStats {
-    /// What live blocks asked for.
+    /// The bytes that live blocks asked for.
     pub in_use_bytes: usize,
-    /// What rounding up to size classes adds to that.
+    /// The bytes that rounding live blocks up to their size classes adds.
     pub padding_bytes: usize,
-    /// What the pool holds from the driver: those two, and what it has cached.
+    /// The bytes that the pool holds from the driver: live blocks, their padding, and cached pages.
     pub reserved_bytes: usize,
-    /// The most that it has ever reserved.
+    /// The most bytes that the pool has ever reserved.
     pub peak_bytes: usize,
-    /// The most that has ever been in use.
+    /// The most bytes that have ever been in use.
     pub peak_in_use_bytes: usize,
-    /// Requests that it served from memory it already held.
+    /// The number of requests that the pool served from memory it already held.
     pub hits: u64,
-    /// Allocations that it has asked of the driver.
+    /// The number of allocations that the pool has asked of the driver.
     pub driver_calls: u64,
 }
 
@@ -55,8 +77,6 @@ struct State {
     /// The images that are cached, oldest first.
     images: Vec<(Image, Allocation)>,
     stats: PoolStats,
-    /// Bytes that the driver is being asked for right now.
-    incoming: usize,
 }
 
 /// Hands out blocks of one kind of memory, within a budget that it may share with other pools.
@@ -65,7 +85,7 @@ pub struct Pool {
     driver: Arc<dyn Driver>,
     budget: Arc<Budget>,
     cap: Option<usize>,
-    checks: Checks,
+    options: PoolOptions,
     state: Mutex<State>,
 }
 
@@ -76,13 +96,13 @@ impl Pool {
         driver: Arc<dyn Driver>,
         budget: &Arc<Budget>,
         cap: Option<usize>,
-        checks: Checks,
+        options: PoolOptions,
     ) -> Arc<Self> {
         let limits = driver.limits();
         let slabs = Slabs::new(SizeClasses::for_device(limits.alignment, limits.largest_allocation));
-        let state = Mutex::new(State { slabs, images: Vec::new(), stats: PoolStats::default(), incoming: 0 });
-        let pool = Arc::new(Self { name: name.into(), driver, budget: Arc::clone(budget), cap, checks, state });
-        budget.offer(Spare::Cache, &pool);
+        let state = Mutex::new(State { slabs, images: Vec::new(), stats: PoolStats::default() });
+        let pool = Arc::new(Self { name: name.into(), driver, budget: Arc::clone(budget), cap, options, state });
+        budget.register(Evictable::PoolCache, &pool);
         pool
     }
 
@@ -92,13 +112,13 @@ impl Pool {
     }
 
     /// The budget that the pool draws on.
-    pub fn budget(&self) -> &Budget {
+    pub fn budget(&self) -> &Arc<Budget> {
         &self.budget
     }
 
     /// Whether memory is poisoned before each use.
     pub fn poisons(&self) -> bool {
-        self.checks.poison
+        self.options.poison
     }
 
     /// A block of the first size class that holds `bytes`, reused if possible. It returns to the pool on drop.
@@ -107,7 +127,7 @@ impl Pool {
         if bytes == 0 {
             return self.lend(MemoryRange::default(), Backing::Nothing, Vec::new());
         }
-        if self.checks.no_pool {
+        if self.options.no_pool {
             return self.alloc(bytes);
         }
         let mut state = lock(&self.state);
@@ -128,8 +148,8 @@ impl Pool {
         let (page, offset) = state.slabs.locate(slot);
         let (range, mut inherited) = (page.allocation.range().part(offset, bytes), Vec::new());
         if !page.pending.is_empty() {
-            let own = state.slabs.page_of(slot).pending.extract_if(.., |(of, _)| *of == slot);
-            inherited.extend(own.map(|(_, event)| (Access::Read, event)));
+            let pending = state.slabs.page_of(slot).pending.extract_if(.., |(of, _)| *of == slot);
+            inherited.extend(pending.map(|(_, event)| (Access::Read, event)));
         }
         state.count_in_use(bytes, size.bytes - bytes);
         drop(state);
@@ -149,8 +169,12 @@ impl Pool {
         self.lend(allocation.range(), Backing::Own(Box::new(allocation)), Vec::new())
     }
 
-    /// A block of the `bytes` that `make` maps from a file. They count as any others do, but must not be written.
-    pub fn adopt(self: &Arc<Self>, bytes: usize, make: &dyn Fn() -> Result<Allocation>) -> Result<Block> {
+    /// A block of the `bytes` that `make` maps from a file. They count against the budget as any others do.
+    ///
+    /// # Safety
+    /// `make` returns `bytes` bytes of this pool's kind of memory, and nothing writes the block.
+    #[allow(unsafe_code)]
+    pub unsafe fn adopt(self: &Arc<Self>, bytes: usize, make: &dyn Fn() -> Result<Allocation>) -> Result<Block> {
         let allocation = self.allocate(bytes, make)?;
         lock(&self.state).count_in_use(bytes, 0);
         Ok(Block::new(Arc::clone(self), allocation.range(), Backing::Own(Box::new(allocation)), Vec::new()))
@@ -159,7 +183,8 @@ impl Pool {
     /// An image of exactly this size, reused if possible. It returns to the pool on drop, with nothing pending on it.
     pub fn reserve_image(self: &Arc<Self>, image: Image) -> Result<Block> {
         let mut state = lock(&self.state);
-        let cached = state.images.iter().position(|(own, _)| *own == image).map(|index| state.images.remove(index).1);
+        let cached =
+            state.images.iter().position(|(cached, _)| *cached == image).map(|index| state.images.remove(index).1);
         state.stats.hits += u64::from(cached.is_some());
         drop(state);
         let allocation =
@@ -177,7 +202,8 @@ impl Pool {
 
     /// Gives every cached page back to the driver.
     pub fn trim(&self) {
-        while self.release_idle_page() {}
+        let _budget = self.budget.lock();
+        while self.evict() {}
     }
 
     /// Releases cached pages rather than let a block of `bytes` raise the pool's high-water mark. `fresh` says whether it will
@@ -190,7 +216,10 @@ impl Pool {
             let growth = class.map_or(bytes, |class| state.slabs.classes().all()[class].page_bytes());
             !is_cached && state.stats.reserved_bytes.saturating_add(growth) > state.stats.peak_bytes
         };
-        while would_rise() && self.release_idle_page() {}
+        if would_rise() {
+            let _budget = self.budget.lock();
+            while would_rise() && self.evict() {}
+        }
     }
 
     /// Blocks until the kernels that are queued on the pool's device have finished.
@@ -206,7 +235,7 @@ impl Pool {
     #[inline]
     fn lend(self: &Arc<Self>, range: MemoryRange, backing: Backing, inherited: Vec<(Access, Event)>) -> Result<Block> {
         let mut block = Block::new(Arc::clone(self), range, backing, inherited);
-        if self.checks.poison {
+        if self.options.poison {
             block.fill(&[POISON])?;
         }
         Ok(block)
@@ -218,7 +247,8 @@ impl Pool {
         (stats.in_use_bytes, stats.padding_bytes) = (stats.in_use_bytes - bytes, stats.padding_bytes + bytes);
     }
 
-    /// A slot is free at once, and its next owner inherits what is `pending`.
+    /// Takes back the memory of a dropped block. A slot is free at once, and its next owner inherits what is
+    /// `pending`.
     #[inline]
     pub(super) fn take_back(&self, backing: Backing, bytes: usize, pending: Vec<(Access, Event)>) {
         match backing {
@@ -247,49 +277,43 @@ impl Pool {
     /// Takes `bytes` from the cap, the budget and the driver in turn, giving up cached pages where one is short.
     #[cold]
     fn allocate(&self, bytes: usize, make: &dyn Fn() -> Result<Allocation>) -> Result<Allocation> {
+        let budget = self.budget.lock();
         // Cached pages may fill the room that live blocks have needed before, but they don't push far past it.
         let stats = self.stats();
         let needed = stats.peak_in_use_bytes.max(stats.in_use_bytes.saturating_add(bytes));
-        let is_crowded = || {
-            self.checks.no_cache
-                || self.stats().reserved_bytes.saturating_add(bytes) > needed.saturating_add(needed / 8)
-        };
-        while is_crowded() && self.release_idle_page() {}
-
-        loop {
-            let seen = self.budget.releases.count();
-            if lock(&self.state).admit(bytes, self.cap) {
-                break;
-            }
-            if !self.release_idle_page() && !self.budget.releases.any_since(seen) {
+        let would_pass = |most: usize| self.stats().reserved_bytes.saturating_add(bytes) > most;
+        while (self.options.no_cache || would_pass(needed.saturating_add(needed / 8))) && self.evict() {}
+        while self.cap.is_some_and(would_pass) {
+            if !self.evict() {
                 return Err(self.over_limit(bytes, self.stats().reserved_bytes, "cap", self.cap));
             }
         }
-        let allocation = self.allocate_within_budget(bytes, make);
-        let state = &mut *lock(&self.state);
-        state.incoming -= bytes;
-        state.stats.reserved_bytes += if allocation.is_ok() { bytes } else { 0 };
-        state.stats.peak_bytes = state.stats.peak_bytes.max(state.stats.reserved_bytes);
-        allocation
-    }
-
-    fn allocate_within_budget(&self, bytes: usize, make: &dyn Fn() -> Result<Allocation>) -> Result<Allocation> {
-        if !self.budget.take(bytes) {
+        if !budget.take(bytes) {
             return Err(self.over_limit(bytes, self.budget.held(), "memory limit", self.budget.limit()));
         }
+        let allocation = self.call_driver(&budget, bytes, make).inspect_err(|_| self.budget.give_back(bytes))?;
+        budget.mark_peak();
+        let stats = &mut lock(&self.state).stats;
+        stats.reserved_bytes += bytes;
+        stats.peak_bytes = stats.peak_bytes.max(stats.reserved_bytes);
+        Ok(allocation)
+    }
+
+    /// Calls `make`, and evicts for as long as the device itself is full.
+    fn call_driver(
+        &self,
+        budget: &LockedBudget<'_>,
+        bytes: usize,
+        make: &dyn Fn() -> Result<Allocation>,
+    ) -> Result<Allocation> {
         loop {
-            let seen = self.budget.releases.count();
             lock(&self.state).stats.driver_calls += 1;
             match make() {
-                Ok(allocation) => {
-                    self.budget.mark_peak();
-                    return Ok(allocation);
-                }
-                Err(cause) if cause.kind() == ErrorKind::DeviceFull && self.budget.make_way(seen) => {
-                    while self.budget.reclaim(Spare::Arenas) {}
+                Ok(allocation) => return Ok(allocation),
+                Err(cause) if cause.kind() == ErrorKind::DeviceFull && budget.evict(Evictable::Weights) => {
+                    while budget.evict(Evictable::Arenas) {}
                 }
                 Err(cause) => {
-                    self.budget.give_back(bytes);
                     let figures = [bytes, self.stats().reserved_bytes, self.driver.limits().total_bytes];
                     let [wanted, held, total] = figures.map(text::exact_size);
                     let message =
@@ -298,18 +322,6 @@ impl Pool {
                 }
             }
         }
-    }
-
-    fn release_idle_page(&self) -> bool {
-        Budget::releasing([self.budget()], || {
-            let mut state = lock(&self.state);
-            let page = match state.images.is_empty() {
-                true => state.slabs.remove_idle_page(),
-                false => Some(Page { allocation: state.images.remove(0).1, pending: Vec::new() }),
-            };
-            drop(state);
-            page.map(|page| self.free(page)).is_some()
-        })
     }
 
     fn free(&self, page: Page) {
@@ -330,20 +342,20 @@ impl Pool {
     }
 }
 
-impl Reclaim for Pool {
-    fn release(&self) -> bool {
-        self.release_idle_page()
+impl Evict for Pool {
+    /// Gives the oldest cached image, or else an idle page, back to the driver.
+    fn evict(&self) -> bool {
+        let mut state = lock(&self.state);
+        let page = match state.images.is_empty() {
+            true => state.slabs.remove_idle_page(),
+            false => Some(Page { allocation: state.images.remove(0).1, pending: Vec::new() }),
+        };
+        drop(state);
+        page.map(|page| self.free(page)).is_some()
     }
 }
 
 impl State {
-    fn admit(&mut self, bytes: usize, cap: Option<usize>) -> bool {
-        let total = (self.stats.reserved_bytes + self.incoming).checked_add(bytes);
-        let fits = total.is_some_and(|total| cap.is_none_or(|cap| total <= cap));
-        self.incoming += if fits { bytes } else { 0 };
-        fits
-    }
-
     #[inline]
     fn count_in_use(&mut self, bytes: usize, padding: usize) {
         self.stats.in_use_bytes += bytes;
@@ -365,41 +377,52 @@ mod tests {
 
     const MIB: usize = 1 << 20;
 
+    /// The locks of a unit test work only inside the model checker.
+    fn in_model_checker(test: fn()) {
+        shuttle::check_dfs(test, None);
+    }
+
     fn pool(limit: Option<usize>) -> Arc<Pool> {
         let limits = Limits { total_bytes: 256 * MIB, largest_allocation: 64 * MIB, alignment: 64 };
-        Pool::new("test", Arc::new(DryDriver(limits)), &Budget::new(limit), None, Checks::default())
+        Pool::new("test", Arc::new(DryDriver(limits)), &Budget::new(limit), None, PoolOptions::default())
     }
 
     #[test]
     fn a_freed_block_is_reused_without_the_driver() {
-        let pool = pool(None);
-        drop(pool.reserve(MIB).unwrap());
-        drop(pool.reserve(MIB - 100).unwrap());
-        assert_eq!((pool.stats().reserved_bytes, pool.stats().hits, pool.stats().driver_calls), (MIB, 1, 1));
-        pool.trim();
-        assert_eq!(pool.stats().reserved_bytes, 0);
+        in_model_checker(|| {
+            let pool = pool(None);
+            drop(pool.reserve(MIB).unwrap());
+            drop(pool.reserve(MIB - 100).unwrap());
+            assert_eq!((pool.stats().reserved_bytes, pool.stats().hits, pool.stats().driver_calls), (MIB, 1, 1));
+            pool.trim();
+            assert_eq!(pool.stats().reserved_bytes, 0);
+        });
     }
 
     #[test]
     fn the_limit_holds_to_the_byte_and_cached_pages_make_way() {
-        let pool = pool(Some(4 * MIB));
-        drop(pool.reserve(MIB).unwrap());
-        let block = pool.alloc(4 * MIB).unwrap();
-        assert_eq!(pool.alloc(1).err().unwrap().kind(), ErrorKind::OverLimit);
-        drop(block);
-        assert!(pool.alloc(1).is_ok());
-        assert_eq!(pool.stats().peak_bytes, 4 * MIB);
+        in_model_checker(|| {
+            let pool = pool(Some(4 * MIB));
+            drop(pool.reserve(MIB).unwrap());
+            let block = pool.alloc(4 * MIB).unwrap();
+            assert_eq!(pool.alloc(1).err().unwrap().kind(), ErrorKind::OverLimit);
+            drop(block);
+            assert!(pool.alloc(1).is_ok());
+            assert_eq!(pool.stats().peak_bytes, 4 * MIB);
+        });
     }
 
     #[test]
     fn impossible_sizes_are_errors_and_zero_is_free() {
-        let pool = pool(None);
-        for bytes in [64 * MIB + 1, usize::MAX] {
-            assert_eq!(pool.reserve(bytes).err().unwrap().kind(), ErrorKind::TooLarge);
-            assert_eq!(pool.alloc(bytes).err().unwrap().kind(), ErrorKind::TooLarge);
-        }
-        assert_eq!(pool.reserve(0).unwrap().range().bytes, 0);
-        assert_eq!(pool.stats().driver_calls, 0);
-        assert!(pool.reserve(64 * MIB).is_ok());
+        in_model_checker(|| {
+            let pool = pool(None);
+            for bytes in [64 * MIB + 1, usize::MAX] {
+                assert_eq!(pool.reserve(bytes).err().unwrap().kind(), ErrorKind::TooLarge);
+                assert_eq!(pool.alloc(bytes).err().unwrap().kind(), ErrorKind::TooLarge);
+            }
+            assert_eq!(pool.reserve(0).unwrap().range().bytes, 0);
+            assert_eq!(pool.stats().driver_calls, 0);
+            assert!(pool.reserve(64 * MIB).is_ok());
+        });
     }
 }

@@ -24,7 +24,7 @@ pub trait Fence: Send + Sync {
     /// Blocks until the work before it has finished, or has failed.
     fn wait(&self) -> Result<()>;
 
-    /// The driver's name for it.
+    /// The driver's handle of the event.
     fn handle(&self) -> usize;
 }
 
@@ -68,7 +68,8 @@ pub trait Streams: Send + Sync {
     /// Queues a copy to the host.
     ///
     /// # Safety
-    /// As for [`Streams::upload`], with the roles exchanged.
+    /// `from` is live memory of this device and not empty, and `to` has as many bytes. Until the copy has finished,
+    /// both stay allocated, nothing writes `from`, and nothing else uses `to`.
     unsafe fn download(&self, stream: Stream, from: MemoryRange, to: *mut u8) -> Result<()>;
 
     /// Marks the end of what has been queued so far, and makes sure that the device starts on it.

@@ -2,15 +2,15 @@
 
 #![allow(unsafe_code)]
 
-use super::{Allocation, MemoryRange};
-use crate::{DType, Result, Scope};
+use super::{Allocation, MemoryRange, Scope};
+use crate::{DType, Result};
 
 /// The size and the format of an image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Image {
-    /// In texels.
+    /// The width in texels.
     pub width: usize,
-    /// In texels.
+    /// The height in texels.
     pub height: usize,
     /// The type of each lane: `F32` or `F16`.
     pub dtype: DType,
@@ -56,7 +56,7 @@ impl Texture {
 pub struct ImageLimits {
     /// The widest image, in texels.
     pub width: usize,
-    /// The tallest image.
+    /// The tallest image, in texels.
     pub height: usize,
     /// If an image can lie over a buffer: what its rows and its start must be aligned to, in texels.
     pub buffer_alignment: Option<[usize; 2]>,
@@ -94,6 +94,6 @@ pub trait Images: Send + Sync {
     /// Sets every lane to NaN, on the compute stream.
     ///
     /// # Safety
-    /// As for [`Images::write`].
+    /// `to` is a live image of this device with the given size, which nothing else is using.
     unsafe fn poison(&self, to: MemoryRange, image: Image) -> Result<()>;
 }

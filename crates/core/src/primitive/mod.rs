@@ -1,5 +1,7 @@
 //! The few operations that reach a back end. Every operator of a model is lowered to these.
 
+mod launch;
+mod overlap;
 mod program;
 mod quantized;
 mod random;
@@ -7,6 +9,7 @@ mod routines;
 mod signature;
 mod views;
 
+pub use launch::{Launch, MAX_OPERANDS, Operand, Packing};
 pub use program::{Binary, Op, Program, Step, Unary};
 pub use quantized::{BlockQuant, IntegerGemm};
 pub use random::RandomStream;

@@ -12,12 +12,14 @@ const WIDEST_PADDING: i64 = 1 << 40;
 impl Launch<'_> {
     /// Refuses operands that break the contract of the primitive.
     pub fn check(&self) -> Result<()> {
-        let operands = || self.inputs.iter().chain([self.output()]);
+        let operands = || self.inputs.iter().chain(self.outputs);
         let may_reverse = matches!(self.primitive, Primitive::Copy | Primitive::Cumulative { .. });
         let is_forward = |own: &Operand| own.layout.strides.iter().all(|&stride| stride >= 0);
+        let is_writable =
+            |output: &Operand| obeys(&output.layout, self.primitive.output_rule()) && writes_once(&output.layout);
         let holds = (may_reverse || operands().all(is_forward))
-            && obeys(&self.output().layout, self.primitive.output_rule())
-            && writes_once(&self.output().layout)
+            && self.outputs.len() == 1
+            && self.outputs.iter().all(is_writable)
             && self.fits().unwrap_or(false);
         ensure!(holds, InvalidModel, "its operands do not fit the primitive {}", self.primitive.name());
         Ok(())

@@ -1,7 +1,7 @@
 //! The ways to one copy of a tensor. No guard does anything on drop, so forgetting one is harmless.
 
 use super::{Replica, SharedTensor};
-use crate::memory::transfer::{self, End};
+use crate::device::transfer::{self, End};
 use crate::memory::{Block, MemoryRange};
 use crate::{DType, Element, Error, Result, bytes_of, ensure, error, text};
 

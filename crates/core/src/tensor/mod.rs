@@ -9,7 +9,7 @@ use std::sync::{Mutex, OnceLock};
 
 pub use guards::{ReadGuard, ReadWriteGuard, WriteOnlyGuard};
 
-use crate::memory::transfer::{self, End};
+use crate::device::transfer::{self, End};
 use crate::memory::{Access, Block};
 use crate::{DType, Device, Place, Result, Scope, Shape, byte_size, ensure, error, lock, text};
 
@@ -57,7 +57,7 @@ impl SharedTensor {
         tensor
     }
 
-    /// The type of its elements.
+    /// The type of the tensor's elements.
     pub fn dtype(&self) -> DType {
         self.dtype
     }
@@ -72,7 +72,7 @@ impl SharedTensor {
         self.serving(place).is_some()
     }
 
-    /// Whether it has memory at `place`, current or not.
+    /// Whether the tensor has memory at `place`, current or not.
     pub fn has_memory(&self, place: Place<'_>) -> bool {
         self.find(place).is_some()
     }
@@ -133,7 +133,7 @@ impl SharedTensor {
         self.read(current.find(|place| place.is_host())?).ok()
     }
 
-    /// The same as [`SharedTensor::read`], to change it. Every other copy becomes stale.
+    /// The data at `place`, to be changed there. It is copied there first if need be, and every other copy becomes stale.
     pub fn read_write(&mut self, place: Place<'_>) -> Result<ReadWriteGuard<'_>> {
         let (index, replica) = self.make_current(place)?;
         if replica.place().is_host() {
@@ -203,7 +203,7 @@ impl SharedTensor {
         Ok((index, replica))
     }
 
-    /// The caller holds `filling` or `&mut self`.
+    /// The replica at `place`, which is allocated if there is none. The caller holds `filling` or `&mut self`.
     fn find_or_add(&self, place: Place<'_>) -> Result<(usize, &Replica)> {
         if let Some(found) = self.find(place) {
             return Ok(found);

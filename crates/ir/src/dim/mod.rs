@@ -14,7 +14,7 @@ pub(crate) use atom::{Atom, Kind, LARGEST_SIZE, floor_div};
 pub use equalities::Equalities;
 pub use real::Real;
 use smallvec::SmallVec;
-pub use symbol::{Range, Symbol};
+pub use symbol::{Range, Symbol, SymbolId};
 
 /// Products with more terms or factors than this are kept whole rather than multiplied out.
 const MAX_EXPANDED: usize = 64;
@@ -50,8 +50,8 @@ impl Dim {
     }
 
     /// The size of the dynamic input axis with this number.
-    pub fn symbol(index: usize) -> Self {
-        Symbol { index, known_from: 0, range: Range::Size }.into()
+    pub fn symbol(index: impl Into<SymbolId>) -> Self {
+        Symbol { index: index.into(), known_from: 0, range: Range::Size }.into()
     }
 
     /// The latest [`Symbol::known_from`] among its symbols.

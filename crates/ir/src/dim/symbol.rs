@@ -5,6 +5,11 @@ use tenstow_core::{DType, Scalar};
 use super::atom::{LARGEST_SIZE, LONGEST_AXIS};
 use super::{Atom, Dim, Kind};
 
+tenstow_core::index_types! {
+    /// The position of a symbol among those of a program.
+    pub struct SymbolId;
+}
+
 /// The values that a [`Symbol`] can take.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Range {
@@ -42,7 +47,7 @@ impl Range {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Symbol {
     /// Its position among the program's symbols.
-    pub index: usize,
+    pub index: SymbolId,
     /// When it gets its value, in any numbering that follows the program's order. Zero is the start.
     pub known_from: usize,
     /// What it can be.

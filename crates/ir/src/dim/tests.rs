@@ -6,14 +6,14 @@ use tenstow_core::primitive::Binary;
 
 use super::*;
 use crate::ExpressionsBuilder;
-use crate::Sizes;
+use crate::expr::Evaluator;
 
 fn evaluate(dim: &Dim, symbols: &[i64]) -> i64 {
     let mut builder = ExpressionsBuilder::default();
     let expression = builder.add(dim);
     let table = builder.finish();
-    let mut sizes = Sizes::new(symbols.len(), &table);
-    symbols.iter().enumerate().for_each(|(symbol, &value)| sizes.set(symbol, value));
+    let mut sizes = Evaluator::new(symbols.len(), &table);
+    symbols.iter().enumerate().for_each(|(symbol, &value)| sizes.set(symbol.into(), value));
     sizes.begin();
     sizes.value(&table, expression)
 }
@@ -66,7 +66,7 @@ proptest! {
         let dtype = if is_narrow { DType::I32 } else { DType::I64 };
         let wrap = |value: i128| if is_narrow { i64::from(value as i32) } else { value as i64 };
         let symbols = [axes[0], axes[1], read];
-        let any = Symbol { index: 2, known_from: 0, range: Range::Any };
+        let any = Symbol { index: 2.into(), known_from: 0, range: Range::Any };
         let leaves = [Dim::symbol(0), Dim::symbol(1), any.into(), Dim::of(constant), Dim::of(3)];
         let mut values: Vec<_> = leaves.map(|dim| (dim.clone(), wrap(evaluate(&dim, &symbols).into()))).into();
         for (op, picks) in steps {

@@ -46,7 +46,7 @@ fn only_regroups(x: &Tensor, shape: &[Dim]) -> bool {
     // Different symbols have nothing in common but that they are round.
     let value_of = |symbol: Symbol| {
         let mut primes = (11..).filter(|number: &i64| (2..*number).all(|divisor| number % divisor != 0));
-        6720 * primes.nth(symbol.index % 32).expect("there is no last prime")
+        6720 * primes.nth(symbol.index.index() % 32).expect("there is no last prime")
     };
     let samples = Dim::sample(x.shape().iter().chain(&given), value_of);
     let [have, want] = <[_; 2]>::from(samples.split_at(x.rank())).map(|sizes| {

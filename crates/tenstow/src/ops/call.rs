@@ -7,7 +7,7 @@ use tenstow_compiler::{Builder, Options, Tensor, compile};
 use tenstow_core::{DType, Error, ErrorKind, Layout, Result, Scalar, Shape, byte_size, ensure, lock, text};
 use tenstow_cpu::{CpuBackend, Isa};
 use tenstow_ir::bytecode::Axis;
-use tenstow_vm::{Input, Interpreter, Module};
+use tenstow_vm::{Input, Module, Session};
 
 use super::View;
 use crate::{Device, SharedTensor};
@@ -34,7 +34,7 @@ pub(super) struct Number([u8; 8]);
 
 pub(super) enum Argument<'a> {
     View(View<'a>),
-    /// An argument rather than a setting, so that a new value compiles nothing.
+    /// A number that is an argument rather than a setting, so that a new value compiles nothing.
     Number(DType, Number),
     /// The present data of the result.
     Result,
@@ -96,8 +96,8 @@ impl<'a, const N: usize> Call<'a, N> {
                 Argument::Number(dtype, number) => (name, Input::Host(*dtype, &number.0[..dtype.size()], &[])),
                 Argument::Result => (name, Input::Output),
             });
-            let mut interpreter = Interpreter::for_one_run(&module)?;
-            interpreter.run(inputs, std::slice::from_mut(result), |tensor| &mut tensor.0, None)
+            let mut session = Session::for_one_run(&module)?;
+            session.run(inputs, std::slice::from_mut(result), |tensor| &mut tensor.0, None)
         };
         run().map_err(|error| {
             // What would be a fault of a model is here a fault of the arguments.

@@ -7,7 +7,7 @@ use tenstow_core::memory::Allocation;
 use tenstow_core::{DType, Device, DeviceOptions, Devices, Layout, Result, Scalar, SharedTensor};
 use tenstow_cpu::{CpuBackend, Isa};
 use tenstow_ir::bytecode::Axis;
-use tenstow_vm::{Input, Interpreter, Module};
+use tenstow_vm::{Input, Module, Session};
 
 use crate::common;
 
@@ -153,18 +153,16 @@ pub fn check_on<const N: usize>(
         });
         body(&mut graph, operands).and_then(|result| graph.output("result", &result)).unwrap();
         let module = Arc::new(Module::new(compile(graph.finish(), devices, Options::default()), devices).unwrap());
-        let (mut interpreter, mut outputs) = (Interpreter::new(&module).unwrap(), [SharedTensor::new(DType::F32, &[])]);
-        interpreter
-            .run(inputs, &mut outputs, |tensor| tensor, None)
-            .unwrap_or_else(|error| panic!("on {target}: {error}"));
+        let (mut session, mut outputs) = (Session::new(&module).unwrap(), [SharedTensor::new(DType::F32, &[])]);
+        session.run(inputs, &mut outputs, |tensor| tensor, None).unwrap_or_else(|error| panic!("on {target}: {error}"));
 
         let (listing, dtype) = (module.executable().to_string(), outputs[0].dtype());
         let context = format!("{operation} of {:?} on {target}\n{listing}", arrays.map(|array| &array.layout.shape));
         assert_eq!(outputs[0].shape(), shape, "{context}");
         if !wanted.is_empty() {
             assert!(listing.contains(operation), "no {context}");
-            let has_images = in_textures && devices[0].textures().is_some();
-            assert_eq!(interpreter.usage(0).texture_bytes > 0, has_images, "{context}");
+            let has_images = in_textures && devices.all()[0].textures().is_some();
+            assert_eq!(session.usage(0.into()).texture_bytes > 0, has_images, "{context}");
         }
         if is_stand_in() {
             assert_eq!(common::gpus::StandIn::count("stand_in_faults"), 0, "{context}");

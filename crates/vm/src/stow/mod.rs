@@ -1,10 +1,11 @@
 //! `.stow` files: a program with its weights, already packed. `docs/stow-format.md` specifies them.
+//!
+//! A new instruction or primitive gets its code in `schema`, and so does a new field of an old one.
 
 mod container;
 mod retarget;
 mod schema;
 mod unpacked;
-mod verify;
 mod wire;
 mod write;
 
@@ -12,21 +13,17 @@ use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 
-pub(crate) use container::Section;
-pub use container::{MAGIC, VERSION};
-use tenstow_core::{Devices, FileRange, Result, Source, WithContext};
+use tenstow_core::{Devices, FileRange, Packing, Result, Source, WithContext, byte_size, ensure};
+use tenstow_ir::bytecode::{MAX_RANK, MAX_READ};
 
 use self::container::Container;
-use self::schema::Description;
-use crate::Module;
+pub use self::container::{MAGIC, VERSION};
+use self::schema::{StoredProgram, StoredWeight};
+pub use self::write::write;
+use crate::module::Module;
 
-/// What a module keeps of the file that it came from.
-pub(crate) struct Stowage {
-    /// For each weight, its bytes if the file has them as its device wants them.
-    pub sections: Vec<Option<Arc<Section>>>,
-    /// The launches that their device declines, in order. They take a detour over the host.
-    pub detours: Vec<usize>,
-}
+const MAX_DEVICES: usize = 256;
+const MAX_PANEL_WIDTH: usize = 1024;
 
 /// Whether the file at `path` starts as a `.stow` file does.
 pub fn is_stow(path: &Path) -> bool {
@@ -35,32 +32,43 @@ pub fn is_stow(path: &Path) -> bool {
     path.is_file() && File::open(path).and_then(read).is_ok() && start == MAGIC
 }
 
-impl Module {
-    /// Opens a `.stow` file, and verifies all of it but its weights.
-    pub fn open(path: &Path, devices: &Devices) -> Result<Self> {
-        let open = || {
-            let file = File::open(path).context(|| "cannot open the model")?;
-            let len = file.metadata().context(|| "cannot open the model")?.len();
-            let file = Arc::new((file, path.to_owned()));
-            Self::read(
-                Container::open(Arc::new(FileRange { file: Arc::clone(&file), start: 0 }), len, Some(file))?,
-                devices,
-            )
-        };
-        open().context(|| path.display())
-    }
+/// Opens a `.stow` file for `devices`, and verifies all of it but its weights.
+pub fn open(path: &Path, devices: &Devices) -> Result<Module> {
+    let open = || {
+        let file = File::open(path).context(|| "cannot open the model")?;
+        let len = file.metadata().context(|| "cannot open the model")?.len();
+        let file = Arc::new((file, path.to_owned()));
+        read(Container::open(Arc::new(FileRange { file: Arc::clone(&file), start: 0 }), len, Some(file))?, devices)
+    };
+    open().context(|| path.display())
+}
 
-    /// The same for a file that is in memory.
-    pub fn from_stow_bytes(bytes: Vec<u8>, devices: &Devices) -> Result<Self> {
-        let len = bytes.len() as u64;
-        Self::read(Container::open(Arc::new(bytes) as Arc<dyn Source>, len, None)?, devices)
-    }
+/// Opens a `.stow` file that is in memory, and verifies all of it but its weights.
+pub fn from_bytes(bytes: Vec<u8>, devices: &Devices) -> Result<Module> {
+    let len = bytes.len() as u64;
+    read(Container::open(Arc::new(bytes) as Arc<dyn Source>, len, None)?, devices)
+}
 
-    fn read((container, description): (Container, Vec<u8>), devices: &Devices) -> Result<Self> {
-        let description: Description = wire::decode(&description).context(|| "its program is malformed")?;
-        verify::verify(&description).context(|| "its program is invalid")?;
-        let sections = container.into_sections(&description.weights)?;
-        let (executable, stowage) = retarget::retarget(description, &sections, devices)?;
-        Self::with_stowage(executable, Some(stowage), devices)
+fn read(Container { description, weights }: Container, devices: &Devices) -> Result<Module> {
+    let program: StoredProgram = wire::decode(&description).context(|| "its program is malformed")?;
+    check_limits(&program).and_then(|()| tenstow_ir::verify(&program)).context(|| "its program is invalid")?;
+    let sections = container::sections(weights, &program)?;
+    retarget::retarget(program, &sections, devices)
+}
+
+/// Refuses counts for which a reader would allocate far more than the file's size, and weights that cannot exist.
+fn check_limits(program: &StoredProgram) -> Result<()> {
+    ensure!(program.device_count < MAX_DEVICES, InvalidModel, "there is no device {}", program.device_count);
+    let most = (MAX_READ + MAX_RANK) * (program.code.len() + program.expressions.len()) + program.dynamic_axes();
+    let is_small = program.symbols <= most + (1 << 16) && program.storage_registers <= most;
+    ensure!(is_small, InvalidModel, "it has more symbols or registers than it can use");
+    for StoredWeight { dtype, shape, packing, .. } in &program.weights {
+        ensure!(shape.len() <= MAX_RANK, InvalidModel, "there is no rank {}", shape.len());
+        byte_size(*dtype, shape)?;
+        if let Packing::Panels { width, batch_axes } = *packing {
+            let fits = (1..=MAX_PANEL_WIDTH).contains(&width) && batch_axes < shape.len() && !shape.contains(&0);
+            ensure!(fits, InvalidModel, "a weight cannot be packed as it says");
+        }
     }
+    Ok(())
 }

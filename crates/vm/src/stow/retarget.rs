@@ -1,212 +1,214 @@
-//! Fits a stored program to the devices that it is loaded on. Its roles become those devices, and each weight gets the place
+//! Fits a stored program to the devices that it is loaded on. Its places get those devices, and each weight gets the place
 //! and the packing that its launches want there. On the devices that it was compiled for, nothing changes.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use tenstow_core::primitive::{Epilogue, Primitive};
-use tenstow_core::{DType, Devices, Layout, Packing, Result, Scope, Weight, ensure};
+use tenstow_core::index::{IndexSlice, IndexVec};
+use tenstow_core::primitive::Primitive;
+use tenstow_core::{DType, DeviceId, Devices, Layout, Packing, Result, Scope, Weight, error};
+use tenstow_ir::bytecode::{HostFallback, Instruction, InstructionId, PlaceId, StorageRegister, WeightId};
+use tenstow_ir::expr::{Entry, Expr, Expressions};
+use tenstow_ir::target::{PackedWeight, WeightUse, device_for};
 
-use super::schema::{Description, StoredWeight};
+use super::schema::{StoredProgram, StoredWeight};
 use super::unpacked::unpacked;
-use super::{Section, Stowage};
-use tenstow_ir::bytecode::{Declined, Executable, Instruction, Role, StorageRegister};
-use tenstow_ir::expr::Entry;
-use tenstow_ir::{Expr, Expressions};
+use crate::module::{Module, Origin};
+use crate::weights::{Section, Sections};
 
-/// A stored weight, the view of it that a device holds, and how and where.
-type Key = (usize, Layout, Packing, Scope, usize);
-
-struct Retargeting<'a> {
-    devices: &'a Devices,
-    stored: &'a [StoredWeight],
-    sections: &'a [Arc<Section>],
-    expressions: Vec<Entry>,
-    /// For each register of the file, its type and device as far as they are known.
-    registers: Vec<Option<(DType, usize)>>,
-    /// For each register of the file that holds a weight, that and its scope.
-    constants: HashMap<usize, (usize, Scope)>,
-    made: HashMap<Key, StorageRegister>,
-    loads: Vec<Instruction>,
-    weights: Vec<Weight>,
-    stowage: Stowage,
-    declined: Vec<Declined>,
+/// A stored weight as some device holds it.
+#[derive(PartialEq, Eq, Hash)]
+struct HeldWeight {
+    stored: WeightId,
+    view: Layout,
+    packing: Packing,
+    place: PlaceId,
 }
 
-pub(super) fn retarget(
-    file: Description,
-    sections: &[Arc<Section>],
-    devices: &Devices,
-) -> Result<(Executable, Stowage)> {
-    let Description { mut code, expressions, weights: stored, mut declined, .. } = file;
-    // A program for a host alone goes to the first device.
-    let device_of = |role: usize| {
-        if role == file.host && file.devices > 1 { devices.host() } else { role.min(devices.named() - 1) }
-    };
-    code.iter_mut().flat_map(places).for_each(|place| place.device = device_of(place.device));
-    declined.iter_mut().for_each(|declined| declined.device = device_of(declined.device));
-    declined.retain(|declined| declined.device != devices.host());
+/// What a register of the file holds.
+#[derive(Clone, Copy)]
+struct Content {
+    dtype: DType,
+    device: DeviceId,
+    /// The stored weight, with the scope that the file gives it, if the register holds one.
+    weight: Option<(WeightId, Scope)>,
+}
 
-    let (constants, made, loads, weights) = Default::default();
-    let (registers, stowage) =
-        (vec![None; file.storage_registers], Stowage { sections: Vec::new(), detours: Vec::new() });
-    let mut own = Retargeting {
+struct Retargeter<'a> {
+    devices: &'a Devices,
+    stored: &'a IndexSlice<WeightId, [StoredWeight]>,
+    stored_sections: &'a IndexSlice<WeightId, [Arc<Section>]>,
+    expressions: &'a mut Expressions,
+    fallbacks: &'a mut Vec<HostFallback>,
+    registers: IndexVec<StorageRegister, Option<Content>>,
+    /// The new register of each weight that has been given one.
+    held: HashMap<HeldWeight, StorageRegister>,
+    /// The loads of the new program.
+    loads: Vec<Instruction>,
+    weights: IndexVec<WeightId, Weight>,
+    sections: Sections,
+    host_launches: Vec<InstructionId>,
+}
+
+/// Makes a module of a verified program. `sections` has the bytes of each stored weight.
+pub(super) fn retarget(
+    mut program: StoredProgram,
+    sections: &IndexSlice<WeightId, [Arc<Section>]>,
+    devices: &Devices,
+) -> Result<Module> {
+    assign_devices(&mut program, devices);
+    let old_entry = program.entry();
+    let mut retargeter = Retargeter {
         devices,
-        stored: &stored,
-        sections,
-        expressions,
-        registers,
-        constants,
-        made,
-        loads,
-        weights,
-        stowage,
-        declined,
+        stored: &program.weights,
+        stored_sections: sections,
+        expressions: &mut program.expressions,
+        fallbacks: &mut program.fallbacks,
+        registers: vec![None; program.storage_registers].into(),
+        held: HashMap::new(),
+        loads: Vec::new(),
+        weights: IndexVec::new(),
+        sections: Sections::new(),
+        host_launches: Vec::new(),
     };
     let mut operands = Vec::new();
-    for index in 0..code.len() {
-        match code[index] {
+    for id in program.code.indices() {
+        let content = |dtype, place: PlaceId, weight| Some(Content { dtype, device: place.device, weight });
+        match program.code[id] {
             Instruction::LoadInput { to, input, place } => {
-                own.registers[to.0] = Some((file.inputs[input].dtype, place.device));
-                own.loads.push(code[index].clone());
+                retargeter.registers[to] = content(program.inputs[input].dtype, place, None);
+                retargeter.loads.push(program.code[id].clone());
             }
             Instruction::LoadConst { to, weight, place } => {
-                own.registers[to.0] = Some((stored[weight].dtype, place.device));
-                own.constants.insert(to.0, (weight, place.scope));
+                retargeter.registers[to] = content(program.weights[weight].dtype, place, Some((weight, place.scope)));
             }
-            Instruction::AllocStorage { to, dtype, place, .. } => own.registers[to.0] = Some((dtype, place.device)),
-            Instruction::Move { from, to } => own.registers[to.0] = own.registers[from.0],
-            Instruction::AllocTensor { .. } => operands.push(index),
-            Instruction::Launch { .. } => own.launch(&mut code, index, &std::mem::take(&mut operands))?,
+            Instruction::AllocStorage { to, dtype, place, .. } => {
+                retargeter.registers[to] = content(dtype, place, None)
+            }
+            Instruction::Move { from, to } => retargeter.registers[to] = retargeter.registers[from],
+            Instruction::AllocTensor { .. } => operands.push(id),
+            Instruction::Launch { .. } => retargeter.launch(&mut program.code, id, &std::mem::take(&mut operands))?,
             _ => {}
         }
     }
 
-    let Retargeting { expressions, registers, mut loads, weights, mut stowage, declined, .. } = own;
-    let start = code
-        .iter()
-        .take_while(|own| matches!(own, Instruction::LoadInput { .. } | Instruction::LoadConst { .. }))
-        .count();
-    let targets = code.iter_mut().filter_map(Instruction::target_mut);
-    targets.chain(&mut stowage.detours).for_each(|target| *target = *target - start + loads.len());
-    // The host cannot reach a texture.
-    let images = code.iter_mut().flat_map(places).filter(|_| !stowage.detours.is_empty());
-    images.for_each(|place| place.scope = Scope::Global);
-    loads.extend(code.drain(start..));
-    let executable = Executable {
-        inputs: file.inputs,
-        frozen_inputs: file.frozen_inputs,
-        outputs: file.outputs,
-        caches: file.caches,
-        expressions: Expressions(expressions),
-        weights,
-        code: loads,
-        declined,
-        storage_registers: registers.len(),
-        symbols: file.symbols,
-        metadata: file.metadata,
-        reads_exactly: file.reads_exactly,
-    };
-    Ok((executable, stowage))
+    let Retargeter { registers, loads, weights, sections, mut host_launches, .. } = retargeter;
+    let targets = program.code.iter_mut().filter_map(Instruction::target_mut).chain(&mut host_launches);
+    targets.for_each(|target| *target = *target - old_entry + loads.len());
+    if !host_launches.is_empty() {
+        // The host cannot reach a texture.
+        program.code.iter_mut().flat_map(places).for_each(|place| place.scope = Scope::Global);
+    }
+    program.code.splice(..old_entry, loads);
+    program.storage_registers = registers.len();
+    Module::of_verified(program.with_weights(weights), Origin::File { host_launches }, sections, devices)
 }
 
-fn places(instruction: &mut Instruction) -> &mut [Role] {
-    match instruction {
+/// Gives the program's places the devices that it is loaded on. A program for a host alone goes to the first.
+fn assign_devices(program: &mut StoredProgram, devices: &Devices) {
+    let stored_host = Some(program.host).filter(|_| program.device_count > 1);
+    let last_named = DeviceId::new(devices.named() - 1);
+    let assigned = |stored| if Some(stored) == stored_host { devices.host() } else { last_named.min(stored) };
+    program.code.iter_mut().flat_map(places).for_each(|place| place.device = assigned(place.device));
+    program.fallbacks.iter_mut().for_each(|fallback| fallback.device = assigned(fallback.device));
+    program.fallbacks.retain(|fallback| fallback.device != devices.host());
+    (program.device_count, program.host) = (devices.all().len(), devices.host());
+}
+
+fn places(instruction: &mut Instruction) -> impl Iterator<Item = &mut PlaceId> {
+    let places = match instruction {
         Instruction::LoadInput { place, .. }
         | Instruction::LoadConst { place, .. }
-        | Instruction::AllocStorage { place, .. } => std::slice::from_mut(place),
-        Instruction::DeviceCopy { places, .. } => places,
-        _ => &mut [],
-    }
+        | Instruction::AllocStorage { place, .. } => [Some(place), None],
+        Instruction::DeviceCopy { route, .. } => [Some(&mut route.from), Some(&mut route.to)],
+        _ => [None, None],
+    };
+    places.into_iter().flatten()
 }
 
-impl Retargeting<'_> {
-    /// `operands` are the instructions that make those of the launch at `index`.
-    fn launch(&mut self, code: &mut [Instruction], index: usize, operands: &[usize]) -> Result<()> {
-        let (before, [Instruction::Launch { primitive, node, .. }, ..]) = code.split_at_mut(index) else {
-            unreachable!("it is a launch");
+impl Retargeter<'_> {
+    /// Chooses the device of the launch at `id`, and places its weights there. `operands` are its `AllocTensor`s.
+    fn launch(
+        &mut self,
+        code: &mut IndexSlice<InstructionId, [Instruction]>,
+        id: InstructionId,
+        operands: &[InstructionId],
+    ) -> Result<()> {
+        let (before, from_launch) = code.split_at_mut(id);
+        let Some(Instruction::Launch { primitive, node, .. }) = from_launch.first() else {
+            unreachable!("the instruction is a launch");
         };
-        let (mut dtypes, mut rank, mut device) = (Vec::new(), 0, 0);
-        for &operand in operands {
+        let describe = |&operand: &InstructionId| {
             let Instruction::AllocTensor { storage, shape, .. } = &before[operand] else {
-                unreachable!("it is an operand")
+                unreachable!("the instruction makes an operand")
             };
-            let known = self.registers[storage.0];
-            ensure!(known.is_some(), InvalidModel, "storage {} is used before it is made", storage.0);
-            dtypes.extend(known.map(|(dtype, _)| dtype));
-            (rank, device) = (rank.max(shape.len()), known.map_or(0, |(_, device)| device));
-        }
-        if let Some(reason) = self.devices[device].backend().declines(primitive, &dtypes, rank) {
-            self.declined.push(Declined { node: Arc::clone(node), device, reason });
-            self.stowage.detours.push(index);
-            device = self.devices.host();
-        }
+            let content = self.registers[*storage].map(|content| (content, shape.len()));
+            content.ok_or_else(|| error!(InvalidModel, "storage {storage} is used before it is made"))
+        };
+        let described = operands.iter().map(describe).collect::<Result<Vec<_>>>()?;
+        let (wanted, types) = (described[described.len() - 1].0.device, described.iter());
+        let types = types.map(|(content, rank)| (content.dtype, *rank));
+        let device = device_for(self.devices, wanted, node, primitive, types, self.fallbacks);
+        self.host_launches.extend((device != wanted).then_some(id));
         for (position, &operand) in operands.iter().enumerate() {
             self.place_weight(&mut before[operand], primitive, position, device);
         }
         Ok(())
     }
 
-    /// If the operand is a weight, has it name one that suits its launch on `device`.
-    fn place_weight(&mut self, operand: &mut Instruction, primitive: &Primitive, position: usize, device: usize) {
+    /// If the operand is a view of a weight, has it name a copy that suits its launch on `device`.
+    fn place_weight(&mut self, operand: &mut Instruction, primitive: &Primitive, position: usize, device: DeviceId) {
         let Instruction::AllocTensor { storage, shape, strides, offset, .. } = operand else { return };
-        let Some(&(index, scope)) = self.constants.get(&storage.0) else { return };
-        let (stored, view) = (&self.stored[index], self.fixed(shape, strides, *offset));
-        let (mut weight, whole) = (unpacked(stored, &self.sections[index]), Layout::dense(&stored.shape));
-        let packing =
-            |primitive, shape: &[usize]| self.devices[device].backend().packing(primitive, stored.dtype, shape);
-        let is_whole = |view: &Layout| view.same_elements(&whole);
-        let is_table = *primitive == Primitive::Gather { batch_axes: 0 } && position == 0;
-        let is_table = is_table && stored.packing != Packing::Strided;
-        match view {
-            Some(view) if position == 1 && primitive.epilogue().is_some() && view.rank() >= 2 && !view.is_empty() => {
-                let (wanted, is_inside) =
-                    (packing(primitive, &view.shape), view.span().is_some_and(|span| span.end <= whole.len()));
-                if is_whole(&view) {
-                    weight.packing = wanted;
-                } else if wanted != Packing::Strided && stored.packing == Packing::Strided && is_inside {
-                    // The device that it was compiled for read this view where it lay.
-                    let dense = Layout::dense(&view.shape).strides;
-                    (*strides, *offset) = (dense.iter().map(|&stride| self.add(stride as i64)).collect(), self.add(0));
-                    (weight.layout, weight.packing) = (view, wanted);
-                }
+        let Some((id, stored_scope)) = self.registers[*storage].and_then(|content| content.weight) else { return };
+        let (stored, whole) = (&self.stored[id], Layout::dense(&self.stored[id].shape));
+        let (mut weight, mut scope) = (unpacked(stored, &self.stored_sections[id]), Scope::Global);
+        let was_packed = stored.packing != Packing::Strided;
+        let packed = self.fixed_view(shape, strides, *offset).filter(|view| !view.is_empty()).and_then(|view| {
+            let is_matmul_weight = |view: &Layout| was_packed && view.same_elements(&whole);
+            WeightUse { primitive, position, dtype: stored.dtype, view: &view }
+                .packing(&self.devices[device], is_matmul_weight)
+        });
+        if let Some(PackedWeight { held, packing, scope: wanted_scope, .. }) = packed {
+            let is_inside = held.span().is_some_and(|span| span.end <= whole.len());
+            if held.same_elements(&whole) {
+                weight.packing = packing;
+            } else if packing != Packing::Strided && !was_packed && is_inside {
+                // The device that the program was compiled for read this view where it lay.
+                let mut constant = |value| self.expressions.push(Entry::Fixed(value as i64));
+                *strides = Layout::dense(&held.shape).strides.into_iter().map(&mut constant).collect();
+                *offset = constant(0);
+                (weight.layout, weight.packing) = (held, packing);
             }
-            // A table that is also a matmul's weight.
-            Some(view) if is_table && view.rank() == 2 && is_whole(&view.select_axes([1, 0])) => {
-                weight.packing = packing(&Primitive::MatMul(Epilogue::default()), &stored.shape)
+            // A program uses textures only if it was compiled with them.
+            if stored_scope == wanted_scope {
+                scope = wanted_scope;
             }
-            _ => {}
         }
-        let is_window = matches!(primitive, Primitive::Conv(..) | Primitive::DepthwiseConv(..));
-        let is_image = is_window && scope == Scope::TextureWeight && matches!(stored.dtype, DType::F32 | DType::F16);
-        let place = Role { device, scope: if is_image { scope } else { Scope::Global } };
-        *storage = *self
-            .made
-            .entry((index, weight.layout.clone(), weight.packing, place.scope, device))
-            .or_insert_with(|| {
-                let to = StorageRegister(self.registers.len());
-                self.registers.push(None);
-                self.loads.push(Instruction::LoadConst { to, weight: self.weights.len(), place });
-                let is_as_stored =
-                    weight.packing == stored.packing && (stored.packing != Packing::Strided || weight.layout == whole);
-                self.stowage.sections.push(is_as_stored.then(|| Arc::clone(&self.sections[index])));
-                self.weights.push(weight);
-                to
-            });
+        *storage = self.load(id, weight, PlaceId { device, scope });
     }
 
-    /// The view, if it is the same in every run and of a size that can be counted.
-    fn fixed(&self, shape: &[Expr], strides: &[Expr], offset: Expr) -> Option<Layout> {
-        let value =
-            |own: &Expr| if let Entry::Fixed(value) = self.expressions[own.index()] { Some(value) } else { None };
-        let size = |own: &Expr| usize::try_from(value(own)?).ok();
+    /// The register of `weight`, which is a view of a stored one, at `place`. Its load is added on its first use.
+    fn load(&mut self, id: WeightId, weight: Weight, place: PlaceId) -> StorageRegister {
+        let key = HeldWeight { stored: id, view: weight.layout.clone(), packing: weight.packing, place };
+        *self.held.entry(key).or_insert_with(|| {
+            let stored = &self.stored[id];
+            let is_as_stored = weight.packing == stored.packing
+                && (stored.packing != Packing::Strided || weight.layout == Layout::dense(&stored.shape));
+            self.sections.push(is_as_stored.then(|| Arc::clone(&self.stored_sections[id])));
+            let to = self.registers.push(None);
+            self.loads.push(Instruction::LoadConst { to, weight: self.weights.push(weight), place });
+            to
+        })
+    }
+
+    /// The view with these sizes, if it is the same in every run and of a size that can be counted.
+    fn fixed_view(&self, shape: &[Expr], strides: &[Expr], offset: Expr) -> Option<Layout> {
+        let size = |&expr: &Expr| match self.expressions[expr] {
+            Entry::Fixed(value) => usize::try_from(value).ok(),
+            _ => None,
+        };
         let strides = strides.iter().map(|stride| Some(size(stride)? as isize)).collect::<Option<_>>()?;
         let layout = Layout { shape: shape.iter().map(size).collect::<Option<_>>()?, strides, offset: size(&offset)? };
         tenstow_core::byte_size(DType::F64, &layout.shape).is_ok().then_some(layout)
-    }
-
-    fn add(&mut self, value: i64) -> Expr {
-        self.expressions.push(Entry::Fixed(value));
-        Expr(self.expressions.len() as u32 - 1)
     }
 }

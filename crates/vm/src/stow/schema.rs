@@ -1,42 +1,35 @@
 //! The codes and the field orders of the format. Files depend on them for ever: add at the end, and change nothing.
+//!
+//! Fields after a semicolon came later. A file may lack them, and they then have their defaults.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use tenstow_core::primitive::*;
-use tenstow_core::{DType, Metadata, Packing, Result, Scalar, Scope};
-
-use super::wire::{Wire, choices, records, through};
-use tenstow_ir::Expr;
+use tenstow_core::{DType, DeviceId, Layout, Metadata, Result, Scalar, Scope, Source, Weight};
 use tenstow_ir::bytecode::*;
-use tenstow_ir::dim::Real;
-use tenstow_ir::expr::{Entry, Function};
+use tenstow_ir::dim::{Real, SymbolId};
+use tenstow_ir::expr::{Entry, Expr, Function};
+
+use super::wire::{Wire, choices, read_fields, records, through, write_fields};
 
 /// All of a file but the bytes of its weights.
-pub(super) struct Description {
-    /// How many roles its places have.
-    pub devices: usize,
-    /// The role of the host.
-    pub host: usize,
-    pub storage_registers: usize,
-    pub symbols: usize,
-    pub inputs: Vec<InputSpec>,
-    pub frozen_inputs: Vec<String>,
-    pub outputs: Vec<OutputSpec>,
-    pub caches: Vec<Cache>,
-    pub expressions: Vec<Entry>,
-    pub weights: Vec<StoredWeight>,
-    pub code: Vec<Instruction>,
-    pub declined: Vec<Declined>,
-    pub metadata: Metadata,
-    pub reads_exactly: bool,
-}
+pub(super) type StoredProgram = Executable<StoredWeight>;
 
+/// A weight as a file describes it.
 pub(super) struct StoredWeight {
     pub dtype: DType,
     pub shape: Vec<usize>,
     pub packing: Packing,
-    /// From the start of the weights.
+    /// Where the weight's bytes lie, from the start of all the weights.
     pub offset: u64,
+}
+
+impl StoredWeight {
+    /// A weight of this type and packing that is a view of `source`.
+    pub fn with_source(&self, source: Arc<dyn Source>, layout: Layout) -> Weight {
+        Weight { source, dtype: self.dtype, layout, packing: self.packing }
+    }
 }
 
 const DTYPES: [DType; 13] = {
@@ -45,56 +38,54 @@ const DTYPES: [DType; 13] = {
 };
 
 through! {
-    DType as usize: |own| DTYPES.iter().position(|known| known == own).expect("each type has a code"), |code| DTYPES.get(code).copied();
-    Expr as u32: |own| own.0, |index| Some(Expr(index));
-    StorageRegister as usize: |own| own.0, |index| Some(StorageRegister(index));
-    TensorRegister as usize: |own| own.0, |index| Some(TensorRegister(index));
-    [Role; 2] as (Role, Role): |own| (*own).into(), |pair| Some(pair.into());
-    RandomStream as Option<u64>: |own| own.seed, |seed| Some(RandomStream::new(seed));
-    BTreeMap<String, String> as Vec<(String, String)>: |own| own.clone().into_iter().collect(), |pairs| Some(pairs.into_iter().collect());
+    DType as usize: |dtype| DTYPES.iter().position(|known| known == dtype).expect("each type has a code"), |code| DTYPES.get(code).copied();
+    Expr as u32: |expr| expr.raw(), |index| Some(Expr::from_raw(index));
+    Route as (PlaceId, PlaceId): |route| (route.from, route.to), |ends| Some(Route { from: ends.0, to: ends.1 });
+    RandomStream as Option<u64>: |stream| stream.seed, |seed| Some(RandomStream::new(seed));
+    BTreeMap<String, String> as Vec<(String, String)>: |map| map.clone().into_iter().collect(), |pairs| Some(pairs.into_iter().collect());
 }
 
-/// Its fields cannot be listed in a literal from here, since it may gain some.
+/// Encodes typed indices as their numbers.
+macro_rules! indices {
+    ($($name:ident),*) => { through! { $($name as usize: |id| id.index(), |index| Some($name::new(index));)* } };
+}
+indices!(DeviceId, SymbolId, StorageRegister, TensorRegister, InputId, OutputId, WeightId, InstructionId);
+
+/// Encodes `Metadata` as a record. It is non-exhaustive, so this crate cannot build it from a literal.
 macro_rules! metadata_record {
-    ($($field:ident),*) => {
+    ($($field:ident),* $(; $($optional:ident),*)?) => {
         impl Wire for Metadata {
             fn write(&self, bytes: &mut Vec<u8>) {
-                [$(stringify!($field)),*].len().write(bytes);
-                $(self.$field.write(bytes);)*
+                let Self { $($field,)* $($($optional,)*)? .. } = self;
+                write_fields!(bytes: $($field)* $($($optional)*)?);
             }
 
             fn read(bytes: &mut &[u8]) -> Result<Self> {
-                super::wire::expect_fields(bytes, "Metadata", [$(stringify!($field)),*].len(), 0)?;
+                read_fields!(bytes, Metadata: $($field)* ; $($($optional)*)?);
                 let mut metadata = Self::default();
-                $(metadata.$field = Wire::read(bytes)?;)*
+                $(metadata.$field = $field;)*
+                $($(metadata.$optional = $optional;)*)?
                 Ok(metadata)
             }
         }
     };
 }
-metadata_record!(
-    producer_name,
-    producer_version,
-    domain,
-    version,
-    description,
-    graph_name,
-    graph_description,
-    properties
-);
+metadata_record! {
+    producer_name, producer_version, domain, version, description, graph_name, graph_description, properties
+}
 
 records! {
-    Description {
-        devices, host, storage_registers, symbols, inputs, frozen_inputs, outputs, caches, expressions, weights, code, declined;
-        metadata, reads_exactly
+    StoredProgram {
+        device_count, host, storage_registers, symbols, inputs, frozen_inputs, outputs, kv_caches, expressions, weights,
+        code, fallbacks; metadata, reads_exactly
     }
     StoredWeight { dtype, shape, packing, offset }
     InputSpec { name, dtype, axes }
     OutputSpec { name, dtype, shape; labels }
-    Cache { input, output, axis }
-    Declined { node, device, reason }
-    Role { device, scope }
-    Returned { storage, sizes, rank }
+    KvCacheSpec { input, output, axis }
+    HostFallback { node, device, reason }
+    PlaceId { device, scope }
+    ReturnValue { storage, sizes, rank }
 
     Program { steps }
     Step { op, dtype }
@@ -121,8 +112,8 @@ choices! {
         2 Check { zero, node, message, values },
         3 AllocStorage { to, dtype, shape, place },
         4 AllocTensor { to, storage, shape, strides, offset },
-        5 Launch { primitive, inputs, output, dims, node, blame },
-        6 DeviceCopy { from, to, places, node },
+        5 Launch { primitive, inputs, output, dims, node, blame; more_outputs },
+        6 DeviceCopy { from, to, route, node },
         7 Kill(storage),
         8 Move { from, to },
         9 Append { from, to, expected, node },

@@ -1,14 +1,13 @@
-//! Weights out of their panels, for a device that wants them packed in another way.
+//! Reads weights out of their panels, for a device that wants them packed in another way.
 
 use std::sync::Arc;
 
 use tenstow_core::{Layout, Packing, Result, Source, Weight};
 
-use super::Section;
-use super::container::BLOCK;
 use super::schema::StoredWeight;
+use crate::weights::{CHECKSUM_BYTES, Section};
 
-/// `[B.., panels, K.., width]` as `[B.., N, K..]`, so that a range of it comes from few panels.
+/// A source that gives `[B.., panels, K.., width]` as `[B.., N, K..]`, so that a range of it comes from few panels.
 struct Unpacked {
     section: Arc<Section>,
     columns: usize,
@@ -35,29 +34,29 @@ pub(super) fn unpacked(stored: &StoredWeight, section: &Arc<Section>) -> Weight 
 }
 
 impl Source for Unpacked {
-    /// Reads are of whole elements.
+    /// Every read must be of whole elements.
     fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         let Self { columns, depth, width, size, .. } = *self;
         let (start, end) = (offset / size, (offset + bytes.len()) / size);
-        let (slab_rows, mut slab, mut next) = ((BLOCK / (width * size)).max(1), Vec::new(), start);
+        let (slab_rows, mut slab, mut next) = ((CHECKSUM_BYTES / (width * size)).max(1), Vec::new(), start);
         while next < end {
             // The columns of all the batches, counted through, that this panel holds.
             let (batch, panel) = (next / depth / columns, next / depth % columns / width);
-            let own = batch * columns + panel * width..batch * columns + columns.min((panel + 1) * width);
+            let held = batch * columns + panel * width..batch * columns + columns.min((panel + 1) * width);
             let panel_start = (batch * columns.div_ceil(width) + panel) * depth * width;
             for first_row in (0..depth).step_by(slab_rows) {
                 let rows = slab_rows.min(depth - first_row);
                 slab.resize(rows * width * size, 0);
                 self.section.read((panel_start + first_row * width) * size, &mut slab)?;
-                for column in next / depth..own.end.min(end.div_ceil(depth)) {
+                for column in next / depth..held.end.min(end.div_ceil(depth)) {
                     let first = column * depth + first_row;
                     for element in first.max(start)..end.min(first + rows) {
-                        let from = ((element - first) * width + column - own.start) * size;
+                        let from = ((element - first) * width + column - held.start) * size;
                         bytes[(element - start) * size..][..size].copy_from_slice(&slab[from..][..size]);
                     }
                 }
             }
-            next = own.end * depth;
+            next = held.end * depth;
         }
         Ok(())
     }

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use tenstow_core::index::{Idx, IndexVec};
 use tenstow_core::{Result, ensure, error};
 
-/// Something that has an encoding. Each takes at least one byte, so no count can pass the length of the input.
+/// A type that has an encoding. Each value takes at least one byte, so no count can pass the length of the input.
 pub(super) trait Wire: Sized {
     fn write(&self, bytes: &mut Vec<u8>);
     fn read(bytes: &mut &[u8]) -> Result<Self>;
@@ -53,8 +54,8 @@ impl Wire for u128 {
 
 /// Encodes types as others. The way back may fail with `None`.
 macro_rules! through {
-    ($($own:ty as $other:ty: |$a:ident| $there:expr, |$b:ident| $back:expr;)*) => {$(
-        impl Wire for $own {
+    ($($type:ty as $other:ty: |$a:ident| $there:expr, |$b:ident| $back:expr;)*) => {$(
+        impl Wire for $type {
             fn write(&self, bytes: &mut Vec<u8>) {
                 let $a = self;
                 <$other>::write(&$there, bytes);
@@ -62,7 +63,7 @@ macro_rules! through {
 
             fn read(bytes: &mut &[u8]) -> Result<Self> {
                 let $b = <$other>::read(bytes)?;
-                $back.ok_or_else(|| tenstow_core::error!(InvalidModel, "a {} is out of range", stringify!($own)))
+                $back.ok_or_else(|| tenstow_core::error!(InvalidModel, "a {} is out of range", stringify!($type)))
             }
         }
     )*};
@@ -70,15 +71,15 @@ macro_rules! through {
 pub(super) use through;
 
 through! {
-    u64 as u128: |own| (*own).into(), |wide| wide.try_into().ok();
-    u32 as u128: |own| (*own).into(), |wide| wide.try_into().ok();
-    usize as u64: |own| *own as u64, |wide| wide.try_into().ok();
-    bool as usize: |own| (*own).into(), |number| (number < 2).then_some(number == 1);
-    i128 as u128: |own| (own << 1 ^ own >> 127) as u128, |folded| Some((folded >> 1) as i128 ^ -((folded & 1) as i128));
-    i64 as i128: |own| (*own).into(), |wide| wide.try_into().ok();
-    f32 as u32: |own| own.to_bits(), |bits| Some(f32::from_bits(bits));
-    f64 as u64: |own| own.to_bits(), |bits| Some(f64::from_bits(bits));
-    Arc<str> as String: |own| own.to_string(), |text| Some(text.into());
+    u64 as u128: |value| (*value).into(), |wide| wide.try_into().ok();
+    u32 as u128: |value| (*value).into(), |wide| wide.try_into().ok();
+    usize as u64: |value| *value as u64, |wide| wide.try_into().ok();
+    bool as usize: |value| (*value).into(), |number| (number < 2).then_some(number == 1);
+    i128 as u128: |value| (value << 1 ^ value >> 127) as u128, |folded| Some((folded >> 1) as i128 ^ -((folded & 1) as i128));
+    i64 as i128: |value| (*value).into(), |wide| wide.try_into().ok();
+    f32 as u32: |value| value.to_bits(), |bits| Some(f32::from_bits(bits));
+    f64 as u64: |value| value.to_bits(), |bits| Some(f64::from_bits(bits));
+    Arc<str> as String: |value| value.to_string(), |text| Some(text.into());
 }
 
 impl Wire for String {
@@ -106,6 +107,16 @@ impl<T: Wire> Wire for Vec<T> {
     }
 }
 
+impl<I: Idx, T: Wire> Wire for IndexVec<I, T> {
+    fn write(&self, bytes: &mut Vec<u8>) {
+        self.raw.write(bytes);
+    }
+
+    fn read(bytes: &mut &[u8]) -> Result<Self> {
+        Vec::read(bytes).map(Self::from)
+    }
+}
+
 impl<T: Wire> Wire for Option<T> {
     fn write(&self, bytes: &mut Vec<u8>) {
         self.is_some().write(bytes);
@@ -128,42 +139,64 @@ impl<A: Wire, B: Wire> Wire for (A, B) {
     }
 }
 
-/// Encodes structs as the number of their fields and then those, in the order given. A file may end a record anywhere
-/// after the semicolon, which is where new fields go; the rest then have their defaults.
+/// Writes a record: the number of its fields, and then those. Each is a variable that holds a reference.
+macro_rules! write_fields {
+    ($bytes:ident: $($field:ident)*) => {
+        <[&str]>::len(&[$(stringify!($field)),*]).write($bytes);
+        $($field.write($bytes);)*
+    };
+}
+pub(super) use write_fields;
+
+/// Reads a record into variables. It may end anywhere after the semicolon, and the remaining fields get their defaults.
+macro_rules! read_fields {
+    ($bytes:ident, $name:ident: $($field:ident)* ; $($optional:ident)*) => {
+        let required = <[&str]>::len(&[$(stringify!($field)),*]);
+        let optional = <[&str]>::len(&[$(stringify!($optional)),*]);
+        #[allow(unused)]
+        let mut present = 0..$crate::stow::wire::expect_fields($bytes, stringify!($name), required, optional)?;
+        $(let $field = Wire::read($bytes)?;)*
+        $(let $optional = present.next().map(|_| Wire::read($bytes)).transpose()?.unwrap_or_default();)*
+    };
+}
+pub(super) use read_fields;
+
+/// Encodes structs as records, with their fields in the order given. New fields go at the end, after a semicolon, so
+/// that older files, which lack them, can still be read.
 macro_rules! records {
     ($($name:ident { $($field:ident),* $(; $($optional:ident),*)? })*) => {$(
         impl Wire for $name {
             fn write(&self, bytes: &mut Vec<u8>) {
-                [$(stringify!($field),)* $($(stringify!($optional)),*)?].len().write(bytes);
-                $(self.$field.write(bytes);)*
-                $($(self.$optional.write(bytes);)*)?
+                let Self { $($field,)* $($($optional),*)? } = self;
+                $crate::stow::wire::write_fields!(bytes: $($field)* $($($optional)*)?);
             }
 
             fn read(bytes: &mut &[u8]) -> Result<Self> {
-                let (required, optional) = ([$(stringify!($field)),*].len(), <[&str]>::len(&[$($(stringify!($optional)),*)?]));
-                #[allow(unused)]
-                let mut present = 0..super::wire::expect_fields(bytes, stringify!($name), required, optional)?;
-                Ok(Self {
-                    $($field: Wire::read(bytes)?,)*
-                    $($($optional: present.next().map(|_| Wire::read(bytes)).transpose()?.unwrap_or_default(),)*)?
-                })
+                $crate::stow::wire::read_fields!(bytes, $name: $($field)* ; $($($optional)*)?);
+                Ok(Self { $($field,)* $($($optional),*)? })
             }
         }
     )*};
 }
 pub(super) use records;
 
-/// Encodes enums as the code of their variant and then its fields, as a record.
+/// Encodes enums as the code of their variant and then its fields, as a record. A variant gains fields as a struct does in
+/// [`records`]: at the end, after a semicolon.
 macro_rules! choices {
-    ($($name:ident { $($code:literal $variant:ident $({ $($field:ident),* })? $(( $($item:ident),* ))?),* $(,)? })*) => {$(
+    ($($name:ident {
+        $($code:literal $variant:ident
+            $({ $($field:ident),* $(; $($new_field:ident),*)? })?
+            $(( $($item:ident),* $(; $($new_item:ident),*)? ))?
+        ),* $(,)?
+    })*) => {$(
         impl Wire for $name {
             fn write(&self, bytes: &mut Vec<u8>) {
                 match self {$(
-                    Self::$variant $({ $($field),* })? $(( $($item),* ))? => {
+                    Self::$variant $({ $($field,)* $($($new_field),*)? })? $(( $($item,)* $($($new_item),*)? ))? => {
                         usize::write(&$code, bytes);
-                        <[&str]>::len(&[$($(stringify!($field)),*)? $($(stringify!($item)),*)?]).write(bytes);
-                        $($($field.write(bytes);)*)?
-                        $($($item.write(bytes);)*)?
+                        $crate::stow::wire::write_fields!(
+                            bytes: $($($field)* $($($new_field)*)?)? $($($item)* $($($new_item)*)?)?
+                        );
                     }
                 )*}
             }
@@ -171,11 +204,10 @@ macro_rules! choices {
             fn read(bytes: &mut &[u8]) -> Result<Self> {
                 match usize::read(bytes)? {
                     $($code => {
-                        let count = <[&str]>::len(&[$($(stringify!($field)),*)? $($(stringify!($item)),*)?]);
-                        super::wire::expect_fields(bytes, stringify!($variant), count, 0)?;
-                        $($(let $field = Wire::read(bytes)?;)*)?
-                        $($(let $item = Wire::read(bytes)?;)*)?
-                        Ok(Self::$variant $({ $($field),* })? $(( $($item),* ))?)
+                        $crate::stow::wire::read_fields!(
+                            bytes, $variant: $($($field)*)? $($($item)*)? ; $($($($new_field)*)?)? $($($($new_item)*)?)?
+                        );
+                        Ok(Self::$variant $({ $($field,)* $($($new_field),*)? })? $(( $($item,)* $($($new_item),*)? ))?)
                     })*
                     code => tenstow_core::bail!(InvalidModel, "no {} has the code {code}", stringify!($name)),
                 }
@@ -184,3 +216,49 @@ macro_rules! choices {
     )*};
 }
 pub(super) use choices;
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    enum Old {
+        Unit,
+        Tuple(usize),
+        Named { size: usize },
+    }
+
+    #[derive(Debug, PartialEq)]
+    enum New {
+        Unit { flag: bool },
+        Tuple(usize, String),
+        Named { size: usize, flag: bool, rest: Vec<usize> },
+    }
+
+    choices! {
+        Old { 0 Unit, 1 Tuple(size), 2 Named { size } }
+        New { 0 Unit { ; flag }, 1 Tuple(size; label), 2 Named { size; flag, rest } }
+    }
+
+    fn reread<T: Wire>(value: &impl Wire) -> Result<T> {
+        let mut bytes = Vec::new();
+        value.write(&mut bytes);
+        decode(&bytes)
+    }
+
+    #[test]
+    fn a_variant_that_has_gained_fields_reads_its_older_form() {
+        assert_eq!(reread::<New>(&Old::Unit).unwrap(), New::Unit { flag: false });
+        assert_eq!(reread::<New>(&Old::Tuple(3)).unwrap(), New::Tuple(3, String::new()));
+        let named = New::Named { size: 3, flag: false, rest: Vec::new() };
+        assert_eq!(reread::<New>(&Old::Named { size: 3 }).unwrap(), named);
+    }
+
+    #[test]
+    fn new_fields_are_kept_and_an_older_reader_refuses_them() {
+        let named = New::Named { size: 3, flag: true, rest: vec![4, 5] };
+        for value in [New::Unit { flag: true }, New::Tuple(3, "label".into()), named] {
+            assert_eq!(reread::<New>(&value).unwrap(), value);
+            assert!(reread::<Old>(&value).is_err_and(|error| error.to_string().contains("fields instead of")));
+        }
+    }
+}

@@ -1,21 +1,24 @@
-//! Writes a module as a file, a piece of a weight at a time.
+//! Writes a module as a file, a slice of a weight at a time.
 
 #![allow(unsafe_code)]
 
 use std::io::{self, Read, Write};
 
+use tenstow_core::index::IndexVec;
 use tenstow_core::memory::Access;
-use tenstow_core::{Result, WithContext};
+use tenstow_core::{Result, Weight, WithContext};
+use tenstow_ir::bytecode::WeightId;
 
-use super::container::{ALIGNMENT, BLOCK, HEADER_BYTES, Header, PAGE};
-use super::schema::{Description, StoredWeight};
+use super::container::{ALIGNMENT, HEADER_BYTES, Header, PAGE};
+use super::schema::{StoredProgram, StoredWeight};
 use super::wire::Wire;
-use crate::Module;
-use crate::pieces::pieces;
+use crate::module::Module;
+use crate::weights::CHECKSUM_BYTES;
+use crate::weights::slices::slices;
 
-const PIECE_BYTES: usize = 2 << 20;
+const SLICE_BYTES: usize = 2 << 20;
 
-/// Counts what it writes.
+/// A writer that knows its position.
 struct Sink<W> {
     inner: W,
     position: u64,
@@ -33,94 +36,79 @@ impl<W: Write> Sink<W> {
     }
 }
 
-impl Module {
-    /// Writes the `.stow` file of the program, with its weights as its devices hold them.
-    pub fn write(&self, to: impl Write) -> Result<()> {
-        let (program, mut order) = (self.executable(), Vec::new());
-        // Weights that become resident together lie together, from the start of a page on.
-        let (mut offsets, mut end, mut blocks) = (vec![0; program.weights.len()], 0u64, 0);
-        for chunk in (0..self.devices().all().len()).flat_map(|device| self.weights().chunks(device)) {
-            end = end.next_multiple_of(PAGE);
-            for &weight in &chunk.weights {
-                let bytes = self.weights().storage(weight).bytes;
-                (offsets[weight], blocks) = (end, blocks + bytes.div_ceil(BLOCK) as u64);
-                end += (bytes as u64).next_multiple_of(ALIGNMENT);
-                order.push(weight);
-            }
+/// Writes the `.stow` file of a module, with its weights as its devices hold them.
+pub fn write(module: &Module, to: impl Write) -> Result<()> {
+    let mut offsets: IndexVec<WeightId, u64> = vec![0; module.executable().weights.len()].into();
+    let (mut order, mut end, mut checksum_count) = (Vec::new(), 0u64, 0);
+    // Weights that become resident together lie together, from the start of a page on.
+    for chunk in module.devices().all().indices().flat_map(|device| module.weights.chunks(device)) {
+        end = end.next_multiple_of(PAGE);
+        for &weight in &chunk.weights {
+            let bytes = module.weights.slot(weight).bytes;
+            offsets[weight] = end;
+            checksum_count += bytes.div_ceil(CHECKSUM_BYTES) as u64;
+            end += (bytes as u64).next_multiple_of(ALIGNMENT);
+            order.push(weight);
         }
-        let _span = tracing::info_span!("save", bytes = end).entered();
-        let mut description = Vec::new();
-        self.description(&offsets).write(&mut description);
-        let description_checksum = crc32fast::hash(&description);
-        let header = Header { description: description.len() as u64, weights: end, blocks, description_checksum };
-        let [start, end, _] = header.offsets().expect("the weights have been counted");
-
-        let (mut sink, mut checksums) = (Sink { inner: io::BufWriter::new(to), position: 0 }, Vec::new());
-        sink.write(&header.encode())?;
-        debug_assert_eq!(sink.position, HEADER_BYTES as u64);
-        sink.write(&description)?;
-        for weight in order {
-            sink.pad_to(start + offsets[weight])?;
-            self.write_weight(weight, &mut sink, &mut checksums)?;
-        }
-        sink.pad_to(end)?;
-        checksums.into_iter().try_for_each(|checksum| sink.write(&checksum.finalize().to_le_bytes()))?;
-        sink.inner.flush().context(|| "cannot write the model")
     }
+    let _span = tracing::info_span!("save", bytes = end).entered();
+    let mut description = Vec::new();
+    stored_program(module, &offsets).write(&mut description);
+    let description_checksum = crc32fast::hash(&description);
+    let header =
+        Header { description: description.len() as u64, weights: end, checksums: checksum_count, description_checksum };
+    let [start, end, _] = header.offsets().expect("the weights have been counted");
 
-    fn description(&self, offsets: &[u64]) -> Description {
-        let program = self.executable();
-        let stored = |(weight, &offset): (&tenstow_core::Weight, _)| StoredWeight {
-            dtype: weight.dtype,
-            shape: weight.layout.shape.to_vec(),
-            packing: weight.packing,
-            offset,
+    let (mut sink, mut checksums) = (Sink { inner: io::BufWriter::new(to), position: 0 }, Vec::new());
+    sink.write(&header.encode())?;
+    debug_assert_eq!(sink.position, HEADER_BYTES as u64);
+    sink.write(&description)?;
+    for weight in order {
+        sink.pad_to(start + offsets[weight])?;
+        write_weight(module, weight, &mut sink, &mut checksums)?;
+    }
+    sink.pad_to(end)?;
+    checksums.into_iter().try_for_each(|checksum| sink.write(&checksum.finalize().to_le_bytes()))?;
+    sink.inner.flush().context(|| "cannot write the model")
+}
+
+fn stored_program(module: &Module, offsets: &IndexVec<WeightId, u64>) -> StoredProgram {
+    let mut program = module.executable().clone();
+    // A launch that falls back to the host only on these devices is still its own device's in the code.
+    program.fallbacks.truncate(program.fallbacks.len() - module.host_launches().len());
+    let stored = |(weight, &offset): (&Weight, _)| StoredWeight {
+        dtype: weight.dtype,
+        shape: weight.layout.shape.to_vec(),
+        packing: weight.packing,
+        offset,
+    };
+    let weights = program.weights.iter().zip(offsets).map(stored).collect();
+    program.with_weights(weights)
+}
+
+fn write_weight(
+    module: &Module,
+    weight: WeightId,
+    sink: &mut Sink<impl Write>,
+    checksums: &mut Vec<crc32fast::Hasher>,
+) -> Result<()> {
+    let (pool, loader, mut done) = (module.devices()[module.devices().host()].pool(), module.weights.loader(), 0);
+    for slice in slices(module.weights.readable(weight), SLICE_BYTES) {
+        let (target, slice) = (pool.reserve(slice.bytes()?)?, [slice]);
+        let staging = pool.reserve(loader.staging_bytes(&slice))?;
+        [&target, &staging].into_iter().try_for_each(|block| block.wait(Access::Write))?;
+        // SAFETY: both blocks are host memory that is ours alone, and the loader fills all of the first.
+        let mut bytes: &[u8] = unsafe {
+            loader.load(&slice, &[target.range()], staging.range())?;
+            &*target.range().host_bytes()
         };
-        // A launch that takes a detour here is still its device's in the code.
-        let detours = self.stowage().map_or(0, |stowage| stowage.detours.len());
-        Description {
-            devices: self.devices().all().len(),
-            host: self.devices().host(),
-            storage_registers: program.storage_registers,
-            symbols: program.symbols,
-            inputs: program.inputs.clone(),
-            frozen_inputs: program.frozen_inputs.clone(),
-            outputs: program.outputs.clone(),
-            caches: program.caches.clone(),
-            expressions: program.expressions.0.clone(),
-            weights: program.weights.iter().zip(offsets).map(stored).collect(),
-            code: program.code.clone(),
-            declined: program.declined[..program.declined.len() - detours].to_vec(),
-            metadata: program.metadata.clone(),
-            reads_exactly: program.reads_exactly,
+        sink.write(bytes)?;
+        while !bytes.is_empty() {
+            let (part, rest) = bytes.split_at(bytes.len().min(CHECKSUM_BYTES - done % CHECKSUM_BYTES));
+            checksums.extend((done % CHECKSUM_BYTES == 0).then(crc32fast::Hasher::new));
+            checksums.last_mut().expect("a checksum has been begun").update(part);
+            (bytes, done) = (rest, done + part.len());
         }
     }
-
-    fn write_weight(
-        &self,
-        weight: usize,
-        sink: &mut Sink<impl Write>,
-        checksums: &mut Vec<crc32fast::Hasher>,
-    ) -> Result<()> {
-        let (pool, mut done) = (self.devices()[self.devices().host()].pool(), 0);
-        for piece in pieces(&self.readable(weight), PIECE_BYTES) {
-            let (target, piece) = (pool.reserve(piece.bytes()?)?, [piece]);
-            let staging = pool.reserve(self.loader().staging_bytes(&piece))?;
-            [&target, &staging].into_iter().try_for_each(|block| block.wait(Access::Write))?;
-            // SAFETY: both blocks are host memory that is ours alone, and the loader fills all of the first.
-            let mut bytes: &[u8] = unsafe {
-                self.loader().load(&piece, &[target.range()], staging.range())?;
-                &*target.range().host_bytes()
-            };
-            sink.write(bytes)?;
-            while let Some(part) =
-                bytes.split_off(..bytes.len().min(BLOCK - done % BLOCK)).filter(|part| !part.is_empty())
-            {
-                checksums.extend((done % BLOCK == 0).then(crc32fast::Hasher::new));
-                checksums.last_mut().expect("a block has been begun").update(part);
-                done += part.len();
-            }
-        }
-        Ok(())
-    }
+    Ok(())
 }

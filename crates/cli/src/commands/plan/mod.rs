@@ -8,7 +8,7 @@ use std::io::Write;
 use serde_json::{Value, json};
 use tenstow::{DevicePlan, Fallback, Result};
 use tenstow_core::{Destination, text};
-use tenstow_vm::Tenant;
+use tenstow_vm::ArenaAllocation;
 
 use self::summary::{INEXACT, Summary, contents};
 use crate::arguments::Plan;
@@ -41,9 +41,9 @@ fn tables(summary: &Summary<'_>) -> String {
     let rows = rows.map(|row| [format!("  {}", row.label), text::size(row.bytes), row.note]);
     let mut lines = format!("{}\n{}", summary.headline(), table("<><", rows));
     if !summary.largest.is_empty() {
-        let row = |tenant: &&Tenant| {
-            let size = text::size(tenant.lifetime.bytes);
-            ["".into(), size, contents(tenant), tenant.operation.clone(), (*tenant.node).into()]
+        let row = |allocation: &&ArenaAllocation| {
+            let size = text::size(allocation.lifetime.bytes);
+            ["".into(), size, contents(allocation), allocation.operation.clone(), (*allocation.node).into()]
         };
         lines += &format!("\n  {}\n{}", summary.fullest(), table("<><<<", summary.largest.iter().map(row)));
     }
@@ -53,7 +53,7 @@ fn tables(summary: &Summary<'_>) -> String {
 fn entry(Summary { plan, largest, .. }: &Summary<'_>) -> Value {
     let DevicePlan { name, peak_bytes, weight_bytes, texture_bytes, arena_bytes, arena_floor_bytes, .. } = plan;
     let fallback = |own: &Fallback| json!({"node": own.node, "reason": own.reason, "copied_bytes": own.copied_bytes});
-    let tensor = |Tenant { node, operation, dtype, shape, lifetime, .. }: &Tenant| {
+    let tensor = |ArenaAllocation { node, operation, dtype, shape, lifetime, .. }: &ArenaAllocation| {
         let (dtype, shape) = (dtype.to_string(), shape.as_deref());
         json!({"node": **node, "operation": operation, "dtype": dtype, "shape": shape, "bytes": lifetime.bytes})
     };

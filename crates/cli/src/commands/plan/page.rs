@@ -1,7 +1,7 @@
 //! The plan as one self-contained page. Every name comes from the model's file, and so passes through [`escape`].
 
 use tenstow_core::text;
-use tenstow_vm::Tenant;
+use tenstow_vm::ArenaAllocation;
 
 use super::summary::{INEXACT, Summary, contents};
 
@@ -42,10 +42,9 @@ fn section(summary: &Summary<'_>) -> String {
         );
         table_row([row.label.into(), text::size(row.bytes), bar])
     });
-    let largest = summary
-        .largest
-        .iter()
-        .map(|tenant| table_row([text::size(tenant.lifetime.bytes), contents(tenant), escape(&tenant.node)]));
+    let largest = summary.largest.iter().map(|allocation| {
+        table_row([text::size(allocation.lifetime.bytes), contents(allocation), escape(&allocation.node)])
+    });
     let (picture, largest) = match summary.steps {
         0 => Default::default(),
         _ => (
@@ -67,15 +66,20 @@ fn section(summary: &Summary<'_>) -> String {
 }
 
 /// The primitive, without what was fused into it.
-fn kind(tenant: &Tenant) -> &str {
-    tenant.operation.split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_').next().unwrap_or_default()
+fn kind(allocation: &ArenaAllocation) -> &str {
+    allocation
+        .operation
+        .split(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_')
+        .next()
+        .unwrap_or_default()
 }
 
-/// The kinds of tenant, by how much of the picture they cover.
-fn kinds(tenants: &[Tenant]) -> Vec<&str> {
+/// The kinds of allocation, by how much of the picture they cover.
+fn kinds(allocations: &[ArenaAllocation]) -> Vec<&str> {
     let mut areas = std::collections::BTreeMap::<_, f64>::new();
-    for tenant @ Tenant { lifetime, .. } in tenants {
-        *areas.entry(kind(tenant)).or_default() += lifetime.bytes as f64 * (lifetime.last - lifetime.first + 1) as f64;
+    for allocation @ ArenaAllocation { lifetime, .. } in allocations {
+        *areas.entry(kind(allocation)).or_default() +=
+            lifetime.bytes as f64 * (lifetime.last - lifetime.first + 1) as f64;
     }
     let mut kinds: Vec<_> = areas.keys().copied().collect();
     kinds.sort_by(|a, b| areas[b].total_cmp(&areas[a]));
@@ -84,19 +88,19 @@ fn kinds(tenants: &[Tenant]) -> Vec<&str> {
 
 /// Time across and offset up.
 fn arena(&Summary { plan, steps, fullest_step, .. }: &Summary<'_>) -> String {
-    let (kinds, height) = (kinds(plan.__tenants()), plan.arena_bytes);
-    let block = |tenant @ &Tenant { offset, lifetime, .. }: &Tenant| {
+    let (kinds, height) = (kinds(plan.__allocations()), plan.arena_bytes);
+    let block = |allocation @ &ArenaAllocation { offset, lifetime, .. }: &ArenaAllocation| {
         let (first, last) = (lifetime.first, lifetime.last);
-        let colour = kinds.iter().take(COLOURS).position(|&own| own == kind(tenant)).unwrap_or(COLOURS);
+        let colour = kinds.iter().take(COLOURS).position(|&own| own == kind(allocation)).unwrap_or(COLOURS);
         let [left, width] = [first, last - first + 1].map(|count| percent(count, steps));
         let [bottom, tall] = [offset, lifetime.bytes].map(|bytes| percent(bytes, height));
         let [size, at] = [lifetime.bytes, offset].map(text::size);
-        let (node, operation, contents) = (&tenant.node, &tenant.operation, contents(tenant));
+        let (node, operation, contents) = (&allocation.node, &allocation.operation, contents(allocation));
         let title = format!("{node} · {operation} · {contents} · {size} at {at} · steps {} to {}", first + 1, last + 1);
         let place = format!("left:{left};width:{width};bottom:{bottom};height:{tall}");
         format!("<b class=\"c{colour}\" style=\"{place}\" title=\"{}\"></b>\n", escape(&title))
     };
-    let (blocks, labels): (String, _) = (plan.__tenants().iter().map(block).collect(), kinds.iter().take(COLOURS));
+    let (blocks, labels): (String, _) = (plan.__allocations().iter().map(block).collect(), kinds.iter().take(COLOURS));
     let legend: String = labels
         .chain(kinds.get(COLOURS).map(|_| &"others"))
         .enumerate()

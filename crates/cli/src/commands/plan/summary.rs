@@ -2,7 +2,7 @@
 
 use tenstow::{DevicePlan, Fallback};
 use tenstow_core::text;
-use tenstow_vm::Tenant;
+use tenstow_vm::ArenaAllocation;
 
 const MAX_LISTED: usize = 5;
 
@@ -17,7 +17,7 @@ pub struct Summary<'a> {
     /// The first step at which the most bytes are live.
     pub fullest_step: usize,
     /// The largest tensors that are live then.
-    pub largest: Vec<&'a Tenant>,
+    pub largest: Vec<&'a ArenaAllocation>,
     live_count: usize,
 }
 
@@ -31,30 +31,32 @@ fn row(label: &'static str, bytes: usize, note: impl Into<String>) -> Row {
     Row { label, bytes, note: note.into() }
 }
 
-/// A tenant's type and shape, as far as it has any.
-pub fn contents(tenant: &Tenant) -> String {
-    match &tenant.shape {
-        Some(shape) => format!("{} {}", tenant.dtype, text::shape(shape)),
-        None if tenant.operation == "scratch" => "bytes".into(),
-        None => tenant.dtype.to_string(),
+/// An allocation's type and shape, as far as it has any.
+pub fn contents(allocation: &ArenaAllocation) -> String {
+    match &allocation.shape {
+        Some(shape) => format!("{} {}", allocation.dtype, text::shape(shape)),
+        None if allocation.operation == "scratch" => "bytes".into(),
+        None => allocation.dtype.to_string(),
     }
 }
 
 impl<'a> Summary<'a> {
     pub fn new(plan: &'a DevicePlan, limit: Option<usize>) -> Self {
-        let steps = plan.__tenants().iter().map(|tenant| tenant.lifetime.last + 1).max().unwrap_or(0);
+        let steps = plan.__allocations().iter().map(|allocation| allocation.lifetime.last + 1).max().unwrap_or(0);
         let mut changes = vec![0isize; steps + 1];
-        for Tenant { lifetime, .. } in plan.__tenants() {
+        for ArenaAllocation { lifetime, .. } in plan.__allocations() {
             changes[lifetime.first] += lifetime.bytes as isize;
             changes[lifetime.last + 1] -= lifetime.bytes as isize;
         }
         let live_bytes = changes.iter().scan(0, |live, change| Some(*live + change).inspect(|&sum| *live = sum));
         let fullest_step = live_bytes.enumerate().min_by_key(|&(_, bytes)| -bytes).map_or(0, |(step, _)| step);
 
-        let is_live = |tenant: &&Tenant| (tenant.lifetime.first..=tenant.lifetime.last).contains(&fullest_step);
-        let mut largest: Vec<_> = plan.__tenants().iter().filter(is_live).collect();
+        let is_live = |allocation: &&ArenaAllocation| {
+            (allocation.lifetime.first..=allocation.lifetime.last).contains(&fullest_step)
+        };
+        let mut largest: Vec<_> = plan.__allocations().iter().filter(is_live).collect();
         let live_count = largest.len();
-        largest.sort_by_key(|tenant| std::cmp::Reverse(tenant.lifetime.bytes));
+        largest.sort_by_key(|allocation| std::cmp::Reverse(allocation.lifetime.bytes));
         largest.truncate(MAX_LISTED);
         Self { plan, limit, steps, fullest_step, largest, live_count }
     }

@@ -1,0 +1,276 @@
+//! Follows the instructions of one region, evaluating their sizes and tracking the liveness of their storages.
+
+use tenstow_core::index::{IndexSlice, IndexVec};
+use tenstow_core::memory::{Image, Texture};
+use tenstow_core::{DType, DeviceId, Layout, MAX_OPERANDS, Result, Shape, WithContext};
+use tenstow_core::{bail, byte_size, ensure, error};
+use tenstow_ir::Expr;
+use tenstow_ir::bytecode::{InputId, Instruction, InstructionId, PlaceId, ReturnValue, StorageRegister, WeightId};
+use tenstow_ir::expr::Evaluator;
+
+use super::arena::{Temporary, assign_offsets};
+use super::binding::{Binding, DevicePart, Extent, Location, Output, Slot, Step, Storage, StorageId, Work};
+use super::kv_layout::{KvCacheId, KvLayout, Pitched};
+use super::registers::{Content, Registers};
+use crate::module::{Loaded, Module};
+use crate::weights::{ResidencySnapshot, WeightSlot};
+
+/// The state of a run that a binding depends on.
+pub(crate) struct Env<'a> {
+    pub sizes: &'a mut Evaluator,
+    /// What a register holds from earlier regions.
+    pub inherited: &'a dyn Fn(StorageRegister) -> Option<Extent>,
+    pub kv_caches: &'a IndexSlice<KvCacheId, [KvLayout]>,
+    pub residency: &'a ResidencySnapshot,
+}
+
+pub(super) struct Binder<'a> {
+    pub module: &'a Module,
+    pub binding: Binding,
+    /// The storages that lie in KV caches.
+    pub pitched: Vec<(StorageId, Pitched)>,
+    /// The operands that have been made for the next launch.
+    pub tensors: [Option<(StorageId, Layout)>; MAX_OPERANDS],
+    env: Env<'a>,
+    registers: &'a mut Registers,
+    /// For each storage, its life so far if this region has allocated it and not yet killed it.
+    live: IndexVec<StorageId, Option<Temporary>>,
+    /// The storages that this region has allocated and killed.
+    temporaries: Vec<Temporary>,
+}
+
+/// Binds the region that starts at `start`.
+pub(super) fn bind<'a>(
+    module: &'a Module,
+    start: InstructionId,
+    env: Env<'a>,
+    registers: &'a mut Registers,
+) -> Result<Binding> {
+    env.sizes.begin();
+    registers.reset(module.executable().storage_registers);
+    let devices = module.devices().map(|_| DevicePart::default());
+    let binding = Binding { devices, residency: env.residency.clone(), ..Binding::default() };
+    let (pitched, tensors, live, temporaries) = Default::default();
+    let mut binder = Binder { module, binding, pitched, tensors, env, registers, live, temporaries };
+    binder.follow(start)?;
+    binder.give_slots_to_survivors()?;
+    let Binder { mut binding, temporaries, env, .. } = binder;
+    binding.symbols = env.sizes.consulted().to_vec();
+    assign_offsets(&mut binding, &temporaries, module.devices())?;
+    Ok(binding)
+}
+
+impl Binder<'_> {
+    /// Binds each instruction on the path that the present sizes choose, up to the end of the region.
+    fn follow(&mut self, mut next: InstructionId) -> Result<()> {
+        loop {
+            let (id, instruction) = (next, &self.module.executable().code[next]);
+            next += 1;
+            match instruction {
+                Instruction::If { condition, otherwise } if self.value(*condition) == 0 => next = *otherwise,
+                Instruction::Goto(target) if *target > id => next = *target,
+                Instruction::EndRegion => {
+                    self.binding.next = Some(next);
+                    return Ok(());
+                }
+                Instruction::Ret(values) => return values.iter().try_for_each(|value| self.add_output(value)),
+                _ => self.instruction(id, instruction)?,
+            }
+        }
+    }
+
+    fn instruction(&mut self, id: InstructionId, instruction: &Instruction) -> Result<()> {
+        match instruction {
+            Instruction::Check { zero, node, message, values } if self.value(*zero) != 0 => {
+                let fill = |text: String, &value: &Expr| text.replacen("{}", &self.value(value).to_string(), 1);
+                bail!(InvalidInput, "{node}: {}", values.iter().fold(message.clone(), fill));
+            }
+            Instruction::Check { .. } | Instruction::If { .. } => {}
+            Instruction::AllocStorage { to, dtype, shape, place } => {
+                let storage = self.alloc_storage(*to, *dtype, shape, *place)?;
+                self.registers.set(*to, Some(storage));
+            }
+            Instruction::AllocTensor { to, storage, shape, strides, offset } => {
+                let strides = strides.iter().map(|&stride| self.value(stride) as isize).collect();
+                let layout = Layout { shape: self.shape(shape)?, strides, offset: self.value(*offset) as usize };
+                self.tensors[to.index()] = Some((self.storage(*storage)?, layout));
+            }
+            Instruction::Launch { primitive, inputs, output, more_outputs, dims, node, .. } => {
+                let registers = inputs.iter().chain([output]).chain(more_outputs);
+                if let Some(mut launch) = self.take_operands(id, primitive, registers, inputs.len())? {
+                    launch.dims = dims.iter().map(|&dim| self.value(dim)).collect();
+                    self.add_launch(launch).context(|| node)?;
+                }
+            }
+            Instruction::DeviceCopy { from, to, node, .. } => {
+                let (from, to) = (self.storage(*from)?, self.storage(*to)?);
+                self.add_copy(id, from, to).context(|| node)?;
+            }
+            Instruction::Kill(register) => self.kill(*register)?,
+            Instruction::Move { from, to } => {
+                let storage = self.storage(*from)?;
+                self.kill(*to)?;
+                self.registers.set(*from, None);
+                self.registers.set(*to, Some(storage));
+            }
+            Instruction::SetDims(values) => {
+                let values: Vec<_> = values.iter().map(|&(symbol, value)| (symbol, self.value(value))).collect();
+                values.iter().for_each(|&(symbol, value)| self.env.sizes.set(symbol, value));
+                self.binding.sets.extend(values);
+            }
+            _ => bail!(InvalidModel, "instruction {id} cannot be part of a region"),
+        }
+        Ok(())
+    }
+
+    fn alloc_storage(
+        &mut self,
+        to: StorageRegister,
+        dtype: DType,
+        shape: &[Expr],
+        place: PlaceId,
+    ) -> Result<StorageId> {
+        let shape = self.shape(shape)?;
+        if let Some(kv_cache) = self.env.kv_caches.position(|layout| layout.register == to) {
+            return self.add_kv_storage(kv_cache, dtype, &shape);
+        }
+        let storage = Storage::in_arena(place.device, dtype, byte_size(dtype, &shape)?);
+        // A tensor that is too large for an image, or empty, is a buffer in this run.
+        let limits = self.module.devices()[place.device].textures();
+        let fits = |(_, image): &(Texture, Image)| limits.is_some_and(|limits| limits.allow(*image));
+        let (texture, image) = Texture::of(place.scope, dtype, &shape).filter(fits).unzip();
+        Ok(self.begin_life(Storage { texture, ..storage }, image))
+    }
+
+    fn kill(&mut self, register: StorageRegister) -> Result<()> {
+        if let Some(storage) = self.content(register)? {
+            self.end_life(storage);
+            self.registers.set(register, None);
+        }
+        Ok(())
+    }
+
+    fn add_output(&mut self, ReturnValue { storage, sizes, rank }: &ReturnValue) -> Result<()> {
+        let (absent, storage) = (sizes.len().saturating_sub(self.value(*rank) as usize), self.storage(*storage)?);
+        let (shape, id) = (self.shape(&sizes[absent..])?, self.binding.outputs.next_idx());
+        let Storage { location, device, dtype, bytes, texture, .. } = &mut self.binding.storages[storage];
+        let is_whole = matches!(location, Location::KvCache(_)) || byte_size(*dtype, &shape)? == *bytes;
+        let is_new = self.binding.outputs.iter().all(|other| other.location != *location);
+        let fits = is_whole && is_new && *dtype == self.module.executable().outputs[id].dtype && texture.is_none();
+        ensure!(fits, InvalidModel, "output {id} does not fit its storage");
+        if self.live[storage].take().is_some() {
+            *location = Location::Output(id);
+        }
+        self.binding.outputs.push(Output { device: *device, shape, location: *location });
+        Ok(())
+    }
+
+    /// Gives each storage that outlives the region a block of its own.
+    fn give_slots_to_survivors(&mut self) -> Result<()> {
+        let (Binding { storages, slots, .. }, mut keeps_texture) = (&mut self.binding, false);
+        for (register, id) in self.registers.held() {
+            let storage = &mut storages[id];
+            if self.live[id].is_some() {
+                keeps_texture |= storage.texture.is_some();
+                storage.location = Location::Slot(slots.push(Slot { extent: storage.extent(), from: None, to: None }));
+            }
+            if let Location::Slot(slot) = storage.location {
+                slots[slot].to = Some(register);
+            }
+        }
+        // A storage is lost if its register has been given another.
+        let is_lost = |(live, storage): (&Option<_>, &Storage)| live.is_some() && storage.location == Location::Arena;
+        let is_sound = !keeps_texture && !self.live.iter().zip(&*storages).any(is_lost);
+        ensure!(is_sound, InvalidModel, "a storage outlives its region, and cannot");
+        Ok(())
+    }
+
+    fn storage(&mut self, register: StorageRegister) -> Result<StorageId> {
+        self.content(register)?.ok_or_else(|| error!(InvalidModel, "storage {register} is used while it is not alive"))
+    }
+
+    /// The storage in a register, which on its first use is what the register held before the region.
+    fn content(&mut self, register: StorageRegister) -> Result<Option<StorageId>> {
+        let inherited = match (self.registers.get(register), self.module.loaded[register]) {
+            (Content::Storage(storage), _) => return Ok(Some(storage)),
+            (Content::Nothing, _) => return Ok(None),
+            (Content::Untouched, Some(Loaded::Weight(weight))) => Some(self.add_weight(weight)),
+            (Content::Untouched, Some(Loaded::Input { input, device })) => Some(self.add_input(input, device)?),
+            (Content::Untouched, None) => self.add_inherited(register),
+        };
+        self.registers.set(register, inherited);
+        Ok(inherited)
+    }
+
+    fn add_weight(&mut self, id: WeightId) -> StorageId {
+        let WeightSlot { device, chunk, offset, bytes, texture } = self.module.weights.slot(id);
+        let (dtype, packing) =
+            (self.module.executable().weights[id].dtype, self.module.executable().weights[id].packing);
+        let streamed = Storage { packing, ..Storage::at(Location::Streamed(id), Extent { device, dtype, bytes }) };
+        let is_resident = chunk < self.env.residency.resident_chunks(device);
+        let resident = Storage { location: Location::Chunk(chunk), offset, texture, ..streamed };
+        self.add_storage(if is_resident { resident } else { streamed })
+    }
+
+    fn add_input(&mut self, input: InputId, device: DeviceId) -> Result<StorageId> {
+        let spec = &self.module.executable().inputs[input];
+        let (dtype, shape) = (spec.dtype, spec.shape(|symbol| self.env.sizes.consult(symbol)));
+        if let Some(kv_cache) = self.env.kv_caches.position(|layout| layout.spec.input == input) {
+            return self.add_kv_storage(kv_cache, dtype, &shape);
+        }
+        let bytes = byte_size(dtype, &shape)?;
+        Ok(self.add_storage(Storage::at(Location::Input(input), Extent { device, dtype, bytes })))
+    }
+
+    /// Adds the storage that an earlier region left in `register`, if there is one.
+    fn add_inherited(&mut self, register: StorageRegister) -> Option<StorageId> {
+        let extent = (self.env.inherited)(register);
+        self.binding.inherited.push((register, extent));
+        let slot = self.binding.slots.push(Slot { extent: extent?, from: Some(register), to: None });
+        Some(self.add_storage(Storage::at(Location::Slot(slot), extent?)))
+    }
+
+    /// Adds a storage that the program sees as a dense tensor of this shape, and that lies in a KV cache.
+    fn add_kv_storage(&mut self, kv_cache: KvCacheId, dtype: DType, shape: &[usize]) -> Result<StorageId> {
+        let layout = &self.env.kv_caches[kv_cache];
+        let (pitched, extent) = (layout.pitched(shape)?, Extent { device: layout.device, dtype, bytes: layout.bytes });
+        let storage = self.add_storage(Storage::at(Location::KvCache(kv_cache), extent));
+        self.pitched.push((storage, pitched));
+        Ok(storage)
+    }
+
+    fn add_storage(&mut self, storage: Storage) -> StorageId {
+        self.live.push(None);
+        self.binding.storages.push(storage)
+    }
+
+    /// Adds a temporary storage, whose life starts at the next step. `image` is what it needs if it is a texture.
+    pub fn begin_life(&mut self, storage: Storage, image: Option<Image>) -> StorageId {
+        let (storage, now) = (self.add_storage(storage), self.binding.steps.len());
+        self.binding.allocated.push(storage);
+        self.live[storage] = Some(Temporary { storage, first: now, last: now, image });
+        storage
+    }
+
+    /// Ends the life of a temporary storage with the latest step. Any other storage is left alone.
+    pub fn end_life(&mut self, storage: StorageId) {
+        let last = self.binding.steps.len().saturating_sub(1);
+        self.temporaries.extend(self.live[storage].take().map(|life| Temporary { last: life.first.max(last), ..life }));
+    }
+
+    pub fn add_step(&mut self, instruction: InstructionId, work: Work, device: DeviceId, output_shape: Shape) {
+        let Binding { steps, allocated, .. } = &mut self.binding;
+        let allocated = steps.last().map_or(0, |step| step.allocated.end)..allocated.len();
+        steps.push(Step { work, device, instruction, allocated, output_shape });
+    }
+
+    fn value(&mut self, expression: Expr) -> i64 {
+        self.env.sizes.value(&self.module.executable().expressions, expression)
+    }
+
+    fn shape(&mut self, sizes: &[Expr]) -> Result<Shape> {
+        let size =
+            |value: i64| usize::try_from(value).map_err(|_| error!(InvalidInput, "an axis would have size {value}"));
+        sizes.iter().map(|&expression| size(self.value(expression))).collect()
+    }
+}

@@ -1,0 +1,213 @@
+//! What the binder makes: everything about a region that depends only on sizes.
+
+use std::ops::Range;
+
+use tenstow_alloc::Lifetime;
+use tenstow_core::index::IndexVec;
+use tenstow_core::memory::{Image, Texture};
+use tenstow_core::{DType, DeviceId, Kernel, Packing, PerDevice, Shape, Weight};
+use tenstow_ir::bytecode::{InputId, InstructionId, OutputId, StorageRegister, WeightId};
+use tenstow_ir::dim::SymbolId;
+
+use super::kv_layout::KvCacheId;
+use crate::weights::{ChunkId, ResidencySnapshot, Rows};
+
+tenstow_core::index_types! {
+    /// A position in [`Binding::storages`].
+    pub(crate) struct StorageId;
+    /// A position in [`Binding::slots`].
+    pub(crate) struct SlotId;
+    /// A position in [`DevicePart::images`].
+    pub(crate) struct ImageId;
+}
+
+/// Which memory a storage is in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Location {
+    Input(InputId),
+    Output(OutputId),
+    /// A resident chunk of weights.
+    Chunk(ChunkId),
+    /// No memory: the storage stands for a weight that is not resident, which each launch must read first.
+    Streamed(WeightId),
+    /// A block of its own, for a storage that lives in more than one region.
+    Slot(SlotId),
+    KvCache(KvCacheId),
+    Arena,
+    Image(ImageId),
+}
+
+/// Memory that views look into, for as long as a region runs.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Storage {
+    pub location: Location,
+    pub device: DeviceId,
+    /// Where the storage starts in its location.
+    pub offset: usize,
+    /// The size of the storage's elements when they are dense.
+    pub bytes: usize,
+    pub dtype: DType,
+    pub packing: Packing,
+    pub texture: Option<Texture>,
+}
+
+impl Storage {
+    /// A plain buffer at the start of `location`.
+    pub fn at(location: Location, Extent { device, dtype, bytes }: Extent) -> Self {
+        Self { location, device, offset: 0, bytes, dtype, packing: Packing::Strided, texture: None }
+    }
+
+    /// A plain buffer in the arena, whose offset is assigned later.
+    pub fn in_arena(device: DeviceId, dtype: DType, bytes: usize) -> Self {
+        Self::at(Location::Arena, Extent { device, dtype, bytes })
+    }
+
+    pub fn extent(&self) -> Extent {
+        Extent { device: self.device, dtype: self.dtype, bytes: self.bytes }
+    }
+}
+
+/// All that a region needs to know about a storage that it inherits from an earlier one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Extent {
+    pub device: DeviceId,
+    pub dtype: DType,
+    pub bytes: usize,
+}
+
+/// A storage that lives in more than one region, and so is a block of its own.
+pub(crate) struct Slot {
+    pub extent: Extent,
+    /// The register that holds the storage before the region, unless the region allocates it.
+    pub from: Option<StorageRegister>,
+    /// The register that holds the storage afterwards, unless the region kills it.
+    pub to: Option<StorageRegister>,
+}
+
+/// One output of a region that returns.
+pub(crate) struct Output {
+    pub device: DeviceId,
+    pub shape: Shape,
+    /// `Location::Output`, unless an earlier region wrote the output or it is a KV cache.
+    pub location: Location,
+}
+
+impl Output {
+    /// Whether the region writes the output to new memory.
+    pub fn is_fresh(&self) -> bool {
+        matches!(self.location, Location::Output(_))
+    }
+}
+
+/// An image that a region needs.
+#[derive(Clone, Debug)]
+pub(crate) struct ImageNeed {
+    pub image: Image,
+    /// The part of the image arena that the image lies over, if it has no memory of its own.
+    pub over: Option<Range<usize>>,
+}
+
+/// What a step does.
+pub(crate) enum Work {
+    /// Launches a kernel, whose `operands` are `input_count` inputs and then its outputs.
+    Kernel { kernel: Box<dyn Kernel>, operands: Vec<StorageId>, input_count: usize, scratch: StorageId },
+    /// Copies a whole storage between the host and the step's device, in either direction.
+    Transfer { from: StorageId, to: StorageId },
+    /// Reads from a weight that is not resident.
+    Read(Box<WeightRead>),
+}
+
+/// The operands of a step that streams a weight into the arena.
+pub(crate) struct WeightRead {
+    pub selection: Selection,
+    pub target: StorageId,
+    /// Host memory that is filled first and then uploaded. It is empty if the target is on the host.
+    pub host_target: StorageId,
+    /// The loader's staging, on the host.
+    pub staging: StorageId,
+}
+
+/// Which part of a weight a [`WeightRead`] reads.
+pub(crate) enum Selection {
+    /// A slice that is known when the region is bound, which may be the whole weight.
+    Slice(Weight),
+    /// The rows of a table that `indices` pick. Unless those are on the host, they are first copied to `host_indices`.
+    Rows { rows: Rows, indices: StorageId, host_indices: StorageId },
+}
+
+impl Work {
+    /// The storages that the work leaves its results in.
+    pub fn outputs(&self) -> &[StorageId] {
+        match self {
+            Self::Kernel { operands, input_count, .. } => &operands[*input_count..],
+            Self::Transfer { to, .. } => std::slice::from_ref(to),
+            Self::Read(read) => std::slice::from_ref(&read.target),
+        }
+    }
+
+    /// The storages that the work uses only while it lasts.
+    pub fn scratch(&self) -> Vec<StorageId> {
+        match self {
+            Self::Kernel { scratch, .. } => vec![*scratch],
+            Self::Transfer { .. } => Vec::new(),
+            Self::Read(read) => match read.selection {
+                Selection::Slice(_) => vec![read.host_target, read.staging],
+                Selection::Rows { host_indices, .. } => vec![read.host_target, read.staging, host_indices],
+            },
+        }
+    }
+}
+
+/// One piece of work on one device. The lifetimes of an arena count in steps.
+pub(crate) struct Step {
+    pub work: Work,
+    pub device: DeviceId,
+    /// The instruction that the step comes from. One instruction may give several steps, or none.
+    pub instruction: InstructionId,
+    /// The part of [`Binding::allocated`] whose life starts with this step.
+    pub allocated: Range<usize>,
+    /// The shape of the step's first output.
+    pub output_shape: Shape,
+}
+
+/// One device's part of a binding.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct DevicePart {
+    /// Each storage in the device's arena, with its size and its steps.
+    pub arena: Vec<(StorageId, Lifetime)>,
+    pub arena_bytes: usize,
+    /// The most arena bytes that are live at one step, which is a lower bound on `arena_bytes`.
+    pub arena_floor_bytes: usize,
+    pub images: IndexVec<ImageId, ImageNeed>,
+    /// The size of the arena that the images lie over, if they lie over one.
+    pub image_arena_bytes: usize,
+    /// The memory of the images, whether that is their arena or their own.
+    pub texture_bytes: usize,
+    /// The number of steps that launch a kernel.
+    pub launches: usize,
+    /// Whether a kernel on the device may report a bad index after its launch.
+    pub needs_report: bool,
+}
+
+/// A region that is ready to run. It holds while `symbols`, `inherited` and `residency` stay as they are.
+#[derive(Default)]
+pub(crate) struct Binding {
+    /// A number that the interpreter gives to no other binding.
+    pub serial: u64,
+    /// The symbols that the binding depends on, with their values.
+    pub symbols: Vec<(SymbolId, i64)>,
+    /// The registers that the binding depends on, with what they held.
+    pub inherited: Vec<(StorageRegister, Option<Extent>)>,
+    pub residency: ResidencySnapshot,
+    /// The symbols that the region sets, with their new values.
+    pub sets: Vec<(SymbolId, i64)>,
+    /// The instruction after the region, unless the region returns.
+    pub next: Option<InstructionId>,
+    pub slots: IndexVec<SlotId, Slot>,
+    pub storages: IndexVec<StorageId, Storage>,
+    /// The storages that the region allocates, in that order.
+    pub allocated: Vec<StorageId>,
+    pub steps: Vec<Step>,
+    pub outputs: IndexVec<OutputId, Output>,
+    pub devices: PerDevice<DevicePart>,
+}

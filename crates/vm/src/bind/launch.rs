@@ -1,0 +1,153 @@
+//! Checks the operands of a launch, has its back end prepare a kernel, and adds the step.
+
+use tenstow_core::primitive::Primitive;
+use tenstow_core::{DType, Launch, Layout, Operand, Result, bail, byte_size, ensure, error};
+use tenstow_ir::bytecode::{InstructionId, TensorRegister};
+
+use super::binder::Binder;
+use super::binding::{Location, Storage, StorageId, Work};
+use crate::module::Origin;
+
+/// A launch whose sizes are known.
+#[derive(Clone)]
+pub(super) struct SizedLaunch<'a> {
+    pub instruction: InstructionId,
+    pub primitive: &'a Primitive,
+    /// The inputs and then the outputs.
+    pub operands: Vec<Operand>,
+    /// The storage of each operand.
+    pub storages: Vec<StorageId>,
+    pub input_count: usize,
+    pub dims: Vec<i64>,
+}
+
+impl SizedLaunch<'_> {
+    /// A launch that copies one view to another. Each is given with its storage.
+    pub fn copy(instruction: InstructionId, from: (StorageId, Operand), to: (StorageId, Operand)) -> Self {
+        let (storages, operands) = [from, to].into_iter().unzip();
+        Self { instruction, primitive: &Primitive::Copy, operands, storages, input_count: 1, dims: Vec::new() }
+    }
+
+    /// The launch as a back end is given it.
+    pub fn as_launch(&self) -> Launch<'_> {
+        let (inputs, outputs) = self.operands.split_at(self.input_count);
+        Launch { primitive: self.primitive, inputs, outputs, dims: &self.dims }
+    }
+}
+
+impl Binder<'_> {
+    /// Takes the tensors in `registers` as the operands of a launch, whose `dims` are still empty. Returns `None` if the
+    /// launch writes nothing.
+    pub fn take_operands<'p, 'r>(
+        &mut self,
+        instruction: InstructionId,
+        primitive: &'p Primitive,
+        registers: impl Iterator<Item = &'r TensorRegister>,
+        input_count: usize,
+    ) -> Result<Option<SizedLaunch<'p>>> {
+        let tensors = registers.map(|register| self.tensors[register.index()].take());
+        let Some((storages, layouts)) = tensors.collect::<Option<(Vec<_>, Vec<_>)>>() else {
+            bail!(InvalidModel, "instruction {instruction} lacks an operand");
+        };
+        // Nothing is read for an empty result, so its inputs may be views of empty storages.
+        if layouts[input_count..].iter().all(Layout::is_empty) {
+            return Ok(None);
+        }
+        let operands = storages.iter().zip(layouts).map(|(&storage, layout)| self.operand(storage, layout));
+        let operands = operands.collect::<Result<_>>()?;
+        Ok(Some(SizedLaunch { instruction, primitive, operands, storages, input_count, dims: Vec::new() }))
+    }
+
+    /// Adds the steps of a launch of the program.
+    pub fn add_launch(&mut self, launch: SizedLaunch<'_>) -> Result<()> {
+        match self.module.host_launches().binary_search(&launch.instruction) {
+            Ok(_) => self.launch_on_host(launch),
+            Err(_) => self.launch_on_device(launch),
+        }
+    }
+
+    /// Adds the step of a `DeviceCopy`.
+    pub fn add_copy(&mut self, instruction: InstructionId, from: StorageId, to: StorageId) -> Result<()> {
+        let (source, target) = (self.binding.storages[from], self.binding.storages[to]);
+        let are_alike = (source.dtype, source.bytes) == (target.dtype, target.bytes);
+        ensure!(are_alike, InvalidModel, "it copies between unlike storages");
+        if source.device != target.device {
+            let has_host = [source.device, target.device].contains(&self.module.devices().host());
+            let has_route = has_host && source.texture.or(target.texture).is_none();
+            ensure!(has_route, InvalidModel, "it copies where there is no route");
+            self.add_transfer(instruction, from, to);
+            return Ok(());
+        }
+        let whole = |storage| {
+            self.operand(storage, Layout::dense(&[source.bytes / source.dtype.size()])).map(|view| (storage, view))
+        };
+        self.add_kernel(SizedLaunch::copy(instruction, whole(from)?, whole(to)?))
+    }
+
+    /// Adds a step that copies a storage to one of its size. One of the two is on the host.
+    pub fn add_transfer(&mut self, instruction: InstructionId, from: StorageId, to: StorageId) {
+        let (source, target) = (self.binding.storages[from], self.binding.storages[to]);
+        let device = if source.device == self.module.devices().host() { target.device } else { source.device };
+        if source.bytes > 0 {
+            let shape = [source.bytes / source.dtype.size()].into_iter().collect();
+            self.add_step(instruction, Work::Transfer { from, to }, device, shape);
+        }
+    }
+
+    /// Adds the steps of a launch that runs on the device of its operands.
+    pub fn launch_on_device(&mut self, launch: SizedLaunch<'_>) -> Result<()> {
+        // Debug builds hold the compiler to the same contract as a file.
+        if cfg!(debug_assertions) || matches!(self.module.origin, Origin::File { .. }) {
+            let device = |storage: &StorageId| self.binding.storages[*storage].device;
+            let is_on_one = launch.storages.iter().all(|storage| device(storage) == device(&launch.storages[0]));
+            ensure!(is_on_one, InvalidModel, "its operands are on several devices");
+            launch.as_launch().check()?;
+        }
+        let streams = launch.storages.iter().any(|&storage| self.streamed(storage).is_some());
+        if streams { self.launch_streaming(launch) } else { self.add_kernel(launch) }
+    }
+
+    /// Adds the step of a launch whose operands are all in memory.
+    pub fn add_kernel(&mut self, sized: SizedLaunch<'_>) -> Result<()> {
+        let launch = sized.as_launch();
+        let location = |operand: usize| self.binding.storages[sized.storages[operand]].location;
+        let share_kv_cache = |a, b| matches!(location(a), Location::KvCache(_)) && location(a) == location(b);
+        // The past positions of a KV cache already are where the program would copy them.
+        let is_there = *launch.primitive == Primitive::Copy
+            && share_kv_cache(0, 1)
+            && launch.inputs[0].layout.same_elements(&launch.output().layout);
+        if is_there || launch.outputs.iter().all(|output| output.layout.is_empty()) {
+            return Ok(());
+        }
+        launch.check_overlap(|a, b| sized.storages[a] == sized.storages[b] || share_kv_cache(a, b))?;
+
+        let device = self.binding.storages[sized.storages[sized.input_count]].device;
+        let kernel = self.module.devices()[device].backend().prepare(launch)?;
+        let shape = launch.output().layout.shape.clone();
+        self.binding.devices[device].launches += 1;
+        self.binding.devices[device].needs_report |= kernel.reports_later();
+        let scratch = self.begin_life(Storage::in_arena(device, DType::U8, kernel.scratch_bytes()), None);
+        let work = Work::Kernel { kernel, operands: sized.storages, input_count: sized.input_count, scratch };
+        self.add_step(sized.instruction, work, device, shape);
+        self.end_life(scratch);
+        Ok(())
+    }
+
+    /// A view of a storage as a kernel sees it, if it lies inside the storage.
+    fn operand(&self, storage: StorageId, mut layout: Layout) -> Result<Operand> {
+        let Storage { dtype, packing, bytes, texture, .. } = self.binding.storages[storage];
+        if byte_size(dtype, &layout.shape)? == 0 {
+            layout.offset = 0;
+        }
+        if let Some((_, pitched)) = self.pitched.iter().find(|(id, _)| *id == storage) {
+            layout = pitched
+                .apply(&layout)
+                .ok_or_else(|| error!(Unsupported, "the model reads its cache as if it had no gaps"))?;
+        }
+        let is_inside = layout.span().is_some_and(|span| span.end <= bytes / dtype.size());
+        ensure!(is_inside, InvalidModel, "a view lies outside storage {storage}");
+        // Only a stride that reaches no element can be this long, but kernels would overflow what they compute from it.
+        layout.strides.iter_mut().filter(|stride| stride.unsigned_abs() >= 1 << 42).for_each(|stride| *stride = 0);
+        Ok(Operand { dtype, layout, packing, texture })
+    }
+}

@@ -1,0 +1,151 @@
+//! Binds a launch whose weights are not resident. Each weight is read into the arena just before the launch. A large
+//! matrix is read in slices of columns, each with its own launch, and of a large table only the rows that are picked.
+
+use tenstow_core::primitive::Primitive;
+use tenstow_core::{DType, DeviceId, Layout, Operand, Packing, Result, Shape, Weight, byte_size};
+use tenstow_ir::bytecode::{InstructionId, WeightId};
+
+use super::binder::Binder;
+use super::binding::{Location, Selection, Storage, StorageId, WeightRead, Work};
+use super::launch::SizedLaunch;
+use crate::weights::slices::{narrowed, outer_axis, slice_ranges};
+use crate::weights::{MIN_SLICE_BYTES, Rows};
+
+/// The position of the table among the operands of a gather.
+const TABLE: usize = 0;
+/// The position of the weights among the operands of a matmul or a convolution.
+const RHS: usize = 1;
+
+impl<'a> Binder<'a> {
+    /// The weight that a storage stands for, if that is not resident.
+    pub fn streamed(&self, storage: StorageId) -> Option<WeightId> {
+        if let Location::Streamed(weight) = self.binding.storages[storage].location { Some(weight) } else { None }
+    }
+
+    pub fn launch_streaming(&mut self, mut launch: SizedLaunch<'_>) -> Result<()> {
+        let larger_than = |operand: usize, bytes: usize| {
+            self.streamed(*launch.storages.get(operand)?).filter(|&id| self.module.weights.slot(id).bytes > bytes)
+        };
+        let is_lookup = *launch.primitive == Primitive::Gather { batch_axes: 0 };
+        let table = larger_than(TABLE, MIN_SLICE_BYTES).filter(|_| is_lookup);
+        let matrix = larger_than(RHS, self.binding.residency.slice_bytes);
+        let matrix = matrix.filter(|&id| splits_by_columns(&launch, self.weight(id)));
+
+        let (read_in_parts, mut read_whole) = (table.map(|_| TABLE).or(matrix.map(|_| RHS)), Vec::new());
+        for operand in (0..launch.storages.len()).filter(|&operand| Some(operand) != read_in_parts) {
+            let Some(id) = self.streamed(launch.storages[operand]) else { continue };
+            let slice = match self.weight(id).packing {
+                Packing::Strided => slice_reached(self.weight(id), &mut launch.operands[operand].layout),
+                Packing::Panels { .. } => self.module.weights.readable(id).clone(),
+            };
+            read_whole.push(self.read_slice(&mut launch, operand, slice)?);
+        }
+        match (table, matrix) {
+            (Some(table), _) => self.gather_rows(&launch, self.weight(table))?,
+            (_, Some(matrix)) => self.launch_by_columns(&launch, matrix)?,
+            _ => self.add_kernel(launch)?,
+        }
+        read_whole.into_iter().for_each(|storage| self.end_life(storage));
+        Ok(())
+    }
+
+    fn weight(&self, id: WeightId) -> &'a Weight {
+        &self.module.executable().weights[id]
+    }
+
+    /// Makes one launch for each slice of the columns of `matrix`, which is the RHS.
+    fn launch_by_columns(&mut self, whole: &SizedLaunch<'_>, matrix: WeightId) -> Result<()> {
+        let (weight, readable) = (self.weight(matrix), self.module.weights.readable(matrix));
+        let (last_axis, panel_width) = outer_axis(weight);
+        for columns in slice_ranges(weight, self.binding.residency.slice_bytes) {
+            let (mut launch, slice) = (whole.clone(), narrowed(weight, last_axis, columns.clone()));
+            for Operand { layout, .. } in &mut launch.operands[RHS + 1..] {
+                if layout.shape.last() == weight.layout.shape.last() {
+                    *layout = layout.narrow(layout.rank() - 1, columns.clone());
+                }
+            }
+            launch.operands[RHS].layout = Layout::dense(&slice.layout.shape);
+            // A file that has the weight packed already has a row for each panel.
+            let panels = columns.start / panel_width..columns.end.div_ceil(panel_width);
+            let slice = if readable.packing == Packing::Strided { narrowed(readable, 0, panels) } else { slice };
+            let storage = self.read_slice(&mut launch, RHS, slice)?;
+            self.add_kernel(launch)?;
+            self.end_life(storage);
+        }
+        Ok(())
+    }
+
+    /// Reads only the rows of `table` that the indices pick, and copies them to the output.
+    fn gather_rows(&mut self, launch: &SizedLaunch<'_>, table: &Weight) -> Result<()> {
+        let (&[_, indices, output], [table_view, index_view, result]) = (&launch.storages[..], &launch.operands[..])
+        else {
+            unreachable!("a gather has two inputs");
+        };
+        // A packed table is the transpose of a matmul's weight.
+        let is_packed = table_view.packing != Packing::Strided;
+        let layout = if is_packed { table.layout.select_axes([1, 0]) } else { table_view.layout.clone() };
+        let rows = Rows::new(Weight { layout, packing: Packing::Strided, ..table.clone() }, index_view);
+        let Storage { device, bytes: index_bytes, .. } = self.binding.storages[indices];
+        let (shape, dtype) = (&result.layout.shape, result.dtype);
+        let picked = self.begin_life(Storage::in_arena(device, dtype, byte_size(dtype, shape)?), None);
+        let host_indices = self.host_mirror(device, index_bytes);
+        self.add_read(launch.instruction, Selection::Rows { rows, indices, host_indices }, picked, shape.clone());
+        self.end_life(host_indices);
+
+        let picked_view = Operand::strided(dtype, Layout::dense(shape));
+        self.add_kernel(SizedLaunch::copy(launch.instruction, (picked, picked_view), (output, result.clone())))?;
+        self.end_life(picked);
+        Ok(())
+    }
+
+    /// Has a step read `slice` into a new storage, which replaces an operand of `launch`.
+    fn read_slice(&mut self, launch: &mut SizedLaunch<'_>, operand: usize, slice: Weight) -> Result<StorageId> {
+        let streamed = self.binding.storages[launch.storages[operand]];
+        let target = self.begin_life(Storage { location: Location::Arena, bytes: slice.bytes()?, ..streamed }, None);
+        let shape = slice.layout.shape.clone();
+        self.add_read(launch.instruction, Selection::Slice(slice), target, shape);
+        launch.storages[operand] = target;
+        Ok(target)
+    }
+
+    /// Adds a step that fills `target` from a weight's source.
+    fn add_read(&mut self, instruction: InstructionId, selection: Selection, target: StorageId, shape: Shape) {
+        let (Storage { device, bytes, .. }, loader) = (self.binding.storages[target], self.module.weights.loader());
+        let staging_bytes = match &selection {
+            Selection::Slice(slice) => loader.staging_bytes(std::slice::from_ref(slice)),
+            Selection::Rows { rows, .. } => loader.staging_bytes(&[rows.row(0)]),
+        };
+        let staging = self.begin_life(Storage::in_arena(self.module.devices().host(), DType::U8, staging_bytes), None);
+        let host_target = self.host_mirror(device, bytes);
+        let read = WeightRead { selection, target, host_target, staging };
+        self.add_step(instruction, Work::Read(Box::new(read)), device, shape);
+        [host_target, staging].into_iter().for_each(|storage| self.end_life(storage));
+    }
+
+    /// Host memory for a copy of so many bytes of `device`. It is empty if that device is the host.
+    fn host_mirror(&mut self, device: DeviceId, bytes: usize) -> StorageId {
+        let host = self.module.devices().host();
+        self.begin_life(Storage::in_arena(host, DType::U8, if device == host { 0 } else { bytes }), None)
+    }
+}
+
+/// Whether the launch can be made for one range of its result's last axis at a time, given that `weight` is its RHS.
+fn splits_by_columns(launch: &SizedLaunch<'_>, weight: &Weight) -> bool {
+    let is_by_columns = weight.packing != Packing::Strided && outer_axis(weight).0 == weight.layout.rank() - 1;
+    let is_plain = |operand: &Operand| operand.texture.is_none() && operand.packing == Packing::Strided;
+    launch.primitive.splits_by_columns()
+        && is_by_columns
+        && launch.as_launch().output().layout.shape.last() == weight.layout.shape.last()
+        && launch.operands[RHS + 1..].iter().all(is_plain)
+}
+
+/// The contiguous slice of a strided weight that `view` reaches. The view is made relative to that slice.
+fn slice_reached(weight: &Weight, view: &mut Layout) -> Weight {
+    match view.span() {
+        Some(span) if weight.layout == Layout::dense(&weight.layout.shape) => {
+            view.offset -= span.start;
+            Weight { layout: Layout { offset: span.start, ..Layout::dense(&[span.len()]) }, ..weight.clone() }
+        }
+        _ => weight.clone(),
+    }
+}

@@ -1,0 +1,103 @@
+//! Matches what the caller gives with what the program takes.
+
+use tenstow_core::index::IndexVec;
+use tenstow_core::{DType, Result, Shape, bail, byte_size, ensure, text};
+use tenstow_ir::bytecode::{Axis, Executable, InputId, InputSpec};
+use tenstow_ir::dim::SymbolId;
+
+/// The sizes of one call's inputs. It is reused from call to call, so that a good call allocates nothing.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Arguments {
+    /// The size of each dynamic axis.
+    pub symbols: IndexVec<SymbolId, i64>,
+    given: IndexVec<InputId, bool>,
+}
+
+impl Arguments {
+    pub fn new(program: &Executable) -> Self {
+        Self { symbols: vec![0; program.dynamic_axes()].into(), given: vec![false; program.inputs.len()].into() }
+    }
+
+    pub fn clear(&mut self) {
+        self.given.raw.fill(false);
+    }
+
+    /// Takes one input, and returns its position among the program's.
+    pub fn accept(
+        &mut self,
+        program: &Executable,
+        name: &str,
+        dtype: Option<DType>,
+        shape: &[usize],
+    ) -> Result<InputId> {
+        let specs = &program.inputs;
+        let Some(index) = specs.position(|spec| spec.name == name) else {
+            ensure!(
+                !program.frozen_inputs.iter().any(|frozen| frozen == name),
+                InvalidInput,
+                "'{name}' is a weight of the model, and cannot be replaced, although the file lists it as an input"
+            );
+            let names = text::list(specs.iter().map(|spec| format!("'{}'", spec.name)));
+            bail!(
+                InvalidInput,
+                "the model has no input '{name}'; it takes {}",
+                if specs.is_empty() { "none" } else { &names }
+            );
+        };
+        let spec = &specs[index];
+        ensure!(!self.given[index], InvalidInput, "input '{name}' was given twice");
+        let dtype = dtype.unwrap_or(spec.dtype);
+        ensure!(dtype == spec.dtype, InvalidInput, "input '{name}' must be {}, but it is {dtype}", spec.dtype);
+        let shapes = || (text::shape(&spec.axes), text::shape(shape));
+        if shape.len() != spec.axes.len() {
+            let ((wanted, given), rank) = (shapes(), spec.axes.len());
+            bail!(
+                InvalidInput,
+                "input '{name}' must have rank {rank}, as in {wanted}, but has rank {}: {given}",
+                shape.len()
+            );
+        }
+        byte_size(dtype, shape)?;
+        for (position, (axis, &size)) in spec.axes.iter().zip(shape).enumerate() {
+            match *axis {
+                Axis::Dynamic { symbol, .. } => self.symbols[symbol] = size as i64,
+                Axis::Fixed(fixed) if fixed == size => {}
+                Axis::Fixed(_) => {
+                    let (wanted, given) = shapes();
+                    bail!(
+                        InvalidInput,
+                        "input '{name}' must have shape {wanted}, but has {given} (axis {position} differs)"
+                    );
+                }
+            }
+        }
+        self.given[index] = true;
+        Ok(index)
+    }
+
+    /// Refuses a call that lacks an input for which `required` holds.
+    pub fn expect_all(&self, program: &Executable, required: impl Fn(&InputSpec) -> bool) -> Result<()> {
+        let missing = || program.inputs.iter().zip(&self.given).filter(|&(spec, &given)| !given && required(spec));
+        let describe =
+            |(spec, _): (&InputSpec, _)| format!("'{}' ({} {})", spec.name, spec.dtype, text::shape(&spec.axes));
+        match missing().count() {
+            0 => Ok(()),
+            1 => bail!(InvalidInput, "input {} is missing", text::list(missing().map(describe))),
+            _ => bail!(InvalidInput, "inputs {} are missing", text::list(missing().map(describe))),
+        }
+    }
+
+    /// The shape that an input has in this call.
+    pub fn shape(&self, spec: &InputSpec) -> Shape {
+        spec.shape(|symbol| self.symbols[symbol])
+    }
+
+    /// The start of a message about a run that fails, with the inputs and their shapes.
+    pub fn refusal(&self, program: &Executable) -> String {
+        let inputs = program.inputs.iter().map(|spec| format!("'{}' {}", spec.name, text::shape(self.shape(spec))));
+        match program.inputs.is_empty() {
+            true => "the model cannot run".into(),
+            false => format!("the model cannot run on {}", text::list(inputs)),
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! What the interpreter leaves to its caller: everything that a real run does and a dry run only notes.
+
+use tenstow_core::memory::{Block, MemoryRange};
+use tenstow_core::{DeviceId, Result};
+use tenstow_ir::bytecode::{InputId, OutputId};
+
+use super::frame::Frame;
+use super::workspace::LockedWorkspace;
+use crate::bind::Binding;
+use crate::weights::PinnedWeights;
+
+/// What a `ReadDims` instruction reads.
+pub(crate) enum ReadSource {
+    Input(InputId),
+    /// A storage that an earlier region has written.
+    Storage(DeviceId, MemoryRange),
+}
+
+/// A region that has all its memory.
+#[derive(Clone, Copy)]
+pub(crate) struct ReadyRegion<'a, 'lock> {
+    pub binding: &'a Binding,
+    pub frame: &'a Frame,
+    pub workspace: &'a LockedWorkspace<'lock>,
+    pub weights: &'a PinnedWeights<'lock>,
+}
+
+/// The work of a run, and the memory of its outputs.
+pub(crate) trait Effects {
+    /// Whether the run goes on. The interpreter asks before each jump and each region.
+    fn proceeds(&mut self) -> Result<bool>;
+
+    /// Fills `bytes` once the work so far has finished. Returns false if they cannot be known, which ends the run.
+    fn read(&mut self, from: ReadSource, bytes: &mut [u8], workspace: &LockedWorkspace<'_>) -> Result<bool>;
+
+    /// Queues a copy within a device.
+    fn copy(&mut self, device: DeviceId, from: MemoryRange, to: MemoryRange) -> Result<()>;
+
+    /// Frees all the memory that the outputs have.
+    fn release_outputs(&mut self);
+
+    /// Frees the outputs' memory that is of no use to the region, if that is the last.
+    fn reset_outputs(&mut self, binding: &Binding);
+
+    /// Gets memory for the outputs that the region writes. It may be called again after a failure.
+    fn reserve_outputs(&mut self, binding: &Binding) -> Result<()>;
+
+    /// Queues the steps of a region.
+    fn execute(&mut self, region: ReadyRegion<'_, '_>) -> Result<()>;
+
+    /// Waits for all the work, after which the outputs that the last region wrote hold data.
+    fn finish(&mut self, binding: &Binding, workspace: &LockedWorkspace<'_>) -> Result<()>;
+
+    /// Makes a block that an earlier region wrote the memory of an output.
+    fn adopt(&mut self, binding: &Binding, output: OutputId, block: Block);
+
+    /// Cleans up after a run that ends early. When it returns, no kernel of the run is still running.
+    fn abandon(&mut self);
+}

@@ -1,0 +1,148 @@
+//! What a run carries from one region to the next: its symbols, and the storages that are blocks of their own.
+
+use tenstow_core::index::IndexVec;
+use tenstow_core::memory::{Access, Block, MemoryRange};
+use tenstow_core::{DeviceId, Result, WithContext, error};
+use tenstow_ir::bytecode::{Executable, StorageRegister};
+use tenstow_ir::expr::Evaluator;
+
+use super::kv_cache::KvCaches;
+use crate::bind::{Binding, Env, Extent, SlotId};
+use crate::pools::Pools;
+use crate::weights::ResidencySnapshot;
+
+/// A storage between regions. Its block may have room to spare.
+struct Carried {
+    extent: Extent,
+    block: Block,
+}
+
+pub(crate) struct Frame {
+    pub sizes: Evaluator,
+    /// The session's KV caches, which also outlive the run.
+    pub kv_caches: KvCaches,
+    registers: IndexVec<StorageRegister, Option<Carried>>,
+    /// The blocks of the region that is running, one for each of its [slots](Binding::slots).
+    slots: IndexVec<SlotId, Option<Block>>,
+}
+
+/// Returns a block to its pool while kernels that use it may still be queued.
+fn release(block: Option<Block>) -> Result<()> {
+    block.map_or(Ok(()), |block| block.access(Access::Write, || Ok(())))
+}
+
+fn reserve(pools: &Pools, device: DeviceId, bytes: usize) -> Result<Block> {
+    let block = pools[device].reserve(bytes).context(|| "no room for a tensor that outlives its region")?;
+    block.prepare_for_kernels(Access::Write).map(|()| block)
+}
+
+impl Frame {
+    pub fn new(program: &Executable) -> Self {
+        let (kv_caches, registers, slots) = Default::default();
+        Self { sizes: Evaluator::new(program.symbols, &program.expressions), kv_caches, registers, slots }
+    }
+
+    /// Calls `bind` with what the binder needs to know of the frame.
+    pub fn with_env<T>(&mut self, residency: &ResidencySnapshot, bind: impl FnOnce(Env<'_>) -> T) -> T {
+        let inherited = &|register: StorageRegister| Some(self.registers.get(register)?.as_ref()?.extent);
+        bind(Env { sizes: &mut self.sizes, inherited, kv_caches: &self.kv_caches.layouts, residency })
+    }
+
+    /// The storage in a register, and its memory.
+    pub fn storage(&self, register: StorageRegister) -> Result<(Extent, MemoryRange)> {
+        let carried = self.registers.get(register).and_then(Option::as_ref);
+        let Carried { extent, block } =
+            carried.ok_or_else(|| error!(InvalidModel, "storage {register} is not alive"))?;
+        Ok((*extent, block.range().part(0, extent.bytes)))
+    }
+
+    pub fn kill(&mut self, register: StorageRegister) -> Result<()> {
+        release(self.take(register).map(|carried| carried.block))
+    }
+
+    pub fn move_storage(&mut self, from: StorageRegister, to: StorageRegister) -> Result<()> {
+        self.take(from).map_or(Ok(()), |carried| self.put(to, carried))
+    }
+
+    /// Lengthens a storage by `bytes`, and returns the new part. If it must move, it gets room for `expected` such parts,
+    /// or else doubles, and `copy` brings its contents along.
+    pub fn lengthen(
+        &mut self,
+        register: StorageRegister,
+        bytes: usize,
+        expected: usize,
+        pools: &Pools,
+        copy: impl FnOnce(MemoryRange, MemoryRange) -> Result<()>,
+    ) -> Result<MemoryRange> {
+        let (extent, old) = self.storage(register)?;
+        let carried = self.registers[register].as_mut().expect("the storage is alive");
+        let needed = extent.bytes + bytes;
+        if needed > carried.block.range().bytes {
+            let room = if old.bytes == 0 { bytes.saturating_mul(expected) } else { 2 * old.bytes };
+            let block = reserve(pools, extent.device, room.max(needed))?;
+            let copied = copy(old, block.range().part(0, old.bytes));
+            release(Some(std::mem::replace(&mut carried.block, block))).and(copied)?;
+        }
+        carried.extent.bytes = needed;
+        Ok(carried.block.range().part(extent.bytes, bytes))
+    }
+
+    /// Reserves the blocks that a region allocates for its slots. It changes nothing else, so it may be tried again.
+    pub fn reserve_slots(&mut self, binding: &Binding, pools: &Pools) -> Result<()> {
+        self.slots.clear();
+        for slot in &binding.slots {
+            let fresh = slot.from.is_none().then(|| reserve(pools, slot.extent.device, slot.extent.bytes));
+            let block = fresh.transpose().inspect_err(|_| self.slots.clear())?;
+            self.slots.push(block);
+        }
+        Ok(())
+    }
+
+    /// Lends a region the storages that it inherits.
+    pub fn enter(&mut self, binding: &Binding) {
+        for (id, slot) in binding.slots.iter_enumerated() {
+            if let Some(register) = slot.from {
+                self.slots[id] = self.take(register).map(|carried| carried.block);
+            }
+        }
+    }
+
+    /// The memory of a slot of the region that is running.
+    pub fn slot(&self, id: SlotId) -> MemoryRange {
+        self.slots[id].as_ref().expect("the region has been entered").range()
+    }
+
+    /// Takes the block of a slot that the program returns.
+    pub fn take_slot(&mut self, id: SlotId) -> Block {
+        self.slots[id].take().expect("a storage is returned once")
+    }
+
+    /// Takes on the symbols and storages that a region which has run leaves for the next.
+    pub fn leave(&mut self, binding: &Binding) -> Result<()> {
+        binding.sets.iter().for_each(|&(symbol, value)| self.sizes.set(symbol, value));
+        for (id, slot) in binding.slots.iter_enumerated() {
+            match (self.slots[id].take(), slot.to) {
+                (Some(block), Some(register)) => self.put(register, Carried { extent: slot.extent, block }),
+                (block, _) => release(block),
+            }?;
+        }
+        Ok(())
+    }
+
+    /// Frees all that belongs to one run. No kernel may be using it.
+    pub fn clear(&mut self) {
+        self.registers.clear();
+        self.slots.clear();
+    }
+
+    fn take(&mut self, register: StorageRegister) -> Option<Carried> {
+        self.registers.get_mut(register)?.take()
+    }
+
+    fn put(&mut self, register: StorageRegister, carried: Carried) -> Result<()> {
+        if self.registers.len() <= register {
+            self.registers.resize_with(register.index() + 1, || None);
+        }
+        release(self.registers[register].replace(carried).map(|old| old.block))
+    }
+}

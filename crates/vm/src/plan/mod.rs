@@ -1,0 +1,185 @@
+//! Plans: the memory of a run, found by a dry run that makes its allocations on pools with no memory behind them.
+//!
+//! The same dry run on a session's real pools [`reserve`]s its memory.
+
+mod dry_run;
+mod report;
+mod request;
+
+use std::sync::Arc;
+
+use tenstow_core::memory::PoolOptions;
+use tenstow_core::{Device, DeviceId, ErrorKind, PerDevice, Result, ensure, text};
+
+use self::dry_run::{DryRun, Observed, TensorBlock};
+pub(crate) use self::report::describe_step;
+pub use self::report::{ArenaAllocation, Fallback, Plan};
+use self::request::PlanRequest;
+pub use self::request::PlannedInput;
+use crate::exec::{ArenaPolicy, Arguments, Interpreter};
+use crate::module::Module;
+use crate::pools::Pools;
+use crate::weights::{Fill, Loading, Residency};
+
+/// How many lower limits the search for the minimum tries.
+const MAX_TIGHTENINGS: usize = 16;
+/// The device whose limit that search varies.
+const FIRST: DeviceId = DeviceId::from_raw_unchecked(0);
+
+type Plans = PerDevice<Plan>;
+
+/// The conditions of a dry run.
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    /// No device has a limit.
+    Unlimited,
+    /// Each device has its own limit.
+    Limited,
+    /// The first device has this limit, and the others have none.
+    Under(usize),
+    /// Every weight is streamed, and nothing is held that the run can do without.
+    Minimal,
+}
+
+/// One plan for each device, for a run whose inputs start on the host and whose outputs are read there. Inputs whose
+/// shape is fixed may be left out. If the run does not fit the devices' limits, this is the plan that needs least.
+pub fn plan<'a>(module: &Module, inputs: impl IntoIterator<Item = PlannedInput<'a>>) -> Result<PerDevice<Plan>> {
+    let request = PlanRequest { counts_host_copies: true, ..PlanRequest::new(module, inputs)? };
+    let unlimited = dry_run(&request, Mode::Unlimited)?;
+    let least = tighten(&request, least_of_extremes(&request, &unlimited)?);
+    let has_limits = !module.residency.pools.limited.is_empty();
+    let mut plans = match has_limits.then(|| dry_run(&request, Mode::Limited)) {
+        None => unlimited,
+        Some(Err(error)) if error.kind() == ErrorKind::OverLimit => least.clone(),
+        Some(plans) => plans?,
+    };
+    plans.iter_mut().zip(least).for_each(|(plan, least)| plan.minimum_limit_bytes = least.peak_bytes);
+    Ok(plans)
+}
+
+/// Refuses a run that cannot fit its devices' limits even alone and with borrowed inputs.
+pub(crate) fn require_room(module: &Module, arguments: &Arguments) -> Result<()> {
+    let request = PlanRequest::for_shapes(module, arguments.clone());
+    let limit = |device: &Device| device.pool().budget().limit().unwrap_or(usize::MAX);
+    let mut least = least_of_extremes(&request, &dry_run(&request, Mode::Unlimited)?)?;
+    if limit(&module.devices()[FIRST]) < least[FIRST].peak_bytes {
+        least = tighten(&request, least);
+    }
+    for (plan, device) in least.iter().zip(module.devices().all()) {
+        let sizes = [plan.peak_bytes, plan.arena_bytes, plan.output_bytes, limit(device)];
+        let [needed, arena, outputs, allowed] = sizes.map(text::exact_size);
+        ensure!(
+            plan.peak_bytes <= limit(device),
+            OverLimit,
+            "{}: on {} it needs {needed}, with {arena} for its arena and {outputs} for its outputs, but the limit is {allowed}",
+            arguments.refusal(module.executable()),
+            device.name()
+        );
+    }
+    Ok(())
+}
+
+/// Has `interpreter` get the real memory for a run on such inputs, and keep its arenas. Says whether that covers the
+/// whole run.
+pub(crate) fn reserve<'a>(
+    module: &Module,
+    interpreter: &mut Interpreter,
+    inputs: impl IntoIterator<Item = PlannedInput<'a>>,
+) -> Result<bool> {
+    let (request, pools) = (PlanRequest::new(module, inputs)?, &module.residency.pools);
+    let has_kv_caches = !interpreter.kv_caches().layouts.is_empty();
+    let before_waiting = || if has_kv_caches { Ok(()) } else { require_room(module, &request.arguments) };
+    let mut lease_request = module.lease_request(&pools.limited);
+    lease_request.before_waiting = Some(&before_waiting);
+    lease_request.run(|lease| {
+        let _uploads = request.reserve_uploads(pools)?;
+        let mut workspace = interpreter.workspace.lock();
+        workspace.free_arenas()?;
+        // The dry run must not give up an arena between regions, since the real runs will not.
+        let old_policy = workspace.policy();
+        workspace.set_policy(ArenaPolicy::Reserved);
+        drop(workspace);
+        let outcome =
+            interpreter.run(module, &request.arguments, lease, &mut DryRun::new(module, pools, &request.data));
+        outcome.inspect_err(|_| interpreter.workspace.lock().set_policy(old_policy))
+    })
+}
+
+/// The plans with every weight streamed, or the `unlimited` ones for a model so tiny that streaming takes more room.
+fn least_of_extremes(request: &PlanRequest<'_>, unlimited: &Plans) -> Result<Plans> {
+    let streamed = dry_run(request, Mode::Minimal)?;
+    let mut named = unlimited.iter().zip(&streamed).take(request.module.devices().named());
+    let is_tiny = named.all(|(unlimited, streamed)| unlimited.peak_bytes <= streamed.peak_bytes);
+    Ok(if is_tiny { unlimited.clone() } else { streamed })
+}
+
+/// Tries lower limits than `least` needs until one fails. Keeping a few small weights can take less than streaming them.
+fn tighten(request: &PlanRequest<'_>, mut least: Plans) -> Plans {
+    let under = |limit: usize| dry_run(request, Mode::Under(limit)).ok();
+    let is_comparable = request.module.devices().named() == 1 && least[FIRST].exact;
+    for _ in (0..MAX_TIGHTENINGS).filter(|_| is_comparable) {
+        let lower = least[FIRST].peak_bytes.checked_sub(1).and_then(under);
+        // A run must also work with just what it took under the higher limit.
+        let Some(lower) = lower.and_then(|plans| under(plans[FIRST].peak_bytes)) else { break };
+        least = lower;
+    }
+    least
+}
+
+/// Makes the allocations of one fresh session and one run, in their real order.
+fn dry_run(request: &PlanRequest<'_>, mode: Mode) -> Result<Plans> {
+    let (module, host) = (request.module, request.module.devices().host());
+    let (loading, policy) = match mode {
+        Mode::Minimal => (Loading::Never, ArenaPolicy::PerRegion),
+        _ => (Loading::DryRun, ArenaPolicy::Evictable),
+    };
+    let residency = Arc::new(Residency::new(empty_pools(module, mode), loading));
+    let (pools, mut interpreter) = (&residency.pools, Interpreter::new(module, &residency, policy));
+
+    let mut inputs = request.reserve_host_inputs(pools)?;
+    residency.fill(&module.weights, Fill::AllOrNone)?;
+    inputs.extend(request.reserve_uploads(pools)?);
+    let (exact, DryRun { mut outputs, observed, .. }) = module.lease_request(&pools.limited).run(|lease| {
+        let mut effects = DryRun::new(module, pools, &request.data);
+        interpreter.run(module, &request.arguments, lease, &mut effects).map(|exact| (exact, effects))
+    })?;
+    let elsewhere = outputs.iter().filter(|output| output.device != host && request.counts_host_copies);
+    let download = |output: &TensorBlock| {
+        Ok(TensorBlock { device: host, block: pools[host].reserve(output.block.range().bytes)? })
+    };
+    outputs.extend(elsewhere.map(download).collect::<Result<Vec<_>>>()?);
+
+    let plan = |(device, observed): (DeviceId, Observed)| {
+        let total = |tensors: &[TensorBlock]| {
+            tensors.iter().filter(|tensor| tensor.device == device).map(|tensor| tensor.block.range().bytes).sum()
+        };
+        let peak_bytes = pools[device].budget().peak();
+        Plan {
+            exact,
+            peak_bytes,
+            minimum_limit_bytes: peak_bytes,
+            weight_bytes: module.weights.bytes_on(device, usize::MAX).total,
+            streamed_bytes: observed.streamed_bytes,
+            texture_bytes: observed.texture_bytes,
+            arena_bytes: observed.arena_bytes,
+            arena_floor_bytes: observed.arena_floor_bytes,
+            input_bytes: total(&inputs),
+            output_bytes: total(&outputs),
+            allocations: observed.allocations,
+            fallbacks: observed.fallbacks,
+        }
+    };
+    Ok(observed.into_iter_enumerated().map(plan).collect())
+}
+
+/// Pools that behave as those of the module's devices would in `mode`, but have no memory behind them.
+fn empty_pools(module: &Module, mode: Mode) -> Pools {
+    Pools::new(module.devices().map(|device| {
+        let limit = match mode {
+            Mode::Limited => device.pool().budget().limit(),
+            Mode::Under(limit) => Some(limit).filter(|_| *device == module.devices()[FIRST]),
+            Mode::Unlimited | Mode::Minimal => None,
+        };
+        device.dry_run_pool(limit, PoolOptions { no_cache: mode == Mode::Minimal, ..PoolOptions::default() })
+    }))
+}

@@ -1,0 +1,75 @@
+//! The inputs for which a run is planned.
+
+use tenstow_core::{DType, DeviceId, Result, WithContext, byte_size};
+use tenstow_ir::bytecode::InputId;
+
+use super::dry_run::{InputData, TensorBlock};
+use crate::exec::Arguments;
+use crate::module::Module;
+use crate::pools::Pools;
+
+/// What a plan knows of one input.
+#[derive(Clone, Copy)]
+pub struct PlannedInput<'a> {
+    /// The input's name.
+    pub name: &'a str,
+    /// The input's shape.
+    pub shape: &'a [usize],
+    /// The input's type and bytes, which matter only if a size or a branch depends on them directly.
+    pub data: Option<(DType, &'a [u8])>,
+}
+
+impl<'a> PlannedInput<'a> {
+    /// An input of which only the shape is known.
+    pub fn shaped(name: &'a str, shape: &'a [usize]) -> Self {
+        Self { name, shape, data: None }
+    }
+}
+
+/// A module with the inputs of a dry run.
+pub(super) struct PlanRequest<'a> {
+    pub module: &'a Module,
+    pub arguments: Arguments,
+    pub data: InputData<'a>,
+    /// Whether the inputs start as tensors on the host, and the outputs end there. If not, the inputs are borrowed.
+    pub counts_host_copies: bool,
+}
+
+impl<'a> PlanRequest<'a> {
+    /// A request for borrowed inputs whose data is unknown.
+    pub fn for_shapes(module: &'a Module, arguments: Arguments) -> Self {
+        Self { module, arguments, data: vec![None; module.executable().inputs.len()].into(), counts_host_copies: false }
+    }
+
+    /// A request for borrowed `inputs`. Those whose shape is fixed may be left out.
+    pub fn new<'i: 'a>(module: &'a Module, inputs: impl IntoIterator<Item = PlannedInput<'i>>) -> Result<Self> {
+        let program = module.executable();
+        let mut request = Self::for_shapes(module, Arguments::new(program));
+        for input in inputs {
+            let (dtype, bytes) = input.data.unzip();
+            let id = request.arguments.accept(program, input.name, dtype, input.shape)?;
+            request.data[id] = bytes;
+        }
+        request.arguments.expect_all(program, |spec| !spec.is_fixed()).map(|()| request)
+    }
+
+    /// Blocks for the caller's tensors on the host, if the request counts them.
+    pub fn reserve_host_inputs(&self, pools: &Pools) -> Result<Vec<TensorBlock>> {
+        let inputs = self.module.executable().inputs.indices().filter(|_| self.counts_host_copies);
+        inputs.map(|input| self.reserve_input(pools, input, self.module.devices().host())).collect()
+    }
+
+    /// Blocks for the copies of the inputs on the other devices that read them.
+    pub fn reserve_uploads(&self, pools: &Pools) -> Result<Vec<TensorBlock>> {
+        let copies = self.module.readers.iter_enumerated().flat_map(|(input, readers)| {
+            readers.iter().filter(|&&device| device != self.module.devices().host()).map(move |&device| (input, device))
+        });
+        copies.map(|(input, device)| self.reserve_input(pools, input, device)).collect()
+    }
+
+    fn reserve_input(&self, pools: &Pools, input: InputId, device: DeviceId) -> Result<TensorBlock> {
+        let spec = &self.module.executable().inputs[input];
+        let bytes = byte_size(spec.dtype, &self.arguments.shape(spec))?;
+        Ok(TensorBlock { device, block: pools[device].reserve(bytes).context(|| format!("input '{}'", spec.name))? })
+    }
+}

@@ -1,0 +1,121 @@
+//! Carries out one step of a binding on its device. This is where storages become raw memory.
+
+#![allow(unsafe_code)]
+
+use tenstow_core::index::IndexSlice;
+use tenstow_core::memory::{MemoryRange, POISON};
+use tenstow_core::{DeviceId, MAX_OPERANDS, Memory, Result, Weight};
+use tenstow_ir::bytecode::OutputId;
+
+use super::inputs::InputMemory;
+use crate::bind::{Location, Selection, Step, StorageId, WeightRead, Work};
+use crate::exec::ReadyRegion;
+use crate::module::Module;
+
+pub(super) struct Launcher<'a, 'lock> {
+    pub module: &'a Module,
+    pub region: ReadyRegion<'a, 'lock>,
+    pub inputs: &'a InputMemory,
+    pub outputs: &'a IndexSlice<OutputId, [MemoryRange]>,
+}
+
+impl Launcher<'_, '_> {
+    /// Does the step's work, or queues it on its device.
+    ///
+    /// # Safety
+    /// All earlier steps have been launched, and the memory stays until this one has finished.
+    pub unsafe fn launch(&self, step: &Step) -> Result<()> {
+        let (binding, device) = (self.region.binding, &self.module.devices()[step.device]);
+        if device.pool().poisons() {
+            // SAFETY: the lives of these storages start here, so the binder gives their bytes to nothing else.
+            binding.allocated[step.allocated.clone()]
+                .iter()
+                .try_for_each(|&storage| unsafe { self.poison(storage) })?;
+        }
+        // SAFETY: the binder keeps live storages apart and refuses overlapping operands, the verifier lets no step write
+        // an input or a weight, the compiler orders writes before reads, and the workspace is this run's alone.
+        unsafe {
+            match step.work {
+                Work::Kernel { ref kernel, ref operands, scratch, .. } => {
+                    let mut ranges = [MemoryRange::default(); MAX_OPERANDS];
+                    ranges.iter_mut().zip(operands).for_each(|(range, &storage)| *range = self.range(storage));
+                    kernel.launch(Memory {
+                        operands: &ranges[..operands.len()],
+                        scratch: self.range(scratch),
+                        report: self.region.workspace[step.device].report(),
+                        step: step.instruction.index() as u32,
+                    })
+                }
+                Work::Transfer { from, to } if binding.storages[to].device == step.device => {
+                    device.copy_from_host(self.range(from), self.range(to))
+                }
+                Work::Transfer { from, to } => device.copy_to_host(self.range(from), self.range(to)),
+                Work::Read(ref read) => self.read_weight(read, step.device),
+            }
+        }
+    }
+
+    /// Streams a weight, or some of its rows, into the arena of `device`.
+    ///
+    /// # Safety
+    /// Nothing else is using the step's storages.
+    unsafe fn read_weight(&self, read: &WeightRead, device: DeviceId) -> Result<()> {
+        let (is_host, device) = (device == self.module.devices().host(), &self.module.devices()[device]);
+        let on_host = |storage, mirror| self.range(if is_host { storage } else { mirror });
+        let (filled, staging) = (on_host(read.target, read.host_target), self.range(read.staging));
+        // SAFETY: the targets are disjoint parts of host memory that is the step's own, as is the staging.
+        let load = |weights: &[Weight], targets: &[MemoryRange]| unsafe {
+            self.module.weights.loader().load(weights, targets, staging)
+        };
+        match read.selection {
+            Selection::Slice(ref slice) => load(std::slice::from_ref(slice), &[filled])?,
+            Selection::Rows { ref rows, indices, host_indices } => {
+                if !is_host {
+                    // SAFETY: the mirror is as long as the indices' storage, and is the step's own.
+                    unsafe { device.copy_to_host(self.range(indices), self.range(host_indices)) }?;
+                }
+                // SAFETY: this is host memory that nothing writes meanwhile, and earlier steps have written all of it.
+                rows.read(unsafe { &*on_host(indices, host_indices).host_bytes() }, filled, load)?
+            }
+        }
+        // SAFETY: the mirror has just been filled, and the copy follows the kernels that used the target's bytes before.
+        if is_host { Ok(()) } else { unsafe { device.copy_from_host(filled, self.range(read.target)) } }
+    }
+
+    fn range(&self, storage: StorageId) -> MemoryRange {
+        let ReadyRegion { binding, frame, workspace, weights } = self.region;
+        let storage = &binding.storages[storage];
+        let location = match storage.location {
+            Location::Input(input) => self.inputs.range(storage.device, input),
+            Location::Output(output) => self.inputs.updated_output.unwrap_or(self.outputs[output]),
+            Location::Chunk(chunk) => weights.chunk(storage.device, chunk),
+            Location::Streamed(_) => unreachable!("a weight that is not resident is no step's operand"),
+            Location::Slot(slot) => frame.slot(slot),
+            Location::KvCache(kv_cache) => frame.kv_caches.blocks[kv_cache].range(),
+            Location::Arena => workspace[storage.device].arena(),
+            Location::Image(image) => return workspace[storage.device].image(image),
+        };
+        location.part(storage.offset, storage.bytes)
+    }
+
+    /// Fills a storage whose life starts with poison, so that a kernel which reads it too early is noticed.
+    ///
+    /// # Safety
+    /// Nothing else is using the storage's memory.
+    unsafe fn poison(&self, id: StorageId) -> Result<()> {
+        let (binding, range) = (self.region.binding, self.range(id));
+        let storage = &binding.storages[id];
+        let driver = self.module.devices()[storage.device].pool().driver();
+        // SAFETY: by the contract above.
+        unsafe {
+            match (storage.location, driver.images()) {
+                (Location::Image(image), Some(images)) => {
+                    images.poison(range, binding.devices[storage.device].images[image].image)
+                }
+                (Location::Output(_), _) if self.inputs.updated_output.is_some() => Ok(()),
+                _ if range.bytes == 0 => Ok(()),
+                _ => driver.fill(range, &[POISON]),
+            }
+        }
+    }
+}

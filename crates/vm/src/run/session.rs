@@ -1,0 +1,172 @@
+//! Runs a module on the caller's tensors, under a lease on its devices' memory.
+
+use std::sync::Arc;
+
+use tenstow_core::memory::{Cancellation, LeaseRequest};
+use tenstow_core::{DeviceId, Result, SharedTensor};
+use tenstow_ir::bytecode::InputId;
+
+use super::execution::{Execution, OutputTensors, RunState, Timing, Usage};
+use super::inputs::{self, Input};
+use crate::exec::{ArenaPolicy, Arguments, Interpreter, KvCaches};
+use crate::module::Module;
+use crate::plan::{self, PlannedInput};
+use crate::weights::Fill;
+
+/// The state that one thread needs to run a module: its arenas, its KV caches, and the bindings of recent shapes.
+pub struct Session {
+    module: Arc<Module>,
+    interpreter: Interpreter,
+    policy: ArenaPolicy,
+    arguments: Arguments,
+    /// Which of the program's inputs each of the caller's is.
+    input_order: Vec<InputId>,
+    state: RunState,
+    /// The sizes for which a program of several regions was last seen to fit the limits.
+    known_to_fit: Option<Arguments>,
+    cancellation: Arc<Cancellation>,
+}
+
+impl Session {
+    /// A session that keeps its arenas between runs. It reads the module's weights, unless that has been done or they
+    /// don't all fit.
+    pub fn new(module: &Arc<Module>) -> Result<Self> {
+        Self::with_policy(module, ArenaPolicy::Evictable)
+    }
+
+    /// A session for one eager operation, whose arenas are cached blocks of the pools.
+    pub fn for_one_run(module: &Arc<Module>) -> Result<Self> {
+        Self::with_policy(module, ArenaPolicy::PerRun)
+    }
+
+    fn with_policy(module: &Arc<Module>, policy: ArenaPolicy) -> Result<Self> {
+        let (residency, budgets) = (&module.residency, &module.residency.pools.limited);
+        // Loading takes a lease, so that a run which falls short meanwhile waits until it can evict these weights.
+        budgets.request().run(|lease| {
+            lease.start();
+            residency.fill(&module.weights, Fill::AllOrNone)
+        })?;
+        Ok(Self {
+            module: Arc::clone(module),
+            interpreter: Interpreter::new(module, residency, policy),
+            policy,
+            arguments: Arguments::new(module.executable()),
+            input_order: Vec::new(),
+            state: RunState::new(module),
+            known_to_fit: None,
+            cancellation: Arc::new(Cancellation::new(budgets)),
+        })
+    }
+
+    /// Gets the memory for a run on such inputs, and keeps the arenas from then on. Says whether that covers the whole run.
+    pub fn reserve<'a>(&mut self, inputs: impl IntoIterator<Item = PlannedInput<'a>>) -> Result<bool> {
+        plan::reserve(&self.module, &mut self.interpreter, inputs)
+    }
+
+    /// Frees the arenas, reserved or not, and what the devices' pools have cached.
+    pub fn trim(&mut self) -> Result<()> {
+        self.module.devices().finish()?;
+        self.interpreter.trim();
+        self.module.devices().all().iter().for_each(|device| device.pool().trim());
+        Ok(())
+    }
+
+    /// Keeps the program's [KV caches](tenstow_ir::bytecode::KvCacheSpec) from now on, empty at first.
+    pub fn keep_kv_caches(&mut self, batch: usize, capacity: usize) -> Result<()> {
+        let request = self.module.residency.pools.limited.request();
+        self.interpreter.replace_kv_caches(|| request.run(|_| KvCaches::new(&self.module, batch, capacity)))
+    }
+
+    /// How many positions the longest KV cache holds.
+    pub fn kv_length(&self) -> usize {
+        self.interpreter.kv_caches().length()
+    }
+
+    /// Forgets the positions of the KV caches from `length` on.
+    pub fn truncate_kv_caches(&mut self, length: usize) {
+        self.interpreter.kv_caches_mut().truncate(length);
+    }
+
+    /// The flag that stops a run while it waits for memory, or before its next launch. Each run starts by clearing it.
+    pub fn cancellation(&self) -> &Arc<Cancellation> {
+        &self.cancellation
+    }
+
+    /// What the last run did on a device.
+    pub fn usage(&self, device: DeviceId) -> Usage {
+        self.state.usage(device)
+    }
+
+    /// Runs the program into `outputs`, one for each of its own, and reuses their memory where the size allows. It waits
+    /// once, at the end, and at each copy between devices and each size that depends on data.
+    ///
+    /// After a failure the outputs are untouched or hold no data. `unwrap` finds the tensor in the caller's own type.
+    pub fn run<'a, T>(
+        &mut self,
+        inputs: impl IntoIterator<Item = (&'a str, Input<'a>)> + Clone,
+        outputs: &mut [T],
+        unwrap: fn(&mut T) -> &mut SharedTensor,
+        timings: Option<&mut Vec<Timing>>,
+    ) -> Result<()> {
+        self.run_then(inputs, outputs, unwrap, timings, |_| Ok(()))
+    }
+
+    /// Does a [run](Session::run), and calls `deliver` with its outputs before its lease ends. Other runs then wait for the
+    /// memory of the outputs that `deliver` frees, instead of being refused because of it.
+    pub fn run_then<'a, T, R>(
+        &mut self,
+        inputs: impl IntoIterator<Item = (&'a str, Input<'a>)> + Clone,
+        outputs: &mut [T],
+        unwrap: fn(&mut T) -> &mut SharedTensor,
+        mut timings: Option<&mut Vec<Timing>>,
+        mut deliver: impl FnMut(&mut [T]) -> Result<R>,
+    ) -> Result<R> {
+        assert_eq!(outputs.len(), self.module.executable().outputs.len());
+        self.cancellation.clear();
+        self.state.reset();
+        self.accept(inputs.clone(), outputs.first_mut().map(|first| &*unwrap(first)))?;
+
+        let Self { module, interpreter, policy, arguments, input_order, state, cancellation, .. } = self;
+        let has_kv_caches = !interpreter.kv_caches().layouts.is_empty();
+        // A plan knows nothing of KV caches, and a program of several regions has been planned already.
+        let before_waiting = || plan::require_room(module, arguments);
+        let request = LeaseRequest {
+            cancellation: Some(cancellation),
+            before_waiting: (!has_kv_caches && !module.has_regions).then_some(&before_waiting),
+            ..module.lease_request(&module.residency.pools.limited)
+        };
+        request.run(|lease| {
+            // The lease may call this again, and nothing of an earlier call may be counted.
+            state.reset();
+            timings.iter_mut().for_each(|timings| timings.clear());
+            let data = input_order.iter().copied().zip(inputs.clone().into_iter().map(|(_, input)| input));
+            let outcome = state.inputs.bring(module, data, outputs.first_mut().map(unwrap)).and_then(|()| {
+                let outputs = OutputTensors::new(outputs, unwrap, state.inputs.updated_output.is_some(), *policy);
+                let timings = timings.as_deref_mut();
+                // The ranges of the inputs have just been set from borrows that last for this call.
+                let mut execution = Execution { module, arguments, state, outputs, timings, cancellation };
+                interpreter.run(module, arguments, lease, &mut execution)
+            });
+            state.inputs.release();
+            outcome?;
+            interpreter.kv_caches_mut().commit(|output, axis| unwrap(&mut outputs[output.index()]).shape()[axis]);
+            deliver(outputs)
+        })
+    }
+
+    /// Checks the inputs, and refuses a run whose first region could fit, and run, before a later one is refused.
+    fn accept<'a>(
+        &mut self,
+        inputs: impl IntoIterator<Item = (&'a str, Input<'a>)>,
+        output: Option<&SharedTensor>,
+    ) -> Result<()> {
+        let Self { module, interpreter, arguments, input_order, known_to_fit, .. } = self;
+        inputs::accept(module, interpreter.kv_caches(), inputs, output, arguments, input_order)?;
+        let is_limited = !module.residency.pools.limited.is_empty();
+        if is_limited && module.has_regions && known_to_fit.as_ref() != Some(arguments) {
+            plan::require_room(module, arguments)?;
+            *known_to_fit = Some(arguments.clone());
+        }
+        Ok(())
+    }
+}
