@@ -1,23 +1,30 @@
 //! Reads ONNX files and lowers their operators to primitives.
 //!
 //! This crate is internal to Tenstow and has no stable API; use the `tenstow` crate.
+//!
+//! Each module imports only those above it:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `file` | Parses the protobuf and locates each tensor's bytes, without reading weights |
+//! | `prepare` | Rewrites ONNX graphs before they are lowered: inlines functions and sorts nodes |
+//! | `lower` | Walks a graph, folds its shape arithmetic, and hands each node to its operator's lowering |
+//! | `ops` | The operator registry and the lowerings, one family to a file |
+//! | `import` | [`OnnxFile`], which joins these steps and gives the registry to `lower` |
+//!
+//! A new operator is a line in its family's table in `ops`, and a lowering beside it. A new protobuf field goes in
+//! [`proto`]. To make an operator fold on shape values, add it to `lower::shape_ops` too.
 
 #![forbid(unsafe_code)]
 
-mod call;
 mod file;
-mod flow;
-mod functions;
 mod import;
-mod limits;
+mod lower;
 mod ops;
-mod order;
-pub mod proto;
-mod size_arithmetic;
-mod sizes;
-mod sparse;
-mod tensors;
-mod walk;
+mod prepare;
 
-pub use file::OnnxFile;
-pub use tensors::{NamedTensor, decode_tensor};
+pub use file::proto;
+pub use file::tensors::{NamedTensor, decode_tensor};
+pub use import::OnnxFile;
+pub use lower::operator::Operator;
+pub use ops::operators;

@@ -4,114 +4,116 @@ use tenstow_compiler::Tensor;
 use tenstow_core::primitive::{Binary, Unary};
 use tenstow_core::{DType, Result, Scalar};
 
-use super::{Operator, one};
-use crate::call::Call;
-use crate::tensors::dtype_of;
+use crate::file::tensors::dtype_of;
+use crate::lower::node::Node;
+use crate::lower::operator::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("Abs", |call| unary(call, Unary::Abs)),
-    one("Acos", |call| unary(call, Unary::Acos)),
-    one("Acosh", |call| unary(call, Unary::Acosh)).since(9),
-    one("Add", |call| binary(call, Binary::Add)),
-    one("And", |call| binary(call, Binary::And)),
-    one("Asin", |call| unary(call, Unary::Asin)),
-    one("Asinh", |call| unary(call, Unary::Asinh)).since(9),
-    one("Atan", |call| unary(call, Unary::Atan)),
-    one("Atanh", |call| unary(call, Unary::Atanh)).since(9),
+    one("Abs", |node| unary(node, Unary::Abs)),
+    one("Acos", |node| unary(node, Unary::Acos)),
+    one("Acosh", |node| unary(node, Unary::Acosh)).since(9),
+    one("Add", |node| binary(node, Binary::Add)),
+    one("And", |node| binary(node, Binary::And)),
+    one("Asin", |node| unary(node, Unary::Asin)),
+    one("Asinh", |node| unary(node, Unary::Asinh)).since(9),
+    one("Atan", |node| unary(node, Unary::Atan)),
+    one("Atanh", |node| unary(node, Unary::Atanh)).since(9),
     one("BitShift", bit_shift).since(11),
-    one("BitwiseAnd", |call| binary(call, Binary::And)).since(18),
-    one("BitwiseNot", |call| unary(call, Unary::Not)).since(18),
-    one("BitwiseOr", |call| binary(call, Binary::Or)).since(18),
-    one("BitwiseXor", |call| binary(call, Binary::Xor)).since(18),
-    one("Cast", |call| call.input(0).and_then(|x| call.graph.cast_exactly(&x, dtype_of(call.int("to", 0))?))),
-    one("CastLike", |call| call.first().and_then(|[x, like]| call.graph.cast_exactly(&x, like.dtype()))).since(15),
-    one("Ceil", |call| unary(call, Unary::Ceil)),
-    one("Cos", |call| unary(call, Unary::Cos)),
-    one("Cosh", |call| unary(call, Unary::Cosh)).since(9),
-    one("Div", |call| binary(call, Binary::Div)),
-    one("Equal", |call| binary(call, Binary::Equal)),
-    one("Erf", |call| unary(call, Unary::Erf)).since(9),
-    one("Exp", |call| unary(call, Unary::Exp)),
-    one("Expm1", |call| unary(call, Unary::Expm1)).since(29),
-    one("Floor", |call| unary(call, Unary::Floor)),
-    one("Greater", |call| swapped(call, Binary::Less)),
-    one("GreaterOrEqual", |call| swapped(call, Binary::LessOrEqual)).since(12),
+    one("BitwiseAnd", |node| binary(node, Binary::And)).since(18),
+    one("BitwiseNot", |node| unary(node, Unary::Not)).since(18),
+    one("BitwiseOr", |node| binary(node, Binary::Or)).since(18),
+    one("BitwiseXor", |node| binary(node, Binary::Xor)).since(18),
+    one("Cast", |node| node.input(0).and_then(|x| node.graph.cast_exactly(&x, dtype_of(node.int("to", 0))?))),
+    one("CastLike", |node| node.first().and_then(|[x, like]| node.graph.cast_exactly(&x, like.dtype()))).since(15),
+    one("Ceil", |node| unary(node, Unary::Ceil)),
+    one("Cos", |node| unary(node, Unary::Cos)),
+    one("Cosh", |node| unary(node, Unary::Cosh)).since(9),
+    one("Div", |node| binary(node, Binary::Div)),
+    one("Equal", |node| binary(node, Binary::Equal)),
+    one("Erf", |node| unary(node, Unary::Erf)).since(9),
+    one("Exp", |node| unary(node, Unary::Exp)),
+    one("Expm1", |node| unary(node, Unary::Expm1)).since(29),
+    one("Floor", |node| unary(node, Unary::Floor)),
+    one("Greater", |node| swapped(node, Binary::Less)),
+    one("GreaterOrEqual", |node| swapped(node, Binary::LessOrEqual)).since(12),
     one("IsInf", is_inf).since(10),
     one("IsNaN", is_nan).since(9),
-    one("Less", |call| binary(call, Binary::Less)),
-    one("LessOrEqual", |call| binary(call, Binary::LessOrEqual)).since(12),
-    one("Log", |call| unary(call, Unary::Log)),
-    one("Log1p", |call| unary(call, Unary::Log1p)).since(29),
-    one("Max", |call| variadic(call, Binary::Max)),
+    one("Less", |node| binary(node, Binary::Less)),
+    one("LessOrEqual", |node| binary(node, Binary::LessOrEqual)).since(12),
+    one("Log", |node| unary(node, Unary::Log)),
+    one("Log1p", |node| unary(node, Unary::Log1p)).since(29),
+    one("Max", |node| variadic(node, Binary::Max)),
     one("Mean", mean),
-    one("Min", |call| variadic(call, Binary::Min)),
-    one("Mod", |call| binary(call, if call.flag("fmod") { Binary::Rem } else { Binary::Mod })).since(10),
-    one("Mul", |call| binary(call, Binary::Mul)),
-    one("Neg", |call| unary(call, Unary::Neg)),
-    one("Not", |call| unary(call, Unary::Not)),
-    one("Or", |call| binary(call, Binary::Or)),
+    one("Min", |node| variadic(node, Binary::Min)),
+    one("Mod", |node| binary(node, if node.flag("fmod") { Binary::Rem } else { Binary::Mod })).since(10),
+    one("Mul", |node| binary(node, Binary::Mul)),
+    one("Neg", |node| unary(node, Unary::Neg)),
+    one("Not", |node| unary(node, Unary::Not)),
+    one("Or", |node| binary(node, Binary::Or)),
     one("Pow", pow),
     one("Reciprocal", reciprocal),
-    one("Round", |call| unary(call, Unary::Round)).since(11),
-    one("Sign", |call| unary(call, Unary::Sign)).since(9),
-    one("Sin", |call| unary(call, Unary::Sin)),
-    one("Sinh", |call| unary(call, Unary::Sinh)).since(9),
-    one("Sqrt", |call| unary(call, Unary::Sqrt)),
-    one("Sub", |call| binary(call, Binary::Sub)),
-    one("Sum", |call| variadic(call, Binary::Add)),
-    one("Tan", |call| unary(call, Unary::Tan)),
-    one("Where", |call| call.first().and_then(|[condition, a, b]| call.graph.select(&condition, &a, &b))).since(9),
-    one("Xor", |call| binary(call, Binary::Xor)),
+    one("Round", |node| unary(node, Unary::Round)).since(11),
+    one("Sign", |node| unary(node, Unary::Sign)).since(9),
+    one("Sin", |node| unary(node, Unary::Sin)),
+    one("Sinh", |node| unary(node, Unary::Sinh)).since(9),
+    one("Sqrt", |node| unary(node, Unary::Sqrt)),
+    one("Sub", |node| binary(node, Binary::Sub)),
+    one("Sum", |node| variadic(node, Binary::Add)),
+    one("Tan", |node| unary(node, Unary::Tan)),
+    one("Where", |node| node.first().and_then(|[condition, a, b]| node.graph.select(&condition, &a, &b))).since(9),
+    one("Xor", |node| binary(node, Binary::Xor)),
 ];
 
-fn unary(call: &mut Call<'_, '_>, op: Unary) -> Result<Tensor> {
-    let x = call.input(0)?;
-    call.graph.unary(op, &x)
+fn unary(node: &mut Node<'_, '_>, op: Unary) -> Result<Tensor> {
+    let x = node.input(0)?;
+    node.graph.unary(op, &x)
 }
 
-fn binary(call: &mut Call<'_, '_>, op: Binary) -> Result<Tensor> {
-    let [a, b] = call.first()?;
-    call.graph.binary(op, &a, &b)
+fn binary(node: &mut Node<'_, '_>, op: Binary) -> Result<Tensor> {
+    let [a, b] = node.first()?;
+    node.graph.binary(op, &a, &b)
 }
 
-fn swapped(call: &mut Call<'_, '_>, op: Binary) -> Result<Tensor> {
-    let [a, b] = call.first()?;
-    call.graph.binary(op, &b, &a)
+/// Applies `op` to the two inputs in reverse order.
+fn swapped(node: &mut Node<'_, '_>, op: Binary) -> Result<Tensor> {
+    let [a, b] = node.first()?;
+    node.graph.binary(op, &b, &a)
 }
 
-/// The inputs combined, after each is multiplied by `share`. Half floats come out as `float32`, to be rounded only once.
-fn combined(call: &mut Call<'_, '_>, op: Binary, share: f64) -> Result<Tensor> {
-    let inputs = call.all()?;
+/// Multiplies each input by `share`, and folds them with `op`. Half floats come out as `float32`, so that they are
+/// rounded only once.
+fn combined(node: &mut Node<'_, '_>, op: Binary, share: f64) -> Result<Tensor> {
+    let inputs = node.all()?;
     let mut term = |input: &Tensor| {
-        let wide = call.graph.widen_half(input)?;
-        if share == 1.0 { Ok(wide) } else { call.graph.binary_with(Binary::Mul, &wide, share) }
+        let wide = node.graph.widen_half(input)?;
+        if share == 1.0 { Ok(wide) } else { node.graph.binary_with(Binary::Mul, &wide, share) }
     };
     let terms = inputs.iter().map(&mut term).collect::<Result<Vec<_>>>()?;
-    terms[1..].iter().try_fold(terms[0].clone(), |total, next| call.graph.binary(op, &total, next))
+    terms[1..].iter().try_fold(terms[0].clone(), |total, next| node.graph.binary(op, &total, next))
 }
 
-fn variadic(call: &mut Call<'_, '_>, op: Binary) -> Result<Tensor> {
-    let result = combined(call, op, 1.0)?;
-    call.graph.cast(&result, call.value(0)?.dtype())
+fn variadic(node: &mut Node<'_, '_>, op: Binary) -> Result<Tensor> {
+    let result = combined(node, op, 1.0)?;
+    node.graph.cast(&result, node.value(0)?.dtype())
 }
 
-fn mean(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let (dtype, count) = (call.value(0)?.dtype(), call.inputs.len());
+fn mean(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let (dtype, count) = (node.value(0)?.dtype(), node.inputs.len());
     // Scaling floats by a power of two rounds nothing, and keeps their sum from overflowing.
     let share = if dtype.is_float() { 1.0 / count.next_power_of_two() as f64 } else { 1.0 };
-    let sum = combined(call, Binary::Add, share)?;
-    let mean = call.graph.binary_with(Binary::Div, &sum, count as f64 * share)?;
-    call.graph.cast(&mean, dtype)
+    let sum = combined(node, Binary::Add, share)?;
+    let mean = node.graph.binary_with(Binary::Div, &sum, count as f64 * share)?;
+    node.graph.cast(&mean, dtype)
 }
 
-fn bit_shift(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    binary(call, if call.string("direction", "") == "LEFT" { Binary::ShiftLeft } else { Binary::ShiftRight })
+fn bit_shift(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    binary(node, if node.string("direction", "") == "LEFT" { Binary::ShiftLeft } else { Binary::ShiftRight })
 }
 
-fn reciprocal(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let x = call.input(0)?;
-    let one = call.graph.scalar(x.dtype(), 1.0)?;
-    call.graph.binary(Binary::Div, &one, &x)
+fn reciprocal(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let x = node.input(0)?;
+    let one = node.graph.scalar(x.dtype(), 1.0)?;
+    node.graph.binary(Binary::Div, &one, &x)
 }
 
 /// A type that holds both operands of a power.
@@ -125,33 +127,33 @@ fn power_type(base: DType, exponent: DType) -> DType {
     }
 }
 
-fn pow(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let [base, exponent] = call.first()?;
+fn pow(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let [base, exponent] = node.first()?;
     // A constant such as 2 needs no wider type, whichever it was saved in.
     let fits = |value: &Scalar| {
         let narrowed = value.cast(base.dtype());
         (narrowed.as_f64(), narrowed.as_i128()) == (value.as_f64(), value.as_i128())
     };
     let is_plain =
-        base.dtype().is_float() && call.graph.values(&exponent)?.is_some_and(|values| values.iter().all(fits));
+        base.dtype().is_float() && node.graph.values(&exponent)?.is_some_and(|values| values.iter().all(fits));
     let common = if is_plain { base.dtype() } else { power_type(base.dtype(), exponent.dtype()) };
-    let (x, y) = (call.graph.cast(&base, common)?, call.graph.cast(&exponent, common)?);
-    let power = call.graph.binary(Binary::Pow, &x, &y)?;
-    call.graph.cast(&power, base.dtype())
+    let (x, y) = (node.graph.cast(&base, common)?, node.graph.cast(&exponent, common)?);
+    let power = node.graph.binary(Binary::Pow, &x, &y)?;
+    node.graph.cast(&power, base.dtype())
 }
 
-fn is_nan(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let x = call.input(0)?;
-    let is_number = call.graph.binary(Binary::Equal, &x, &x)?;
-    call.graph.unary(Unary::Not, &is_number)
+fn is_nan(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let x = node.input(0)?;
+    let is_number = node.graph.binary(Binary::Equal, &x, &x)?;
+    node.graph.unary(Unary::Not, &is_number)
 }
 
-fn is_inf(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let x = call.input(0)?;
+fn is_inf(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let x = node.input(0)?;
     // Nothing equals NaN, so it stands for an infinity that is not looked for.
-    let sought = |name, infinity| if call.int(name, 1) == 0 { f64::NAN } else { infinity };
+    let sought = |name, infinity| if node.int(name, 1) == 0 { f64::NAN } else { infinity };
     let (high, low) = (sought("detect_positive", f64::INFINITY), sought("detect_negative", f64::NEG_INFINITY));
     let (high, low) =
-        (call.graph.binary_with(Binary::Equal, &x, high)?, call.graph.binary_with(Binary::Equal, &x, low)?);
-    call.graph.binary(Binary::Or, &high, &low)
+        (node.graph.binary_with(Binary::Equal, &x, high)?, node.graph.binary_with(Binary::Equal, &x, low)?);
+    node.graph.binary(Binary::Or, &high, &low)
 }

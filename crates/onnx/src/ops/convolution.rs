@@ -1,71 +1,42 @@
-//! Convolution, and the attributes of sliding windows.
+//! Convolution and transposed convolution.
 
-use tenstow_compiler::{Arithmetic, ConvTransposeParams, Padding, Tensor, WindowParams};
-use tenstow_core::primitive::Pooling;
+use tenstow_compiler::{Arithmetic, ConvTransposeParams, Tensor};
 use tenstow_core::{Result, bail, ensure};
 use tenstow_ir::dim::Dim;
 
 use super::activations::fused_activation;
 use super::normalization::per_channel;
-use super::{Operator, one};
-use crate::call::Call;
+use super::window::{per_axis, sliding};
+use crate::lower::node::Node;
+use crate::lower::operator::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("Conv", conv).limits("Up to 3 spatial axes; not `float64`"),
     one("ConvTranspose", conv_transpose).limits("As `Conv`"),
-    one("FusedConv", |call| conv(call).and_then(|y| fused_activation(call, y))).microsoft().limits("As `Conv`"),
+    one("FusedConv", |node| conv(node).and_then(|y| fused_activation(node, y))).microsoft().limits("As `Conv`"),
 ];
 
-pub(super) fn kernel_shape(call: &Call<'_, '_>) -> Vec<usize> {
-    sizes(call, "kernel_shape").unwrap_or_default()
+fn conv(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let [x, weights] = node.first()?;
+    let result = node.graph.conv(&x, &weights, node.int("group", 1).max(0) as usize, &sliding(node, &x)?)?;
+    let bias = node.optional(2)?.map(|bias| per_channel(bias, &x)).transpose()?;
+    // `FusedConv` has a residual as its fourth input.
+    let sum = bias.into_iter().chain(node.optional(3)?).fold(result.formula(), |sum, addend| sum + addend);
+    node.graph.eval(sum)
 }
 
-fn sizes(call: &Call<'_, '_>, name: &str) -> Option<Vec<usize>> {
-    call.ints(name).map(|values| values.iter().map(|&value| value.max(0) as usize).collect())
-}
-
-pub(super) fn sliding(call: &Call<'_, '_>, x: &Tensor) -> Result<WindowParams> {
-    let axes = x.rank().saturating_sub(2);
-    let padding = match call.string("auto_pad", "") {
-        "" | "NOTSET" => Padding::Explicit(call.ints("pads").map_or(vec![0; 2 * axes], <[i64]>::to_vec)),
-        "VALID" => Padding::Explicit(vec![0; 2 * axes]),
-        "SAME_UPPER" => Padding::Same { extra_first: false },
-        "SAME_LOWER" => Padding::Same { extra_first: true },
-        other => bail!(InvalidModel, "its auto_pad is '{other}'"),
-    };
-    let [strides, dilations] = ["strides", "dilations"].map(|name| sizes(call, name).unwrap_or(vec![1; axes]));
-    Ok(WindowParams { strides, dilations, padding, round_up: call.flag("ceil_mode") })
-}
-
-fn conv(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let [x, weights] = call.first()?;
-    let result = call.graph.conv(&x, &weights, call.int("group", 1).max(0) as usize, &sliding(call, &x)?)?;
-    let bias = call.optional(2)?.map(|bias| per_channel(bias, &x)).transpose()?;
-    // The fused form has a residual too.
-    let sum = bias.into_iter().chain(call.optional(3)?).fold(result.formula(), |sum, addend| sum + addend);
-    call.graph.eval(sum)
-}
-
-/// An attribute with a number for each of `count` axes, from `least` to a million.
-pub(super) fn per_axis(call: &Call<'_, '_>, name: &str, count: usize, least: i64) -> Result<Vec<i64>> {
-    let values = call.ints(name).map_or(vec![least; count], <[i64]>::to_vec);
-    let valid = values.len() == count && values.iter().all(|value| (least..1 << 20).contains(value));
-    ensure!(valid, InvalidModel, "its {name} must be {count} numbers from {least} to a million, not {values:?}");
-    Ok(values)
-}
-
-fn conv_transpose(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let ([x, weights], bias) = (call.first()?, call.optional(2)?);
-    let (count, auto_pad) = (x.rank().saturating_sub(2), call.string("auto_pad", ""));
+fn conv_transpose(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let ([x, weights], bias) = (node.first()?, node.optional(2)?);
+    let (count, auto_pad) = (x.rank().saturating_sub(2), node.string("auto_pad", ""));
     ensure!(
         count > 0 && weights.rank() == x.rank(),
         InvalidModel,
         "it needs an input and weights of one rank, 3 or more"
     );
-    let (strides, dilations) = (per_axis(call, "strides", count, 1)?, per_axis(call, "dilations", count, 1)?);
-    let (pads, extra) = (per_axis(call, "pads", 2 * count, 0)?, per_axis(call, "output_padding", count, 0)?);
+    let (strides, dilations) = (per_axis(node, "strides", count, 1)?, per_axis(node, "dilations", count, 1)?);
+    let (pads, extra) = (per_axis(node, "pads", 2 * count, 0)?, per_axis(node, "output_padding", count, 0)?);
     // Some exporters give the batch and the channels too.
-    let wanted = call.ints("output_shape").map(|sizes| &sizes[sizes.len().saturating_sub(count)..]);
+    let wanted = node.ints("output_shape").map(|sizes| &sizes[sizes.len().saturating_sub(count)..]);
     ensure!(wanted.is_none_or(|sizes| sizes.len() == count), InvalidModel, "its output_shape needs {count} sizes");
     let mut axes = Vec::new();
     for (axis, (input, taps)) in x.shape()[2..].iter().zip(&weights.shape()[2..]).enumerate() {
@@ -85,9 +56,5 @@ fn conv_transpose(call: &mut Call<'_, '_>) -> Result<Tensor> {
         let [size, stride, dilation] = [size, stride, dilation].map(|number| number as usize);
         axes.push(ConvTransposeParams { size, stride, dilation, cropped, length });
     }
-    call.graph.conv_transpose((&x, &weights, bias.as_ref()), call.int("group", 1).max(0) as usize, &axes)
-}
-
-pub(super) fn pool_of(call: &mut Call<'_, '_>, x: &Tensor, pooling: Pooling) -> Result<Tensor> {
-    call.graph.pool(x, pooling, &kernel_shape(call), &sliding(call, x)?)
+    node.graph.conv_transpose((&x, &weights, bias.as_ref()), node.int("group", 1).max(0) as usize, &axes)
 }

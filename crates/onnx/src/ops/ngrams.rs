@@ -1,67 +1,68 @@
-//! Counting n-grams of tokens.
+//! The `TfIdfVectorizer` operator, which counts n-grams of tokens.
 
 use tenstow_compiler::{Arithmetic, Tensor};
 use tenstow_core::primitive::{Binary, Reduction};
 use tenstow_core::{DType, Result, Scalar, bail, ensure};
 use tenstow_ir::dim::Dim;
 
-use super::{Operator, one};
-use crate::call::Call;
+use crate::lower::node::Node;
+use crate::lower::operator::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] =
     &[one("TfIdfVectorizer", vectorize).since(9).limits("Integer tokens; compares each position with the whole pool")];
 
 const MAX_SKIPPED: i64 = 64;
 
-/// How often each row of `grams` occurs in each row of `tokens`, with its tokens `distance` apart.
-fn occurrences(call: &mut Call<'_, '_>, tokens: &Tensor, grams: &Tensor, distance: i64) -> Result<Tensor> {
+/// Counts how often each row of `grams` occurs in each row of `tokens`, with its tokens `distance` apart.
+fn occurrences(node: &mut Node<'_, '_>, tokens: &Tensor, grams: &Tensor, distance: i64) -> Result<Tensor> {
     let length = &grams.shape()[1];
     let starts = (&tokens.shape()[1] - (length - 1) * distance).at_least(&Dim::ZERO);
     let windows = tokens.windows(1, &starts, &Dim::ONE, length, &Dim::of(distance));
-    let equal = call.graph.eval(windows.insert_axis(2).to(DType::I64).equals(grams))?;
-    let matches = call.graph.reduce(Reduction::Min, &equal, &[3]).and_then(|all| call.graph.cast(&all, DType::F32))?;
-    Ok(call.graph.reduce(Reduction::Sum, &matches, &[1, 3])?.permute([0, 2]))
+    let equal = node.graph.eval(windows.insert_axis(2).to(DType::I64).equals(grams))?;
+    let matches = node.graph.reduce(Reduction::Min, &equal, &[3]).and_then(|all| node.graph.cast(&all, DType::F32))?;
+    Ok(node.graph.reduce(Reduction::Sum, &matches, &[1, 3])?.permute([0, 2]))
 }
 
-fn vectorize(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let (x, skips) = (call.input(0)?, call.int("max_skip_count", 0));
+fn vectorize(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let (x, skips) = (node.input(0)?, node.int("max_skip_count", 0));
     ensure!(matches!(x.rank(), 1 | 2), InvalidModel, "its input must have rank 1 or 2, not {}", x.rank());
     ensure!((0..=MAX_SKIPPED).contains(&skips), Unsupported, "it may skip up to {MAX_SKIPPED} tokens, not {skips}");
     let [pool, starts, mut slots] =
-        ["pool_int64s", "ngram_counts", "ngram_indexes"].map(|name| call.ints(name).unwrap_or_default());
+        ["pool_int64s", "ngram_counts", "ngram_indexes"].map(|name| node.ints(name).unwrap_or_default());
     let (tokens, width) = (
         if x.rank() == 1 { x.insert_axis(0) } else { x.clone() },
         slots.iter().max().map_or(0, |most| most.saturating_add(1)),
     );
-    let mut counts = call.graph.full(DType::F32, 0, &[tokens.shape()[0].clone(), Dim::of(width)])?;
+    let mut counts = node.graph.full(DType::F32, 0, &[tokens.shape()[0].clone(), Dim::of(width)])?;
     let ends = starts.iter().skip(1).copied().chain([pool.len() as i64]);
     for ((&start, end), length) in starts.iter().zip(ends).zip(1..) {
         let items = pool.get(start as usize..end as usize).filter(|items| items.len() % length == 0);
-        let Some((items, own_slots)) = items.and_then(|items| Some((items, slots.split_off(..items.len() / length)?)))
+        let Some((items, gram_slots)) = items.and_then(|items| Some((items, slots.split_off(..items.len() / length)?)))
         else {
             bail!(InvalidModel, "its pool, ngram_counts and ngram_indexes do not agree");
         };
         if items.is_empty()
-            || !(call.int("min_gram_length", 1)..=call.int("max_gram_length", 1)).contains(&(length as i64))
+            || !(node.int("min_gram_length", 1)..=node.int("max_gram_length", 1)).contains(&(length as i64))
         {
             continue;
         }
         let grams =
-            call.graph.literal(DType::I64, &[own_slots.len(), length], items.iter().map(|&item| item.into()))?;
-        let targets = call.graph.literal(DType::I64, &[own_slots.len()], own_slots.iter().map(|&slot| slot.into()))?;
+            node.graph.literal(DType::I64, &[gram_slots.len(), length], items.iter().map(|&item| item.into()))?;
+        let targets =
+            node.graph.literal(DType::I64, &[gram_slots.len()], gram_slots.iter().map(|&slot| slot.into()))?;
         for distance in 1..=if length == 1 { 1 } else { skips + 1 } {
-            let found = occurrences(call, &tokens, &grams, distance)?;
-            let targets = call.graph.broadcast_to(&targets, found.shape())?;
-            counts = call.graph.scatter_elements([&counts, &targets, &found], 1, Some(Binary::Add))?;
+            let found = occurrences(node, &tokens, &grams, distance)?;
+            let targets = node.graph.broadcast_to(&targets, found.shape())?;
+            counts = node.graph.scatter_elements([&counts, &targets, &found], 1, Some(Binary::Add))?;
         }
     }
-    let weights = match call.attribute("weights").map(|weights| &weights.floats).filter(|weights| !weights.is_empty()) {
+    let weights = match node.attribute("weights").map(|weights| &weights.floats).filter(|weights| !weights.is_empty()) {
         Some(weights) => {
-            call.graph.literal(DType::F32, &[weights.len()], weights.iter().map(|&one| Scalar::Float(one.into())))?
+            node.graph.literal(DType::F32, &[weights.len()], weights.iter().map(|&one| Scalar::Float(one.into())))?
         }
-        None => call.graph.scalar(DType::F32, 1)?,
+        None => node.graph.scalar(DType::F32, 1)?,
     };
-    let result = call.graph.eval(match call.string("mode", "") {
+    let result = node.graph.eval(match node.string("mode", "") {
         "TF" => counts.formula(),
         "IDF" => counts.at_most(1) * weights,
         "TFIDF" => counts * weights,

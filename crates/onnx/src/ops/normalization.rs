@@ -5,183 +5,207 @@ use tenstow_core::primitive::{Binary, Reduction, Unary};
 use tenstow_core::{DType, Result, bail, ensure};
 use tenstow_ir::dim::Dim;
 
-use super::{Operator, many, one};
-use crate::call::{Call, distinct_axes};
+use crate::lower::node::{Node, distinct_axes};
+use crate::lower::operator::{Operator, many, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
     many("BatchNormalization", batch_norm),
     many("EmbedLayerNormalization", embed_layer_norm).microsoft(),
     one("GroupNormalization", group_norm).since(18),
     one("InstanceNormalization", instance_norm),
-    many("LayerNormalization", |call| layer_norm(call, true)).since(17),
+    many("LayerNormalization", |node| layer_norm(node, true)).since(17),
     one("LRN", local_response_norm),
     one("LpNormalization", lp_norm),
     one("MeanVarianceNormalization", mean_variance_norm).since(9),
-    many("RMSNormalization", |call| layer_norm(call, false)).since(23),
-    many("SimplifiedLayerNormalization", |call| layer_norm(call, false)),
-    many("SkipLayerNormalization", |call| skip_layer_norm(call, true)).microsoft(),
-    many("SkipSimplifiedLayerNormalization", |call| skip_layer_norm(call, false)).microsoft(),
+    many("RMSNormalization", |node| layer_norm(node, false)).since(23),
+    many("SimplifiedLayerNormalization", |node| layer_norm(node, false)),
+    many("SkipLayerNormalization", |node| skip_layer_norm(node, true)).microsoft(),
+    many("SkipSimplifiedLayerNormalization", |node| skip_layer_norm(node, false)).microsoft(),
 ];
 
-/// A vector shaped to broadcast along the channels of `x`.
+/// Shapes `vector` to broadcast along the channel axis of `x`, which is `[N, C, ..]`.
 pub(super) fn per_channel(vector: Tensor, x: &Tensor) -> Result<Tensor> {
     ensure!(vector.rank() == 1, InvalidModel, "expected one value for each channel, but got rank {}", vector.rank());
     Ok((2..x.rank()).fold(vector, |vector, _| vector.insert_axis(1)))
 }
 
-fn scale_and_shift(call: &mut Call<'_, '_>, x: &Tensor, scale: Tensor, shift: Tensor) -> Result<Tensor> {
-    let wide = call.graph.widen_half(x)?;
-    let (scale, shift) = (call.graph.cast(&scale, wide.dtype())?, call.graph.cast(&shift, wide.dtype())?);
-    let scaled = call.graph.binary(Binary::Mul, &wide, &per_channel(scale, x)?)?;
-    let shifted = call.graph.binary(Binary::Add, &scaled, &per_channel(shift, x)?)?;
-    call.graph.cast(&shifted, x.dtype())
+fn scale_and_shift(node: &mut Node<'_, '_>, x: &Tensor, scale: Tensor, shift: Tensor) -> Result<Tensor> {
+    let wide = node.graph.widen_half(x)?;
+    let (scale, shift) = (node.graph.cast(&scale, wide.dtype())?, node.graph.cast(&shift, wide.dtype())?);
+    let scaled = node.graph.binary(Binary::Mul, &wide, &per_channel(scale, x)?)?;
+    let shifted = node.graph.binary(Binary::Add, &scaled, &per_channel(shift, x)?)?;
+    node.graph.cast(&shifted, x.dtype())
 }
 
-/// The mean along `axes`, `x` less that, and the variance.
-fn statistics(call: &mut Call<'_, '_>, x: &Tensor, axes: &[usize]) -> Result<[Tensor; 3]> {
-    let wide = call.graph.widen_half(x)?;
-    let mean = call.graph.reduce(Reduction::Mean, &wide, axes)?;
-    let centered = call.graph.eval(wide - &mean)?;
-    let squares = call.graph.eval(&centered * &centered)?;
-    Ok([mean, centered, call.graph.reduce(Reduction::Mean, &squares, axes)?])
+/// The first two moments of a tensor along some axes.
+struct Statistics {
+    mean: Tensor,
+    /// The tensor less its mean.
+    centered: Tensor,
+    variance: Tensor,
 }
 
-fn batch_norm(call: &mut Call<'_, '_>) -> Result<Vec<Tensor>> {
-    let [x, scale, shift, mut mean, mut variance] = call.first()?;
+fn statistics(node: &mut Node<'_, '_>, x: &Tensor, axes: &[usize]) -> Result<Statistics> {
+    let wide = node.graph.widen_half(x)?;
+    let mean = node.graph.reduce(Reduction::Mean, &wide, axes)?;
+    let centered = node.graph.eval(wide - &mean)?;
+    let squares = node.graph.eval(&centered * &centered)?;
+    Ok(Statistics { mean, centered, variance: node.graph.reduce(Reduction::Mean, &squares, axes)? })
+}
+
+fn batch_norm(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
+    let [x, scale, shift, mut mean, mut variance] = node.first()?;
     let (wide, mut running) = (if x.dtype() == DType::F64 { DType::F64 } else { DType::F32 }, Vec::new());
-    if call.flag("training_mode") {
+    if node.flag("training_mode") {
         ensure!(x.rank() >= 2, InvalidModel, "its input must have rank 2 or more, not {}", x.rank());
-        let [own_mean, _, own_variance] =
-            statistics(call, &x, &(0..x.rank()).filter(|&axis| axis != 1).collect::<Vec<_>>())?;
-        let momentum = call.float("momentum", 0.9);
-        for (given, own) in [(&mut mean, own_mean.permute([1])), (&mut variance, own_variance.permute([1]))] {
-            running.push(call.graph.eval((given.to(wide) * momentum + &own * (1.0 - momentum)).to(given.dtype()))?);
-            *given = own;
+        let batch = statistics(node, &x, &(0..x.rank()).filter(|&axis| axis != 1).collect::<Vec<_>>())?;
+        let momentum = node.float("momentum", 0.9);
+        for (given, current) in [(&mut mean, batch.mean.permute([1])), (&mut variance, batch.variance.permute([1]))] {
+            running.push(node.graph.eval((given.to(wide) * momentum + &current * (1.0 - momentum)).to(given.dtype()))?);
+            *given = current;
         }
     }
     let factor =
-        call.graph.eval(scale.to(wide) / (variance.to(wide) + call.float("epsilon", 1e-5)).apply(Unary::Sqrt))?;
-    let offset = call.graph.eval(shift.to(wide) - mean.to(wide) * &factor)?;
-    Ok([vec![scale_and_shift(call, &x, factor, offset)?], running].concat())
+        node.graph.eval(scale.to(wide) / (variance.to(wide) + node.float("epsilon", 1e-5)).apply(Unary::Sqrt))?;
+    let offset = node.graph.eval(shift.to(wide) - mean.to(wide) * &factor)?;
+    Ok([vec![scale_and_shift(node, &x, factor, offset)?], running].concat())
 }
 
-fn group_norm(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let ([x, mut scale, mut shift], groups) = (call.first()?, call.int("num_groups", 0));
+fn group_norm(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let ([x, mut scale, mut shift], groups) = (node.first()?, node.int("num_groups", 0));
     ensure!(x.rank() >= 2 && groups > 0, InvalidModel, "it needs groups, and an input of rank 2 or more");
     let (groups, channels) = (Dim::of(groups), &x.shape()[1]);
     let each = channels.floor_div(&groups);
-    call.graph.require_equal(channels, &(&groups * &each), "it has {} channels, but whole groups make {}")?;
-    let grouped = call.graph.widen_half(&x.split_axis(1, &groups, &each))?;
-    let unit = call.graph.normalize(&grouped, 2, call.float("epsilon", 1e-5) as f32, true)?;
+    node.graph.require_equal(channels, &(&groups * &each), "it has {} channels, but whole groups make {}")?;
+    let grouped = node.graph.widen_half(&x.split_axis(1, &groups, &each))?;
+    let unit = node.graph.normalize(&grouped, 2, node.float("epsilon", 1e-5) as f32, true)?;
     // Before opset 21 there is one scale and one shift for each group.
-    for vector in [&mut scale, &mut shift].into_iter().filter(|vector| call.opset < 21 && vector.rank() == 1) {
-        *vector = call.graph.repeat_elements(vector, &[channels.floor_div(&vector.shape()[0])])?;
+    for vector in [&mut scale, &mut shift].into_iter().filter(|vector| node.opset < 21 && vector.rank() == 1) {
+        *vector = node.graph.repeat_elements(vector, &[channels.floor_div(&vector.shape()[0])])?;
     }
-    let result = call.graph.reshape(&unit, x.shape()).and_then(|unit| scale_and_shift(call, &unit, scale, shift))?;
-    call.graph.cast(&result, x.dtype())
+    let result = node.graph.reshape(&unit, x.shape()).and_then(|unit| scale_and_shift(node, &unit, scale, shift))?;
+    node.graph.cast(&result, x.dtype())
 }
 
-fn mean_variance_norm(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let x = call.input(0)?;
-    let axes = match call.ints("axes").unwrap_or(&[0, 2, 3]) {
+fn mean_variance_norm(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let x = node.input(0)?;
+    let axes = match node.ints("axes").unwrap_or(&[0, 2, 3]) {
         [] => (0..x.rank()).collect(),
         axes => distinct_axes(axes, x.rank())?,
     };
-    let [_, centered, variance] = statistics(call, &x, &axes)?;
-    call.graph.eval((centered / (variance.apply(Unary::Sqrt) + call.float("epsilon", 1e-9))).to(x.dtype()))
+    let Statistics { centered, variance, .. } = statistics(node, &x, &axes)?;
+    node.graph.eval((centered / (variance.apply(Unary::Sqrt) + node.float("epsilon", 1e-9))).to(x.dtype()))
 }
 
-/// The norm of order `p`, the attribute, along `axes`, as two factors. The second keeps the powers from overflowing.
-pub(super) fn scaled_norm(call: &mut Call<'_, '_>, x: &Tensor, axes: &[usize]) -> Result<(Tensor, Tensor)> {
-    let order = call.int("p", 2);
+/// A norm as the product of two factors, so that the powers summed for it cannot overflow.
+pub(super) struct ScaledNorm {
+    /// The norm of the elements after they are divided by `scale`.
+    pub norm: Tensor,
+    /// The largest magnitude among the elements, or 1 if that is zero or not finite.
+    pub scale: Tensor,
+}
+
+/// The Lp norm of `x` along `axes`, whose order is the attribute `p`.
+pub(super) fn scaled_norm(node: &mut Node<'_, '_>, x: &Tensor, axes: &[usize]) -> Result<ScaledNorm> {
+    let order = node.int("p", 2);
     ensure!(order > 0, InvalidModel, "its p is {order}");
-    let sizes = call.graph.widen_half(x).and_then(|wide| call.graph.unary(Unary::Abs, &wide))?;
-    let most = call.graph.reduce(Reduction::Max, &sizes, axes)?;
-    let scale = call.graph.eval((most.above(0) & most.below(f64::INFINITY)).choose(&most, 1))?;
-    let powers = call.graph.eval((sizes / &scale).combine(Binary::Pow, order))?;
-    let total = call.graph.reduce(Reduction::Sum, &powers, axes)?;
-    Ok((call.graph.eval(total.combine(Binary::Pow, 1.0 / order as f64))?, scale))
+    let sizes = node.graph.widen_half(x).and_then(|wide| node.graph.unary(Unary::Abs, &wide))?;
+    let most = node.graph.reduce(Reduction::Max, &sizes, axes)?;
+    let scale = node.graph.eval((most.above(0) & most.below(f64::INFINITY)).choose(&most, 1))?;
+    let powers = node.graph.eval((sizes / &scale).combine(Binary::Pow, order))?;
+    let total = node.graph.reduce(Reduction::Sum, &powers, axes)?;
+    Ok(ScaledNorm { norm: node.graph.eval(total.combine(Binary::Pow, 1.0 / order as f64))?, scale })
 }
 
-fn lp_norm(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let x = call.input(0)?;
-    let (norm, scale) = scaled_norm(call, &x, &[call.axis(-1, x.rank())?])?;
-    call.graph.eval((x.to(scale.dtype()) / scale / norm.equals(0).choose(1, &norm)).to(x.dtype()))
+fn lp_norm(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let x = node.input(0)?;
+    let ScaledNorm { norm, scale } = scaled_norm(node, &x, &[node.axis(-1, x.rank())?])?;
+    node.graph.eval((x.to(scale.dtype()) / scale / norm.equals(0).choose(1, &norm)).to(x.dtype()))
 }
 
-fn instance_norm(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let [x, scale, shift] = call.first()?;
+fn instance_norm(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let [x, scale, shift] = node.first()?;
     ensure!(x.rank() >= 2, InvalidModel, "its input must have rank 2 or more, not {}", x.rank());
-    let unit = call.graph.normalize(&x, 2, call.float("epsilon", 1e-5) as f32, true)?;
-    scale_and_shift(call, &unit, scale, shift)
+    let unit = node.graph.normalize(&x, 2, node.float("epsilon", 1e-5) as f32, true)?;
+    scale_and_shift(node, &unit, scale, shift)
 }
 
-fn local_response_norm(call: &mut Call<'_, '_>) -> Result<Tensor> {
+fn local_response_norm(node: &mut Node<'_, '_>) -> Result<Tensor> {
     let (x, settings) =
-        (call.input(0)?, [call.float("alpha", 1e-4), call.float("beta", 0.75), call.float("bias", 1.0)]);
-    call.graph.local_response_norm(&x, call.int("size", 0).max(0) as usize, settings)
+        (node.input(0)?, [node.float("alpha", 1e-4), node.float("beta", 0.75), node.float("bias", 1.0)]);
+    node.graph.local_response_norm(&x, node.int("size", 0).max(0) as usize, settings)
 }
 
-/// `x` normalised from `axis` on, times input `scale`, plus `shift`.
+/// The settings of a layer norm or an RMS norm.
+struct LayerNorm {
+    /// The first of the trailing axes that are normalised together.
+    axis: usize,
+    epsilon: f32,
+    /// True if the mean is subtracted, as a layer norm does and an RMS norm does not.
+    center: bool,
+}
+
+/// Normalises `x`, multiplies it by input `scale_input`, and adds `shift`.
 fn normalized(
-    call: &mut Call<'_, '_>,
+    node: &mut Node<'_, '_>,
     x: &Tensor,
-    (axis, epsilon, center): (usize, f32, bool),
-    scale: usize,
+    LayerNorm { axis, epsilon, center }: LayerNorm,
+    scale_input: usize,
     shift: Option<Tensor>,
 ) -> Result<Tensor> {
-    let (unit, scale) = (call.graph.normalize(x, axis, epsilon, center)?, call.input(scale)?);
+    let (unit, scale) = (node.graph.normalize(x, axis, epsilon, center)?, node.input(scale_input)?);
     let scaled = unit.to(scale.dtype()) * scale;
-    call.graph.eval(shift.into_iter().fold(scaled, |scaled, shift| scaled + shift))
+    node.graph.eval(shift.into_iter().fold(scaled, |scaled, shift| scaled + shift))
 }
 
-fn layer_norm(call: &mut Call<'_, '_>, center: bool) -> Result<Vec<Tensor>> {
-    let (x, shift) = (call.input(0)?, call.optional(2)?);
-    let (axis, epsilon) = (call.axis(-1, x.rank())?, call.float("epsilon", 1e-5) as f32);
-    let mut outputs = vec![normalized(call, &x, (axis, epsilon, center), 1, shift)?];
-    if call.node.output.len() > 1 {
-        let x = call.graph.cast(&x, call.dtype("stash_type", DType::F32)?)?;
-        let [mean, _, inverse_deviation] = call.graph.moments(&x, axis, epsilon, center)?;
+fn layer_norm(node: &mut Node<'_, '_>, center: bool) -> Result<Vec<Tensor>> {
+    let (x, shift) = (node.input(0)?, node.optional(2)?);
+    let (axis, epsilon) = (node.axis(-1, x.rank())?, node.float("epsilon", 1e-5) as f32);
+    let mut outputs = vec![normalized(node, &x, LayerNorm { axis, epsilon, center }, 1, shift)?];
+    if node.proto.output.len() > 1 {
+        let x = node.graph.cast(&x, node.dtype("stash_type", DType::F32)?)?;
+        let [mean, _, inverse_deviation] = node.graph.moments(&x, axis, epsilon, center)?;
         outputs.extend(center.then_some(mean).into_iter().chain([inverse_deviation]));
     }
     Ok(outputs)
 }
 
-fn skip_layer_norm(call: &mut Call<'_, '_>, center: bool) -> Result<Vec<Tensor>> {
-    let ([x, skip], epsilon) = (call.first()?, call.float("epsilon", 1e-12) as f32);
-    let (shift, bias) = if center { (call.optional(3)?, call.optional(4)?) } else { (None, call.optional(3)?) };
-    let wide = call.graph.widen_half(&x)?;
+fn skip_layer_norm(node: &mut Node<'_, '_>, center: bool) -> Result<Vec<Tensor>> {
+    let ([x, skip], epsilon) = (node.first()?, node.float("epsilon", 1e-12) as f32);
+    let (shift, bias) = if center { (node.optional(3)?, node.optional(4)?) } else { (None, node.optional(3)?) };
+    let wide = node.graph.widen_half(&x)?;
     let sum =
-        call.graph.eval(bias.map_or(wide.formula(), |bias| &wide + bias.to(wide.dtype())) + skip.to(wide.dtype()))?;
-    let axis = call.axis(-1, sum.rank())?;
-    let result = normalized(call, &sum, (axis, epsilon, center), 2, shift)?;
-    let wide = call.graph.cast(&sum, DType::F32)?;
-    let [mean, _, inverse_deviation] = call.graph.moments(&wide, axis, epsilon, center)?;
-    Ok(vec![result, mean, inverse_deviation, call.graph.cast(&sum, x.dtype())?])
+        node.graph.eval(bias.map_or(wide.formula(), |bias| &wide + bias.to(wide.dtype())) + skip.to(wide.dtype()))?;
+    let axis = node.axis(-1, sum.rank())?;
+    let result = normalized(node, &sum, LayerNorm { axis, epsilon, center }, 2, shift)?;
+    let wide = node.graph.cast(&sum, DType::F32)?;
+    let [mean, _, inverse_deviation] = node.graph.moments(&wide, axis, epsilon, center)?;
+    Ok(vec![result, mean, inverse_deviation, node.graph.cast(&sum, x.dtype())?])
 }
 
-fn embed_layer_norm(call: &mut Call<'_, '_>) -> Result<Vec<Tensor>> {
-    let tokens = call.input(0)?;
+fn embed_layer_norm(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
+    let tokens = node.input(0)?;
     let [batch, length] = tokens.shape() else {
         bail!(InvalidModel, "its tokens must have rank 2, not {}", tokens.rank())
     };
-    let positions = call.optional(8)?.map_or_else(|| call.graph.iota(length), Ok)?;
+    let positions = node.optional(8)?.map_or_else(|| node.graph.iota(length), Ok)?;
     let mut embeddings = Vec::new();
     for (indices, table) in
-        [(tokens.clone(), 2), (positions, 3)].into_iter().chain(call.optional(1)?.map(|segments| (segments, 4)))
+        [(tokens.clone(), 2), (positions, 3)].into_iter().chain(node.optional(1)?.map(|segments| (segments, 4)))
     {
-        let table = call.input(table)?;
+        let table = node.input(table)?;
         ensure!(table.rank() == 2, InvalidModel, "an embedding must have rank 2, not {}", table.rank());
-        embeddings.push(call.graph.gather(&table, &indices, 0)?);
+        embeddings.push(node.graph.gather(&table, &indices, 0)?);
     }
-    let sum = call.graph.eval(embeddings[1..].iter().fold(embeddings[0].formula(), |sum, next| sum + next))?;
-    let (settings, shift) = ((sum.rank() - 1, call.float("epsilon", 1e-12) as f32, true), call.optional(6)?);
-    let lengths = match call.optional(7)? {
+    let sum = node.graph.eval(embeddings[1..].iter().fold(embeddings[0].formula(), |sum, next| sum + next))?;
+    let settings = LayerNorm { axis: sum.rank() - 1, epsilon: node.float("epsilon", 1e-12) as f32, center: true };
+    let shift = node.optional(6)?;
+    let lengths = match node.optional(7)? {
         Some(mask) => {
-            call.graph.require_shape("the mask", &mask, tokens.shape())?;
-            call.graph.reduce(Reduction::Sum, &mask, &[1])?.remove_axis(1)
+            node.graph.require_shape("the mask", &mask, tokens.shape())?;
+            node.graph.reduce(Reduction::Sum, &mask, &[1])?.remove_axis(1)
         }
-        None => call.graph.full(DType::I32, 0, std::slice::from_ref(batch))?,
+        None => node.graph.full(DType::I32, 0, std::slice::from_ref(batch))?,
     };
-    Ok(vec![normalized(call, &sum, settings, 5, shift)?, lengths, sum])
+    Ok(vec![normalized(node, &sum, settings, 5, shift)?, lengths, sum])
 }

@@ -5,38 +5,38 @@ use tenstow_core::primitive::Binary;
 use tenstow_core::{Result, bail, ensure};
 use tenstow_ir::dim::Dim;
 
-use super::axes::Axes;
-use super::{Operator, one};
-use crate::call::Call;
+use crate::lower::dynamic_axes::Axes;
+use crate::lower::node::Node;
+use crate::lower::operator::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("CenterCropPad", center_crop_pad).since(18),
     one("Pad", pad).limits("Constant `reflect` or `wrap` padding must fit within a dynamic axis"),
 ];
 
-fn pad(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let x = call.input(0)?;
-    let axes = Axes::listed(call, 3, x.rank())?.unwrap_or_else(|| Axes::first(x.rank()));
-    let pads = call.listed_dims("pads", 1)?.unwrap_or_default();
+fn pad(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let x = node.input(0)?;
+    let axes = Axes::listed(node, 3, x.rank())?.unwrap_or_else(|| Axes::first(x.rank()));
+    let pads = node.listed_dims("pads", 1)?.unwrap_or_default();
     ensure!(pads.len() == 2 * axes.len(), InvalidModel, "expected {} paddings, but got {}", 2 * axes.len(), pads.len());
     let sides = pads.split_at(axes.len());
     let amounts = (0..x.rank()).map(|axis| [sides.0, sides.1].map(|side| axes.pick(axis, side, &Dim::ZERO)));
-    let value = match call.optional_scalar(2)? {
+    let value = match node.optional_scalar(2)? {
         Some(value) => value,
-        None => call.graph.scalar(x.dtype(), call.float("value", 0.0))?,
+        None => node.graph.scalar(x.dtype(), node.float("value", 0.0))?,
     };
-    match call.string("mode", "constant") {
-        "constant" => with_constant(call, &x, amounts.collect(), &value),
+    match node.string("mode", "constant") {
+        "constant" => with_constant(node, &x, amounts.collect(), &value),
         mode => {
-            let (cropped, margins) = crop(call, &x, amounts.collect())?;
-            margins.iter().enumerate().try_fold(cropped, |x, (axis, margins)| extend(call, x, axis, margins, mode))
+            let (cropped, margins) = crop(node, &x, amounts.collect())?;
+            margins.iter().enumerate().try_fold(cropped, |x, (axis, margins)| extend(node, x, axis, margins, mode))
         }
     }
 }
 
-fn center_crop_pad(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let (x, sizes) = (call.input(0)?, call.dims(1)?);
-    let axes = Axes::listed(call, usize::MAX, x.rank())?.unwrap_or_else(|| Axes::first(x.rank()));
+fn center_crop_pad(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let (x, sizes) = (node.input(0)?, node.dims(1)?);
+    let axes = Axes::listed(node, usize::MAX, x.rank())?.unwrap_or_else(|| Axes::first(x.rank()));
     ensure!(sizes.len() == axes.len(), InvalidModel, "expected {} sizes, but got {}", axes.len(), sizes.len());
     let amounts = x.shape().iter().enumerate().map(|(axis, size)| {
         let change = axes.pick(axis, &sizes, size) - size;
@@ -44,37 +44,32 @@ fn center_crop_pad(call: &mut Call<'_, '_>) -> Result<Tensor> {
         let before = half(change.clone()) - half(-&change);
         [before.clone(), change - before]
     });
-    let zero = call.graph.scalar(x.dtype(), 0)?;
-    with_constant(call, &x, amounts.collect(), &zero)
+    let zero = node.graph.scalar(x.dtype(), 0)?;
+    with_constant(node, &x, amounts.collect(), &zero)
 }
 
-/// `x` with `value` before and after each axis, so many times. A negative amount crops.
-pub(super) fn with_constant(
-    call: &mut Call<'_, '_>,
-    x: &Tensor,
-    amounts: Vec<[Dim; 2]>,
-    value: &Tensor,
-) -> Result<Tensor> {
-    let (cropped, margins) = crop(call, x, amounts)?;
-    call.graph.pad(&cropped, &margins, value)
+/// Pads `x` with `value`. `amounts` says how many elements go before and after each axis, and a negative amount crops.
+fn with_constant(node: &mut Node<'_, '_>, x: &Tensor, amounts: Vec<[Dim; 2]>, value: &Tensor) -> Result<Tensor> {
+    let (cropped, margins) = crop(node, x, amounts)?;
+    node.graph.pad(&cropped, &margins, value)
 }
 
-/// `x` cut, or padded with `value`, at the end of `axis` to `size`.
-pub(super) fn to_size(call: &mut Call<'_, '_>, x: &Tensor, axis: usize, size: &Dim, value: f64) -> Result<Tensor> {
-    call.graph.require_at_least(size, &Dim::ZERO, "an axis would have size {}, which is less than {}")?;
-    let (kept, value) = (size.at_most(&x.shape()[axis]), call.graph.scalar(x.dtype(), value)?);
+/// Brings `axis` of `x` to `size`, by cropping its end or by padding it with `value`.
+pub(super) fn to_size(node: &mut Node<'_, '_>, x: &Tensor, axis: usize, size: &Dim, value: f64) -> Result<Tensor> {
+    node.graph.require_at_least(size, &Dim::ZERO, "an axis would have size {}, which is less than {}")?;
+    let (kept, value) = (size.at_most(&x.shape()[axis]), node.graph.scalar(x.dtype(), value)?);
     let mut margins = vec![[Dim::ZERO; 2]; x.rank()];
     margins[axis][1] = size - &kept;
-    call.graph.pad(&x.narrow(axis, &Dim::ZERO, &kept), &margins, &value)
+    node.graph.pad(&x.narrow(axis, &Dim::ZERO, &kept), &margins, &value)
 }
 
-/// Applies the negative amounts, and returns the others.
-fn crop(call: &mut Call<'_, '_>, x: &Tensor, mut amounts: Vec<[Dim; 2]>) -> Result<(Tensor, Vec<[Dim; 2]>)> {
+/// Crops `x` by the negative `amounts`, and returns it with the padding that is still to be added to each axis.
+fn crop(node: &mut Node<'_, '_>, x: &Tensor, mut amounts: Vec<[Dim; 2]>) -> Result<(Tensor, Vec<[Dim; 2]>)> {
     let mut x = x.clone();
     for (axis, sides) in amounts.iter_mut().enumerate() {
         let (size, widths) = (&x.shape()[axis], sides.each_ref().map(|amount| amount.at_least(&Dim::ZERO)));
         let total = size + &sides[0] + &sides[1];
-        call.graph.require_at_least(&total, &Dim::ZERO, "cropping would leave {} elements, which is less than {}")?;
+        node.graph.require_at_least(&total, &Dim::ZERO, "cropping would leave {} elements, which is less than {}")?;
         // Cropping on one side can reach into the padding on the other.
         let widths = widths.map(|width| if width.is(0) { width } else { width.at_most(&total) });
         x = x.narrow(axis, &(-&sides[0]).at_least(&Dim::ZERO), &(total - &widths[0] - &widths[1]));
@@ -83,30 +78,31 @@ fn crop(call: &mut Call<'_, '_>, x: &Tensor, mut amounts: Vec<[Dim; 2]>) -> Resu
     Ok((x, amounts))
 }
 
-/// `x` with margins along `axis` that are made of its own elements.
-fn extend(call: &mut Call<'_, '_>, x: Tensor, axis: usize, widths: &[Dim; 2], mode: &str) -> Result<Tensor> {
+/// Pads `x` along `axis` with its own elements, in the `mode` `edge`, `wrap` or `reflect`.
+fn extend(node: &mut Node<'_, '_>, x: Tensor, axis: usize, widths: &[Dim; 2], mode: &str) -> Result<Tensor> {
     let (size, widest) = (x.shape()[axis].clone(), widths[0].at_least(&widths[1]));
     if widest.is(0) {
         return Ok(x);
     }
-    let longest_stretch = match mode {
+    let needed_size = match mode {
         "edge" => Dim::ONE,
         "wrap" => widest.clone(),
         "reflect" => &widest + 1,
         _ => bail!(Unsupported, "the mode '{mode}' is not supported"),
     };
     // A constant margin is a view of the axis, unless it is known to be too wide for that.
-    let is_view = widths.iter().all(|width| width.fixed().is_some()) && !size.less_than(&longest_stretch).is(1);
-    let least = if is_view { longest_stretch } else { widest.at_most(&Dim::ONE) };
-    call.graph.require_at_least(&size, &least, "an axis of size {} is too short for this padding, which needs {}")?;
+    let is_view = widths.iter().all(|width| width.fixed().is_some()) && !size.less_than(&needed_size).is(1);
+    let least = if is_view { needed_size } else { widest.at_most(&Dim::ONE) };
+    node.graph.require_at_least(&size, &least, "an axis of size {} is too short for this padding, which needs {}")?;
     let margin = if is_view { margin_as_view } else { margin_by_index };
     let parts =
-        [margin(call, &x, axis, &widths[0], false, mode)?, x.clone(), margin(call, &x, axis, &widths[1], true, mode)?];
-    call.graph.concat(&parts, axis)
+        [margin(node, &x, axis, &widths[0], false, mode)?, x.clone(), margin(node, &x, axis, &widths[1], true, mode)?];
+    node.graph.concat(&parts, axis)
 }
 
+/// The padding before or `after` an axis, as a slice or a broadcast of `x`. The axis must be long enough for that.
 fn margin_as_view(
-    call: &mut Call<'_, '_>,
+    node: &mut Node<'_, '_>,
     x: &Tensor,
     axis: usize,
     width: &Dim,
@@ -118,15 +114,16 @@ fn margin_as_view(
         "edge" => {
             let mut shape = x.shape().to_vec();
             shape[axis] = width.clone();
-            call.graph.broadcast_to(&x.narrow(axis, &((size - 1) * i64::from(after)), &Dim::ONE), &shape)
+            node.graph.broadcast_to(&x.narrow(axis, &((size - 1) * i64::from(after)), &Dim::ONE), &shape)
         }
         "wrap" => Ok(x.narrow(axis, &((size - width) * i64::from(!after)), width)),
-        _ => call.graph.slice(x, axis, &if after { size - 2 } else { width.clone() }, width, -1),
+        _ => node.graph.slice(x, axis, &if after { size - 2 } else { width.clone() }, width, -1),
     }
 }
 
+/// The padding before or `after` an axis, gathered from `x` by computed indices. It may have any `width`.
 fn margin_by_index(
-    call: &mut Call<'_, '_>,
+    node: &mut Node<'_, '_>,
     x: &Tensor,
     axis: usize,
     width: &Dim,
@@ -134,8 +131,8 @@ fn margin_by_index(
     mode: &str,
 ) -> Result<Tensor> {
     let size = &x.shape()[axis];
-    let index = call.graph.iota(width)? + if after { size.clone() } else { -width };
-    let sources = call.graph.eval(match mode {
+    let index = node.graph.iota(width)? + if after { size.clone() } else { -width };
+    let sources = node.graph.eval(match mode {
         "edge" => index.at_least(0).at_most(size - 1),
         "wrap" => index.combine(Binary::Mod, size),
         _ => {
@@ -143,5 +140,5 @@ fn margin_by_index(
             phase.at_most(-&phase + (size * 2 - 2))
         }
     })?;
-    call.graph.gather(x, &sources, axis)
+    node.graph.gather(x, &sources, axis)
 }

@@ -1,12 +1,13 @@
-//! Random operators. Each node draws anew on each run; its `seed` fixes the sequence of draws from the model's loading.
+//! Random operators. Each node draws anew on each run, and its `seed` fixes the sequence of draws since the model was
+//! loaded.
 
 use tenstow_compiler::{Arithmetic, Formula, Tensor};
 use tenstow_core::primitive::{Reduction, Unary};
 use tenstow_core::{DType, Result, bail, ensure};
 use tenstow_ir::dim::Dim;
 
-use super::{Operator, many, one};
-use crate::call::Call;
+use crate::lower::node::Node;
+use crate::lower::operator::{Operator, many, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("Bernoulli", bernoulli).since(15),
@@ -18,71 +19,72 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("RandomUniformLike", uniform),
 ];
 
-fn seed(call: &Call<'_, '_>) -> Option<u64> {
-    // Dropout's is an integer, and the others' are floats.
-    call.attribute("seed").map(|seed| seed.i as u64 ^ u64::from(seed.f.to_bits()))
+fn seed(node: &Node<'_, '_>) -> Option<u64> {
+    // The seed of `Dropout` is an integer, and that of the other operators is a float.
+    node.attribute("seed").map(|seed| seed.i as u64 ^ u64::from(seed.f.to_bits()))
 }
 
-/// The shape and the type of the result: the input's, unless attributes say otherwise.
-fn result_kind(call: &mut Call<'_, '_>) -> Result<(Vec<Dim>, DType)> {
-    let (shape, dtype) = match call.ints("shape") {
+/// The shape and the element type of the result, from the attributes `shape` and `dtype` or else from the input.
+fn result_kind(node: &mut Node<'_, '_>) -> Result<(Vec<Dim>, DType)> {
+    let (shape, dtype) = match node.ints("shape") {
         Some(sizes) => (sizes.iter().copied().map(Dim::of).collect(), DType::F32),
-        None => call.value(0).map(|like| (like.shape().to_vec(), like.dtype()))?,
+        None => node.value(0).map(|like| (like.shape().to_vec(), like.dtype()))?,
     };
-    Ok((shape, call.dtype("dtype", dtype)?))
+    Ok((shape, node.dtype("dtype", dtype)?))
 }
 
-/// `numbers * scale + shift`, in the precision of `dtype`.
-fn stretched(numbers: &Tensor, scale: f64, shift: f64, dtype: DType) -> Formula {
+/// The formula `numbers * scale + shift`, computed in at least `float32` and cast to `dtype`.
+fn scale_and_shift(numbers: &Tensor, scale: f64, shift: f64, dtype: DType) -> Formula {
     (numbers.to(if dtype == DType::F64 { dtype } else { DType::F32 }) * scale + shift).to(dtype)
 }
 
-fn uniform(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let ((shape, dtype), low) = (result_kind(call)?, call.float("low", 0.0));
-    let numbers = call.graph.random_uniform(&shape, seed(call))?;
-    call.graph.eval(stretched(&numbers, call.float("high", 1.0) - low, low, dtype))
+fn uniform(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let ((shape, dtype), low) = (result_kind(node)?, node.float("low", 0.0));
+    let numbers = node.graph.random_uniform(&shape, seed(node))?;
+    node.graph.eval(scale_and_shift(&numbers, node.float("high", 1.0) - low, low, dtype))
 }
 
-fn normal(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let (shape, dtype) = result_kind(call)?;
-    let numbers = call.graph.random_normal(&shape, seed(call))?;
-    call.graph.eval(stretched(&numbers, call.float("scale", 1.0), call.float("mean", 0.0), dtype))
+fn normal(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let (shape, dtype) = result_kind(node)?;
+    let numbers = node.graph.random_normal(&shape, seed(node))?;
+    node.graph.eval(scale_and_shift(&numbers, node.float("scale", 1.0), node.float("mean", 0.0), dtype))
 }
 
-fn bernoulli(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let ((shape, dtype), chances) = (result_kind(call)?, call.input(0)?);
-    let numbers = call.graph.random_uniform(&shape, seed(call))?;
-    call.graph.eval(numbers.below(chances.to(DType::F32)).to(dtype))
+fn bernoulli(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let ((shape, dtype), chances) = (result_kind(node)?, node.input(0)?);
+    let numbers = node.graph.random_uniform(&shape, seed(node))?;
+    node.graph.eval(numbers.below(chances.to(DType::F32)).to(dtype))
 }
 
-/// Each sample is the number of classes whose running total of probability lies below a uniform number.
-fn multinomial(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let (logits, samples) = (call.input(0)?, call.int("sample_size", 1));
+/// Samples by inverse transform: each sample is the number of classes whose cumulative probability lies below a uniform
+/// number.
+fn multinomial(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let (logits, samples) = (node.input(0)?, node.int("sample_size", 1));
     let [batch, classes] = logits.shape() else {
         bail!(InvalidModel, "its input must have rank 2, not {}", logits.rank())
     };
-    call.graph.require_at_least(classes, &Dim::ONE, "it has {} classes, but needs {}")?;
+    node.graph.require_at_least(classes, &Dim::ONE, "it has {} classes, but needs {}")?;
     ensure!(samples >= 0, InvalidModel, "its sample_size is {samples}");
-    let wide = call.graph.cast(&logits, DType::F32)?;
-    let most = call.graph.reduce(Reduction::Max, &wide, &[1])?;
-    let weights = call.graph.eval((wide - most).apply(Unary::Exp))?;
-    let totals = call.graph.cumulative(Reduction::Sum, &weights, 1, false, false)?.insert_axis(1);
-    let numbers = call.graph.random_uniform(&[batch.clone(), Dim::of(samples), Dim::ONE], seed(call))?;
+    let wide = node.graph.cast(&logits, DType::F32)?;
+    let most = node.graph.reduce(Reduction::Max, &wide, &[1])?;
+    let weights = node.graph.eval((wide - most).apply(Unary::Exp))?;
+    let totals = node.graph.cumulative(Reduction::Sum, &weights, 1, false, false)?.insert_axis(1);
+    let numbers = node.graph.random_uniform(&[batch.clone(), Dim::of(samples), Dim::ONE], seed(node))?;
     let passed = totals.below(numbers * totals.narrow(2, &(classes - 1), &Dim::ONE));
-    let passed = call.graph.eval(passed.to(call.dtype("dtype", DType::I32)?))?;
-    Ok(call.graph.reduce(Reduction::Sum, &passed, &[2])?.remove_axis(2))
+    let passed = node.graph.eval(passed.to(node.dtype("dtype", DType::I32)?))?;
+    Ok(node.graph.reduce(Reduction::Sum, &passed, &[2])?.remove_axis(2))
 }
 
-fn dropout(call: &mut Call<'_, '_>) -> Result<Vec<Tensor>> {
-    let (x, mode) = (call.input(0)?, call.optional_scalar(2)?);
-    let known = mode.as_ref().map(|mode| call.graph.values(mode)).transpose()?.flatten();
+fn dropout(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
+    let (x, mode) = (node.input(0)?, node.optional_scalar(2)?);
+    let known = mode.as_ref().map(|mode| node.graph.values(mode)).transpose()?.flatten();
     let Some(training) = mode.filter(|_| known.is_none_or(|values| values[0].as_i128() != 0)) else {
-        let mask = call.graph.full(if call.opset < 10 { x.dtype() } else { DType::Bool }, 1, x.shape())?;
+        let mask = node.graph.full(if node.opset < 10 { x.dtype() } else { DType::Bool }, 1, x.shape())?;
         return Ok(vec![x, mask]);
     };
-    let given = call.optional_scalar(1)?.map_or(Formula::from(0.5), Formula::from);
-    let ratio = call.graph.eval(training.choose(given.to(DType::F32), 0))?;
-    let numbers = call.graph.random_uniform(x.shape(), seed(call))?;
-    let kept = call.graph.eval(numbers.above(&ratio))?;
-    Ok(vec![call.graph.eval(kept.choose(&x / (1.0 - ratio).to(x.dtype()), 0))?, kept])
+    let given = node.optional_scalar(1)?.map_or(Formula::from(0.5), Formula::from);
+    let ratio = node.graph.eval(training.choose(given.to(DType::F32), 0))?;
+    let numbers = node.graph.random_uniform(x.shape(), seed(node))?;
+    let kept = node.graph.eval(numbers.above(&ratio))?;
+    Ok(vec![node.graph.eval(kept.choose(&x / (1.0 - ratio).to(x.dtype()), 0))?, kept])
 }

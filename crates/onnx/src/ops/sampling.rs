@@ -1,4 +1,4 @@
-//! Operators that sample images at positions that are data. Each works out its taps, and blends whole pixels.
+//! Operators that sample images at positions that are data: each finds its interpolation taps, and blends whole pixels.
 
 use tenstow_compiler::{Arithmetic, Formula, Padding, Tensor, WindowParams};
 use tenstow_core::primitive::{Binary, Reduction, Unary};
@@ -6,10 +6,10 @@ use tenstow_core::{DType, Result, bail, ensure};
 use tenstow_ir::dim::Dim;
 
 use super::normalization::per_channel;
-use super::pooling::Sweep;
 use super::resize::cubic_weight;
-use super::{Operator, one};
-use crate::call::Call;
+use super::window::Sweep;
+use crate::lower::node::Node;
+use crate::lower::operator::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("AffineGrid", affine_grid).since(20),
@@ -19,10 +19,10 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("RoiAlign", roi_align).since(10),
 ];
 
-/// Positions are brought this close to the image, so that an infinite one still has a fraction.
+/// The magnitude to which positions are clamped, so that an infinite one still has a fraction.
 const FARTHEST: f64 = 1e30;
 
-/// Along one axis of `size`, the coordinates and the weights of the taps, whose own axis comes first.
+/// The interpolation taps along one image axis of `size`. Both tensors have the taps along their first axis.
 struct Taps {
     size: Dim,
     coordinates: Tensor,
@@ -30,15 +30,16 @@ struct Taps {
 }
 
 impl Taps {
-    /// The `count` taps around the positions `at`. `wrap` may bring the coordinates inside the axis.
+    /// Finds the `count` taps around the positions `at`: 1 for nearest, 2 for linear and 4 for cubic interpolation.
+    /// `wrap` may bring the coordinates inside the axis.
     fn around(
-        call: &mut Call<'_, '_>,
+        node: &mut Node<'_, '_>,
         at: &Tensor,
         count: i64,
         size: &Dim,
         wrap: impl Fn(Formula) -> Formula,
     ) -> Result<Self> {
-        let offsets = call.graph.iota(&Dim::of(count))?.along(0, at.rank() + 1) - (count - 1) / 2;
+        let offsets = node.graph.iota(&Dim::of(count))?.along(0, at.rank() + 1) - (count - 1) / 2;
         let (is_number, offsets) = (at.equals(at), offsets.to(at.dtype()));
         let finite = at.at_least(-FARTHEST).at_most(FARTHEST);
         let base = finite.apply(if count == 1 { Unary::Round } else { Unary::Floor });
@@ -49,16 +50,23 @@ impl Taps {
             2 => 1.0 - distance,
             _ => cubic_weight(&distance, -0.75),
         };
-        // NaN weighs the first element, so that the result is NaN.
+        // A NaN position reads the first element with a NaN weight, so that the result is NaN.
         let (coordinates, weights) = (is_number.choose(wrap(base + offsets), 0), is_number.choose(weights, at));
-        let coordinates = call.graph.eval(coordinates)?;
-        let weights = call.graph.eval(weights).and_then(|weights| call.graph.expand(&weights, coordinates.shape()))?;
+        let coordinates = node.graph.eval(coordinates)?;
+        let weights = node.graph.eval(weights).and_then(|weights| node.graph.expand(&weights, coordinates.shape()))?;
         Ok(Self { size: size.clone(), coordinates, weights })
     }
 }
 
-/// The taps of all the axes together, with their own axis last: row-major positions, or -1 outside, and weights.
-fn combined(call: &mut Call<'_, '_>, axes: &[Taps]) -> Result<[Tensor; 2]> {
+/// The taps of all the spatial axes together. Both tensors have the taps along their last axis.
+struct Footprint {
+    /// The row-major position of each tap in the image, or -1 outside it.
+    positions: Tensor,
+    weights: Tensor,
+}
+
+/// Combines the taps of each axis into their outer product.
+fn combined(node: &mut Node<'_, '_>, axes: &[Taps]) -> Result<Footprint> {
     let (mut position, mut weight, mut inside) = (Formula::from(0), Formula::from(1), Formula::from(1).to(DType::Bool));
     for (axis, Taps { size, coordinates, weights }) in axes.iter().enumerate() {
         let others = (0..axes.len()).filter(|&other| other != axis);
@@ -68,11 +76,11 @@ fn combined(call: &mut Call<'_, '_>, axes: &[Taps]) -> Result<[Tensor; 2]> {
         (position, weight) = (position * size + coordinates.to(DType::I32), weight * weights);
     }
     let [position, weight] = [inside.choose(position, -1), weight].map(|formula| {
-        let all = call.graph.eval(formula)?;
+        let all = node.graph.eval(formula)?;
         let (taps, rest) = all.shape().split_at(axes.len());
-        Ok(call.graph.reshape(&all, &[&[Dim::product(taps)], rest].concat())?.move_axis(0, rest.len()))
+        Ok(node.graph.reshape(&all, &[&[Dim::product(taps)], rest].concat())?.move_axis(0, rest.len()))
     });
-    Ok([position?, weight?])
+    Ok(Footprint { positions: position?, weights: weight? })
 }
 
 /// The type in which positions in `x` are worked out.
@@ -80,36 +88,36 @@ fn precision(x: &Tensor) -> DType {
     if x.dtype() == DType::F64 { DType::F64 } else { DType::F32 }
 }
 
-/// `[N, C, S..]` as `[N, S, C]`, in floats.
-fn pixels(call: &mut Call<'_, '_>, x: &Tensor) -> Result<Tensor> {
-    let wide = call.graph.cast(x, precision(x))?;
-    Ok(call.graph.flatten_from(&wide, 2)?.move_axis(1, 2))
+/// Casts the image `[N, C, S..]` to floats, and flattens it to `[N, S, C]`.
+fn pixels(node: &mut Node<'_, '_>, x: &Tensor) -> Result<Tensor> {
+    let wide = node.graph.cast(x, precision(x))?;
+    Ok(node.graph.flatten_from(&wide, 2)?.move_axis(1, 2))
 }
 
-fn grid_sample(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let [x, grid] = call.first()?;
+fn grid_sample(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let [x, grid] = node.first()?;
     ensure!(
         x.rank() > 2 && grid.rank() == x.rank(),
         InvalidModel,
         "it needs an input and a grid of one rank, 3 or more"
     );
-    let (count, aligned, padding) = (x.rank() - 2, call.flag("align_corners"), call.string("padding_mode", "zeros"));
+    let (count, aligned, padding) = (x.rank() - 2, node.flag("align_corners"), node.string("padding_mode", "zeros"));
     ensure!(matches!(padding, "zeros" | "border" | "reflection"), InvalidModel, "its padding_mode is '{padding}'");
-    let taps = match call.string("mode", "linear") {
+    let taps = match node.string("mode", "linear") {
         "nearest" => 1,
         "linear" | "bilinear" => 2,
         "cubic" | "bicubic" => 4,
         other => bail!(InvalidModel, "its mode is '{other}'"),
     };
     let shape = [&x.shape()[..1], &grid.shape()[1..=count], &[count.into()]].concat();
-    call.graph.require_shape("the grid", &grid, &shape)?;
-    let points = call.graph.reshape(&grid, &[shape[0].clone(), Dim::product(&shape[1..=count]), count.into()])?;
+    node.graph.require_shape("the grid", &grid, &shape)?;
+    let points = node.graph.reshape(&grid, &[shape[0].clone(), Dim::product(&shape[1..=count]), count.into()])?;
     let mut axes = Vec::new();
     for (axis, size) in x.shape()[2..].iter().enumerate() {
         let unit = points.at(2, count - 1 - axis).to(precision(&x)) + 1;
-        let at = call.graph.eval(if aligned { unit / 2 * (size - 1) } else { (unit * size - 1) / 2 })?;
+        let at = node.graph.eval(if aligned { unit / 2 * (size - 1) } else { (unit * size - 1) / 2 })?;
         let period = ((size - i64::from(aligned)) * 2).at_least(&Dim::ONE);
-        axes.push(Taps::around(call, &at, taps, size, |tap| match padding {
+        axes.push(Taps::around(node, &at, taps, size, |tap| match padding {
             "border" => tap.at_least(0).at_most(size - 1),
             "reflection" => {
                 let phase = tap.combine(Binary::Mod, &period);
@@ -118,141 +126,144 @@ fn grid_sample(call: &mut Call<'_, '_>) -> Result<Tensor> {
             _ => tap,
         })?);
     }
-    let ([positions, weights], table) = (combined(call, &axes)?, pixels(call, &x)?);
-    let samples = call.graph.blend(&table, &positions, &weights)?;
-    let samples = call.graph.reshape(&samples, &[&shape[..=count], &x.shape()[1..2]].concat())?;
-    call.graph.cast(&samples.move_axis(count + 1, 1), x.dtype())
+    let (Footprint { positions, weights }, table) = (combined(node, &axes)?, pixels(node, &x)?);
+    let samples = node.graph.blend(&table, &positions, &weights)?;
+    let samples = node.graph.reshape(&samples, &[&shape[..=count], &x.shape()[1..2]].concat())?;
+    node.graph.cast(&samples.move_axis(count + 1, 1), x.dtype())
 }
 
-fn affine_grid(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let (theta, shape) = (call.input(0)?, call.dims(1)?);
+fn affine_grid(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let (theta, shape) = (node.input(0)?, node.dims(1)?);
     ensure!(matches!(shape.len(), 4 | 5), InvalidModel, "it needs 4 or 5 sizes, not {}", shape.len());
     let (count, wide) = (shape.len() - 2, precision(&theta));
     ensure!(theta.rank() == 3, InvalidModel, "its matrices must have rank 3, not {}", theta.rank());
-    call.graph.require_shape("the matrices", &theta, &[theta.shape()[0].clone(), count.into(), (count + 1).into()])?;
+    node.graph.require_shape("the matrices", &theta, &[theta.shape()[0].clone(), count.into(), (count + 1).into()])?;
     let column = |index: usize| (0..count).fold(theta.at(2, index), |column, _| column.insert_axis(1)).to(wide);
     let mut grid = column(count);
     for (axis, size) in shape[2..].iter().enumerate() {
-        call.graph.require_at_least(size, &Dim::ZERO, "an axis would have size {}, which is less than {}")?;
-        let twice = call.graph.iota(size)?.along(1 + axis, count + 2).to(wide) * 2;
-        let unit = if call.flag("align_corners") { twice / (size - 1).at_least(&Dim::ONE) } else { (twice + 1) / size };
+        node.graph.require_at_least(size, &Dim::ZERO, "an axis would have size {}, which is less than {}")?;
+        let twice = node.graph.iota(size)?.along(1 + axis, count + 2).to(wide) * 2;
+        let unit = if node.flag("align_corners") { twice / (size - 1).at_least(&Dim::ONE) } else { (twice + 1) / size };
         grid = grid + (unit - 1) * column(count - 1 - axis);
     }
-    call.graph.eval(grid.to(theta.dtype()))
+    node.graph.eval(grid.to(theta.dtype()))
 }
 
-fn roi_align(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let [x, regions, images] = call.first()?;
+fn roi_align(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let [x, rois, images] = node.first()?;
     let ([batch, channels, sizes @ ..], 4, [count]) = (x.shape(), x.rank(), images.shape()) else {
         bail!(InvalidModel, "it needs an input of rank 4 and batch indices of rank 1");
     };
-    call.graph.require_shape("the regions", &regions, &[count.clone(), Dim::of(4)])?;
-    let bins = ["output_height", "output_width"].map(|name| call.int(name, 1));
+    node.graph.require_shape("the regions", &rois, &[count.clone(), Dim::of(4)])?;
+    let bins = ["output_height", "output_width"].map(|name| node.int(name, 1));
     ensure!(bins.iter().all(|bins| (1..1 << 20).contains(bins)), InvalidModel, "its output has the sizes {bins:?}");
-    let takes_max = call.string("mode", "avg") == "max";
+    let takes_max = node.string("mode", "avg") == "max";
     let mut axes = Vec::new();
     for (axis, size) in sizes.iter().enumerate() {
-        let ends = [1, 3].map(|end| regions.at(1, end - axis).along(0, 3).to(precision(&x)));
-        axes.push(bin_taps(call, ends, (axis, bins[axis]), size, takes_max)?);
+        let ends = [1, 3].map(|end| rois.at(1, end - axis).along(0, 3).to(precision(&x)));
+        axes.push(bin_taps(node, ends, axis, bins[axis], size, takes_max)?);
     }
-    let [positions, weights] = combined(call, &axes)?;
+    let Footprint { positions, weights } = combined(node, &axes)?;
     // The look-up refuses an image that is not in the batch.
-    let images = call.graph.iota(batch).and_then(|all| call.graph.gather(&all, &images, 0))?;
-    let positions = call.graph.eval(positions + (images.along(0, 4) * Dim::product(sizes)).to(DType::I32))?;
-    let table = pixels(call, &x)?;
-    let table = call.graph.reshape(&table, &[batch * Dim::product(sizes), channels.clone()])?;
+    let images = node.graph.iota(batch).and_then(|all| node.graph.gather(&all, &images, 0))?;
+    let positions = node.graph.eval(positions + (images.along(0, 4) * Dim::product(sizes)).to(DType::I32))?;
+    let table = pixels(node, &x)?;
+    let table = node.graph.reshape(&table, &[batch * Dim::product(sizes), channels.clone()])?;
     let pooled = match takes_max {
-        false => call.graph.blend(&table, &positions, &weights)?,
+        false => node.graph.blend(&table, &positions, &weights)?,
         true => {
-            let terms = call.graph.blend(&table, &positions.insert_axis(4), &weights.insert_axis(4))?;
-            call.graph.reduce(Reduction::Max, &terms, &[3])?.remove_axis(3)
+            let terms = node.graph.blend(&table, &positions.insert_axis(4), &weights.insert_axis(4))?;
+            node.graph.reduce(Reduction::Max, &terms, &[3])?.remove_axis(3)
         }
     };
-    call.graph.cast(&pooled.move_axis(3, 1), x.dtype())
+    node.graph.cast(&pooled.move_axis(3, 1), x.dtype())
 }
 
-/// The taps `[T, regions, rows, columns]` of the bins along one axis, from the two ends of each region.
+/// The taps `[T, ROIs, rows, columns]` of the bins along one axis, from the start and the end of each region of
+/// interest (ROI).
 fn bin_taps(
-    call: &mut Call<'_, '_>,
+    node: &mut Node<'_, '_>,
     ends: [Formula; 2],
-    (axis, bins): (usize, i64),
+    axis: usize,
+    bins: i64,
     size: &Dim,
     takes_max: bool,
 ) -> Result<Taps> {
-    let default = if call.opset < 16 { "output_half_pixel" } else { "half_pixel" };
-    let is_centred = call.string("coordinate_transformation_mode", default) == "half_pixel";
-    let [start, end] = ends.map(|end| end * call.float("spatial_scale", 1.0) - if is_centred { 0.5 } else { 0.0 });
+    let default = if node.opset < 16 { "output_half_pixel" } else { "half_pixel" };
+    let is_centred = node.string("coordinate_transformation_mode", default) == "half_pixel";
+    let [start, end] = ends.map(|end| end * node.float("spatial_scale", 1.0) - if is_centred { 0.5 } else { 0.0 });
     let length = if is_centred { end - &start } else { (end - &start).at_least(1) };
-    let bin = call.graph.eval(length / bins)?;
-    // Where each region has its own number of samples, all get room for the most.
-    let (samples, most) = match call.int("sampling_ratio", 0) {
+    let bin = node.graph.eval(length / bins)?;
+    // Where the number of samples depends on the ROI, every ROI gets room for the largest number.
+    let (samples, most) = match node.int("sampling_ratio", 0) {
         ..=0 => {
-            let samples = call.graph.eval(bin.apply(Unary::Ceil))?;
-            let most = call.graph.reduce(Reduction::Max, &samples, &[0, 1, 2])?;
-            let most = call.graph.eval(most.at_least(1).to(DType::I64))?;
-            (samples.formula(), call.graph.read_size(&most)?)
+            let samples = node.graph.eval(bin.apply(Unary::Ceil))?;
+            let most = node.graph.reduce(Reduction::Max, &samples, &[0, 1, 2])?;
+            let most = node.graph.eval(most.at_least(1).to(DType::I64))?;
+            (samples.formula(), node.graph.read_size(&most)?)
         }
         ratio => (Formula::from(ratio).to(bin.dtype()), Dim::of(ratio)),
     };
-    let sample = call.graph.iota(&most)?.along(0, 4).to(bin.dtype());
-    let own_bin = call.graph.iota(&Dim::of(bins))?.along(1 + axis, 3).to(bin.dtype());
+    let sample = node.graph.iota(&most)?.along(0, 4).to(bin.dtype());
+    let bin_index = node.graph.iota(&Dim::of(bins))?.along(1 + axis, 3).to(bin.dtype());
     let divisor = samples.at_least(1);
-    let at = call.graph.eval(start + own_bin * &bin + (sample.at_most(&divisor - 1) + 0.5) * &bin / &divisor)?;
+    let at = node.graph.eval(start + bin_index * &bin + (sample.at_most(&divisor - 1) + 0.5) * &bin / &divisor)?;
     let share = if takes_max { samples.above(0).choose(1, 0) } else { sample.below(&samples).choose(1.0 / divisor, 0) };
-    let inside = call.graph.eval(at.at_least(0).at_most(size - 1))?;
-    let taps = Taps::around(call, &inside, 2, size, |tap| tap.at_most(size - 1))?;
-    let weights = call.graph.eval(at.within(-1, size).choose(taps.weights * share, 0))?;
+    let inside = node.graph.eval(at.at_least(0).at_most(size - 1))?;
+    let taps = Taps::around(node, &inside, 2, size, |tap| tap.at_most(size - 1))?;
+    let weights = node.graph.eval(at.within(-1, size).choose(taps.weights * share, 0))?;
     let shape = [&[&most * 2], &weights.shape()[2..]].concat();
-    let [coordinates, weights] = [taps.coordinates, weights].map(|all| call.graph.reshape(&all, &shape));
+    let [coordinates, weights] = [taps.coordinates, weights].map(|all| node.graph.reshape(&all, &shape));
     Ok(Taps { size: taps.size, coordinates: coordinates?, weights: weights? })
 }
 
-/// Lays the sampled taps of each window side by side, and convolves those with a stride of one window.
-fn deformable_conv(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let [x, weights, offsets] = call.first()?;
+/// Lowers `DeformConv` as an im2col: lays the sampled taps of each window side by side, and convolves those with a
+/// stride of one window.
+fn deformable_conv(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let [x, weights, offsets] = node.first()?;
     let kernel = weights.shape().iter().skip(2).map(|size| Some(size.fixed()? as usize)).collect::<Option<Vec<_>>>();
     let Some(kernel) = kernel else { bail!(Unsupported, "the weights need a fixed shape") };
-    let (sweeps, groups, count) = (Sweep::of(call, &x, &kernel)?, call.int("offset_group", 1), kernel.len());
+    let (sweeps, groups, count) = (Sweep::of(node, &x, &kernel)?, node.int("offset_group", 1), kernel.len());
     ensure!((1..1 << 20).contains(&groups), InvalidModel, "its offset_group is {groups}");
     let (batch, groups, taps) = (&x.shape()[0], Dim::of(groups), Dim::product(&weights.shape()[2..]));
     let spatial: Vec<_> = sweeps.iter().map(|sweep| sweep.windows.clone()).collect();
-    // From `[N, groups * taps * parts, O..]` to `[parts, N, groups, O.., K..]`.
-    let for_each_tap = |call: &mut Call<'_, '_>, name: &str, given: &Tensor, parts: usize| -> Result<Tensor> {
-        call.graph.require_shape(
+    // This rearranges `[N, groups * taps * parts, O..]` to `[parts, N, groups, O.., K..]`.
+    let for_each_tap = |node: &mut Node<'_, '_>, name: &str, given: &Tensor, parts: usize| -> Result<Tensor> {
+        node.graph.require_shape(
             name,
             given,
             &[&[batch.clone(), &groups * &taps * parts as i64], &spatial[..]].concat(),
         )?;
         let shape = [&[batch.clone(), groups.clone()], &weights.shape()[2..], &[parts.into()], &spatial].concat();
         let order = [count + 2, 0, 1].into_iter().chain(count + 3..2 * count + 3).chain(2..count + 2);
-        let wide = call.graph.cast(given, precision(&x))?;
-        Ok(call.graph.reshape(&wide, &shape)?.permute(order))
+        let wide = node.graph.cast(given, precision(&x))?;
+        Ok(node.graph.reshape(&wide, &shape)?.permute(order))
     };
-    let (offsets, mut axes) = (for_each_tap(call, "the offsets", &offsets, count)?, Vec::new());
-    for (axis, (regular, sweep)) in Sweep::coordinates(call, &sweeps)?.into_iter().zip(&sweeps).enumerate() {
-        let at = call.graph.eval(offsets.at(0, axis) + regular.to(offsets.dtype()))?;
-        let at = call.graph.flatten_from(&at, 2)?;
-        axes.push(Taps::around(call, &at, 2, &sweep.size, |tap| tap)?);
+    let (offsets, mut axes) = (for_each_tap(node, "the offsets", &offsets, count)?, Vec::new());
+    for (axis, (regular, sweep)) in Sweep::coordinates(node, &sweeps)?.into_iter().zip(&sweeps).enumerate() {
+        let at = node.graph.eval(offsets.at(0, axis) + regular.to(offsets.dtype()))?;
+        let at = node.graph.flatten_from(&at, 2)?;
+        axes.push(Taps::around(node, &at, 2, &sweep.size, |tap| tap)?);
     }
-    let [positions, mut shares] = combined(call, &axes)?;
-    if let Some(mask) = call.optional(4)? {
+    let Footprint { positions, weights: mut shares } = combined(node, &axes)?;
+    if let Some(mask) = node.optional(4)? {
         let mask =
-            for_each_tap(call, "the mask", &mask, 1).and_then(|mask| call.graph.flatten_from(&mask.at(0, 0), 2))?;
-        shares = call.graph.eval(shares * mask.insert_axis(3))?;
+            for_each_tap(node, "the mask", &mask, 1).and_then(|mask| node.graph.flatten_from(&mask.at(0, 0), 2))?;
+        shares = node.graph.eval(shares * mask.insert_axis(3))?;
     }
-    let (table, each) = (pixels(call, &x)?, x.shape()[1].floor_div(&groups));
-    let table = call.graph.reshape(&table, &[&table.shape()[..2], &[groups, each]].concat())?.move_axis(2, 1);
-    let samples = call.graph.blend(&table, &positions, &shares)?.move_axis(1, 2);
+    let (table, each) = (pixels(node, &x)?, x.shape()[1].floor_div(&groups));
+    let table = node.graph.reshape(&table, &[&table.shape()[..2], &[groups, each]].concat())?.move_axis(2, 1);
+    let samples = node.graph.blend(&table, &positions, &shares)?.move_axis(1, 2);
     let samples =
-        call.graph.flatten_from(&samples, 2).and_then(|row| call.graph.cast(&row.move_axis(2, 1), x.dtype()))?;
+        node.graph.flatten_from(&samples, 2).and_then(|row| node.graph.cast(&row.move_axis(2, 1), x.dtype()))?;
 
     let strides = vec![kernel.iter().fold(1, |taps: usize, &size| taps.saturating_mul(size))];
     let sliding = WindowParams { strides, dilations: vec![1], padding: Padding::Explicit(vec![0; 2]), round_up: false };
-    let filters = call.graph.flatten_from(&weights, 2)?;
-    let result = call.graph.conv(&samples, &filters, call.int("group", 1).max(0) as usize, &sliding)?;
-    let result = call.graph.reshape(&result, &[&result.shape()[..2], &spatial].concat())?;
-    match call.optional(3)? {
-        Some(bias) => call.graph.eval(result + per_channel(bias, &x)?),
+    let filters = node.graph.flatten_from(&weights, 2)?;
+    let result = node.graph.conv(&samples, &filters, node.int("group", 1).max(0) as usize, &sliding)?;
+    let result = node.graph.reshape(&result, &[&result.shape()[..2], &spatial].concat())?;
+    match node.optional(3)? {
+        Some(bias) => node.graph.eval(result + per_channel(bias, &x)?),
         None => Ok(result),
     }
 }

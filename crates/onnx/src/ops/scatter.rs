@@ -4,28 +4,28 @@ use tenstow_compiler::{Arithmetic, Builder, Tensor};
 use tenstow_core::primitive::Binary;
 use tenstow_core::{DType, Result, bail, ensure};
 
-use super::{Operator, one};
-use crate::call::Call;
+use crate::lower::node::Node;
+use crate::lower::operator::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("Scatter", elements).since(9),
     one("ScatterElements", elements).since(11),
-    one("ScatterND", |call| reduced(call, |graph, inputs, op| graph.scatter_tuples(inputs, 0, op))).since(11),
-    one("TensorScatter", cache_update).since(24),
+    one("ScatterND", |node| reduced(node, |graph, inputs, op| graph.scatter_tuples(inputs, 0, op))).since(11),
+    one("TensorScatter", tensor_scatter).since(24),
 ];
 
-fn elements(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let axis = call.axis(0, call.value(0)?.shape().len())?;
-    reduced(call, |graph, inputs, op| graph.scatter_elements(inputs, axis, op))
+fn elements(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let axis = node.axis(0, node.value(0)?.shape().len())?;
+    reduced(node, |graph, inputs, op| graph.scatter_elements(inputs, axis, op))
 }
 
-/// Applies the attribute `reduction` through `scatter`.
+/// Scatters the updates with `scatter`, and combines them as the attribute `reduction` says.
 fn reduced(
-    call: &mut Call<'_, '_>,
+    node: &mut Node<'_, '_>,
     scatter: impl Fn(&mut Builder<'_>, [&Tensor; 3], Option<Binary>) -> Result<Tensor>,
 ) -> Result<Tensor> {
-    let [table, indices, updates] = call.first()?;
-    let (dtype, reduction) = (table.dtype(), call.string("reduction", "none"));
+    let [table, indices, updates] = node.first()?;
+    let (dtype, reduction) = (table.dtype(), node.string("reduction", "none"));
     let op = match (reduction, dtype) {
         ("none", _) => None,
         ("max", _) | ("add", DType::Bool) => Some(Binary::Max),
@@ -34,13 +34,13 @@ fn reduced(
         ("mul", _) => Some(Binary::Mul),
         _ => bail!(InvalidModel, "its reduction is '{reduction}'"),
     };
-    let graph = &mut *call.graph;
+    let graph = &mut *node.graph;
     if reduction != "mean" {
         return scatter(graph, [&table, &indices, &updates], op);
     }
     let wide = match dtype {
-        DType::F16 | DType::BF16 | DType::F32 => DType::F32,
-        DType::F64 | DType::U64 => dtype,
+        _ if dtype.is_half() => DType::F32,
+        DType::F32 | DType::F64 | DType::U64 => dtype,
         _ => DType::I64,
     };
     let (table, updates) = (graph.cast(&table, wide)?, graph.cast(&updates, wide)?);
@@ -51,19 +51,20 @@ fn reduced(
     graph.eval((exact / counts).to(dtype))
 }
 
-fn cache_update(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let [cache, update] = call.first()?;
-    let axis = call.axis(-2, cache.rank())?;
-    ensure!(axis > 0 && update.rank() == cache.rank(), InvalidModel, "it needs a batch axis and inputs of one rank");
-    let mut positions = call.graph.iota(&update.shape()[axis])?.along(axis, cache.rank()).formula();
-    if let Some(starts) = call.optional(2)? {
-        call.graph.require_shape("the write indices", &starts, &cache.shape()[..1])?;
-        positions = positions + starts.along(0, cache.rank());
+/// Lowers `TensorScatter`, which writes new tokens into a KV cache of a fixed size.
+fn tensor_scatter(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let [kv_cache, update] = node.first()?;
+    let axis = node.axis(-2, kv_cache.rank())?;
+    ensure!(axis > 0 && update.rank() == kv_cache.rank(), InvalidModel, "it needs a batch axis and inputs of one rank");
+    let mut positions = node.graph.iota(&update.shape()[axis])?.along(axis, kv_cache.rank()).formula();
+    if let Some(starts) = node.optional(2)? {
+        node.graph.require_shape("the write indices", &starts, &kv_cache.shape()[..1])?;
+        positions = positions + starts.along(0, kv_cache.rank());
     }
-    if call.string("mode", "linear") == "circular" {
-        positions = positions.combine(Binary::Mod, &cache.shape()[axis]);
+    if node.string("mode", "linear") == "circular" {
+        positions = positions.combine(Binary::Mod, &kv_cache.shape()[axis]);
     }
     let positions =
-        call.graph.eval(positions).and_then(|positions| call.graph.broadcast_to(&positions, update.shape()))?;
-    call.graph.scatter_elements([&cache, &positions, &update], axis, None)
+        node.graph.eval(positions).and_then(|positions| node.graph.broadcast_to(&positions, update.shape()))?;
+    node.graph.scatter_elements([&kv_cache, &positions, &update], axis, None)
 }

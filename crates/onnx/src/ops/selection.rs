@@ -5,8 +5,8 @@ use tenstow_core::primitive::{Binary, Reduction};
 use tenstow_core::{DType, Result, bail, ensure};
 use tenstow_ir::dim::Dim;
 
-use super::{Operator, many, one};
-use crate::call::Call;
+use crate::lower::node::Node;
+use crate::lower::operator::{Operator, many, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("Compress", compress).since(9),
@@ -16,68 +16,69 @@ pub(super) const OPERATORS: &[Operator] = &[
     many("Unique", unique).since(11).limits("With `axis`, slices of a fixed size up to 1,024"),
 ];
 
-/// Each element of a slice takes one more sort.
-const LONGEST_UNIQUE_SLICE: i64 = 1024;
+/// The most elements in a slice that `Unique` compares. Each element costs one more sort.
+const MAX_UNIQUE_SLICE: i64 = 1024;
 
-fn top_k(call: &mut Call<'_, '_>) -> Result<Vec<Tensor>> {
-    let x = call.input(0)?;
-    let count = if call.opset < 10 { Dim::of(call.int("k", -1)) } else { call.dim(1)? };
-    let axis = call.axis(-1, x.rank())?;
-    let indices = call.graph.sort(&x, axis, &count, call.int("largest", 1) != 0)?;
-    Ok(vec![call.graph.gather_elements(&x, &indices, axis)?, indices])
+fn top_k(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
+    let x = node.input(0)?;
+    let count = if node.opset < 10 { Dim::of(node.int("k", -1)) } else { node.dim(1)? };
+    let axis = node.axis(-1, x.rank())?;
+    let indices = node.graph.sort(&x, axis, &count, node.int("largest", 1) != 0)?;
+    Ok(vec![node.graph.gather_elements(&x, &indices, axis)?, indices])
 }
 
 /// The coordinates `[rank, count]` of the elements at `positions` in a dense tensor of `shape`.
-fn coordinates(call: &mut Call<'_, '_>, positions: &Tensor, shape: &[Dim]) -> Result<Tensor> {
+fn coordinates(node: &mut Node<'_, '_>, positions: &Tensor, shape: &[Dim]) -> Result<Tensor> {
     let strides: Vec<_> = (1..=shape.len()).map(|axis| Dim::product(&shape[axis..])).collect();
-    let strides = call.graph.tensor_of_dims(&strides, &[shape.len(), 1], DType::I64)?;
-    let sizes = call.graph.tensor_of_dims(shape, &[shape.len(), 1], DType::I64)?;
-    call.graph.eval((positions / strides).combine(Binary::Rem, sizes))
+    let strides = node.graph.tensor_of_dims(&strides, &[shape.len(), 1], DType::I64)?;
+    let sizes = node.graph.tensor_of_dims(shape, &[shape.len(), 1], DType::I64)?;
+    node.graph.eval((positions / strides).combine(Binary::Rem, sizes))
 }
 
-fn non_zero(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let x = call.input(0)?;
-    let positions = call.graph.positions_of_nonzero(&x)?;
-    coordinates(call, &positions, x.shape())
+fn non_zero(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let x = node.input(0)?;
+    let positions = node.graph.positions_of_nonzero(&x)?;
+    coordinates(node, &positions, x.shape())
 }
 
-/// The input and the attribute `axis`; without that, the input as a vector.
-fn along_axis_or_flat(call: &mut Call<'_, '_>) -> Result<(Tensor, usize)> {
-    let x = call.input(0)?;
-    match call.attribute("axis") {
-        Some(_) => call.axis(0, x.rank()).map(|axis| (x, axis)),
-        None => Ok((call.graph.flatten_from(&x, 0)?, 0)),
+/// The first input and the attribute `axis`. Without that attribute, the input is flattened and the axis is 0.
+fn along_axis_or_flat(node: &mut Node<'_, '_>) -> Result<(Tensor, usize)> {
+    let x = node.input(0)?;
+    match node.attribute("axis") {
+        Some(_) => node.axis(0, x.rank()).map(|axis| (x, axis)),
+        None => Ok((node.graph.flatten_from(&x, 0)?, 0)),
     }
 }
 
-fn compress(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let ((x, axis), condition) = (along_axis_or_flat(call)?, call.input(1)?);
+fn compress(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let ((x, axis), condition) = (along_axis_or_flat(node)?, node.input(1)?);
     ensure!(condition.rank() == 1, InvalidModel, "its condition must have rank 1, not {}", condition.rank());
     let used = condition.narrow(0, &Dim::ZERO, &condition.shape()[0].at_most(&x.shape()[axis]));
-    let positions = call.graph.positions_of_nonzero(&used)?;
-    call.graph.gather(&x, &positions, axis)
+    let positions = node.graph.positions_of_nonzero(&used)?;
+    node.graph.gather(&x, &positions, axis)
 }
 
-/// The order that sorts the rows of a matrix, with the first column deciding first.
-fn row_order(call: &mut Call<'_, '_>, rows: &Tensor) -> Result<Tensor> {
+/// The permutation that sorts the rows of a matrix lexicographically, by one stable sort for each column from the last
+/// to the first.
+fn row_order(node: &mut Node<'_, '_>, rows: &Tensor) -> Result<Tensor> {
     let [count, width] = rows.shape() else { unreachable!("it is a matrix") };
-    let Some(width) = width.fixed().filter(|&width| width <= LONGEST_UNIQUE_SLICE) else {
-        bail!(Unsupported, "its slices need a fixed size of up to {LONGEST_UNIQUE_SLICE}, not {width}");
+    let Some(width) = width.fixed().filter(|&width| width <= MAX_UNIQUE_SLICE) else {
+        bail!(Unsupported, "its slices need a fixed size of up to {MAX_UNIQUE_SLICE}, not {width}");
     };
     let mut order: Option<Tensor> = None;
     for column in (0..width as usize).rev().map(|column| rows.at(1, column)) {
-        let keys = order.as_ref().map_or(Ok(column.clone()), |order| call.graph.gather(&column, order, 0))?;
-        let refined = call.graph.sort(&keys, 0, count, false)?;
-        order = Some(order.map_or(Ok(refined.clone()), |order| call.graph.gather(&order, &refined, 0))?);
+        let keys = order.as_ref().map_or(Ok(column.clone()), |order| node.graph.gather(&column, order, 0))?;
+        let refined = node.graph.sort(&keys, 0, count, false)?;
+        order = Some(order.map_or(Ok(refined.clone()), |order| node.graph.gather(&order, &refined, 0))?);
     }
-    order.map_or_else(|| call.graph.iota(count), Ok)
+    order.map_or_else(|| node.graph.iota(count), Ok)
 }
 
-fn unique(call: &mut Call<'_, '_>) -> Result<Vec<Tensor>> {
-    let (x, axis) = along_axis_or_flat(call)?;
-    let (rows, total) = (call.graph.flatten_from(&x.move_axis(axis, 0), 1)?, &x.shape()[axis]);
-    let (order, ranks) = (row_order(call, &rows)?, call.graph.iota(total)?);
-    let graph = &mut *call.graph;
+fn unique(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
+    let (x, axis) = along_axis_or_flat(node)?;
+    let (rows, total) = (node.graph.flatten_from(&x.move_axis(axis, 0), 1)?, &x.shape()[axis]);
+    let (order, ranks) = (row_order(node, &rows)?, node.graph.iota(total)?);
+    let graph = &mut *node.graph;
 
     let sorted = graph.gather(&rows, &order, 0)?;
     let before = graph.eval((&ranks - 1).at_least(0)).and_then(|earlier| graph.gather(&sorted, &earlier, 0))?;
@@ -89,43 +90,43 @@ fn unique(call: &mut Call<'_, '_>) -> Result<Vec<Tensor>> {
 
     let starts = graph.positions_of_nonzero(&is_first)?;
     let (count, mut firsts) = (&starts.shape()[0], graph.gather(&order, &starts, 0)?);
-    if call.int("sorted", 1) == 0 {
-        let by_appearance = call.graph.sort(&firsts, 0, count, false)?;
-        let new_numbers = call.graph.sort(&by_appearance, 0, count, false)?;
+    if node.int("sorted", 1) == 0 {
+        let by_appearance = node.graph.sort(&firsts, 0, count, false)?;
+        let new_numbers = node.graph.sort(&by_appearance, 0, count, false)?;
         (firsts, inverse) =
-            (call.graph.gather(&firsts, &by_appearance, 0)?, call.graph.gather(&new_numbers, &inverse, 0)?);
+            (node.graph.gather(&firsts, &by_appearance, 0)?, node.graph.gather(&new_numbers, &inverse, 0)?);
     }
     let (zeros, ones) =
-        (call.graph.full(DType::I64, 0, starts.shape())?, call.graph.full(DType::I64, 1, inverse.shape())?);
-    let counts = call.graph.scatter_elements([&zeros, &inverse, &ones], 0, Some(Binary::Add))?;
-    Ok(vec![call.graph.gather(&x, &firsts, axis)?, firsts, inverse, counts])
+        (node.graph.full(DType::I64, 0, starts.shape())?, node.graph.full(DType::I64, 1, inverse.shape())?);
+    let counts = node.graph.scatter_elements([&zeros, &inverse, &ones], 0, Some(Binary::Add))?;
+    Ok(vec![node.graph.gather(&x, &firsts, axis)?, firsts, inverse, counts])
 }
 
-fn non_max_suppression(call: &mut Call<'_, '_>) -> Result<Tensor> {
-    let [mut boxes, scores] = call.first()?;
+fn non_max_suppression(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let [mut boxes, scores] = node.first()?;
     let [batch, _, count] = scores.shape() else {
         bail!(InvalidModel, "its scores must have rank 3, not {}", scores.rank())
     };
-    call.graph.require_shape("the boxes", &boxes, &[batch.clone(), count.clone(), Dim::of(4)])?;
-    if call.flag("center_point_box") {
+    node.graph.require_shape("the boxes", &boxes, &[batch.clone(), count.clone(), Dim::of(4)])?;
+    if node.flag("center_point_box") {
         let [centres, sizes] = [0, 2].map(|start| boxes.narrow(2, &Dim::of(start), &Dim::of(2)));
-        let corners = [call.graph.eval(&centres - &sizes * 0.5)?, call.graph.eval(centres + sizes * 0.5)?];
-        boxes = call.graph.concat(&corners, 2)?;
+        let corners = [node.graph.eval(&centres - &sizes * 0.5)?, node.graph.eval(centres + sizes * 0.5)?];
+        boxes = node.graph.concat(&corners, 2)?;
     }
-    let most = match call.optional_scalar(2)? {
-        Some(most) => call.graph.read_size(&most)?,
+    let most = match node.optional_scalar(2)? {
+        Some(most) => node.graph.read_size(&most)?,
         None => Dim::ZERO,
     };
     let mut thresholds = Vec::new();
     for (input, default) in [(4, f64::NEG_INFINITY), (3, 0.0)] {
-        let threshold = call.optional_scalar(input)?.map_or(default.into(), Formula::from);
-        thresholds.push(call.graph.eval(threshold.to(DType::F32))?.insert_axis(0));
+        let threshold = node.optional_scalar(input)?.map_or(default.into(), Formula::from);
+        thresholds.push(node.graph.eval(threshold.to(DType::F32))?.insert_axis(0));
     }
-    let thresholds = call.graph.concat(&thresholds, 0)?;
-    let kept = call.graph.suppress_overlaps([&boxes.insert_axis(1), &scores, &thresholds], &most)?;
+    let thresholds = node.graph.concat(&thresholds, 0)?;
+    let kept = node.graph.suppress_overlaps([&boxes.insert_axis(1), &scores, &thresholds], &most)?;
 
-    let positions = call.graph.eval(kept.above(-1)).and_then(|used| call.graph.positions_of_nonzero(&used))?;
-    let lists = coordinates(call, &positions, kept.shape())?.narrow(0, &Dim::ZERO, &Dim::of(2));
-    let chosen = call.graph.flatten_from(&kept, 0).and_then(|kept| call.graph.gather(&kept, &positions, 0))?;
-    Ok(call.graph.concat(&[lists, chosen.insert_axis(0)], 0)?.permute([1, 0]))
+    let positions = node.graph.eval(kept.above(-1)).and_then(|used| node.graph.positions_of_nonzero(&used))?;
+    let lists = coordinates(node, &positions, kept.shape())?.narrow(0, &Dim::ZERO, &Dim::of(2));
+    let chosen = node.graph.flatten_from(&kept, 0).and_then(|kept| node.graph.gather(&kept, &positions, 0))?;
+    Ok(node.graph.concat(&[lists, chosen.insert_axis(0)], 0)?.permute([1, 0]))
 }

@@ -1,0 +1,82 @@
+//! External data: tensors whose bytes are in other files beside the model.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use tenstow_core::{FileRange, Result, WithContext, bail, ensure, error};
+
+use super::proto;
+
+/// An open file with its path, in the form that [`FileRange`] holds.
+pub(super) type OpenFile = Arc<(File, PathBuf)>;
+
+/// The external data files opened so far, by the `location` that the model gives for each.
+#[derive(Default)]
+pub(super) struct ExternalFiles(HashMap<String, DataFile>);
+
+struct DataFile {
+    file: OpenFile,
+    len: u64,
+}
+
+impl ExternalFiles {
+    /// Where the data of `tensor` starts, and its length in bytes, which is `wanted` unless the tensor gives one.
+    /// `model` is the path of the model's file.
+    pub fn locate(
+        &mut self,
+        model: Option<&Path>,
+        tensor: &proto::Tensor,
+        wanted: usize,
+    ) -> Result<(FileRange, usize)> {
+        let entry = |key: &str| tensor.external_data.iter().find(|entry| entry.key == key).map(|entry| &entry.value);
+        let number = |key: &str, default: u64| {
+            entry(key).map_or(Ok(default), |text| {
+                text.parse().map_err(|_| error!(InvalidModel, "its {key} is '{text}', not a number"))
+            })
+        };
+        let location = entry("location").ok_or_else(|| error!(InvalidModel, "its external data names no file"))?;
+        let (start, length) = (number("offset", 0)?, number("length", wanted as u64)?);
+        if !self.0.contains_key(location) {
+            let Some(model) = model else {
+                bail!(Unsupported, "its data is in '{location}', so the model must be loaded from its path");
+            };
+            self.0.insert(location.clone(), open(model, location)?);
+        }
+        let DataFile { file, len } = &self.0[location];
+        let end = start.saturating_add(length);
+        let path = file.1.display();
+        ensure!(
+            end <= *len,
+            InvalidModel,
+            "its external data {path} is truncated: expected at least {end} bytes, but it has {len}"
+        );
+        Ok((FileRange { file: Arc::clone(file), start }, length as usize))
+    }
+}
+
+/// Opens the external data at `location`, which must lie in the folder of `model`. A symbolic link may lead elsewhere
+/// only to the folder of the model's real file, or to the `blobs` of a Hugging Face cache that the model is in.
+fn open(model: &Path, location: &str) -> Result<DataFile> {
+    let outside = || error!(InvalidModel, "its external data '{location}' lies outside the model's folder");
+    if !Path::new(location).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
+        return Err(outside());
+    }
+    let folder = model.parent().unwrap_or(Path::new(""));
+    let path = folder.join(location);
+    let subject = || format!("cannot open its external data {}", path.display());
+    let [real, folder, model] = [&path, &folder.join("."), model].map(Path::canonicalize);
+    let (real, folder, model) = (real.context(subject)?, folder.context(subject)?, model.context(subject)?);
+    let mut blobs = folder.ancestors().map(|cache| cache.join("blobs"));
+    if !(real.starts_with(&folder)
+        || real.parent() == model.parent()
+        || blobs.any(|blobs| real.parent() == Some(&blobs)))
+    {
+        return Err(outside());
+    }
+    // Opening a pipe would wait for ever.
+    let metadata = real.metadata().context(subject)?;
+    ensure!(metadata.is_file(), InvalidModel, "its external data {} is not a file", path.display());
+    Ok(DataFile { file: Arc::new((File::open(real).context(subject)?, path)), len: metadata.len() })
+}

@@ -1,0 +1,93 @@
+//! The ONNX file format: parses a model without reading its weights, and finds those weights later.
+
+mod external;
+pub(crate) mod limits;
+pub mod proto;
+mod sniff;
+pub(crate) mod sparse;
+pub(crate) mod tensors;
+
+use std::fs::File;
+use std::path::Path;
+use std::sync::Arc;
+
+use bytes::{Buf, Bytes};
+use prost::Message;
+use tenstow_core::sys::MappedFile;
+use tenstow_core::{Result, WithContext, ensure, error};
+
+use self::sniff::diagnose;
+use self::tensors::Origin;
+
+/// Maps and parses the model at `path`. The [`Origin`] locates its weights, which stay in the file.
+pub(crate) fn parse_file(path: &Path) -> Result<(proto::Model, Origin)> {
+    let file = File::open(path).context(|| "cannot open the model")?;
+    let metadata = file.metadata().context(|| "cannot open the model")?;
+    ensure!(metadata.is_file(), Io, "expected an ONNX file, but this is a folder or a device");
+    let map = Arc::new(MappedFile::new(&file).context(|| "cannot map the model")?);
+    let bytes = Bytes::from_owner(Mapping(Arc::clone(&map)));
+    let model = parse(&bytes, Cursor { rest: bytes.clone(), map: &map, released_at: bytes.len() })?;
+    map.release();
+    Ok((model, Origin::file(Arc::new((file, path.into())), bytes.as_ptr().addr())))
+}
+
+/// Parses a model that is in memory. Its raw tensors are slices of `bytes`, not copies.
+pub(crate) fn parse_bytes(bytes: Vec<u8>) -> Result<proto::Model> {
+    let bytes = Bytes::from(bytes);
+    parse(&bytes, bytes.clone())
+}
+
+/// Keeps a file mapped for as long as any [`Bytes`] points into it.
+struct Mapping(Arc<MappedFile>);
+
+impl AsRef<[u8]> for Mapping {
+    fn as_ref(&self) -> &[u8] {
+        self.0.bytes()
+    }
+}
+
+/// A reader of a mapped file that releases the pages behind it. The operating system maps up to megabytes around each
+/// byte that is read, so the few bytes between the weights would otherwise make the whole file resident.
+struct Cursor<'a> {
+    rest: Bytes,
+    map: &'a MappedFile,
+    /// How many bytes remained when pages were last released.
+    released_at: usize,
+}
+
+impl Buf for Cursor<'_> {
+    fn remaining(&self) -> usize {
+        self.rest.len()
+    }
+
+    fn chunk(&self) -> &[u8] {
+        &self.rest
+    }
+
+    fn advance(&mut self, count: usize) {
+        self.rest.advance(count);
+        if self.released_at - self.rest.len() > 1 << 20 {
+            self.map.release();
+            self.released_at = self.rest.len();
+        }
+    }
+
+    fn copy_to_bytes(&mut self, len: usize) -> Bytes {
+        let bytes = self.rest.slice(..len);
+        self.advance(len);
+        bytes
+    }
+}
+
+/// Decodes a model through `cursor`, which reads `bytes`, and requires it to have a graph and operator sets.
+fn parse(bytes: &[u8], cursor: impl Buf) -> Result<proto::Model> {
+    match proto::Model::decode(cursor) {
+        Ok(model) if model.graph.is_some() && !model.opset_import.is_empty() => Ok(model),
+        Ok(model) if model.graph.is_some() => Err(diagnose(bytes, "it ends before it names its operator sets")),
+        Ok(_) => Err(diagnose(bytes, "it holds no graph")),
+        Err(cause) if cause.to_string().ends_with("recursion limit reached") => {
+            Err(error!(TooLarge, "subgraphs nest more than {} deep", limits::MAX_NESTED))
+        }
+        Err(cause) => Err(diagnose(bytes, &cause.to_string())),
+    }
+}

@@ -1,0 +1,18 @@
+//! Lowering: turns an ONNX graph into calls of the compiler's graph builder.
+//!
+//! [`model`] declares the inputs and outputs, and [`walk`] visits the nodes between them. Each node goes to the
+//! lowering of its [`operator`], which sees it as a [`Node`](node::Node). The operators themselves are in `ops`: this
+//! module is handed a function that finds them.
+//!
+//! A name in the graph stands for an [`item`]. Small tensors computed from shapes are [`shape_values`], and fold into
+//! size expressions.
+
+pub(crate) mod dynamic_axes;
+pub(crate) mod item;
+pub(crate) mod model;
+pub(crate) mod node;
+pub(crate) mod operator;
+mod shape_ops;
+pub(crate) mod shape_values;
+mod support;
+pub(crate) mod walk;

@@ -1,0 +1,60 @@
+//! Refuses a model whose operators or opset are not supported, before any of it is lowered.
+
+use std::collections::BTreeMap;
+
+use tenstow_core::{Result, ensure, error};
+
+use super::operator::FindOperator;
+use crate::file::proto;
+
+/// The oldest supported version of `ai.onnx`. Older versions broadcast by other rules.
+const OLDEST_OPSET: i64 = 7;
+
+fn canonical(domain: &str) -> &str {
+    if domain.is_empty() { "ai.onnx" } else { domain }
+}
+
+/// The version of `domain` that the model or one of its functions imports, or 0 if none does.
+fn version_of(model: &proto::Model, domain: &str) -> i64 {
+    let mut sets = model.opset_import.iter().chain(model.functions.iter().flat_map(|function| &function.opset_import));
+    sets.find(|set| canonical(&set.domain) == canonical(domain)).map_or(0, |set| set.version)
+}
+
+/// Refuses a model that uses unknown operators, and lists them all, so that the user learns at once what is missing.
+/// Returns the number of nodes, with those of subgraphs.
+pub(super) fn require_operators(
+    model: &proto::Model,
+    graph: &proto::Graph,
+    find_operator: FindOperator,
+) -> Result<usize> {
+    let mut unsupported: BTreeMap<(&str, &str), (&proto::Node, usize)> = BTreeMap::new();
+    let (mut graphs, mut nodes) = (vec![graph], 0);
+    while let Some(graph) = graphs.pop() {
+        nodes += graph.node.len();
+        for node in &graph.node {
+            graphs.extend(node.subgraphs());
+            if find_operator(node).is_none() {
+                unsupported.entry((canonical(&node.domain), &node.op_type)).or_insert((node, 0)).1 += 1;
+            }
+        }
+    }
+    let lines = unsupported.iter().map(|(&(domain, name), &(first, count))| {
+        let others = if count > 1 { format!(" and {} more", count - 1) } else { String::new() };
+        format!("{name} ({domain}, version {}): {}{others}", version_of(model, domain), first.label())
+    });
+    match unsupported.is_empty() {
+        true => Ok(nodes),
+        false => Err(error!(Unsupported, "the model uses operators that are not supported:").with_lines(lines)),
+    }
+}
+
+/// Returns the model's version of the `ai.onnx` domain, and refuses one that is too old if any node uses that domain.
+pub(super) fn require_opset(model: &proto::Model, graph: &proto::Graph) -> Result<i64> {
+    let opset = version_of(model, "");
+    ensure!(
+        opset >= OLDEST_OPSET || graph.node.iter().all(|node| canonical(&node.domain) != canonical("")),
+        Unsupported,
+        "the model uses opset {opset}, but the oldest supported is {OLDEST_OPSET}; convert it with onnx.version_converter"
+    );
+    Ok(opset)
+}

@@ -1,0 +1,71 @@
+//! Matrix products and determinants.
+
+use tenstow_compiler::{Arithmetic, Tensor};
+use tenstow_core::{DType, Result, bail, ensure};
+
+use super::activations::fused_activation;
+use crate::lower::node::Node;
+use crate::lower::operator::{Operator, one};
+
+pub(super) const OPERATORS: &[Operator] = &[
+    one("Det", |node| node.input(0).and_then(|x| node.graph.determinant(&x))).since(11).on_host(),
+    one("FusedGemm", |node| gemm(node).and_then(|y| fused_activation(node, y))).microsoft(),
+    one("FusedMatMul", fused_matmul).microsoft(),
+    one("Gemm", gemm),
+    one("GroupedMatMul", grouped_matmul).since(29).limits("Multiplies by every group, and then picks"),
+    one("MatMul", |node| node.first().and_then(|[a, b]| node.graph.matmul(&a, &b))),
+    one("TransposeMatMul", fused_matmul).microsoft(),
+];
+
+/// Transposes the last two axes of `x` if the attribute `flag` is set. A vector stays as it is.
+fn oriented(node: &Node<'_, '_>, x: Tensor, flag: &str) -> Tensor {
+    if node.flag(flag) && x.rank() >= 2 { x.move_axis(x.rank() - 1, x.rank() - 2) } else { x }
+}
+
+fn scaled(node: &mut Node<'_, '_>, x: &Tensor, factor: f64, dtype: DType) -> Result<Tensor> {
+    node.graph.eval(if factor == 1.0 { x.to(dtype) } else { x.to(dtype) * factor })
+}
+
+fn gemm(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let [a, b] = node.first()?;
+    let is_valid = b.rank() == 2 && (a.rank() == 2 || node.opset >= 29);
+    ensure!(is_valid, InvalidModel, "it needs matrices, not ranks {} and {}", a.rank(), b.rank());
+    let (dtype, alpha, beta) = (a.dtype(), node.float("alpha", 1.0), node.float("beta", 1.0));
+    let (a, b) = (oriented(node, a, "transA"), oriented(node, b, "transB"));
+    let (a, b) = (node.graph.widen_half(&a)?, node.graph.widen_half(&b)?);
+    // Integers are scaled by a fraction as floats, and rounded once at the end.
+    let wide = if dtype.is_float() || (alpha.fract(), beta.fract()) == (0.0, 0.0) { a.dtype() } else { DType::F64 };
+    let mut result = node.graph.matmul(&a, &b).and_then(|product| scaled(node, &product, alpha, wide))?;
+    if let Some(addend) = node.optional(2)?.filter(|_| beta != 0.0) {
+        result = scaled(node, &addend, beta, wide).and_then(|addend| node.graph.eval(result + addend))?;
+    }
+    node.graph.cast(&result, dtype)
+}
+
+fn fused_matmul(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let [a, b] = node.first()?;
+    let [a, b] = [(a, "transBatchA", "transA"), (b, "transBatchB", "transB")].map(|(x, batch_flag, flag)| {
+        let batch_first = if node.flag(batch_flag) && x.rank() > 2 { x.move_axis(0, x.rank() - 2) } else { x };
+        oriented(node, batch_first, flag)
+    });
+    let (lhs, rhs) = (node.graph.widen_half(&a)?, node.graph.widen_half(&b)?);
+    let product = node.graph.matmul(&lhs, &rhs)?;
+    scaled(node, &product, node.float("alpha", 1.0), product.dtype())
+        .and_then(|result| node.graph.cast(&result, a.dtype()))
+}
+
+fn grouped_matmul(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let [tokens, weights, choices] = node.first()?;
+    let (2, 3, 2) = (tokens.rank(), weights.rank(), choices.rank()) else {
+        bail!(InvalidModel, "it needs inputs of ranks 2, 3 and 2");
+    };
+    let weights = oriented(node, weights, "transB");
+    let (wide, weights) = (node.graph.widen_half(&tokens)?, node.graph.widen_half(&weights)?);
+    let mut products = node.graph.matmul(&wide, &weights)?.move_axis(0, 1);
+    if let Some(bias) = node.optional(3)? {
+        node.graph.require_shape("the bias", &bias, &products.shape()[1..])?;
+        products = node.graph.eval(&products + bias.to(wide.dtype()))?;
+    }
+    let picked = node.graph.gather_tuples(&products, &choices.insert_axis(2), 1)?;
+    node.graph.cast(&picked, tokens.dtype())
+}

@@ -1,0 +1,5 @@
+//! The larger families of `com.microsoft`, the domain of ONNX Runtime's contrib operators. They build on the lowerings
+//! of the standard operators.
+
+pub(super) mod attention;
+pub(super) mod quantized;

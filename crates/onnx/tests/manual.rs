@@ -1,0 +1,60 @@
+//! Checks `docs/operators.md` against the operator registry, and rewrites it if `TENSTOW_UPDATE_DOCS` is set.
+
+use std::collections::HashSet;
+
+use tenstow_onnx::operators;
+
+/// The newest version of ONNX that the operators follow.
+const NEWEST_OPSET: i64 = 29;
+
+const INTRODUCTION: &str = "\
+# Operators
+
+This page is generated from the code, by `TENSTOW_UPDATE_DOCS=1 cargo test -p tenstow-onnx manual`.
+
+Each operator has the meaning of the model's opset. A model that needs any other operator is refused, with a list of
+them all. Elements may be `bool`, integers of 8 to 64 bits, `float16`, `bfloat16`, `float32` or `float64`; strings,
+complex numbers and floats of under 16 bits are refused.
+
+- **Devices.** \"All\" is the CPU, OpenCL and CUDA. In a model on a GPU, the core of a \"CPU\" operator runs on the host, and
+  `tenstow plan` lists it as a fallback.
+- **Arguments that are data.** Shapes, axes, paddings, steps, scales and counts may be inputs or computed, if their
+  number is fixed. They are read when the model runs.
+- **Random operators** draw anew on each run, and give the same numbers on every device. A `seed` fixes the sequence of
+  draws from the loading of the model; it is not ONNX Runtime's sequence.
+";
+
+const NOT_SUPPORTED: &str = "
+Not supported: `DequantizePacked`, `ImageDecoder`, `MaxRoiPool`, `RegexFullMatch`, `SequenceMap`, `StringConcat`,
+`StringNormalizer`, `StringSplit`, and the domain `ai.onnx.ml`.
+";
+
+fn table(domain: &str, newest: i64) -> String {
+    let mut operators: Vec<_> = operators().filter(|operator| operator.domain == domain).collect();
+    operators.sort_by_key(|operator| operator.name);
+    let rows = operators.into_iter().map(|operator| {
+        let versions =
+            if operator.since == newest { newest.to_string() } else { format!("{} to {newest}", operator.since) };
+        let devices = if operator.is_on_host { "CPU" } else { "All" };
+        format!("| {} | {versions} | {devices} | {} |\n", operator.name, operator.limits)
+    });
+    format!("| Operator | Opsets | Devices | Limits |\n|---|---|---|---|\n{}", rows.collect::<String>())
+}
+
+#[test]
+fn the_manual_is_current() {
+    let (standard, microsoft) = (table("", NEWEST_OPSET), table("com.microsoft", 1));
+    let page = format!("{INTRODUCTION}\n## ai.onnx\n\n{standard}{NOT_SUPPORTED}\n## com.microsoft\n\n{microsoft}");
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/operators.md");
+    if std::env::var_os("TENSTOW_UPDATE_DOCS").is_some() {
+        std::fs::write(path, &page).unwrap();
+    }
+    let is_current = std::fs::read_to_string(path).unwrap() == page;
+    assert!(is_current, "docs/operators.md is out of date; run this test with TENSTOW_UPDATE_DOCS=1");
+}
+
+#[test]
+fn no_operator_is_listed_twice() {
+    let distinct: HashSet<_> = operators().map(|operator| (operator.domain, operator.name)).collect();
+    assert_eq!(operators().count(), distinct.len());
+}
