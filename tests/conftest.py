@@ -1,4 +1,17 @@
-"""Drives the `tenstow` command, with ONNX Runtime as the oracle."""
+"""The shared fixtures, which drive the `tenstow` command with ONNX Runtime as the oracle.
+
+| Folder | Holds |
+|---|---|
+| `operators` | Tests of what operators compute, and ONNX's conformance tests |
+| `models` | Tests of whole models: a published one, streamed weights and random graphs |
+| `files` | Tests of reading `.onnx` files, and of writing and reading `.stow` files |
+| `cli` | Tests of the command's flags, inputs and reports |
+| `python` | Tests of the Python package |
+| `random_graphs` | The generator of random graphs |
+| `stow` | `.stow` files from each version of the format, which are never made again |
+
+The folders of tests are not packages, so no two test files may have the same name.
+"""
 
 import json
 import os

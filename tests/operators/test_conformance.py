@@ -13,7 +13,7 @@ import onnx
 from conftest import OPENCL, ROOT, TARGETS, command
 from onnx.backend.test.loader import load_model_tests
 
-EXCEPTIONS = tomllib.loads((ROOT / "tests" / "node_exceptions.toml").read_text())
+EXCEPTIONS = tomllib.loads((ROOT / "tests/operators/node_exceptions.toml").read_text())
 FLAGS = OPENCL[0][0] if TARGETS == OPENCL else ["--threads", 1]
 TYPES = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(code)) for code in "?bBhHiIlLefd"}
 

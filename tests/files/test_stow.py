@@ -12,7 +12,7 @@ from conftest import BINARY, CPUS, OPENCL, ROOT, assert_identical
 from graphs import build, ints, noise
 
 # Files of each version, as a release of that version wrote them. Never make them again.
-FIXTURES = sorted((Path(__file__).parent / "stow").glob("v*/*.stow"))
+FIXTURES = sorted((ROOT / "tests/stow").glob("v*/*.stow"))
 SCHEMA = (ROOT / "crates/vm/src/stow/schema.rs").read_text()
 
 
