@@ -1,15 +1,15 @@
-//! The sizes that a pool hands out.
+//! Size classes: the sizes of the blocks that a pool hands out.
 
 /// Blocks up to this size share a page with others of their class.
 pub const LARGEST_SHARED: usize = 32 << 10;
 /// The size that a shared page aims for.
 const PAGE_TARGET: usize = 64 << 10;
-/// Classes per doubling. Shared blocks are coarse, since each class in use pins a page. Dedicated blocks are
-/// fine (about 3% apart), since their padding is large in bytes.
+/// The classes per doubling among blocks that share a page. They are few, since each class in use holds a page.
 const SHARED_STEPS: usize = 4;
+/// The classes per doubling among larger blocks. They are about 3% apart, since padding there is large in bytes.
 const DEDICATED_STEPS: usize = 32;
 
-/// One size of block.
+/// A size class: one size of block, and how many such blocks share a page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Class {
     /// The size of each block.
@@ -46,7 +46,7 @@ impl SizeClasses {
         Self::from_list(classes)
     }
 
-    /// The given classes, which may repeat a size.
+    /// Sorts the given classes, which may repeat a size.
     pub fn from_list(mut classes: Vec<Class>) -> Self {
         classes.sort_by_key(|class| class.bytes);
         Self(classes)

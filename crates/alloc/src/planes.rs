@@ -1,46 +1,47 @@
-//! The planner for textures that cannot share a buffer: tensors take turns in a few two-dimensional images.
+//! The planner for textures that cannot lie over a buffer. Textures whose live ranges don't overlap share an image, and
+//! are assigned greedily by size.
 
 use std::cmp::Reverse;
 
-/// A rectangle that is needed from step `first` to step `last`, both included.
+/// A texture's size and its live range, which is from step `first` to step `last`, both included.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Plane {
-    /// Its width and height.
+    /// The width and the height of the texture.
     pub extent: [usize; 2],
-    /// Only rectangles of one format can share an image.
+    /// A key for the texel format. Only planes with equal keys can share an image.
     pub format: usize,
-    /// The step that first touches it.
+    /// The first step that touches the texture.
     pub first: usize,
-    /// The step that last touches it.
+    /// The last step that touches the texture.
     pub last: usize,
 }
 
-/// Returns the image of each plane, and the extent of each image. A plane lies in the corner of its image, and joins the
-/// one that it enlarges least, unless an image of its own would be smaller than that.
+/// Returns the index of each plane's image, and the extent of each image. A plane lies in the corner of its image. It
+/// joins the image that it enlarges least, unless a new image would cost less.
 pub fn share_images(planes: &[Plane]) -> (Vec<usize>, Vec<[usize; 2]>) {
     let area = |[width, height]: [usize; 2]| width.saturating_mul(height);
     let mut order: Vec<usize> = (0..planes.len()).collect();
     order.sort_by_key(|&index| Reverse(area(planes[index].extent)));
-    let (mut homes, mut extents) = (vec![0; planes.len()], Vec::<[usize; 2]>::new());
-    let mut tenants: Vec<Vec<Plane>> = Vec::new();
+    let (mut image_of, mut extents) = (vec![0; planes.len()], Vec::<[usize; 2]>::new());
+    let mut planes_in: Vec<Vec<Plane>> = Vec::new();
     for index in order {
         let plane = planes[index];
         let grown = |image: usize| [0, 1].map(|axis| extents[image][axis].max(plane.extent[axis]));
         let growth = |&image: &usize| area(grown(image)) - area(extents[image]);
         let can_share =
             |other: &Plane| other.format == plane.format && (other.last < plane.first || plane.last < other.first);
-        let free = (0..extents.len()).filter(|&image| tenants[image].iter().all(can_share));
+        let free = (0..extents.len()).filter(|&image| planes_in[image].iter().all(can_share));
         match free.min_by_key(growth).filter(|image| growth(image) <= area(plane.extent)) {
-            Some(image) => (homes[index], extents[image]) = (image, grown(image)),
+            Some(image) => (image_of[index], extents[image]) = (image, grown(image)),
             None => {
-                homes[index] = extents.len();
+                image_of[index] = extents.len();
                 extents.push(plane.extent);
-                tenants.push(Vec::new());
+                planes_in.push(Vec::new());
             }
         }
-        tenants[homes[index]].push(plane);
+        planes_in[image_of[index]].push(plane);
     }
-    (homes, extents)
+    (image_of, extents)
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Pages divided into equal slots.
+//! A slab allocator: pages that are divided into equal slots.
 
 use crate::SizeClasses;
 
@@ -28,7 +28,7 @@ pub struct Slabs<P> {
 }
 
 impl<P> Slabs<P> {
-    /// No pages yet.
+    /// An allocator for `classes` that has no pages yet.
     pub fn new(classes: SizeClasses) -> Self {
         let open = vec![Vec::new(); classes.all().len()];
         Self { classes, pages: Vec::new(), vacant: Vec::new(), open, clock: 0 }
