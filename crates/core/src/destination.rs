@@ -8,12 +8,12 @@ use tempfile::NamedTempFile;
 
 use crate::{Result, WithContext, ensure, sys};
 
-/// Where a result goes. The file there is replaced only once the new one is whole. Until then that has no name, where
-/// the file system allows, so a process that is interrupted or killed leaves nothing behind.
+/// The path of an output file, which is replaced atomically. Where the file system allows, the new file has no name
+/// until it is complete, so a process that is interrupted or killed leaves nothing behind.
 pub struct Destination(PathBuf);
 
 impl Destination {
-    /// Refuses a path that cannot be written, before any work is done.
+    /// Checks that `path` can be written, so that a bad path is refused before any work is done.
     pub fn new(path: &Path) -> Result<Self> {
         ensure!(!path.is_dir(), Io, "{}: expected the name of a file to write, but this is a folder", path.display());
         // Resolving links means that the file behind a link is replaced, and not the link.
@@ -25,7 +25,7 @@ impl Destination {
         Ok(destination)
     }
 
-    /// Has `contents` write the file.
+    /// Calls `contents` to write the new file, and then puts that file in place.
     pub fn write(self, contents: impl FnOnce(&File) -> io::Result<()>) -> Result<()> {
         let written = match self.is_special() {
             true => File::create(&self.0).and_then(|file| contents(&file)),
@@ -43,7 +43,7 @@ impl Destination {
         self.0.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
     }
 
-    /// Has `create` put a file beside the target, under a name that goes when the result is dropped.
+    /// Calls `create` to make a file beside the target, under a temporary name that is removed on drop.
     fn temporary<F>(&self, create: impl FnMut(&Path) -> io::Result<F>) -> io::Result<NamedTempFile<F>> {
         tempfile::Builder::new().prefix(".tenstow-").make_in(self.folder(), create)
     }

@@ -10,7 +10,7 @@ use half::{bf16, f16};
 pub enum DType {
     /// IEEE half precision.
     F16,
-    /// The upper half of an `f32`.
+    /// `bfloat16`, which is the upper half of an `f32`.
     BF16,
     /// `f32`.
     F32,
@@ -32,7 +32,7 @@ pub enum DType {
     U32,
     /// `u64`.
     U64,
-    /// One byte, 0 or 1.
+    /// A boolean, stored as one byte that is 0 or 1.
     Bool,
 }
 
@@ -92,7 +92,7 @@ mod sealed {
 
 /// A Rust type that a tensor can hold.
 pub trait Element: sealed::Sealed + Copy + Send + Sync + 'static {
-    /// The matching run-time type.
+    /// The [`DType`] of a tensor that holds this Rust type.
     const DTYPE: DType;
 }
 
@@ -112,7 +112,7 @@ pub fn bytes_of<T: Element>(values: &[T]) -> &[u8] {
     bytemuck::cast_slice(values)
 }
 
-/// One element of any type, widened.
+/// One element of any type, widened to `f64` or `i128`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scalar {
     /// Any floating-point value.
@@ -154,14 +154,14 @@ impl Scalar {
         }
     }
 
-    /// The value that storing this as `dtype` leaves.
+    /// The value after it has been stored as `dtype` and read back.
     pub fn cast(self, dtype: DType) -> Self {
         let mut bytes = Vec::with_capacity(8);
         self.write(dtype, &mut bytes);
         Self::read(dtype, &bytes)
     }
 
-    /// The nearest `f64`.
+    /// The `f64` that is nearest to the value.
     pub fn as_f64(self) -> f64 {
         match self {
             Self::Float(value) => value,
@@ -169,7 +169,7 @@ impl Scalar {
         }
     }
 
-    /// The value, with any fraction dropped.
+    /// The value as an integer, with any fraction dropped.
     pub fn as_i128(self) -> i128 {
         match self {
             Self::Float(value) => value as i128,

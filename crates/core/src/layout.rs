@@ -27,14 +27,14 @@ pub fn byte_size(dtype: DType, shape: &[usize]) -> Result<usize> {
 pub struct Layout {
     /// The size of each axis.
     pub shape: Shape,
-    /// One stride for each axis.
+    /// The distance between neighbours along each axis, in elements.
     pub strides: Strides,
     /// The position of the first element, in elements.
     pub offset: usize,
 }
 
 impl Layout {
-    /// Row-major, with no gaps, from the start of the storage.
+    /// The layout of `shape` in row-major order, with no gaps, from the start of the storage.
     pub fn dense(shape: &[usize]) -> Self {
         let mut strides = Strides::from_elem(1, shape.len());
         for axis in (1..shape.len()).rev() {

@@ -6,20 +6,20 @@ use std::collections::BTreeMap;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Metadata {
-    /// The tool that wrote it.
+    /// The name of the tool that wrote the model.
     pub producer_name: String,
-    /// That tool's version.
+    /// The version of the tool that wrote the model.
     pub producer_version: String,
-    /// The namespace of its authors, such as `org.example`.
+    /// The namespace of the model's authors, such as `org.example`.
     pub domain: String,
-    /// Their number for this version of it.
+    /// The version number that the authors gave the model.
     pub version: i64,
-    /// Their description of it.
+    /// The authors' description of the model.
     pub description: String,
-    /// The name of its graph.
+    /// The name of the model's graph.
     pub graph_name: String,
-    /// The description of its graph.
+    /// The description of the model's graph.
     pub graph_description: String,
-    /// Whatever else they have attached, such as class names or a vocabulary.
+    /// Other text that is attached to the model, by key, such as class names or a vocabulary.
     pub properties: BTreeMap<String, String>,
 }

@@ -24,7 +24,7 @@ impl<T: AsRef<[u8]> + Send + Sync> Source for T {
 pub struct FileRange {
     /// The file, and its name for messages.
     pub file: Arc<(File, PathBuf)>,
-    /// Where the part starts.
+    /// The offset in the file at which the range starts.
     pub start: u64,
 }
 

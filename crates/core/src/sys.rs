@@ -41,7 +41,7 @@ impl Pages {
         Ok(Self { map, start: 0 })
     }
 
-    /// The first byte.
+    /// The address of the first byte.
     pub fn as_ptr(&self) -> *mut u8 {
         self.map.as_mut_ptr().wrapping_add(self.start)
     }
@@ -69,7 +69,7 @@ impl MappedFile {
         let _ = unsafe { self.0.unchecked_advise(UncheckedAdvice::DontNeed) };
     }
 
-    /// The contents.
+    /// The mapped bytes.
     pub fn bytes(&self) -> &[u8] {
         &self.0
     }

@@ -2,12 +2,12 @@
 
 use std::fmt::Display;
 
-/// A shape as `[8, 128]`.
+/// Formats a shape, such as `[8, 128]`.
 pub fn shape<T: Display>(dims: impl IntoIterator<Item = T>) -> String {
     format!("[{}]", list(dims))
 }
 
-/// The items, separated by commas.
+/// Joins the items with commas.
 pub fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
@@ -30,7 +30,7 @@ pub fn escaped(text: &str, escape: impl Fn(char) -> String) -> String {
     result
 }
 
-/// A size in the largest binary unit that it fills, such as `1.5 MiB`.
+/// Formats a size in the largest binary unit that it fills, such as `1.5 MiB`.
 pub fn size(bytes: usize) -> String {
     let units = [(40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")];
     match units.into_iter().find(|&(shift, _)| bytes as u64 >> shift > 0) {
@@ -39,7 +39,7 @@ pub fn size(bytes: usize) -> String {
     }
 }
 
-/// A size to the byte, with its rounded form beside it.
+/// Formats a size to the byte, with its rounded form beside it.
 pub fn exact_size(bytes: usize) -> String {
     if bytes < 1024 { format!("{bytes} bytes") } else { format!("{bytes} bytes ({})", size(bytes)) }
 }
