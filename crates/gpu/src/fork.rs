@@ -1,16 +1,17 @@
-//! A driver's threads and mappings do not survive a fork, so a call into it from the child could wait for ever.
+//! Refuses the use of a driver in a forked child. A driver's threads and mappings do not survive a fork, so a call into
+//! it from the child could wait for ever.
 
 use std::sync::OnceLock;
 
 use tenstow_core::{Result, ensure};
 
-/// The process that first used a driver.
-pub struct Owner {
+/// Remembers the process that first used a driver.
+pub struct ForkGuard {
     driver: &'static str,
     process: OnceLock<u32>,
 }
 
-impl Owner {
+impl ForkGuard {
     pub const fn of(driver: &'static str) -> Self {
         Self { driver, process: OnceLock::new() }
     }

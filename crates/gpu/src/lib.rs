@@ -1,11 +1,21 @@
 //! The GPU back ends. Their drivers load at run time, so one binary builds with no SDK and runs with no GPU.
 //!
+//! | Module | Job |
+//! |---|---|
+//! | `kernels` | The kernels, in the C that OpenCL and CUDA share, and the back end that picks them |
+//! | `disk_cache` | The kernel cache on disk |
+//! | `fork` | Refuses the use of a driver in a forked child |
+//! | `opencl`, `cuda` | One driver each: its devices, memory, streams and compiler. They import the modules above |
+//!
+//! A new kernel goes into `kernels`. A new driver is a module beside `opencl`, behind a feature, with an entry in
+//! [`FAMILIES`].
+//!
 //! This crate is internal to Tenstow and has no stable API; use the `tenstow` crate.
 
-#[cfg(any(feature = "opencl", feature = "cuda"))]
-mod cache;
 #[cfg(feature = "cuda")]
 mod cuda;
+#[cfg(any(feature = "opencl", feature = "cuda"))]
+mod disk_cache;
 #[cfg(any(feature = "opencl", feature = "cuda"))]
 mod fork;
 #[cfg(any(feature = "opencl", feature = "cuda"))]
@@ -13,24 +23,26 @@ mod kernels;
 #[cfg(feature = "opencl")]
 mod opencl;
 
+#[cfg(feature = "cuda")]
+pub use cuda::copy_on_cuda_card;
 use tenstow_core::{DeviceInfo, Hardware, Result};
 
-/// The devices of one driver.
-pub struct Family {
-    /// What their names start with.
+/// A GPU driver, such as OpenCL or CUDA: how to list its devices and open one.
+pub struct GpuDriver {
+    /// The prefix of the driver's device names, such as `cuda` in `cuda:0`.
     pub name: &'static str,
-    /// Lists them, or says why there are none and what to install.
+    /// Lists the driver's devices, or says why there are none and what to install.
     pub list: fn() -> Result<Vec<DeviceInfo>>,
-    /// Opens one of those listed.
+    /// Opens the device at an index of the list.
     pub open: fn(usize, Arithmetic) -> Result<Hardware>,
 }
 
-/// What the user allows for products of `float32` matrices.
+/// What the user allows for `float32` GEMMs.
 #[derive(Clone, Copy, Debug)]
 pub struct Arithmetic {
-    /// Whether cuBLAS computes them where it is installed.
+    /// Whether cuBLAS computes `float32` GEMMs where it is installed.
     pub cublas: bool,
-    /// Whether it may round their factors to TF32.
+    /// Whether cuBLAS may round the LHS and the RHS to TF32.
     pub tf32: bool,
 }
 
@@ -40,10 +52,10 @@ impl Default for Arithmetic {
     }
 }
 
-/// The families that this build has.
-pub const FAMILIES: &[Family] = &[
+/// The drivers that this build has.
+pub const FAMILIES: &[GpuDriver] = &[
     #[cfg(feature = "opencl")]
-    Family { name: "opencl", list: opencl::list, open: |index, _| opencl::open(index) },
+    GpuDriver { name: "opencl", list: opencl::list, open: |index, _| opencl::open(index) },
     #[cfg(feature = "cuda")]
-    Family { name: "cuda", list: cuda::list, open: cuda::open },
+    GpuDriver { name: "cuda", list: cuda::list, open: cuda::open },
 ];

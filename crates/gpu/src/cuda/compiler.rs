@@ -7,15 +7,15 @@ use std::sync::{Arc, OnceLock};
 use tenstow_core::memory::Stream;
 use tenstow_core::{Result, ensure, error};
 
-use super::Shared;
+use super::device::CudaDevice;
 use super::libraries::{call, fetch};
 use super::nvrtc::{Binary, Nvrtc};
-use crate::cache::Entry;
-use crate::kernels::{Argument, Compiled, Compiler, TEAM};
+use crate::disk_cache::CacheEntry;
+use crate::kernels::{Argument, Compiled, Compiler, WORK_GROUP_SIZE};
 
-pub(super) struct Modules {
-    device: Arc<Shared>,
-    /// Looked for at the first kernel that is not cached.
+pub(super) struct CudaCompiler {
+    device: Arc<CudaDevice>,
+    /// NVRTC, which is looked for only when a kernel is not in the kernel cache.
     nvrtc: OnceLock<Result<Nvrtc>>,
 }
 
@@ -31,39 +31,42 @@ fn parameter_sizes(ptx: &[u8]) -> Option<Vec<usize>> {
     list.split(',').map(size).collect()
 }
 
-impl Modules {
-    pub fn new(device: Arc<Shared>) -> Self {
+impl CudaCompiler {
+    pub fn new(device: Arc<CudaDevice>) -> Self {
         Self { device, nvrtc: OnceLock::new() }
     }
 
     /// Loads a cache entry: a line of parameter sizes, and then the cubin.
-    fn load(&self, entry: &[u8]) -> Result<Launcher> {
+    fn load(&self, entry: &[u8]) -> Result<CudaKernel> {
         let (line, cubin) = entry.split_at(entry.iter().position(|&byte| byte == b'\n').map_or(0, |end| end + 1));
         let sizes = String::from_utf8_lossy(line).split_whitespace().filter_map(|size| size.parse().ok()).collect();
-        // A copy of its own gives the image the alignment of an ELF file.
+        // A separate copy gives the image the alignment of an ELF file.
         let cubin = cubin.to_vec();
         // SAFETY: the image is a whole cubin, which the driver has finished with when the call returns. The module is
         // unloaded on drop.
         self.device.enter(|cuda| unsafe {
             let module = fetch!(cuda, cuModuleLoadData(cubin.as_ptr().cast()))?;
-            let mut launcher = Launcher { module, function: 0, sizes, device: Arc::clone(&self.device) };
-            launcher.function = fetch!(cuda, cuModuleGetFunction(module, c"run".as_ptr()))?;
-            Ok(launcher)
+            let mut kernel = CudaKernel { module, function: 0, sizes, device: Arc::clone(&self.device) };
+            kernel.function = fetch!(cuda, cuModuleGetFunction(module, c"run".as_ptr()))?;
+            Ok(kernel)
         })
     }
 }
 
-impl Compiler for Modules {
+impl Compiler for CudaCompiler {
     fn has_doubles(&self) -> bool {
         true
     }
 
     fn compile(&self, source: &str) -> Result<Arc<dyn Compiled>> {
         let architecture = self.device.architecture;
-        let text = format!("// sm_{architecture}\n#define TEAM {TEAM}\n{}{source}", include_str!("preamble.cu"));
-        let entry = Entry::new(&text);
-        if let Some(launcher) = entry.read().and_then(|cached| self.load(&cached).ok()) {
-            return Ok(Arc::new(launcher));
+        let text = format!(
+            "// sm_{architecture}\n#define WORK_GROUP_SIZE {WORK_GROUP_SIZE}\n{}{source}",
+            include_str!("preamble.cu")
+        );
+        let entry = CacheEntry::new(&text);
+        if let Some(kernel) = entry.read().and_then(|cached| self.load(&cached).ok()) {
+            return Ok(Arc::new(kernel));
         }
         let nvrtc = self.nvrtc.get_or_init(|| Nvrtc::find(self.device.cuda.version, architecture));
         let Binary { cubin, ptx } = nvrtc.as_ref().map_err(Clone::clone)?.compile(&text)?;
@@ -71,21 +74,22 @@ impl Compiler for Modules {
             parameter_sizes(&ptx).ok_or_else(|| error!(Device, "the signature of a compiled kernel cannot be read"))?;
         let line: String = sizes.iter().map(|size| format!("{size} ")).collect();
         let contents = [line.as_bytes(), b"\n", &cubin].concat();
-        let launcher = self.load(&contents)?;
+        let kernel = self.load(&contents)?;
         entry.write(&contents);
-        Ok(Arc::new(launcher))
+        Ok(Arc::new(kernel))
     }
 }
 
-struct Launcher {
+/// A kernel that is loaded on a card.
+struct CudaKernel {
     module: usize,
     function: usize,
     /// The size of each parameter, as it was compiled.
     sizes: Vec<usize>,
-    device: Arc<Shared>,
+    device: Arc<CudaDevice>,
 }
 
-impl Compiled for Launcher {
+impl Compiled for CudaKernel {
     unsafe fn launch(&self, arguments: &[Argument<'_>], groups: usize) -> Result<()> {
         let values = arguments.iter().flat_map(|argument| match argument {
             Argument::Buffer(range) => [&range.handle, &range.offset].map(|word| Some(bytemuck::bytes_of(word))),
@@ -108,7 +112,7 @@ impl Compiled for Launcher {
         }
         let mut pointers: Vec<*mut c_void> = values.map(|value| value.as_ptr().cast_mut().cast()).collect();
         let (pointers, stream) = (pointers.as_mut_ptr(), self.device.stream(Stream::Compute));
-        let (function, blocks, threads) = (self.function, groups as u32, TEAM as u32);
+        let (function, blocks, threads) = (self.function, groups as u32, WORK_GROUP_SIZE as u32);
         // SAFETY: there is one pointer for each parameter, to as many bytes as it has, which the driver only reads and
         // has copied when it returns. A grid's first axis takes 1 to 2^31 - 1 blocks; no shared memory is dynamic.
         self.device.enter(|cuda| unsafe {
@@ -117,7 +121,7 @@ impl Compiled for Launcher {
     }
 }
 
-impl Drop for Launcher {
+impl Drop for CudaKernel {
     fn drop(&mut self) {
         // SAFETY: the module is live, and every run drains the compute stream, so none of its kernels is queued.
         let _ = self.device.enter(|cuda| unsafe { call!(cuda, cuModuleUnload(self.module)) });

@@ -1,5 +1,5 @@
-//! Products of `float32` matrices through cuBLASLt. Unlike the classic interface, it takes its stream and its workspace
-//! with each call, so threads can share a handle and a plan can count the workspace.
+//! `float32` GEMM through cuBLASLt. Unlike the classic interface, it takes its stream and its workspace with each call,
+//! so threads can share a handle and a plan can count the workspace.
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use tenstow_core::memory::{MemoryRange, Stream};
 use tenstow_core::{Result, bail, lock};
 
-use super::Shared;
+use super::device::CudaDevice;
 use super::gemm::{Gemm, Matrix};
 use super::libraries::{Status, call, candidates, fetch, functions, load, majors};
 use super::memory::address;
@@ -22,21 +22,30 @@ const COMPUTE_TF32: c_uint = 77;
 
 const LAYOUT_BATCH_COUNT: c_uint = 5;
 const LAYOUT_BATCH_STRIDE: c_uint = 6;
-/// For `A`; the next is for `B`.
-const OPERATION_TRANSPOSE: c_uint = 3;
+const OPERATION_TRANSPOSE_A: c_uint = 3;
+const OPERATION_TRANSPOSE_B: c_uint = 4;
 const OPERATION_EPILOGUE: c_uint = 7;
 const OPERATION_BIAS: c_uint = 8;
 const EPILOGUE_BIAS: u32 = 4;
 const PREFERENCE_WORKSPACE: c_uint = 1;
-/// For `A`; the next are for `B`, `C` and `D`.
-const PREFERENCE_ALIGNMENT: c_uint = 5;
+const PREFERENCE_ALIGNMENTS: PerMatrix<c_uint> = PerMatrix { a: 5, b: 6, c: 7, d: 8 };
 
+/// `cublasLtMatmulAlgo_t`, which is opaque.
 type Algorithm = [u64; 8];
+
+/// One value for each matrix of a [`Gemm`].
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct PerMatrix<T> {
+    pub a: T,
+    pub b: T,
+    pub c: T,
+    pub d: T,
+}
 
 /// `cublasLtMatmulHeuristicResult_t`.
 #[derive(Default)]
 #[repr(C)]
-struct Suggestion {
+struct HeuristicResult {
     algorithm: Algorithm,
     workspace_bytes: usize,
     status: Status,
@@ -45,7 +54,7 @@ struct Suggestion {
 }
 
 functions! {
-    /// From `cublasLt.h`.
+    /// The functions of `cublasLt.h` that are used.
     Functions {
         cublasLtCreate(*mut usize);
         cublasLtDestroy(usize);
@@ -70,46 +79,56 @@ functions! {
 macro_rules! set {
     ($cublas:expr, $function:ident($descriptor:expr, $attribute:expr, $value:expr)) => {{
         let value = $value;
-        call!($cublas, $function($descriptor.0, $attribute, (&raw const value).cast(), size_of_val(&value)))
+        call!($cublas, $function($descriptor.handle, $attribute, (&raw const value).cast(), size_of_val(&value)))
     }};
 }
 
 /// A descriptor, which is host memory, and the function that destroys it.
-struct Descriptor(usize, unsafe extern "C" fn(usize) -> Status);
+struct Descriptor {
+    handle: usize,
+    destroy: unsafe extern "C" fn(usize) -> Status,
+}
 
 impl Drop for Descriptor {
     fn drop(&mut self) {
         // SAFETY: the descriptor is live, and a call has finished with its descriptors when it returns.
-        unsafe { self.1(self.0) };
+        unsafe { (self.destroy)(self.handle) };
     }
 }
 
-/// The memory of one product.
+/// The memory of one GEMM.
 pub(super) struct Operands {
     /// The addresses of the first elements of `A`, `B`, `C` and `D`.
-    pub matrices: [usize; 4],
+    pub addresses: PerMatrix<usize>,
+    /// Whether `C` is added to the result.
     pub adds_c: bool,
-    /// A vector to add to each column of `D`.
+    /// The address of a vector to add to each column of `D`.
     pub bias: Option<usize>,
     pub workspace: MemoryRange,
 }
 
-/// What cuBLAS chose for one product, and for which alignments of its operands.
+/// The alignments that a GEMM first ran with, and the algorithm that cuBLAS chose for them, if it had any.
 #[derive(Default)]
-pub(super) struct Choice(OnceLock<([u32; 4], Option<Algorithm>)>);
+pub(super) struct CachedAlgorithm(OnceLock<(PerMatrix<u32>, Option<Algorithm>)>);
+
+/// The alignment in bytes, up to 256, that every column has in a batch of matrices that starts at `address`.
+fn alignment(address: usize, matrix: Matrix) -> u32 {
+    let distances = size_of::<f32>() * (matrix.leading | matrix.batch_stride);
+    1 << (address | distances | 256).trailing_zeros()
+}
 
 /// cuBLAS on one card.
 pub(super) struct Cublas {
     functions: Functions,
-    device: Arc<Shared>,
+    device: Arc<CudaDevice>,
     tf32: bool,
-    /// Made at the first product, so that a plan makes none.
+    /// The cuBLASLt handle. It is made at the first GEMM, so that a plan makes none.
     handle: Mutex<Option<usize>>,
 }
 
 impl Cublas {
-    /// A copy that the program has linked goes first; then one that the driver can run.
-    pub fn find(device: &Arc<Shared>, tf32: bool) -> Option<Self> {
+    /// Finds cuBLASLt: a copy that the program has linked, or else an installed version that the driver can run.
+    pub fn find(device: &Arc<CudaDevice>, tf32: bool) -> Option<Self> {
         // Version 13 has dropped the cards before sm_75.
         let majors = majors(device.cuda.version).filter(|&major| major < 13 || device.architecture >= 75);
         let installed = majors.flat_map(|major| candidates(format!("libcublasLt.so.{major}"))).filter_map(load);
@@ -118,11 +137,11 @@ impl Cublas {
         Some(Self { functions, device: Arc::clone(device), tf32, handle: Mutex::default() })
     }
 
-    /// The workspace holds the partial results when the sums are split, so a small product has no use for all that NVIDIA
-    /// advises. That is 4 MiB, and 32 MiB for the tensor cores of Hopper and later cards.
-    pub fn workspace_bytes(&self, Gemm { matrices: [.., d], count }: &Gemm) -> usize {
+    /// The size of the workspace for a GEMM. It holds the partial results of split-K, so a small GEMM has no use for
+    /// all that NVIDIA advises. That is 4 MiB, and 32 MiB for the tensor cores of Hopper and later cards.
+    pub fn workspace_bytes(&self, Gemm { d, batch_count, .. }: &Gemm) -> usize {
         let advised = if self.tf32 && self.device.architecture >= 90 { 32 << 20 } else { 4 << 20 };
-        (16 * size_of::<f32>() * d.rows * d.columns * count).clamp(64 << 10, advised).next_multiple_of(256)
+        (16 * size_of::<f32>() * d.rows * d.columns * batch_count).clamp(64 << 10, advised).next_multiple_of(256)
     }
 
     fn check(&self, status: Status, function: &str) -> Result<()> {
@@ -133,13 +152,13 @@ impl Cublas {
         }
     }
 
-    /// Whether a call succeeded, where it may also say that it has no kernel for this product or this card.
+    /// Whether a call succeeded. It is `false`, and no error, if cuBLAS has no kernel for this GEMM or this card.
     fn is_supported(&self, status: Status, function: &str) -> Result<bool> {
         let lacks_kernel = [NOT_SUPPORTED, ARCHITECTURE_MISMATCH].contains(&status);
         if lacks_kernel { Ok(false) } else { self.check(status, function).map(|()| true) }
     }
 
-    /// The card's context must be current.
+    /// The cuBLASLt handle, which the first call makes. The card's context must be current.
     fn handle(&self) -> Result<usize> {
         let mut handle = lock(&self.handle);
         // SAFETY: a handle belongs to the context that is current when it is made.
@@ -153,7 +172,7 @@ impl Cublas {
         // The count is an `int32_t`, and the stride an `int64_t` of elements.
         unsafe {
             let layout = fetch!(self, cublasLtMatrixLayoutCreate(REAL_32, rows, columns, leading))?;
-            let layout = Descriptor(layout, self.functions.cublasLtMatrixLayoutDestroy);
+            let layout = Descriptor { handle: layout, destroy: self.functions.cublasLtMatrixLayoutDestroy };
             if count > 1 {
                 set!(self, cublasLtMatrixLayoutSetAttribute(layout, LAYOUT_BATCH_COUNT, count as i32))?;
                 set!(self, cublasLtMatrixLayoutSetAttribute(layout, LAYOUT_BATCH_STRIDE, matrix.batch_stride as i64))?;
@@ -168,8 +187,8 @@ impl Cublas {
         unsafe {
             let precision = if self.tf32 { COMPUTE_TF32 } else { COMPUTE_32 };
             let operation = fetch!(self, cublasLtMatmulDescCreate(precision, REAL_32))?;
-            let operation = Descriptor(operation, self.functions.cublasLtMatmulDescDestroy);
-            for (attribute, factor) in (OPERATION_TRANSPOSE..).zip(&gemm.matrices[..2]) {
+            let operation = Descriptor { handle: operation, destroy: self.functions.cublasLtMatmulDescDestroy };
+            for (attribute, factor) in [(OPERATION_TRANSPOSE_A, gemm.a), (OPERATION_TRANSPOSE_B, gemm.b)] {
                 set!(self, cublasLtMatmulDescSetAttribute(operation, attribute, i32::from(factor.transposed)))?;
             }
             if let Some(bias) = bias {
@@ -180,52 +199,65 @@ impl Cublas {
         }
     }
 
-    /// The algorithm that cuBLAS expects to be fastest for a handle, an operation and four layouts, if it has any.
-    fn choose(&self, problem: [usize; 6], alignments: [u32; 4], workspace_bytes: usize) -> Result<Option<Algorithm>> {
-        let ([handle, operation, a, b, c, d], mut best, mut found) = (problem, Suggestion::default(), 0);
+    /// The algorithm that cuBLAS's heuristic expects to be fastest, if it has any.
+    fn choose(
+        &self,
+        handle: usize,
+        operation: usize,
+        layouts: PerMatrix<usize>,
+        alignments: PerMatrix<u32>,
+        workspace_bytes: usize,
+    ) -> Result<Option<Algorithm>> {
+        let (PerMatrix { a, b, c, d }, mut best, mut found) = (layouts, HeuristicResult::default(), 0);
         // SAFETY: the workspace's size is a `uint64_t` and each alignment a `uint32_t`; unless it is told, cuBLAS takes
         // every matrix to be aligned to 256 bytes. There is room for the one suggestion that is asked for.
         let status = unsafe {
             let limits = fetch!(self, cublasLtMatmulPreferenceCreate())?;
-            let limits = Descriptor(limits, self.functions.cublasLtMatmulPreferenceDestroy);
+            let limits = Descriptor { handle: limits, destroy: self.functions.cublasLtMatmulPreferenceDestroy };
             set!(self, cublasLtMatmulPreferenceSetAttribute(limits, PREFERENCE_WORKSPACE, workspace_bytes as u64))?;
-            for (attribute, alignment) in (PREFERENCE_ALIGNMENT..).zip(alignments) {
-                set!(self, cublasLtMatmulPreferenceSetAttribute(limits, attribute, alignment))?;
-            }
+            set!(self, cublasLtMatmulPreferenceSetAttribute(limits, PREFERENCE_ALIGNMENTS.a, alignments.a))?;
+            set!(self, cublasLtMatmulPreferenceSetAttribute(limits, PREFERENCE_ALIGNMENTS.b, alignments.b))?;
+            set!(self, cublasLtMatmulPreferenceSetAttribute(limits, PREFERENCE_ALIGNMENTS.c, alignments.c))?;
+            set!(self, cublasLtMatmulPreferenceSetAttribute(limits, PREFERENCE_ALIGNMENTS.d, alignments.d))?;
             let suggest = self.functions.cublasLtMatmulAlgoGetHeuristic;
-            suggest(handle, operation, a, b, c, d, limits.0, 1, (&raw mut best).cast(), &mut found)
+            suggest(handle, operation, a, b, c, d, limits.handle, 1, (&raw mut best).cast(), &mut found)
         };
         let is_found = self.is_supported(status, "cublasLtMatmulAlgoGetHeuristic")? && found > 0 && best.status == 0;
         Ok(is_found.then_some(best.algorithm))
     }
 
-    /// Queues the product on the compute stream, or says that cuBLAS has no kernel for it.
+    /// Queues the GEMM on the compute stream. Returns `false` if cuBLAS has no kernel for it.
     ///
     /// # Safety
-    /// The operands are memory of the card that `gemm` stays within, and last until the product has finished. Nothing
-    /// overlaps `D` or the workspace, except that `C` may be `D` itself. `choice` has served no other product.
-    pub unsafe fn multiply(&self, gemm: &Gemm, operands: &Operands, choice: &Choice) -> Result<bool> {
-        let &Operands { matrices: [a, b, c, d], adds_c, bias, workspace } = operands;
-        let layouts = gemm.matrices.map(|matrix| Matrix { offset: 0, ..matrix });
-        let [a_layout, b_layout, d_layout] = [0, 1, 3].map(|index| self.layout(layouts[index], gemm.count));
-        let (a_layout, b_layout, d_layout) = (a_layout?, b_layout?, d_layout?);
-        let own_c_layout = (layouts[2] != layouts[3]).then(|| self.layout(layouts[2], gemm.count)).transpose()?;
-        let (c_layout, operation) = (own_c_layout.as_ref().unwrap_or(&d_layout), self.operation(gemm, bias)?);
-
-        // Every column of every matrix counts, and the bias is read as `D` is written.
-        let alignments: [u32; 4] = std::array::from_fn(|index| {
-            let distances = size_of::<f32>() * (layouts[index].leading | layouts[index].batch_stride);
-            let bias = bias.filter(|_| index == 3).unwrap_or(0);
-            1 << (operands.matrices[index] | distances | bias | 256).trailing_zeros()
-        });
+    /// The operands are memory of the card that `gemm` stays within, and last until the GEMM has finished. Nothing
+    /// overlaps `D` or the workspace, except that `C` may be `D` itself. `cached` has served no other GEMM.
+    pub unsafe fn multiply(&self, gemm: &Gemm, operands: &Operands, cached: &CachedAlgorithm) -> Result<bool> {
+        let &Operands { addresses: PerMatrix { a, b, c, d }, adds_c, bias, workspace } = operands;
+        let describe = |matrix| self.layout(matrix, gemm.batch_count);
+        let (a_layout, b_layout, d_layout) = (describe(gemm.a)?, describe(gemm.b)?, describe(gemm.d)?);
+        let c_differs = Matrix { offset: gemm.d.offset, ..gemm.c } != gemm.d;
+        let c_layout = c_differs.then(|| describe(gemm.c)).transpose()?;
+        let operation = self.operation(gemm, bias)?;
+        let layouts = PerMatrix {
+            a: a_layout.handle,
+            b: b_layout.handle,
+            c: c_layout.as_ref().unwrap_or(&d_layout).handle,
+            d: d_layout.handle,
+        };
+        let alignments = PerMatrix {
+            a: alignment(a, gemm.a),
+            b: alignment(b, gemm.b),
+            c: alignment(c, gemm.c),
+            // The bias is read as `D` is written, so it must be as well aligned.
+            d: alignment(d | bias.unwrap_or(0), gemm.d),
+        };
         self.device.enter(|_| {
             let handle = self.handle()?;
-            let algorithm = match choice.0.get() {
+            let algorithm = match cached.0.get() {
                 Some(&(chosen_for, algorithm)) if chosen_for == alignments => algorithm,
                 _ => {
-                    let problem = [handle, operation.0, a_layout.0, b_layout.0, c_layout.0, d_layout.0];
-                    let algorithm = self.choose(problem, alignments, workspace.bytes)?;
-                    choice.0.get_or_init(|| (alignments, algorithm));
+                    let algorithm = self.choose(handle, operation.handle, layouts, alignments, workspace.bytes)?;
+                    cached.0.get_or_init(|| (alignments, algorithm));
                     algorithm
                 }
             };
@@ -237,7 +269,7 @@ impl Cublas {
             #[rustfmt::skip]
             let status = unsafe {
                 (self.functions.cublasLtMatmul)(
-                    handle, operation.0, &alpha, a, a_layout.0, b, b_layout.0, &beta, c, c_layout.0, d, d_layout.0,
+                    handle, operation.handle, &alpha, a, layouts.a, b, layouts.b, &beta, c, layouts.c, d, layouts.d,
                     &algorithm, address(workspace), workspace.bytes, stream,
                 )
             };

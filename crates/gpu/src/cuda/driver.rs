@@ -6,6 +6,9 @@ use std::sync::LazyLock;
 use tenstow_core::{Error, ErrorKind, Result, bail, ensure, error};
 
 use super::libraries::{Status, fetch, functions, load};
+use crate::fork::ForkGuard;
+
+pub(super) static FORK_GUARD: ForkGuard = ForkGuard::of("CUDA");
 
 /// The first version with stream-ordered allocation, as `cuDriverGetVersion` gives it.
 const OLDEST_VERSION: c_int = 11_020;
@@ -17,7 +20,7 @@ const NO_DEVICE: Status = 100;
 const DRIVER_MISMATCH: Status = 803;
 
 functions! {
-    /// From `cuda.h`.
+    /// The functions of `cuda.h` that are used.
     Functions {
         cuCtxPopCurrent_v2(*mut usize);
         cuCtxPushCurrent_v2(usize);
@@ -45,6 +48,7 @@ functions! {
         cuMemFreeHost(*mut c_void);
         cuMemFree_v2(usize);
         cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
+        cuMemcpyDtoDAsync_v2(usize, usize, usize, usize);
         cuMemcpyDtoHAsync_v2(*mut c_void, usize, usize, usize);
         cuMemcpyHtoDAsync_v2(usize, *const c_void, usize, usize);
         cuMemsetD16Async(usize, u16, usize, usize);
@@ -64,15 +68,16 @@ functions! {
 /// The driver, initialised. Any thread may call it.
 pub(super) struct Cuda {
     pub functions: Functions,
-    /// The newest CUDA that it runs, such as 12040 for 12.4.
+    /// The newest version of CUDA that the driver runs, such as 12040 for 12.4.
     pub version: c_int,
     pub cards: usize,
 }
 
 impl Cuda {
+    /// The process's one binding of the driver, which the first call loads.
     pub fn get() -> Result<&'static Self> {
         static DRIVER: LazyLock<Result<Cuda>> = LazyLock::new(Cuda::start);
-        super::OWNER.check()?;
+        FORK_GUARD.check()?;
         DRIVER.as_ref().map_err(Clone::clone)
     }
 
@@ -115,6 +120,7 @@ impl Cuda {
         Ok(cuda)
     }
 
+    /// Turns the status that `function` returned into a result.
     #[inline]
     pub fn check(&self, status: Status, function: &str) -> Result<()> {
         if status == 0 { Ok(()) } else { Err(self.error(status, function)) }

@@ -40,7 +40,7 @@ macro_rules! call {
     };
 }
 
-/// The same for a function that writes its result through its first argument.
+/// Calls a function that writes its result through its first argument, checks its status, and returns that result.
 macro_rules! fetch {
     ($library:expr, $function:ident($($argument:expr),*)) => {{
         let mut result = Default::default();
@@ -70,7 +70,7 @@ pub(super) fn candidates(name: String) -> impl Iterator<Item = PathBuf> {
     by_name.chain(folders().map(move |folder| folder.join(&name)).filter(|path| path.is_file()))
 }
 
-/// What is in `folder` and has a name that starts with `prefix`.
+/// The entries of `folder` whose names start with `prefix`, sorted.
 pub(super) fn children(folder: &Path, prefix: &str) -> Vec<PathBuf> {
     let entries = folder.read_dir().into_iter().flatten().flatten();
     let matching = entries.filter(|entry| entry.file_name().as_encoded_bytes().starts_with(prefix.as_bytes()));
@@ -87,8 +87,8 @@ fn folders() -> impl Iterator<Item = PathBuf> {
     let conda = listed("CONDA_PREFIX").into_iter().map(|prefix| prefix.join("lib"));
 
     let on_path = listed("PATH").into_iter().filter_map(|folder| Some(folder.parent()?.to_owned()));
-    let own = listed("HOME").into_iter().map(|home| home.join(".local"));
-    let prefixes = listed("VIRTUAL_ENV").into_iter().chain(listed("CONDA_PREFIX")).chain(on_path).chain(own);
+    let per_user = listed("HOME").into_iter().map(|home| home.join(".local"));
+    let prefixes = listed("VIRTUAL_ENV").into_iter().chain(listed("CONDA_PREFIX")).chain(on_path).chain(per_user);
     let pythons = prefixes.flat_map(|prefix| ["lib", "lib64"].map(|lib| children(&prefix.join(lib), "python3")));
     let sites = pythons.flatten().flat_map(|python| ["site-packages", "dist-packages"].map(|name| python.join(name)));
     let packages = listed("PYTHONPATH").into_iter().chain(sites).flat_map(|site| children(&site.join("nvidia"), ""));

@@ -3,36 +3,41 @@
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
 
-use tenstow_core::Result;
 use tenstow_core::memory::{Allocation, Driver, Fence, HostDriver, Limits, MemoryRange, Raw, Stream, Streams};
+use tenstow_core::{Result, ensure};
 
-use super::Shared;
+use super::device::CudaDevice;
+use super::driver::Cuda;
 use super::libraries::{call, fetch};
 
-/// An event with this flag alone is the cheapest to query and to wait for.
+/// `CU_EVENT_DISABLE_TIMING`. An event with this flag alone is the cheapest to query and to wait for.
 const DISABLE_TIMING: u32 = 2;
 
+/// The device address at which `range` starts.
 pub(super) fn address(range: MemoryRange) -> usize {
     range.handle + range.offset
 }
 
-impl Shared {
-    /// Has `queue` put an allocation or a free on a stream, and waits for it. The stream is otherwise empty, so this
-    /// waits for no kernel, where `cuMemFree` waits for all. Afterwards any stream may use the memory; or, since the
-    /// driver's pool gives back what is free at each synchronisation, it has really left the process.
-    fn in_allocation_order(&self, queue: impl FnOnce(usize) -> Result<()>) -> Result<()> {
-        queue(self.streams[2])?;
-        // SAFETY: the stream is live.
-        unsafe { call!(self.cuda, cuStreamSynchronize(self.streams[2])) }
-    }
+/// Queues a copy from the device address `from` into `to`, on the stream of `to`. The source may be another library's.
+///
+/// # Safety
+/// The call is made inside the `with_raw` that gave `to`, on a CUDA device, so that the card's context is current.
+/// `from` is another allocation on that card, has `to.bytes` bytes, and stays live until the stream has passed the copy.
+pub unsafe fn copy_on_cuda_card(from: usize, to: Raw) -> Result<()> {
+    let copy = Cuda::get()?.functions.cuMemcpyDtoDAsync_v2;
+    // SAFETY: by the contract; the two ranges are in different allocations, so they do not overlap.
+    let status = unsafe { copy(to.memory.addr() + to.offset, from, to.bytes, to.stream.addr()) };
+    ensure!(status == 0, Device, "CUDA's cuMemcpyDtoDAsync failed with status {status}");
+    Ok(())
 }
 
-/// The card's own memory.
-pub(super) struct DeviceMemory(pub Arc<Shared>);
+/// The allocator of a card's memory, and its streams.
+pub(super) struct DeviceMemory(pub Arc<CudaDevice>);
 
+/// An allocation on a card, which is freed on drop.
 struct OnDevice {
     address: usize,
-    device: Arc<Shared>,
+    device: Arc<CudaDevice>,
 }
 
 impl Drop for OnDevice {
@@ -119,7 +124,8 @@ impl Streams for DeviceMemory {
         // SAFETY: the event and the stream are of the same context, as recording requires. An event that was never
         // recorded counts as complete, so none is handed out unless recording succeeded.
         self.0.enter(|cuda| unsafe {
-            let marker = Marker { event: fetch!(cuda, cuEventCreate(DISABLE_TIMING))?, device: Arc::clone(&self.0) };
+            let marker =
+                EventFence { event: fetch!(cuda, cuEventCreate(DISABLE_TIMING))?, device: Arc::clone(&self.0) };
             call!(cuda, cuEventRecord(marker.event, self.0.stream(stream)))?;
             Ok(Arc::new(marker) as Arc<dyn Fence>)
         })
@@ -145,12 +151,12 @@ impl Streams for DeviceMemory {
     }
 }
 
-struct Marker {
+struct EventFence {
     event: usize,
-    device: Arc<Shared>,
+    device: Arc<CudaDevice>,
 }
 
-impl Fence for Marker {
+impl Fence for EventFence {
     fn is_done(&self) -> bool {
         // SAFETY: the event is live. Success means the same as having waited for it.
         self.device
@@ -168,19 +174,20 @@ impl Fence for Marker {
     }
 }
 
-impl Drop for Marker {
+impl Drop for EventFence {
     fn drop(&mut self) {
         // SAFETY: the event is live, and the driver lets one be destroyed before it has completed.
         let _ = self.device.enter(|cuda| unsafe { call!(cuda, cuEventDestroy_v2(self.event)) });
     }
 }
 
-/// Page-locked host memory that the driver knows, which `mlock` alone does not give.
-pub(super) struct PinnedMemory(pub Arc<Shared>);
+/// The allocator of page-locked host memory that the driver knows, which `mlock` alone does not give.
+pub(super) struct PinnedMemory(pub Arc<CudaDevice>);
 
+/// An allocation of pinned memory, which is freed on drop.
 struct OnHost {
     address: usize,
-    device: Arc<Shared>,
+    device: Arc<CudaDevice>,
 }
 
 impl Drop for OnHost {

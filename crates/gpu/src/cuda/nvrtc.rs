@@ -9,7 +9,7 @@ use tenstow_core::{Result, bail, ensure, error};
 use super::libraries::{Status, call, candidates, children, fetch, functions, load, majors, package};
 
 functions! {
-    /// From `nvrtc.h`.
+    /// The functions of `nvrtc.h` that are used.
     Functions {
         nvrtcCompileProgram(usize, c_int, *const *const c_char);
         nvrtcCreateProgram(*mut usize, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char);
@@ -28,7 +28,7 @@ functions! {
 /// A kernel for one kind of card.
 pub(super) struct Binary {
     pub cubin: Vec<u8>,
-    /// Its text, which has its signature.
+    /// The kernel as PTX text, from which its signature is read.
     pub ptx: Vec<u8>,
 }
 
@@ -40,7 +40,7 @@ pub(super) struct Nvrtc {
 }
 
 impl Nvrtc {
-    /// The first that knows the card, among those whose cubins a driver of this version loads.
+    /// Finds the first NVRTC that knows the card, among the versions whose cubins this driver loads.
     pub fn find(driver_version: c_int, architecture: c_int) -> Result<Self> {
         let name = |major| format!("libnvrtc.so.{}", if major == 11 { "11.2".into() } else { format!("{major}") });
         let mut rejection = None;
@@ -113,7 +113,8 @@ impl Nvrtc {
     }
 }
 
-/// NVRTC loads its companion by name. Outside the loader's path, that succeeds only if it is loaded already.
+/// Loads the `libnvrtc-builtins` that lies beside `nvrtc`. NVRTC loads it by name, which outside the loader's path
+/// succeeds only if it is loaded already.
 fn load_builtins(nvrtc: &Path) {
     let companions = nvrtc.parent().map(|folder| children(folder, "libnvrtc-builtins.so")).unwrap_or_default();
     companions.into_iter().filter_map(load).for_each(std::mem::forget);

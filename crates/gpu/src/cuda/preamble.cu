@@ -9,12 +9,12 @@ typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
-#define KERNEL extern "C" __global__ __launch_bounds__(TEAM)
+#define KERNEL extern "C" __global__ __launch_bounds__(WORK_GROUP_SIZE)
 #define FUNCTION static __device__ __forceinline__
 #define GLOBAL
 #define LOCAL __shared__
 #define BARRIER() __syncthreads()
-#define GLOBAL_ID ((int)(blockIdx.x * TEAM + threadIdx.x))
+#define GLOBAL_ID ((int)(blockIdx.x * WORK_GROUP_SIZE + threadIdx.x))
 #define GROUP_ID ((int)blockIdx.x)
 #define LOCAL_ID ((int)threadIdx.x)
 

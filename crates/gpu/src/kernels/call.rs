@@ -5,8 +5,8 @@ use std::fmt::{Display, Write};
 use tenstow_core::primitive::RandomStream;
 use tenstow_core::{DType, Layout, Memory, Operand};
 
+use super::compiler::{Argument, WORK_GROUP_SIZE};
 use super::expressions::{Stored, stored};
-use super::{Argument, TEAM};
 
 /// Index spaces have room for this many axes even if they need fewer, so that shapes share one text.
 const USUAL_AXES: usize = 4;
@@ -14,44 +14,49 @@ const USUAL_AXES: usize = 4;
 /// The position that stands for the scratch among the operands.
 const SCRATCH: usize = usize::MAX;
 
-/// An operand as a parameter.
+/// A parameter of a kernel that takes an operand.
 struct Parameter {
     name: String,
+    /// The operand's position in the launch, or [`SCRATCH`].
     operand: usize,
-    /// Its element's C type, or `None` for an image.
+    /// The C type of a buffer's elements, or `None` for an image.
     element: Option<&'static str>,
     written: bool,
 }
 
+/// One call of a kernel: its source, its arguments and its number of work-groups.
 #[derive(Default)]
-pub struct Call {
+pub struct KernelCall {
     parameters: Vec<Parameter>,
-    /// The fields of `Args`, which a kernel reads as `p.name`, and their values.
+    /// The declarations of the fields of `Args`, which a kernel reads as `p.name`.
     fields: String,
+    /// The value of each field of `Args`.
     values: Vec<i32>,
+    /// The macros and functions that come before the kernel.
     definitions: String,
     body: &'static str,
+    /// The number of work-groups.
     pub groups: usize,
-    /// Whether the kernel also takes `report` and `step`.
+    /// Whether the kernel can report a bad index, for which it takes `report` and `step`.
     pub reports: bool,
     /// The stream whose next draw the kernel also takes, as `key_low` and `key_high`.
     pub stream: Option<RandomStream>,
     pub scratch_bytes: usize,
 }
 
-impl Call {
+impl KernelCall {
     pub fn new(body: &'static str) -> Self {
         Self { body, ..Self::default() }
     }
 
-    /// Launches at least `count` work-items. Those from `p.items` on must do nothing.
+    /// Launches at least `count` work-items. The body must do nothing in work-items from `p.items` on.
     pub fn items(mut self, count: usize) -> Self {
         self.int("items", count);
-        self.teams(count.div_ceil(TEAM))
+        self.work_groups(count.div_ceil(WORK_GROUP_SIZE))
     }
 
     /// Launches exactly `count` work-groups.
-    pub fn teams(self, count: usize) -> Self {
+    pub fn work_groups(self, count: usize) -> Self {
         Self { groups: count, ..self }
     }
 
@@ -161,6 +166,7 @@ impl Call {
         self.include(&(text + "}\n"));
     }
 
+    /// The kernel's whole text, except for the driver's preamble.
     pub fn source(&self) -> String {
         let (mut signature, mut pointers) = (String::new(), String::new());
         let report =
@@ -183,6 +189,7 @@ impl Call {
         )
     }
 
+    /// The arguments for the signature that [`source`](Self::source) writes. `key` is the draw from the random stream.
     pub fn arguments<'a>(&'a self, memory: &'a Memory<'_>, key: Option<&'a u64>) -> Vec<Argument<'a>> {
         let operand = |parameter: &Parameter| match parameter.element {
             Some(_) if parameter.operand == SCRATCH => Argument::Buffer(memory.scratch),

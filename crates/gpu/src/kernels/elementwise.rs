@@ -5,10 +5,10 @@ use std::fmt::Write;
 use tenstow_core::primitive::{Op, Program, Step};
 use tenstow_core::{DType, Launch, Layout, Operand, Result};
 
-use super::call::Call;
-use super::expressions::{binary, bits, cast, computed, confined, constant, unary};
+use super::call::KernelCall;
+use super::expressions::{binary, bits, cast, compute_type, constant, rounded, unary};
 
-pub fn copy(launch: Launch<'_>) -> Result<Call> {
+pub fn copy(launch: Launch<'_>) -> Result<KernelCall> {
     let has_texture = launch.inputs[0].texture.or(launch.output().texture).is_some();
     let dtype = if has_texture { launch.output().dtype } else { bits(launch.output().dtype) };
     let [input, output] = [&launch.inputs[0], launch.output()].map(|operand| Operand { dtype, ..operand.clone() });
@@ -18,8 +18,9 @@ pub fn copy(launch: Launch<'_>) -> Result<Call> {
     )
 }
 
-pub fn map(program: &Program, launch: Launch<'_>) -> Result<Call> {
-    let (mut call, output, count) = (Call::new(include_str!("source/map.cl")), launch.output(), launch.inputs.len());
+pub fn map(program: &Program, launch: Launch<'_>) -> Result<KernelCall> {
+    let (mut call, output, count) =
+        (KernelCall::new(include_str!("source/map.cl")), launch.output(), launch.inputs.len());
     let inputs = launch.inputs.iter().map(|input| input.layout.broadcast_to(&output.layout.shape));
     let mut views = std::iter::once(Ok(output.layout.clone())).chain(inputs).collect::<Result<Vec<_>>>()?;
     Layout::sort_axes(&mut views);
@@ -38,7 +39,7 @@ pub fn map(program: &Program, launch: Launch<'_>) -> Result<Call> {
         }
     }
     for (index, &step) in program.steps.iter().enumerate() {
-        let _ = write!(compute, "{} v{index} = {}; ", computed(step.dtype), expression(program, step));
+        let _ = write!(compute, "{} v{index} = {}; ", compute_type(step.dtype), expression(program, step));
     }
     let result = program.steps.len() - 1;
     if output.texture.is_some() {
@@ -70,8 +71,8 @@ fn expression(program: &Program, Step { op, dtype }: Step) -> String {
         Op::Input(input) => format!("x{input}_get(at[{}])", input + 1),
         Op::Constant(value) => constant(dtype, value),
         Op::Select(condition, a, b) => format!("v{condition} ? v{a} : v{b}"),
-        Op::Cast(a) => confined(dtype, cast(type_of(a), dtype, &name(a))),
-        Op::Unary(op, a) => confined(dtype, unary(op, dtype, &name(a))),
-        Op::Binary(op, a, b) => confined(dtype, binary(op, type_of(a), &name(a), &name(b))),
+        Op::Cast(a) => rounded(dtype, cast(type_of(a), dtype, &name(a))),
+        Op::Unary(op, a) => rounded(dtype, unary(op, dtype, &name(a))),
+        Op::Binary(op, a, b) => rounded(dtype, binary(op, type_of(a), &name(a), &name(b))),
     }
 }

@@ -3,10 +3,13 @@
 use tenstow_core::primitive::{Binary, Unary};
 use tenstow_core::{DType, Scalar};
 
-/// How a type lies in memory, and the functions from and to the type that it computes in.
+/// How the elements of a type lie in memory, in C.
 pub struct Stored {
+    /// The C type of a stored element.
     pub element: &'static str,
+    /// The function from a stored element to its compute type. It is empty if none is needed.
     pub decode: &'static str,
+    /// The function from the compute type to a stored element. It is empty if none is needed.
     pub encode: &'static str,
 }
 
@@ -15,12 +18,12 @@ pub fn stored(dtype: DType) -> Stored {
         DType::F16 => Stored { element: "u16", decode: "float_of_half", encode: "half_of_float" },
         DType::BF16 => Stored { element: "u16", decode: "float_of_bfloat", encode: "bfloat_of_float" },
         DType::Bool => Stored { element: "u8", decode: "!!", encode: "" },
-        _ => Stored { element: computed(dtype), decode: "", encode: "" },
+        _ => Stored { element: compute_type(dtype), decode: "", encode: "" },
     }
 }
 
 /// The C type that `dtype` computes in.
-pub fn computed(dtype: DType) -> &'static str {
+pub fn compute_type(dtype: DType) -> &'static str {
     match dtype {
         DType::F64 => "double",
         DType::I8 => "i8",
@@ -35,7 +38,7 @@ pub fn computed(dtype: DType) -> &'static str {
     }
 }
 
-/// The unsigned type of the same size, for moving elements unchanged.
+/// The unsigned type of the same size as `dtype`, for moving elements unchanged.
 pub fn bits(dtype: DType) -> DType {
     [DType::U8, DType::U16, DType::U32, DType::U64][dtype.size().ilog2() as usize]
 }
@@ -45,18 +48,18 @@ fn is_signed(dtype: DType) -> bool {
 }
 
 pub fn constant(dtype: DType, value: Scalar) -> String {
-    match computed(dtype) {
+    match compute_type(dtype) {
         "float" => format!("float_of_bits({:#x}u)", (value.as_f64() as f32).to_bits()),
         "double" => format!("double_of_bits({:#x}ul)", value.as_f64().to_bits()),
         whole => format!("(({whole}){:#x}ul)", value.as_i128() as u64),
     }
 }
 
-/// `expression` rounded to the values that `dtype` holds.
-pub fn confined(dtype: DType, expression: String) -> String {
+/// Wraps `expression` so that its value is rounded to one that `dtype` holds.
+pub fn rounded(dtype: DType, expression: String) -> String {
     let Stored { decode, encode, .. } = stored(dtype);
     if encode.is_empty() {
-        format!("({})({expression})", computed(dtype))
+        format!("({})({expression})", compute_type(dtype))
     } else {
         format!("{decode}({encode}({expression}))")
     }
@@ -67,7 +70,7 @@ pub fn cast(from: DType, to: DType, x: &str) -> String {
         DType::Bool => format!("{x} != 0"),
         DType::U64 if from.is_float() => format!("saturate_u64({x})"),
         _ if from.is_float() && to.is_integer() => format!("saturate_i64({x})"),
-        _ => format!("({}){x}", computed(to)),
+        _ => format!("({}){x}", compute_type(to)),
     }
 }
 

@@ -1,13 +1,14 @@
-//! Look-ups, and tensors that are made from shapes alone.
+//! Gather and blend, which look rows up in a table, and the primitives that make a tensor from its shape alone.
 
 use tenstow_core::primitive::{BlendViews, GatherViews, Primitive, RandomStream};
 use tenstow_core::{Launch, Layout};
 
-use super::call::Call;
-use super::expressions::{bits, computed};
+use super::call::KernelCall;
+use super::expressions::{bits, compute_type};
 
-pub fn sequence(launch: Launch<'_>) -> Call {
-    let mut call = Call::new(include_str!("source/sequence.cl"));
+/// The call for `Dims`, which writes the launch's sizes, or for `Iota`, which counts from 0.
+pub fn sequence(launch: Launch<'_>) -> KernelCall {
+    let mut call = KernelCall::new(include_str!("source/sequence.cl"));
     call.buffer("out", 0, "u64", true);
     call.int("offset", launch.output().layout.offset);
     let mut value = String::new();
@@ -22,22 +23,23 @@ pub fn sequence(launch: Launch<'_>) -> Call {
     call.items(launch.output().layout.len())
 }
 
-pub fn random(stream: &RandomStream, launch: Launch<'_>) -> Call {
-    let mut call = Call::new(include_str!("source/random.cl"));
+pub fn random(stream: &RandomStream, launch: Launch<'_>) -> KernelCall {
+    let mut call = KernelCall::new(include_str!("source/random.cl"));
     call.stream = Some(stream.clone());
     call.buffer("out", 0, "float", true);
     call.int("offset", launch.output().layout.offset);
     call.items(launch.output().layout.len())
 }
 
-pub fn gather(batch_axes: usize, launch: Launch<'_>) -> Call {
+pub fn gather(batch_axes: usize, launch: Launch<'_>) -> KernelCall {
     let GatherViews { mut starts, mut indexed, index_stride, panel_width, mut slice } =
         GatherViews::new(batch_axes, launch);
-    let (mut call, element) = (Call::new(include_str!("source/gather.cl")), computed(bits(launch.output().dtype)));
+    let (mut call, element) =
+        (KernelCall::new(include_str!("source/gather.cl")), compute_type(bits(launch.output().dtype)));
     let length = slice[0].len();
     call.reports = true;
     call.buffer("table", 0, element, false);
-    call.buffer("indices", 1, computed(launch.inputs[1].dtype), false);
+    call.buffer("indices", 1, compute_type(launch.inputs[1].dtype), false);
     call.buffer("out", 2, element, true);
     call.ints(["index_stride", "panel_width", "slice_length"], [index_stride, panel_width.unwrap_or(1), length]);
     call.space("lookups", &mut starts);
@@ -50,8 +52,8 @@ pub fn gather(batch_axes: usize, launch: Launch<'_>) -> Call {
     call.items(launch.output().layout.len())
 }
 
-/// Adds `EACH_AXIS`, which is the kernel's `FOLLOW` for each axis that indices address.
-pub fn follow_axes(call: &mut Call, indexed: &Layout) {
+/// Adds the macro `EACH_AXIS`, which expands the kernel's `FOLLOW` for each axis that indices address.
+pub fn follow_axes(call: &mut KernelCall, indexed: &Layout) {
     for axis in 0..indexed.rank() {
         call.int(format_args!("size{axis}"), indexed.shape[axis]);
         call.int(format_args!("stride{axis}"), indexed.strides[axis]);
@@ -60,9 +62,9 @@ pub fn follow_axes(call: &mut Call, indexed: &Layout) {
     call.define("EACH_AXIS", follow.collect::<String>());
 }
 
-pub fn blend(launch: Launch<'_>) -> Call {
+pub fn blend(launch: Launch<'_>) -> KernelCall {
     let BlendViews { mut starts, steps, rows, row_stride, width, taps } = BlendViews::new(launch);
-    let mut call = Call::new(include_str!("source/blend.cl"));
+    let mut call = KernelCall::new(include_str!("source/blend.cl"));
     call.buffer("table", 0, "float", false);
     call.buffer("indices", 1, "i32", false);
     call.buffer("weights", 2, "float", false);

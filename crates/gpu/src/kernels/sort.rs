@@ -1,27 +1,27 @@
-//! Sorting, as one launch for each doubling of the sorted runs.
+//! A merge sort, with one call for each doubling of the sorted runs.
 
 use tenstow_core::Launch;
 
-use super::call::Call;
-use super::expressions::computed;
+use super::call::KernelCall;
+use super::expressions::compute_type;
 
-pub fn sort(descending: bool, launch: Launch<'_>) -> Vec<Call> {
+pub fn sort(descending: bool, launch: Launch<'_>) -> Vec<KernelCall> {
     let (input, out) = (&launch.inputs[0], &launch.output().layout);
     let (last, total) = (out.rank() - 1, input.layout.len());
     let length = input.layout.shape[last];
-    let pass = |number: u32| {
-        let mut call = Call::new(include_str!("source/sort.cl"));
+    let merge_step = |number: u32| {
+        let mut call = KernelCall::new(include_str!("source/sort.cl"));
         call.typed_buffer("x", 0, input.dtype, false);
         call.buffer("out", 1, "i64", true);
-        // The passes go back and forth between its halves.
+        // The merge steps go back and forth between the two halves of the scratch.
         call.scratch("order", "int", 2 * total * size_of::<i32>());
         let from = number as usize % 2 * total;
-        call.define("Element", computed(input.dtype));
+        call.define("Element", compute_type(input.dtype));
         call.ints(["from", "to", "width", "descending"], [from, total - from, 1 << number, descending.into()]);
         call.ints(["length", "wanted"], [length, out.shape[last]]);
         call.ints(["x_step", "out_step"], [input.layout.strides[last], out.strides[last]]);
         call.space("rows", &mut [&input.layout, out].map(|view| view.select_axes(0..last)));
         call.items(total)
     };
-    (0..length.next_power_of_two().ilog2().max(1)).map(pass).collect()
+    (0..length.next_power_of_two().ilog2().max(1)).map(merge_step).collect()
 }

@@ -3,60 +3,68 @@
 use tenstow_core::primitive::{Epilogue, Pooling, Window, WindowAxis};
 use tenstow_core::{Launch, Layout, Operand, Packing};
 
-use super::call::Call;
-use super::products::{epilogue, right_factor};
+use super::call::KernelCall;
+use super::gemm::{dense_rhs, epilogue};
 
-/// The pixels of a convolution's tile.
+/// The pixels in a convolution's register tile.
 const PIXELS: usize = 4;
 
-/// Where an operand's pixels are, in the positions that [`Call::pixels`] takes.
+/// Where an operand's pixels are, in the positions that [`KernelCall::pixels`] takes.
 fn pixel_layout(operand: &Operand) -> Layout {
     let pixels = operand.layout.select_axes(0..operand.layout.rank() - 1);
     if operand.texture.is_some() { Layout::dense(&pixels.shape) } else { pixels }
 }
 
-/// Adds the input, the geometry, the output and the epilogue. Returns the numbers of output pixels and of taps.
-fn windowed(body: &'static str, window: &Window, steps: Epilogue, launch: Launch<'_>) -> (Call, usize, usize) {
-    let (mut call, input, spatial) = (Call::new(body), pixel_layout(&launch.inputs[0]), window.axes.len());
+/// Adds the fields that `window.cl` reads for the spatial axes x, y and z. An axis that is missing has one pixel.
+fn geometry(call: &mut KernelCall, window: &Window, input: &Layout, launch: Launch<'_>) {
+    let spatial = window.axes.len();
     for (name, from_end) in [("x", 1), ("y", 2), ("z", 3)] {
-        let values = spatial.checked_sub(from_end).map_or([1, 1, 1, 1, 1, 0, 0, 0], |axis| {
-            let WindowAxis { size, stride, dilation } = window.axes[axis];
-            let sizes = [size, stride, dilation, input.shape[axis + 1], launch.output().layout.shape[axis + 1]]
-                .map(|size| size as i64);
-            let [taps, stride, dilation, size, outputs] = sizes;
-            [
-                taps,
-                stride,
-                dilation,
-                size,
-                outputs,
-                input.strides[axis + 1] as i64,
-                launch.dims[axis],
-                launch.dims[spatial + axis],
-            ]
-        });
-        let fields = ["taps", "stride", "dilation", "size", "outputs", "step", "before", "after"];
-        fields.into_iter().zip(values).for_each(|(field, value)| call.int(format_args!("{field}_{name}"), value));
+        let axis = spatial.checked_sub(from_end);
+        let WindowAxis { size: taps, stride, dilation } =
+            axis.map_or(WindowAxis { size: 1, stride: 1, dilation: 1 }, |axis| window.axes[axis]);
+        call.int(format_args!("taps_{name}"), taps);
+        call.int(format_args!("stride_{name}"), stride);
+        call.int(format_args!("dilation_{name}"), dilation);
+        call.int(format_args!("size_{name}"), axis.map_or(1, |axis| input.shape[axis + 1]));
+        call.int(format_args!("outputs_{name}"), axis.map_or(1, |axis| launch.output().layout.shape[axis + 1]));
+        call.int(format_args!("step_{name}"), axis.map_or(0, |axis| input.strides[axis + 1]));
+        call.int(format_args!("before_{name}"), axis.map_or(0, |axis| launch.dims[axis]));
+        call.int(format_args!("after_{name}"), axis.map_or(0, |axis| launch.dims[spatial + axis]));
     }
+}
+
+/// The part of a call that convolution and pooling share.
+struct Windowed {
+    call: KernelCall,
+    /// The number of output pixels in the whole batch.
+    pixels: usize,
+    /// The number of taps in a window.
+    taps: usize,
+}
+
+/// Starts a call of `body` with the input, the geometry, the output and the epilogue.
+fn windowed(body: &'static str, window: &Window, fused: Epilogue, launch: Launch<'_>) -> Windowed {
+    let (mut call, input) = (KernelCall::new(body), pixel_layout(&launch.inputs[0]));
+    geometry(&mut call, window, &input, launch);
     let (pixels, taps) = (pixel_layout(launch.output()).len(), window.axes.iter().map(|axis| axis.size).product());
     call.ints(["x_offset", "image_step", "pixels", "taps"], [input.offset, input.strides[0] as usize, pixels, taps]);
     call.pixels("x", 0, &launch.inputs[0], false);
     call.include(include_str!("source/window.cl"));
 
-    let residual = steps.residual_input().map_or(launch.output(), |input| &launch.inputs[input]);
+    let residual = fused.residual_input().map_or(launch.output(), |input| &launch.inputs[input]);
     for (name, operand) in [("out", launch.output()), ("residual", residual)] {
         let mut rows = [pixel_layout(operand)];
         Layout::merge_axes(&mut rows, 1);
         call.int(format_args!("{name}_offset"), rows[0].offset);
         call.int(format_args!("{name}_stride"), rows[0].strides[0]);
     }
-    epilogue(&mut call, steps, launch);
-    (call, pixels, taps)
+    epilogue(&mut call, fused, launch);
+    Windowed { call, pixels, taps }
 }
 
-pub fn conv(window: &Window, steps: Epilogue, launch: Launch<'_>) -> Call {
-    let ((mut call, pixels, taps), weights) =
-        (windowed(include_str!("source/conv.cl"), window, steps, launch), &launch.inputs[1]);
+pub fn conv(window: &Window, fused: Epilogue, launch: Launch<'_>) -> KernelCall {
+    let Windowed { mut call, pixels, taps } = windowed(include_str!("source/conv.cl"), window, fused, launch);
+    let weights = &launch.inputs[1];
     let [groups, .., channels, features] = weights.layout.shape[..] else {
         unreachable!("weights have three axes or more")
     };
@@ -66,32 +74,38 @@ pub fn conv(window: &Window, steps: Epilogue, launch: Launch<'_>) -> Call {
         (None, Packing::Strided) => taps * channels * features,
     };
     call.ints(
-        ["channels", "features", "group_step", "right_offset"],
+        ["channels", "features", "group_step", "rhs_offset"],
         [channels, features, group_step, weights.layout.offset],
     );
     call.define("PIXELS", PIXELS);
-    right_factor(&mut call, weights, [taps * channels, features], [features as isize, 1]);
+    dense_rhs(&mut call, weights, [taps * channels, features], [features as isize, 1]);
     call.items(groups * pixels.div_ceil(PIXELS) * features.div_ceil(8))
 }
 
-/// Adds what `sliding.cl` needs, then `more` with the numbers of taps and of channels.
-fn sliding(window: &Window, steps: Epilogue, launch: Launch<'_>, more: impl FnOnce(&mut Call, [usize; 2])) -> Call {
-    let (mut call, pixels, taps) = windowed(include_str!("source/sliding.cl"), window, steps, launch);
+/// The call of `sliding.cl`. `more` adds what depthwise convolution or pooling needs, given the numbers of taps and of
+/// channels.
+fn sliding(
+    window: &Window,
+    fused: Epilogue,
+    launch: Launch<'_>,
+    more: impl FnOnce(&mut KernelCall, usize, usize),
+) -> KernelCall {
+    let Windowed { mut call, pixels, taps } = windowed(include_str!("source/sliding.cl"), window, fused, launch);
     let channels = launch.output().layout.len() / pixels;
     call.int("features", channels);
-    more(&mut call, [taps, channels]);
+    more(&mut call, taps, channels);
     call.items(pixels * channels.div_ceil(4))
 }
 
-pub fn depthwise(window: &Window, steps: Epilogue, launch: Launch<'_>) -> Call {
-    sliding(window, steps, launch, |call, shape| {
-        call.int("right_offset", launch.inputs[1].layout.offset);
-        right_factor(call, &launch.inputs[1], shape, [shape[1] as isize, 1]);
+pub fn depthwise(window: &Window, fused: Epilogue, launch: Launch<'_>) -> KernelCall {
+    sliding(window, fused, launch, |call, taps, channels| {
+        call.int("rhs_offset", launch.inputs[1].layout.offset);
+        dense_rhs(call, &launch.inputs[1], [taps, channels], [channels as isize, 1]);
     })
 }
 
-pub fn pool(window: &Window, pooling: Pooling, launch: Launch<'_>) -> Call {
-    sliding(window, Epilogue::default(), launch, |call, _| {
+pub fn pool(window: &Window, pooling: Pooling, launch: Launch<'_>) -> KernelCall {
+    sliding(window, Epilogue::default(), launch, |call, _, _| {
         call.define(if pooling == Pooling::Max { "LARGEST" } else { "MEAN" }, "");
         call.int("counts_padding", pooling == Pooling::MeanWithPadding);
     })

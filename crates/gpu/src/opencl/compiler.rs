@@ -10,24 +10,28 @@ use opencl3::program::Program;
 use tenstow_core::memory::Stream;
 use tenstow_core::{Result, error, lock};
 
-use super::{During, Shared};
-use crate::cache::Entry;
-use crate::kernels::{Argument, Compiled, Compiler, TEAM};
+use super::device::{ClDevice, During, FORK_GUARD};
+use crate::disk_cache::CacheEntry;
+use crate::kernels::{Argument, Compiled, Compiler, WORK_GROUP_SIZE};
 
-pub(super) struct Programs {
-    pub device: Arc<Shared>,
-    /// The device and its driver, as far as a binary depends on them.
+pub(super) struct ClCompiler {
+    pub device: Arc<ClDevice>,
+    /// A description of the device and its driver, as far as a binary depends on them. It keys the kernel cache.
     pub identity: String,
     pub has_doubles: bool,
 }
 
-impl Programs {
-    /// No option names a version, since drivers disagree on those. Warnings are off, since some print them.
+impl ClCompiler {
+    /// Builds the kernel, from the kernel cache if it is there. No option names a version of OpenCL C, since drivers
+    /// disagree on those. Warnings are off, since some drivers print them.
     fn build(&self, source: &str) -> Result<Kernel> {
         let images = if source.contains("_IMAGE ") { "#define USES_IMAGES\n" } else { "" };
-        let text =
-            format!("// {}\n#define TEAM {TEAM}\n{images}{}{source}", self.identity, include_str!("preamble.cl"));
-        let (context, entry) = (&self.device.context, Entry::new(&text));
+        let text = format!(
+            "// {}\n#define WORK_GROUP_SIZE {WORK_GROUP_SIZE}\n{images}{}{source}",
+            self.identity,
+            include_str!("preamble.cl")
+        );
+        let (context, entry) = (&self.device.context, CacheEntry::new(&text));
         let cached =
             entry.read().and_then(|binary| Program::create_and_build_from_binary(context, &[&binary], "").ok());
         if let Some(kernel) = cached.and_then(|program| Kernel::create(&program, "run").ok()) {
@@ -41,24 +45,24 @@ impl Programs {
     }
 }
 
-impl Compiler for Programs {
+impl Compiler for ClCompiler {
     fn has_doubles(&self) -> bool {
         self.has_doubles
     }
 
     fn compile(&self, source: &str) -> Result<Arc<dyn Compiled>> {
-        super::OWNER.check()?;
-        Ok(Arc::new(Launcher { kernel: Mutex::new(self.build(source)?), device: Arc::clone(&self.device) }))
+        FORK_GUARD.check()?;
+        Ok(Arc::new(ClKernel { kernel: Mutex::new(self.build(source)?), device: Arc::clone(&self.device) }))
     }
 }
 
-struct Launcher {
-    /// Setting arguments is not thread-safe. They are captured when the launch is queued.
+struct ClKernel {
+    /// The kernel, behind a lock because setting its arguments is not thread-safe. Queuing a launch captures them.
     kernel: Mutex<Kernel>,
-    device: Arc<Shared>,
+    device: Arc<ClDevice>,
 }
 
-impl Compiled for Launcher {
+impl Compiled for ClKernel {
     unsafe fn launch(&self, arguments: &[Argument<'_>], groups: usize) -> Result<()> {
         let (kernel, mut index) = (lock(&self.kernel), 0..);
         // SAFETY: each value matches its parameter, by this function's contract, and the driver copies it.
@@ -81,8 +85,8 @@ impl Compiled for Launcher {
                 kernel.get(),
                 1,
                 null(),
-                &(groups * TEAM),
-                &TEAM,
+                &(groups * WORK_GROUP_SIZE),
+                &WORK_GROUP_SIZE,
                 &[],
             )
         };

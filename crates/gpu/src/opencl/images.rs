@@ -13,16 +13,18 @@ use opencl3::types::{CL_BLOCKING, cl_mem};
 use tenstow_core::memory::{Allocation, Image, ImageLimits, Images, MemoryRange, Stream};
 use tenstow_core::{DType, Result};
 
-use super::{During, Shared, handle};
+use super::device::{ClDevice, During, handle};
 
+/// The allocator of a device's RGBA images.
 pub(super) struct Rgba {
-    device: Arc<Shared>,
+    device: Arc<ClDevice>,
     limits: ImageLimits,
 }
 
 impl Rgba {
-    /// OpenCL requires RGBA in `float` and `half` of every device that has images at all.
-    pub fn of(device: &Device, shared: &Arc<Shared>) -> Option<Self> {
+    /// The allocator for `device`, or `None` if it has no images. OpenCL requires RGBA in `float` and `half` of every
+    /// device that has images at all.
+    pub fn of(device: &Device, opened: &Arc<ClDevice>) -> Option<Self> {
         let over_buffers =
             device.extensions().ok()?.split_whitespace().any(|name| name == "cl_khr_image2d_from_buffer");
         let alignments = || Some([device.image_pitch_alignment().ok()?, device.image_base_address_alignment().ok()?]);
@@ -39,9 +41,11 @@ impl Rgba {
             buffer_alignment: alignments.map(|both| both.map(|texels| texels as usize)),
             preferred,
         };
-        device.image_support().ok()?.then(|| Self { device: Arc::clone(shared), limits })
+        device.image_support().ok()?.then(|| Self { device: Arc::clone(opened), limits })
     }
 
+    /// Creates an image, over `buffer` unless that is null.
+    ///
     /// # Safety
     /// `buffer` is null with a `pitch` of 0, or is a live buffer that holds the rows.
     unsafe fn create(&self, image: Image, buffer: cl_mem, pitch: usize) -> Result<mem::Image> {
@@ -73,7 +77,11 @@ impl Images for Rgba {
     fn allocate(&self, image: Image) -> Result<Allocation> {
         // SAFETY: there is no buffer.
         let created = unsafe { self.create(image, null_mut(), 0) }?;
-        Ok(Allocation::new(created.get().expose_provenance(), image.bytes(), Owned(created, None)))
+        Ok(Allocation::new(
+            created.get().expose_provenance(),
+            image.bytes(),
+            OwnedImage { _image: created, _sub_buffer: None },
+        ))
     }
 
     unsafe fn over(&self, image: Image, range: MemoryRange, pitch: usize) -> Result<Allocation> {
@@ -86,7 +94,11 @@ impl Images for Rgba {
                 mem::create_sub_buffer(handle(range.handle), mem::CL_MEM_READ_WRITE, kind, (&raw const part).cast());
             let part = Buffer::<u8>::new(part.during("clCreateSubBuffer")?);
             let created = self.create(image, part.get(), pitch)?;
-            Ok(Allocation::new(created.get().expose_provenance(), image.bytes(), Owned(created, Some(part))))
+            Ok(Allocation::new(
+                created.get().expose_provenance(),
+                image.bytes(),
+                OwnedImage { _image: created, _sub_buffer: Some(part) },
+            ))
         }
     }
 
@@ -129,9 +141,11 @@ impl Images for Rgba {
     }
 }
 
-/// An image, and the part of a buffer that it lies over. They are held only to be released, in this order.
-#[allow(dead_code)]
-struct Owned(mem::Image, Option<Buffer<u8>>);
+/// An image, and the sub-buffer that it lies over. They are held only to be released, in this order.
+struct OwnedImage {
+    _image: mem::Image,
+    _sub_buffer: Option<Buffer<u8>>,
+}
 
 // SAFETY: nothing is done with the handles through a shared reference.
-unsafe impl Sync for Owned {}
+unsafe impl Sync for OwnedImage {}

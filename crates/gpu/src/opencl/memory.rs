@@ -5,46 +5,42 @@
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
-use opencl3::command_queue::{self as cl, CommandQueue};
+use opencl3::command_queue as cl;
 use opencl3::event::{CL_COMPLETE, Event};
 use opencl3::memory::{Buffer, CL_MAP_READ, CL_MAP_WRITE, CL_MEM_ALLOC_HOST_PTR, CL_MEM_READ_WRITE, ClMem};
 use opencl3::types::{CL_BLOCKING, CL_NON_BLOCKING, cl_mem_flags};
 use tenstow_core::Result;
 use tenstow_core::memory::{Allocation, Driver, Fence, HostDriver, Images, Limits, MemoryRange, Raw, Stream, Streams};
 
+use super::device::{ClDevice, During, FORK_GUARD, handle};
 use super::images::Rgba;
-use super::{During, OWNER, Shared, handle};
 
-impl Shared {
-    pub(super) fn queue(&self, stream: Stream) -> Result<&CommandQueue> {
-        OWNER.check()?;
-        Ok(match stream {
-            Stream::Compute => &self.compute,
-            Stream::Copy => &self.copy,
-        })
-    }
-
+impl ClDevice {
     fn buffer(&self, flags: cl_mem_flags, bytes: usize) -> Result<Buffer<u8>> {
-        OWNER.check()?;
+        FORK_GUARD.check()?;
         // SAFETY: no flag asks for a host pointer, and none is given.
         unsafe { Buffer::create(&self.context, CL_MEM_READ_WRITE | flags, bytes, null_mut()) }.during("clCreateBuffer")
     }
 }
 
-/// The device's own memory.
-pub(super) struct Buffers(pub Arc<Shared>, pub Option<Rgba>);
+/// The allocator of a device's memory, and its queues.
+pub(super) struct Buffers {
+    pub device: Arc<ClDevice>,
+    /// The allocator of images, if the device has any.
+    pub images: Option<Rgba>,
+}
 
 // SAFETY: each allocation is a new buffer or image, which it owns.
 unsafe impl Driver for Buffers {
     fn limits(&self) -> Limits {
-        self.0.limits
+        self.device.limits
     }
 
     fn allocate(&self, bytes: usize) -> Result<Allocation> {
-        let buffer = self.0.buffer(0, bytes)?;
+        let buffer = self.device.buffer(0, bytes)?;
         // Drivers allocate on first use. Using the buffer now brings a failure here, where the pool can make room.
         // SAFETY: the read blocks, its one byte lies within the buffer, and nothing looks at it.
-        unsafe { self.0.setup.enqueue_read_buffer(&buffer, CL_BLOCKING, 0, &mut [0], &[]) }
+        unsafe { self.device.setup.enqueue_read_buffer(&buffer, CL_BLOCKING, 0, &mut [0], &[]) }
             .during("first use of a buffer")?;
         Ok(Allocation::new(buffer.get().expose_provenance(), bytes, buffer))
     }
@@ -54,11 +50,11 @@ unsafe impl Driver for Buffers {
     }
 
     fn images(&self) -> Option<&dyn Images> {
-        self.1.as_ref().map(|images| images as _)
+        self.images.as_ref().map(|images| images as _)
     }
 
     unsafe fn fill(&self, range: MemoryRange, pattern: &[u8]) -> Result<()> {
-        let (queue, MemoryRange { handle: buffer, offset, bytes }) = (self.0.queue(Stream::Compute)?.get(), range);
+        let (queue, MemoryRange { handle: buffer, offset, bytes }) = (self.device.queue(Stream::Compute)?.get(), range);
         // SAFETY: the range is a live buffer's and is aligned for the pattern, which the driver copies before returning.
         let event = unsafe {
             cl::enqueue_fill_buffer(
@@ -78,7 +74,7 @@ unsafe impl Driver for Buffers {
 
 impl Streams for Buffers {
     fn identity(&self) -> usize {
-        Arc::as_ptr(&self.0).addr()
+        Arc::as_ptr(&self.device).addr()
     }
 
     fn needs_pinned_staging(&self) -> bool {
@@ -86,7 +82,7 @@ impl Streams for Buffers {
     }
 
     unsafe fn upload(&self, stream: Stream, from: *const u8, to: MemoryRange) -> Result<()> {
-        let queue = self.0.queue(stream)?.get();
+        let queue = self.device.queue(stream)?.get();
         // SAFETY: a non-blocking write borrows the host memory until it completes, for which the caller keeps it.
         let event = unsafe {
             cl::enqueue_write_buffer(
@@ -104,7 +100,7 @@ impl Streams for Buffers {
     }
 
     unsafe fn download(&self, stream: Stream, from: MemoryRange, to: *mut u8) -> Result<()> {
-        let queue = self.0.queue(stream)?.get();
+        let queue = self.device.queue(stream)?.get();
         // SAFETY: a non-blocking read borrows the host memory until it completes, for which the caller keeps it.
         let event = unsafe {
             cl::enqueue_read_buffer(
@@ -122,43 +118,44 @@ impl Streams for Buffers {
     }
 
     fn record(&self, stream: Stream) -> Result<Arc<dyn Fence>> {
-        let queue = self.0.queue(stream)?;
+        let queue = self.device.queue(stream)?;
         // SAFETY: the wait list is empty, so the marker waits for all that is before it.
         let event = unsafe { queue.enqueue_marker_with_wait_list(&[]) }.during("clEnqueueMarkerWithWaitList")?;
         // Another queue may wait for the event only once this one has been flushed.
         queue.flush().during("clFlush")?;
-        Ok(Arc::new(Marker { event, _device: Arc::clone(&self.0) }))
+        Ok(Arc::new(EventFence { event, _device: Arc::clone(&self.device) }))
     }
 
     unsafe fn wait_for(&self, stream: Stream, event: usize) -> Result<()> {
         // SAFETY: the event is live and of this context.
-        let barrier = unsafe { self.0.queue(stream)?.enqueue_barrier_with_wait_list(&[handle(event)]) };
+        let barrier = unsafe { self.device.queue(stream)?.enqueue_barrier_with_wait_list(&[handle(event)]) };
         barrier.map(drop).during("clEnqueueBarrierWithWaitList")
     }
 
     fn finish(&self, stream: Stream) -> Result<()> {
         // On rusticl, `clFinish` can return early if another thread has flushed the queue. An event is always waited for.
-        self.record(stream).map_or_else(|_| self.0.queue(stream)?.finish().during("clFinish"), |marker| marker.wait())
+        self.record(stream)
+            .map_or_else(|_| self.device.queue(stream)?.finish().during("clFinish"), |marker| marker.wait())
     }
 
     fn with_raw(&self, range: MemoryRange, work: &mut dyn FnMut(Raw)) -> Result<()> {
-        work(range.raw(self.0.queue(Stream::Compute)?.get(), self.0.context.get()));
+        work(range.raw(self.device.queue(Stream::Compute)?.get(), self.device.context.get()));
         Ok(())
     }
 }
 
-struct Marker {
+struct EventFence {
     event: Event,
-    _device: Arc<Shared>,
+    _device: Arc<ClDevice>,
 }
 
-impl Fence for Marker {
+impl Fence for EventFence {
     fn is_done(&self) -> bool {
         self.event.command_execution_status().is_ok_and(|status| status.0 == CL_COMPLETE)
     }
 
     fn wait(&self) -> Result<()> {
-        OWNER.check()?;
+        FORK_GUARD.check()?;
         self.event.wait().during("clWaitForEvents")
     }
 
@@ -169,35 +166,46 @@ impl Fence for Marker {
 
 /// Pinned memory: buffers that the driver allocates on the host, mapped for their whole life. They are only ever the
 /// host's side of a copy, so no kernel sees one while it is mapped.
-pub(super) struct HostBuffers(pub Arc<Shared>);
+pub(super) struct HostBuffers {
+    pub device: Arc<ClDevice>,
+}
 
+/// A buffer of pinned memory, which is unmapped on drop.
 struct Mapped {
     buffer: Buffer<u8>,
     address: usize,
-    device: Arc<Shared>,
+    device: Arc<ClDevice>,
 }
 
 // SAFETY: each allocation owns a new buffer that stays mapped, and its handle is the address of the mapping.
 unsafe impl Driver for HostBuffers {
     fn limits(&self) -> Limits {
-        Limits { largest_allocation: self.0.limits.largest_allocation, ..HostDriver.limits() }
+        Limits { largest_allocation: self.device.limits.largest_allocation, ..HostDriver.limits() }
     }
 
     fn allocate(&self, bytes: usize) -> Result<Allocation> {
-        let (buffer, mut start) = (self.0.buffer(CL_MEM_ALLOC_HOST_PTR, bytes)?, null_mut());
+        let (buffer, mut start) = (self.device.buffer(CL_MEM_ALLOC_HOST_PTR, bytes)?, null_mut());
         // SAFETY: the map blocks and covers exactly the buffer.
         unsafe {
-            self.0.setup.enqueue_map_buffer(&buffer, CL_BLOCKING, CL_MAP_READ | CL_MAP_WRITE, 0, bytes, &mut start, &[])
+            self.device.setup.enqueue_map_buffer(
+                &buffer,
+                CL_BLOCKING,
+                CL_MAP_READ | CL_MAP_WRITE,
+                0,
+                bytes,
+                &mut start,
+                &[],
+            )
         }
         .during("clEnqueueMapBuffer")?;
         let address = start.expose_provenance();
-        Ok(Allocation::new(address, bytes, Mapped { buffer, address, device: Arc::clone(&self.0) }))
+        Ok(Allocation::new(address, bytes, Mapped { buffer, address, device: Arc::clone(&self.device) }))
     }
 }
 
 impl Drop for Mapped {
     fn drop(&mut self) {
-        if OWNER.check().is_err() {
+        if FORK_GUARD.check().is_err() {
             return;
         }
         // SAFETY: this is the pointer that mapping the buffer gave, and the pool has waited for every copy that used it.

@@ -1,6 +1,8 @@
-//! Finding and opening OpenCL devices. Only OpenCL 1.2 is needed.
+//! The OpenCL back end, which needs only OpenCL 1.2. This file finds and opens devices. `device` holds an opened
+//! device's context and queues, on which `memory`, `images` and `compiler` build.
 
 mod compiler;
+mod device;
 mod images;
 mod memory;
 
@@ -11,52 +13,19 @@ use opencl3::context::Context;
 use opencl3::device::{CL_DEVICE_TYPE_ALL, CL_DEVICE_TYPE_GPU, Device};
 use opencl3::error_codes::{self as codes, ClError};
 use tenstow_core::memory::Limits;
-use tenstow_core::{DeviceInfo, Error, ErrorKind, Hardware, Result, bail, ensure, error, lock};
+use tenstow_core::{DeviceInfo, Hardware, Result, bail, ensure, error, lock};
 
-use crate::fork::Owner;
+use self::device::{ClDevice, During, FORK_GUARD};
 use crate::kernels::GpuBackend;
 
 const INSTALL_A_DRIVER: &str = "install your GPU's OpenCL driver, or pocl-opencl-icd to run OpenCL on the CPU";
-
-static OWNER: Owner = Owner::of("OpenCL");
-
-/// An opened device.
-struct Shared {
-    compute: CommandQueue,
-    copy: CommandQueue,
-    /// For allocation, which thus never waits behind other work.
-    setup: CommandQueue,
-    context: Context,
-    limits: Limits,
-}
-
-fn handle(number: usize) -> *mut std::ffi::c_void {
-    std::ptr::with_exposed_provenance_mut(number)
-}
-
-/// Names the call that failed.
-trait During<T> {
-    fn during(self, call: &str) -> Result<T>;
-}
-
-impl<T, E: Into<ClError>> During<T> for Result<T, E> {
-    fn during(self, call: &str) -> Result<T> {
-        self.map_err(|code| {
-            let code = code.into();
-            let full =
-                [codes::CL_MEM_OBJECT_ALLOCATION_FAILURE, codes::CL_OUT_OF_HOST_MEMORY, codes::CL_OUT_OF_RESOURCES];
-            let kind = if full.contains(&code.0) { ErrorKind::DeviceFull } else { ErrorKind::Device };
-            Error::new(kind, format!("OpenCL's {call} failed with {code} ({})", code.0))
-        })
-    }
-}
 
 /// Every device of every platform, GPUs first.
 fn devices() -> Result<Vec<Device>> {
     // Some drivers set themselves up on the first query, and cannot do so on two threads at once.
     static FIRST_QUERY: Mutex<()> = Mutex::new(());
-    OWNER.check()?;
-    let _alone = lock(&FIRST_QUERY);
+    FORK_GUARD.check()?;
+    let _one_at_a_time = lock(&FIRST_QUERY);
     let platforms = match opencl3::platform::get_platforms() {
         Err(ClError(codes::DLOPEN_RUNTIME_LOAD_FAILED)) => {
             bail!(
@@ -104,17 +73,17 @@ pub fn open(index: usize) -> Result<Hardware> {
     // The newer call needs OpenCL 2.0.
     #[allow(deprecated)]
     let queue = || CommandQueue::create_default(&context, 0).during("clCreateCommandQueue");
-    let shared = Arc::new(Shared { compute: queue()?, copy: queue()?, setup: queue()?, context, limits });
-    let programs = compiler::Programs {
-        device: Arc::clone(&shared),
+    let opened = Arc::new(ClDevice { compute: queue()?, copy: queue()?, setup: queue()?, context, limits });
+    let compiler = compiler::ClCompiler {
+        device: Arc::clone(&opened),
         identity: format!("{description}, driver {}", device.driver_version().unwrap_or_default()),
         has_doubles: device.extensions().is_ok_and(|extensions| extensions.contains("cl_khr_fp64")),
     };
-    let memory = Arc::new(memory::Buffers(Arc::clone(&shared), images::Rgba::of(&device, &shared)));
+    let memory = Arc::new(memory::Buffers { device: Arc::clone(&opened), images: images::Rgba::of(&device, &opened) });
     Ok(Hardware {
         name,
         memory,
-        pinned: Arc::new(memory::HostBuffers(shared)),
-        backend: Arc::new(GpuBackend::new(programs)),
+        pinned: Arc::new(memory::HostBuffers { device: opened }),
+        backend: Arc::new(GpuBackend::new(compiler)),
     })
 }

@@ -13,7 +13,7 @@ typedef ushort u16;
 typedef uint u32;
 typedef ulong u64;
 
-#define KERNEL __kernel __attribute__((reqd_work_group_size(TEAM, 1, 1)))
+#define KERNEL __kernel __attribute__((reqd_work_group_size(WORK_GROUP_SIZE, 1, 1)))
 #define FUNCTION static inline __attribute__((always_inline))
 #define GLOBAL __global
 #define LOCAL __local

@@ -9,40 +9,47 @@ use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 use tenstow::DType;
 
-use super::{Described, LEGACY_NAME, Legacy, VERSIONED_NAME, Versioned};
+use super::{
+    DLDevice, DLManagedTensor, DLManagedTensorVersioned, DLPackVersion, DLTensor, UNVERSIONED_NAME, VERSIONED_NAME,
+};
 use crate::tensor::Handles;
 
 const IS_COPIED: u64 = 2;
 
+/// The dense tensor to lend.
 pub struct View {
     pub handles: Handles,
+    /// DLPack's `device_type` and `device_id`.
     pub device: (i32, i32),
     pub dtype: DType,
     pub shape: Vec<usize>,
+    /// Whether the memory is a copy that was made for the consumer.
     pub is_copy: bool,
 }
 
-/// The header comes first, so a pointer to it is one to the whole.
+/// What a capsule points to. The header comes first, so a pointer to the header is also one to the loan.
 #[repr(C)]
 struct Loan<H> {
     header: H,
+    /// The shape and then the strides, to which the header points.
     sizes: Vec<i64>,
     owner: Box<dyn Any + Send>,
 }
 
+/// One of DLPack's two managed tensors, with the name of the capsule that holds it.
 trait Header {
     const NAME: &CStr;
 }
 
-impl Header for Legacy {
-    const NAME: &CStr = LEGACY_NAME;
+impl Header for DLManagedTensor {
+    const NAME: &CStr = UNVERSIONED_NAME;
 }
 
-impl Header for Versioned {
+impl Header for DLManagedTensorVersioned {
     const NAME: &CStr = VERSIONED_NAME;
 }
 
-/// `owner` keeps the memory until the consumer has finished with it.
+/// Lends `view` in a capsule. `owner` keeps the memory alive until the consumer has finished with it.
 pub fn export(
     py: Python<'_>,
     view: View,
@@ -52,21 +59,28 @@ pub fn export(
     let rank = view.shape.len();
     let strides = (0..rank).map(|axis| view.shape[axis + 1..].iter().product());
     let sizes: Vec<i64> = view.shape.iter().copied().chain(strides).map(|size| size as i64).collect();
-    let tensor = Described {
+    let (device_type, device_id) = view.device;
+    let dl_tensor = DLTensor {
         data: with_exposed_provenance_mut(view.handles.memory),
-        device: view.device.into(),
-        rank: rank as i32,
+        device: DLDevice { device_type, device_id },
+        ndim: rank as i32,
         dtype: view.dtype.into(),
         shape: sizes.as_ptr(),
         strides: sizes[rank..].as_ptr(),
         byte_offset: view.handles.offset as u64,
     };
-    let (context, flags) = (null_mut(), if view.is_copy { IS_COPIED } else { 0 });
+    let (manager_ctx, flags) = (null_mut(), if view.is_copy { IS_COPIED } else { 0 });
     if is_versioned {
-        let header = Versioned { version: [1, 0], context, deleter: Some(end_loan), flags, tensor };
+        let header = DLManagedTensorVersioned {
+            version: DLPackVersion { major: 1, minor: 0 },
+            manager_ctx,
+            deleter: Some(end_loan),
+            flags,
+            dl_tensor,
+        };
         capsule(py, Loan { header, sizes, owner })
     } else {
-        capsule(py, Loan { header: Legacy { tensor, context, deleter: Some(end_loan) }, sizes, owner })
+        capsule(py, Loan { header: DLManagedTensor { dl_tensor, manager_ctx, deleter: Some(end_loan) }, sizes, owner })
     }
 }
 
@@ -77,12 +91,13 @@ fn capsule<H: Header>(py: Python<'_>, loan: Loan<H>) -> PyResult<Bound<'_, PyAny
         .map(Bound::into_any)
 }
 
-/// Any thread may call it, with or without the interpreter's lock.
+/// DLPack's deleter, which frees a loan. Any thread may call it, with or without the GIL.
 unsafe extern "C" fn end_loan<H>(header: *mut H) {
     // SAFETY: the header starts a leaked box, and the protocol calls the deleter once.
     drop(unsafe { Box::from_raw(header.cast::<Loan<H>>()) });
 }
 
+/// The capsule's destructor, which frees the loan unless a consumer has taken it over.
 unsafe extern "C" fn end_unless_taken<H: Header>(capsule: *mut ffi::PyObject) {
     // SAFETY: Python passes a live capsule. A consumer that takes over the loan renames it.
     unsafe {

@@ -1,20 +1,23 @@
-// A work-group takes one query and TEAM of its features through the keys, TEAM at a time, with a running softmax. Each
-// work-item scores one key of a block, and then sums one feature over the block.
+// Attention with an online softmax. A work-group takes one query, and one feature of its result for each work-item,
+// through the keys a tile at a time. Each work-item scores one key of the tile, and then sums its feature over the
+// tile.
 
-LOCAL float partial[TEAM];
-LOCAL float weights[TEAM];
-int chunks = (p.features + TEAM - 1) / TEAM, feature = GROUP_ID % chunks * TEAM + LOCAL_ID;
+LOCAL float partial[WORK_GROUP_SIZE];
+LOCAL float weights[WORK_GROUP_SIZE];
+int chunks = (p.features + WORK_GROUP_SIZE - 1) / WORK_GROUP_SIZE;
+int feature = GROUP_ID % chunks * WORK_GROUP_SIZE + LOCAL_ID;
 int starts[5];
 locate_queries(&p, GROUP_ID / chunks, starts);
-float most = LOWEST, sum = 0.0f, total = 0.0f;
-for (int block = 0; block < p.key_count; block += TEAM) {
-    int key = block + LOCAL_ID;
+float running_max = LOWEST, sum = 0.0f, total = 0.0f;
+for (int tile = 0; tile < p.key_count; tile += WORK_GROUP_SIZE) {
+    int key = tile + LOCAL_ID;
     float score = LOWEST;
     if (key < p.key_count) {
         float4 products = ZERO4;
-        for (int index = 0; index < p.depth; index += 4) {
-            float4 from_query = load_lanes(queries + starts[0] + index * p.query_step, p.query_step, p.depth - index);
-            float4 from_key = load_lanes(keys + starts[1] + key * p.key_stride + index * p.key_step, p.key_step, p.depth - index);
+        for (int index = 0; index < p.head_size; index += 4) {
+            int count = p.head_size - index;
+            float4 from_query = load_lanes(queries + starts[0] + index * p.query_step, p.query_step, count);
+            float4 from_key = load_lanes(keys + starts[1] + key * p.key_stride + index * p.key_step, p.key_step, count);
             products = multiply_add4(from_query, from_key, products);
         }
         score = (products.x + products.y + products.z + products.w) * float_of_bits(p.scale);
@@ -22,19 +25,19 @@ for (int block = 0; block < p.key_count; block += TEAM) {
         score += mask[starts[4] + key * p.mask_step];
 #endif
     }
-    float new_most = fmax(most, score);
-    ACROSS_TEAM(partial, new_most, fmax)
+    float new_max = fmax(running_max, score);
+    WORK_GROUP_REDUCE(partial, new_max, fmax)
     // While every key is masked, subtracting the largest score would give NaN.
-    float base = new_most == LOWEST ? 0.0f : new_most, correction = exp(most - base);
-    most = new_most;
+    float base = new_max == LOWEST ? 0.0f : new_max, correction = exp(running_max - base);
+    running_max = new_max;
     weights[LOCAL_ID] = exp(score - base);
     BARRIER();
     sum *= correction;
     total *= correction;
     if (feature < p.features) {
-        for (int index = 0; index < TEAM && block + index < p.key_count; index++) {
+        for (int index = 0; index < WORK_GROUP_SIZE && tile + index < p.key_count; index++) {
             sum += weights[index];
-            total += weights[index] * values[starts[2] + (block + index) * p.value_stride + feature * p.value_step];
+            total += weights[index] * values[starts[2] + (tile + index) * p.value_stride + feature * p.value_step];
         }
     }
     BARRIER();

@@ -1,4 +1,4 @@
-// One element for each work-item.
+// A weighted sum of table rows. Each work-item computes one element.
 
 if (GLOBAL_ID >= p.items) return;
 int starts[4], column = GLOBAL_ID % p.width;

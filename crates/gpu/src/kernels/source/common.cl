@@ -59,14 +59,14 @@ FUNCTION void report_bad_index(GLOBAL u32 *report, u32 launch, int size, i64 ind
 #define sum_of(a, b) ((a) + (b))
 
 // Combines `value` over a work-group, through `shared`, and gives every work-item the result.
-#define ACROSS_TEAM(shared, value, combine)                                                            \
-    shared[LOCAL_ID] = value;                                                                          \
-    BARRIER();                                                                                         \
-    if (LOCAL_ID < 8) {                                                                                \
-        for (int other = LOCAL_ID + 8; other < TEAM; other += 8) value = combine(value, shared[other]); \
-        shared[LOCAL_ID] = value;                                                                      \
-    }                                                                                                  \
-    BARRIER();                                                                                         \
-    value = shared[0];                                                                                 \
-    for (int other = 1; other < 8; other++) value = combine(value, shared[other]);                     \
+#define WORK_GROUP_REDUCE(shared, value, combine)                                                                  \
+    shared[LOCAL_ID] = value;                                                                                      \
+    BARRIER();                                                                                                     \
+    if (LOCAL_ID < 8) {                                                                                            \
+        for (int other = LOCAL_ID + 8; other < WORK_GROUP_SIZE; other += 8) value = combine(value, shared[other]); \
+        shared[LOCAL_ID] = value;                                                                                  \
+    }                                                                                                              \
+    BARRIER();                                                                                                     \
+    value = shared[0];                                                                                             \
+    for (int other = 1; other < 8; other++) value = combine(value, shared[other]);                                 \
     BARRIER();

@@ -1,4 +1,5 @@
-// A work-item keeps PIXELS pixels by eight features of one group in registers, and takes channels four at a time.
+// Convolution as an implicit GEMM. A work-item keeps PIXELS pixels by eight features of one group in registers, and
+// takes channels four at a time.
 
 if (GLOBAL_ID >= p.items) return;
 int across = (p.features + 7) / 8, down = (p.pixels + PIXELS - 1) / PIXELS;
@@ -24,8 +25,8 @@ for (int tap = 0; tap < p.taps; tap++) {
         float4 factors[4][2];
 #pragma unroll
         for (int lane = 0; lane < 4; lane++) {
-            factors[lane][0] = lane < count ? right_load(group * p.group_step + p.right_offset, k + lane, feature) : ZERO4;
-            factors[lane][1] = lane < count ? right_load(group * p.group_step + p.right_offset, k + lane, second) : ZERO4;
+            factors[lane][0] = lane < count ? rhs_load(group * p.group_step + p.rhs_offset, k + lane, feature) : ZERO4;
+            factors[lane][1] = lane < count ? rhs_load(group * p.group_step + p.rhs_offset, k + lane, second) : ZERO4;
         }
 #pragma unroll
         for (int r = 0; r < PIXELS; r++) {
@@ -44,7 +45,7 @@ for (int tap = 0; tap < p.taps; tap++) {
 for (int index = 0; index < 2 * PIXELS; index++) {
     int r = pixel + index / 2, f = feature + index % 2 * 4;
     if (r < p.pixels && f < p.features) {
-        FINISH(sums[index / 2][index % 2], p.out_offset + r * p.out_stride, p.residual_offset + r * p.residual_stride,
-               group * p.features + f, p.features - f)
+        EPILOGUE(sums[index / 2][index % 2], p.out_offset + r * p.out_stride, p.residual_offset + r * p.residual_stride,
+                 group * p.features + f, p.features - f)
     }
 }

@@ -1,4 +1,4 @@
-// One row for each work-item.
+// A prefix scan, such as a cumulative sum. Each work-item scans one row.
 
 if (GLOBAL_ID >= p.items) return;
 int starts[2];

@@ -1,4 +1,4 @@
-// One element for each work-item. The first to find a bad index reports it, and none reads through one.
+// Gather, with one element for each work-item. The first to find a bad index reports it, and none reads through one.
 // A negative index is wrapped with a mask, because rusticl 22 miscompiles the plain comparison for 32-bit indices.
 
 if (GLOBAL_ID >= p.items) return;

@@ -1,4 +1,5 @@
-// One element for each work-item; or, where an operand is a texture, one texel. LOAD_TEXELS and COMPUTE are generated.
+// An elementwise program. Each work-item computes one element or, where an operand is a texture, one texel.
+// LOAD_TEXELS, COMPUTE and STORE_TEXEL are generated.
 
 if (GLOBAL_ID >= p.items) return;
 int at[VIEWS];

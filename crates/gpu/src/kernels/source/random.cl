@@ -1,4 +1,4 @@
-// The same numbers as `RandomStream::uniform`.
+// The SplitMix64 generator, which gives the same numbers as `RandomStream::uniform`.
 
 if (GLOBAL_ID >= p.items) return;
 u64 state = ((u64)key_high << 32 | key_low) + (u64)(GLOBAL_ID + 1) * 0x9E3779B97F4A7C15ul;

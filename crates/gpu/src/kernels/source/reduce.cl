@@ -1,9 +1,9 @@
-// One result for each work-item or, with BY_TEAM, for each work-group.
+// A reduction. Each work-item computes one result or, with BY_WORK_GROUP, each work-group does.
 
 int starts[2], within[1];
-#ifdef BY_TEAM
-LOCAL Total partial[TEAM];
-int result = GROUP_ID, first = LOCAL_ID, step_size = TEAM;
+#ifdef BY_WORK_GROUP
+LOCAL Total partial[WORK_GROUP_SIZE];
+int result = GROUP_ID, first = LOCAL_ID, step_size = WORK_GROUP_SIZE;
 #else
 int result = GLOBAL_ID, first = 0, step_size = 1;
 if (result >= p.items) return;
@@ -24,8 +24,8 @@ for (int index = first; index < p.count; index += step_size) {
     total = COMBINE(total, value);
 #endif
 }
-#ifdef BY_TEAM
-ACROSS_TEAM(partial, total, COMBINE)
+#ifdef BY_WORK_GROUP
+WORK_GROUP_REDUCE(partial, total, COMBINE)
 if (LOCAL_ID != 0) return;
 #endif
-out_set(starts[1], FINISH(total, best));
+out_set(starts[1], RESULT(total, best));

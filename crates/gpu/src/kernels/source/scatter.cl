@@ -1,5 +1,6 @@
-// With COPY, one element of the table for each work-item. Then one element of the updates for each; or, if updates
-// combine, each takes one element of a slice through all the look-ups of its batch, so that no two can meet.
+// Scatter, in two kernels. With COPY, each work-item copies one element of the table. Without it, each writes one
+// element of the updates. If updates combine, a work-item instead takes one element of a slice through all the look-ups
+// of its batch, so that no two work-items can write the same element.
 
 if (GLOBAL_ID >= p.items) return;
 #ifdef COPY
@@ -9,8 +10,8 @@ out_set(at[0], from_get(at[1]));
 #else
 int starts[3], within[2];
 locate_slice(&p, GLOBAL_ID % p.slice_length, within);
-for (int turn = 0; turn < p.turns; turn++) {
-    locate_lookups(&p, GLOBAL_ID / p.slice_length * p.turns + turn, starts);
+for (int lookup = 0; lookup < p.lookups_per_item; lookup++) {
+    locate_lookups(&p, GLOBAL_ID / p.slice_length * p.lookups_per_item + lookup, starts);
     int position = starts[2] + within[1], bad_size = -1;
     i64 bad_index = 0;
 #define FOLLOW(axis, size, stride)                                                       \

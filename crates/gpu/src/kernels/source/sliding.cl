@@ -21,11 +21,11 @@ for (int tap = 0; tap < p.taps; tap++) {
 #elif defined(MEAN)
     total = add4(total, value);
 #else
-    total = multiply_add4(value, right_load(p.right_offset, tap, channel), total);
+    total = multiply_add4(value, rhs_load(p.rhs_offset, tap, channel), total);
 #endif
 }
 #ifdef MEAN
 float divisor = (float)max(inside + padded * p.counts_padding, 1);
 total = make_float4(total.x / divisor, total.y / divisor, total.z / divisor, total.w / divisor);
 #endif
-FINISH(total, p.out_offset + pixel * p.out_stride, p.residual_offset + pixel * p.residual_stride, channel, count)
+EPILOGUE(total, p.out_offset + pixel * p.out_stride, p.residual_offset + pixel * p.residual_stride, channel, count)

@@ -1,12 +1,12 @@
-//! Compiled kernels on disk. The cache is only ever a short cut: what is missing, damaged or unwritable is compiled.
+//! The kernel cache on disk. It only saves time: a kernel whose entry is missing, damaged or unwritable is compiled.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
 use std::path::PathBuf;
 
 /// The entry for one kernel on one driver.
-pub struct Entry<'a> {
-    /// All that the binary depends on. It is stored too, so that two keys with one hash cannot be confused.
+pub struct CacheEntry<'a> {
+    /// All that the binary depends on. The key is stored too, so that two keys with one hash cannot be confused.
     key: &'a str,
     path: Option<PathBuf>,
 }
@@ -23,12 +23,12 @@ fn folder() -> Option<PathBuf> {
     variable("TENSTOW_CACHE_DIR").or_else(usual)
 }
 
-impl<'a> Entry<'a> {
+impl<'a> CacheEntry<'a> {
     pub fn new(key: &'a str) -> Self {
         Self { key, path: folder().map(|folder| folder.join(format!("{:016x}.kernel", checksum(key.as_bytes())))) }
     }
 
-    /// The binary, if it is there and whole. Drivers may crash on a damaged one, so it is checked first.
+    /// Reads the binary, if it is there and whole. Drivers may crash on a damaged one, so its checksum is tested first.
     pub fn read(&self) -> Option<Vec<u8>> {
         let file = std::fs::read(self.path.as_ref()?).ok()?;
         let (_, rest) = file.split_first_chunk().filter(|(sum, rest)| u64::from_le_bytes(**sum) == checksum(rest))?;
