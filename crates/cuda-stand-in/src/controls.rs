@@ -14,19 +14,19 @@ extern "C" fn stand_in_fail_call(count: usize) -> usize {
     std::mem::replace(&mut machine().calls_until_failure, count)
 }
 
-/// The commands that are still queued.
+/// Counts the commands that are still queued.
 #[unsafe(no_mangle)]
 extern "C" fn stand_in_queued() -> usize {
     machine().streams.iter().map(|stream| stream.queued.len()).sum()
 }
 
-/// The faults so far.
+/// Counts the misuses that have been found so far.
 #[unsafe(no_mangle)]
 extern "C" fn stand_in_faults() -> usize {
     machine().faults
 }
 
-/// The contexts, streams, events, modules, descriptors and allocations that are alive.
+/// Counts the contexts, streams, events, modules, descriptors and allocations that are alive.
 #[unsafe(no_mangle)]
 extern "C" fn stand_in_objects() -> usize {
     let machine = machine();
@@ -40,14 +40,14 @@ extern "C" fn stand_in_objects() -> usize {
         + machine.pinned.len()
 }
 
-/// The copies so far that had pageable memory at one end.
+/// Counts the copies so far that had pageable memory at one end.
 #[unsafe(no_mangle)]
 extern "C" fn stand_in_pageable_copies() -> usize {
     machine().pageable_copies
 }
 
-/// The products that cuBLAS has been given so far.
+/// Counts the GEMMs that cuBLAS has been given so far.
 #[unsafe(no_mangle)]
 extern "C" fn stand_in_products() -> usize {
-    machine().products
+    machine().gemms
 }

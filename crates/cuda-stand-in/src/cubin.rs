@@ -8,7 +8,7 @@ const SECTION_HEADER_BYTES: usize = 64;
 pub struct Cubin {
     /// The file up to its table of sections.
     pub contents: Vec<u8>,
-    /// The compute capability that it is for.
+    /// The compute capability that the kernel was compiled for.
     pub architecture: u8,
     pub parameter_sizes: Vec<usize>,
     /// The shared memory that the kernel declares.
@@ -21,7 +21,7 @@ fn field(bytes: &[u8], at: usize, width: usize) -> usize {
 }
 
 impl Cubin {
-    /// `None` if `image` is no ELF file.
+    /// Parses a cubin, or returns `None` if `image` is no ELF file.
     ///
     /// # Safety
     /// `image` points to a whole ELF file, or to four bytes that don't start one.

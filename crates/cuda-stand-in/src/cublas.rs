@@ -10,37 +10,68 @@ use crate::export::{Status, export, require};
 use crate::machine::{Machine, Work};
 
 const INVALID_VALUE: u32 = 7;
-const TF32: u32 = 77;
+const COMPUTE_32: u32 = 68;
+const COMPUTE_TF32: u32 = 77;
 
-/// Its attributes by number, each with its size in bytes and its value.
-type Attributes = BTreeMap<u32, (usize, u64)>;
+// The numbers of attributes and of epilogues, from `cublasLt.h`.
+const BATCH_COUNT: u32 = 5;
+const BATCH_STRIDE: u32 = 6;
+const TRANSPOSE_A: u32 = 3;
+const TRANSPOSE_B: u32 = 4;
+const EPILOGUE: u32 = 7;
+const BIAS_POINTER: u32 = 8;
+const MAX_WORKSPACE: u32 = 1;
+/// The attributes for the least alignments of `A`, `B`, `C` and `D`.
+const ALIGNMENTS: [u32; 4] = [5, 6, 7, 8];
+const EPILOGUE_DEFAULT: u64 = 1;
+const EPILOGUE_BIAS: u64 = 4;
 
+/// One attribute of a descriptor.
+pub struct Attribute {
+    /// The size of the attribute's C type, which a caller must give to set it.
+    bytes: usize,
+    value: u64,
+}
+
+/// A descriptor's attributes, by number.
+type Attributes = BTreeMap<u32, Attribute>;
+
+fn int32(number: u32, value: u64) -> (u32, Attribute) {
+    (number, Attribute { bytes: 4, value })
+}
+
+fn int64(number: u32, value: u64) -> (u32, Attribute) {
+    (number, Attribute { bytes: 8, value })
+}
+
+/// One of cuBLASLt's opaque objects.
 pub enum Descriptor {
-    /// With its context.
-    Handle(usize),
-    /// With its rows, its columns and the distance between those.
-    Layout([usize; 3], Attributes),
-    /// With its compute type.
-    Operation(u32, Attributes),
-    Preference(Attributes),
+    Handle { context: usize },
+    Layout { rows: usize, columns: usize, leading: usize, attributes: Attributes },
+    Operation { compute_type: u32, attributes: Attributes },
+    Preference { attributes: Attributes },
 }
 
 #[derive(Clone, Copy, PartialEq)]
 struct Matrix {
     address: usize,
-    /// After any transposition.
+    /// The rows and the columns, after any transposition.
     shape: [usize; 2],
     strides: [usize; 2],
     batch_stride: usize,
     count: usize,
 }
 
-pub struct Product {
+/// A call of `cublasLtMatmul`: `D = alpha * A * B + beta * C + bias`.
+pub struct Gemm {
+    /// `A`, `B`, `C` and `D`.
     matrices: [Matrix; 4],
     bias: Option<usize>,
-    scales: [f32; 2],
+    alpha: f32,
+    beta: f32,
     rounds_factors: bool,
-    workspace: [usize; 2],
+    workspace: usize,
+    workspace_bytes: usize,
 }
 
 impl Machine {
@@ -56,49 +87,58 @@ impl Machine {
 
     fn set(&mut self, name: usize, attribute: u32, value: *const u8, size: usize) -> Status {
         use Descriptor::{Layout, Operation, Preference};
-        let Some(Layout(_, all) | Operation(_, all) | Preference(all)) = self.descriptors.get_mut(&name) else {
+        let Some(Layout { attributes, .. } | Operation { attributes, .. } | Preference { attributes }) =
+            self.descriptors.get_mut(&name)
+        else {
             return Err(INVALID_VALUE);
         };
-        let (mut bytes, (_, slot)) =
-            ([0; 8], all.get_mut(&attribute).filter(|own| own.0 == size).ok_or(INVALID_VALUE)?);
+        let attribute =
+            attributes.get_mut(&attribute).filter(|attribute| attribute.bytes == size).ok_or(INVALID_VALUE)?;
+        let mut bytes = [0; 8];
         // SAFETY: the caller passes `size` bytes, and no attribute has more than eight.
         unsafe { bytes.as_mut_ptr().copy_from(value, size) };
-        *slot = u64::from_le_bytes(bytes);
+        attribute.value = u64::from_le_bytes(bytes);
         Ok(())
     }
 
-    /// The product that the descriptors spell, if they agree.
-    fn product(&self, handle: usize, operation: usize, matrices: [(usize, usize); 4]) -> Option<Product> {
-        matches!(self.descriptors.get(&handle)?, &Descriptor::Handle(own) if context() == Ok(own)).then_some(())?;
-        let Descriptor::Operation(precision, options) = self.descriptors.get(&operation)? else { return None };
+    /// The GEMM that the descriptors describe, if they agree. `matrices` has the address and the layout of each.
+    fn gemm(&self, handle: usize, operation: usize, matrices: [(usize, usize); 4]) -> Option<Gemm> {
+        matches!(self.descriptors.get(&handle)?, &Descriptor::Handle { context: owner } if context() == Ok(owner))
+            .then_some(())?;
+        let Descriptor::Operation { compute_type, attributes: options } = self.descriptors.get(&operation)? else {
+            return None;
+        };
         let matrix = |index: usize| {
             let (address, layout) = matrices[index];
-            let Descriptor::Layout([rows, columns, leading], batch) = self.descriptors.get(&layout)? else {
+            let Descriptor::Layout { rows, columns, leading, attributes: batch } = self.descriptors.get(&layout)?
+            else {
                 return None;
             };
             let (mut shape, mut strides) = ([*rows, *columns], [1, *leading]);
-            if index < 2 && options[&(3 + index as u32)].1 == 1 {
+            if [TRANSPOSE_A, TRANSPOSE_B].get(index).is_some_and(|transpose| options[transpose].value == 1) {
                 shape.reverse();
                 strides.reverse();
             }
-            let (count, batch_stride) = (batch[&5].1 as usize, batch[&6].1 as usize);
+            let (count, batch_stride) = (batch[&BATCH_COUNT].value as usize, batch[&BATCH_STRIDE].value as usize);
             (leading >= rows && !shape.contains(&0)).then_some(Matrix { address, shape, strides, batch_stride, count })
         };
         let matrices @ [a, b, c, d] = [matrix(0)?, matrix(1)?, matrix(2)?, matrix(3)?];
         let agree = [a.shape[0], b.shape[1]] == d.shape && a.shape[1] == b.shape[0] && c.shape == d.shape;
         let counts_agree = matrices.iter().all(|matrix| matrix.count == d.count) && (1..=65_535).contains(&d.count);
-        let bias = match options[&7].1 {
-            1 => None,
-            4 => Some(options[&8].1 as usize),
+        let bias = match options[&EPILOGUE].value {
+            EPILOGUE_DEFAULT => None,
+            EPILOGUE_BIAS => Some(options[&BIAS_POINTER].value as usize),
             _ => return None,
         };
-        let rounds_factors = *precision == TF32;
-        (agree && counts_agree).then_some(Product {
+        let rounds_factors = *compute_type == COMPUTE_TF32;
+        (agree && counts_agree).then_some(Gemm {
             matrices,
             bias,
-            scales: [0.0; 2],
+            alpha: 0.0,
+            beta: 0.0,
             rounds_factors,
-            workspace: [0; 2],
+            workspace: 0,
+            workspace_bytes: 0,
         })
     }
 }
@@ -113,17 +153,17 @@ impl Matrix {
     }
 }
 
-impl Product {
-    /// `None` if any of its memory is not allocated.
+impl Gemm {
+    /// Computes the GEMM on the host, or returns `None` if any of its memory is not allocated.
     pub fn compute(&self, machine: &mut Machine, context: usize) -> Option<()> {
-        let ([a, b, c, d], [alpha, beta]) = (self.matrices, self.scales);
-        machine.bytes(context, self.workspace[0], self.workspace[1])?.fill(0xFF);
+        let Self { matrices: [a, b, c, d], alpha, beta, .. } = *self;
+        machine.bytes(context, self.workspace, self.workspace_bytes)?.fill(0xFF);
         let mut read = |address, bytes, mask: u32| {
             let words = machine.bytes(context, address, bytes)?.as_chunks().0.iter();
             Some(words.map(|&word| f32::from_bits(u32::from_ne_bytes(word) & mask)).collect::<Vec<_>>())
         };
         let mask = if self.rounds_factors { u32::MAX << 13 } else { u32::MAX };
-        let (left, right) = (read(a.address, a.bytes(), mask)?, read(b.address, b.bytes(), mask)?);
+        let (a_values, b_values) = (read(a.address, a.bytes(), mask)?, read(b.address, b.bytes(), mask)?);
         let addend = read(c.address, c.bytes(), u32::MAX)?;
         let bias = self.bias.map_or(Some(vec![0.0; d.shape[0]]), |bias| read(bias, 4 * d.shape[0], u32::MAX))?;
 
@@ -131,8 +171,10 @@ impl Product {
         for (batch, column) in (0..d.count).flat_map(|batch| (0..d.shape[1]).map(move |column| (batch, column))) {
             let mut sums = vec![0.0; d.shape[0]];
             for k in 0..a.shape[1] {
-                let (factor, start) = (right[b.position(batch, k, column)], a.position(batch, 0, k));
-                sums.iter_mut().zip(left[start..].iter().step_by(a.strides[0])).for_each(|(sum, x)| *sum += x * factor);
+                let (factor, start) = (b_values[b.position(batch, k, column)], a.position(batch, 0, k));
+                sums.iter_mut()
+                    .zip(a_values[start..].iter().step_by(a.strides[0]))
+                    .for_each(|(sum, x)| *sum += x * factor);
             }
             for (row, sum) in sums.into_iter().enumerate() {
                 let added = if beta == 0.0 { 0.0 } else { beta * addend[c.position(batch, row, column)] };
@@ -144,21 +186,24 @@ impl Product {
 }
 
 export! {
-    cublasLtCreate(machine, handle: &mut usize) { *handle = machine.describe(Descriptor::Handle(context()?)) }
+    cublasLtCreate(machine, handle: &mut usize) { *handle = machine.describe(Descriptor::Handle { context: context()? }) }
     cublasLtDestroy(machine, handle: usize) { context().and_then(|_| machine.forget(handle))? }
 
     cublasLtMatrixLayoutCreate(machine, layout: &mut usize, dtype: u32, rows: usize, columns: usize, leading: usize) {
         require(dtype == 0, INVALID_VALUE)?;
-        *layout = machine.describe(Descriptor::Layout([rows, columns, leading], [(5, (4, 1)), (6, (8, 0))].into()));
+        let attributes = [int32(BATCH_COUNT, 1), int64(BATCH_STRIDE, 0)].into();
+        *layout = machine.describe(Descriptor::Layout { rows, columns, leading, attributes });
     }
-    cublasLtMatmulDescCreate(machine, operation: &mut usize, precision: u32, scale_type: u32) {
-        require([68, TF32].contains(&precision) && scale_type == 0, INVALID_VALUE)?;
-        let defaults = [(3, (4, 0)), (4, (4, 0)), (7, (4, 1)), (8, (8, 0))];
-        *operation = machine.describe(Descriptor::Operation(precision, defaults.into()));
+    cublasLtMatmulDescCreate(machine, operation: &mut usize, compute_type: u32, scale_type: u32) {
+        require([COMPUTE_32, COMPUTE_TF32].contains(&compute_type) && scale_type == 0, INVALID_VALUE)?;
+        let defaults =
+            [int32(TRANSPOSE_A, 0), int32(TRANSPOSE_B, 0), int32(EPILOGUE, EPILOGUE_DEFAULT), int64(BIAS_POINTER, 0)];
+        *operation = machine.describe(Descriptor::Operation { compute_type, attributes: defaults.into() });
     }
     cublasLtMatmulPreferenceCreate(machine, preference: &mut usize) {
-        let alignments = (5..=8).map(|attribute| (attribute, (4, 256)));
-        *preference = machine.describe(Descriptor::Preference(alignments.chain([(1, (8, 0))]).collect()));
+        let alignments = ALIGNMENTS.into_iter().map(|attribute| int32(attribute, 256));
+        let attributes = alignments.chain([int64(MAX_WORKSPACE, 0)]).collect();
+        *preference = machine.describe(Descriptor::Preference { attributes });
     }
     cublasLtMatrixLayoutSetAttribute(machine, of: usize, key: u32, value: *const u8, size: usize) { machine.set(of, key, value, size)? }
     cublasLtMatmulDescSetAttribute(machine, of: usize, key: u32, value: *const u8, size: usize) { machine.set(of, key, value, size)? }
@@ -171,12 +216,16 @@ export! {
         machine, handle: usize, operation: usize, a: usize, b: usize, c: usize, d: usize, preference: usize, wanted: i32,
         result: &mut [u64; 12], found: &mut i32
     ) {
-        let product = machine.product(handle, operation, [a, b, c, d].map(|layout| (0, layout))).ok_or(INVALID_VALUE)?;
-        let Some(Descriptor::Preference(limits)) = machine.descriptors.get(&preference) else { return Err(INVALID_VALUE) };
+        let gemm = machine.gemm(handle, operation, [a, b, c, d].map(|layout| (0, layout))).ok_or(INVALID_VALUE)?;
+        let Some(Descriptor::Preference { attributes: limits }) = machine.descriptors.get(&preference) else {
+            return Err(INVALID_VALUE);
+        };
         require(wanted == 1, INVALID_VALUE)?;
-        let ([a, b, c, d], workspace) = ([5, 6, 7, 8].map(|attribute| limits[&attribute].1), limits[&1].1);
+        let [a, b, c, d] = ALIGNMENTS.map(|attribute| limits[&attribute].value);
+        let workspace = limits[&MAX_WORKSPACE].value;
+        // The first eight words are the opaque algorithm, in which the promises come back to `cublasLtMatmul`.
         *result = [a, b, c, d, workspace, 0, 0, 0, workspace, 0, 0, 0];
-        *found = (context()? == 1 || product.matrices[3].count == 1).into();
+        *found = (context()? == 1 || gemm.matrices[3].count == 1).into();
     }
     cublasLtMatmul(
         machine, handle: usize, operation: usize, alpha: &f32, a: usize, a_layout: usize, b: usize, b_layout: usize,
@@ -184,13 +233,13 @@ export! {
         workspace_bytes: usize, stream: usize
     ) {
         let matrices = [(a, a_layout), (b, b_layout), (c, c_layout), (d, d_layout)];
-        let product = machine.product(handle, operation, matrices).ok_or(INVALID_VALUE)?;
-        let addresses = [a, b, c, d | product.bias.unwrap_or(0)];
+        let gemm = machine.gemm(handle, operation, matrices).ok_or(INVALID_VALUE)?;
+        let addresses = [a, b, c, d | gemm.bias.unwrap_or(0)];
         let is_aligned = addresses.iter().zip(algorithm).all(|(address, &alignment)| address.is_multiple_of(alignment));
         require(is_aligned && workspace.is_multiple_of(256) && workspace_bytes >= algorithm[4], INVALID_VALUE)?;
         require((c != d || c_layout == d_layout) && a != d && b != d, INVALID_VALUE)?;
-        let product = Product { scales: [*alpha, *beta], workspace: [workspace, workspace_bytes], ..product };
-        machine.queue(stream, Work::Multiply(Box::new(product)))?;
-        machine.products += 1;
+        let gemm = Gemm { alpha: *alpha, beta: *beta, workspace, workspace_bytes, ..gemm };
+        machine.queue(stream, Work::Gemm(Box::new(gemm)))?;
+        machine.gemms += 1;
     }
 }

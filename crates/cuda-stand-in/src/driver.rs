@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use crate::cubin::Cubin;
 use crate::export::{NOT_READY, OUT_OF_MEMORY, Status, UNKNOWN, export, require};
-use crate::machine::{CARD_BYTES, DeviceBlock, Machine, Stream, Work};
+use crate::machine::{CARD_BYTES, DeviceBlock, Event, Machine, Module, Stream, StreamPosition, Work};
 
 const INVALID_VALUE: u32 = 1;
 const INVALID_DEVICE: u32 = 101;
@@ -47,7 +47,7 @@ impl Machine {
         Ok(())
     }
 
-    /// A copy with pageable memory has finished when the call returns.
+    /// Queues a copy to or from the host. One with pageable memory has finished when the call returns.
     fn copy(&mut self, handle: usize, host: usize, bytes: usize, work: Work) -> Status {
         self.queue(handle, work)?;
         if !self.is_pinned(host, bytes) {
@@ -73,8 +73,8 @@ impl Machine {
         Ok(address)
     }
 
-    fn recorded(&self, event: usize) -> Result<Option<crate::machine::Point>, u32> {
-        self.events.get(&event).map(|&(_, point)| point).ok_or(INVALID_HANDLE)
+    fn recorded(&self, event: usize) -> Result<Option<StreamPosition>, u32> {
+        self.events.get(&event).map(|event| event.recorded).ok_or(INVALID_HANDLE)
     }
 }
 
@@ -124,21 +124,25 @@ export! {
     }
     cuStreamSynchronize(machine, stream: usize) { machine.run_until(machine.end_of(machine.stream(stream)?)) }
     cuStreamWaitEvent(machine, stream: usize, event: usize, _flags: u32) {
-        machine.recorded(event)?.map_or(Ok(()), |point| machine.queue(stream, Work::Wait(point)))?;
+        machine.recorded(event)?.map_or(Ok(()), |position| machine.queue(stream, Work::Wait(position)))?;
     }
 
     cuEventCreate(machine, event: &mut usize, _flags: u32) {
         *event = machine.fresh_address(0);
-        machine.events.insert(*event, (context()?, None));
+        machine.events.insert(*event, Event { context: context()?, recorded: None });
     }
     cuEventRecord(machine, event: usize, stream: usize) {
-        let (point, context) = (machine.end_of(machine.stream(stream)?), context()?);
-        machine.events.get_mut(&event).filter(|event| event.0 == context).ok_or(INVALID_HANDLE)?.1 = Some(point);
+        let (position, context) = (machine.end_of(machine.stream(stream)?), context()?);
+        let event = machine.events.get_mut(&event).filter(|event| event.context == context).ok_or(INVALID_HANDLE)?;
+        event.recorded = Some(position);
     }
     cuEventQuery(machine, event: usize) {
-        require(machine.recorded(event)?.is_none_or(|(stream, count)| machine.streams[stream].done >= count), NOT_READY)?;
+        let is_reached = |position: StreamPosition| machine.streams[position.stream].done >= position.count;
+        require(machine.recorded(event)?.is_none_or(is_reached), NOT_READY)?;
     }
-    cuEventSynchronize(machine, event: usize) { machine.recorded(event)?.into_iter().for_each(|point| machine.run_until(point)) }
+    cuEventSynchronize(machine, event: usize) {
+        machine.recorded(event)?.into_iter().for_each(|position| machine.run_until(position));
+    }
     cuEventDestroy_v2(machine, event: usize) { machine.events.remove(&event).ok_or(INVALID_HANDLE)? }
 
     cuMemAlloc_v2(machine, address: &mut usize, bytes: usize) { *address = machine.allocate(bytes, true)? }
@@ -170,7 +174,7 @@ export! {
         let architecture = [setting("STAND_IN_ARCHITECTURE", 90), 75][context()? - 1];
         require(i32::from(cubin.architecture) == architecture, NO_BINARY_FOR_GPU)?;
         *module = machine.fresh_address(0);
-        machine.modules.insert(*module, (context()?, Arc::new(cubin)));
+        machine.modules.insert(*module, Module { context: context()?, cubin: Arc::new(cubin) });
     }
     cuModuleGetFunction(_machine, function: &mut usize, module: usize, _name: *const u8) { *function = module }
     cuModuleUnload(machine, module: usize) { machine.modules.remove(&module).ok_or(INVALID_HANDLE)? }
@@ -180,7 +184,8 @@ export! {
     ) {
         let grid_fits = (1..1 << 31).contains(&x) && [y, z].iter().all(|size| (1..=65_535).contains(size));
         require(grid_fits && (1..=1024).contains(&(width * height * depth)) && depth <= 64 && extra == 0, INVALID_VALUE)?;
-        let (_, cubin) = machine.modules.get(&function).filter(|module| context() == Ok(module.0)).ok_or(INVALID_HANDLE)?;
+        let module = machine.modules.get(&function).filter(|module| context() == Ok(module.context));
+        let cubin = &module.ok_or(INVALID_HANDLE)?.cubin;
         require(cubin.shared_bytes + shared as usize <= 48 << 10, INVALID_VALUE)?;
         assert!([y, z, height, depth] == [1; 4], "the stand-in runs only launches of one dimension");
         // SAFETY: the caller passes a pointer for each parameter, to as many bytes as it has.
@@ -207,7 +212,7 @@ export! {
     }
 }
 
-/// NVRTC asks any driver that it finds for private functions, to cache what it compiles.
+/// Refuses NVRTC, which asks any driver that it finds for private functions to cache what it compiles.
 #[unsafe(no_mangle)]
 extern "C" fn cuGetExportTable(_table: usize, _name: usize) -> u32 {
     NOT_SUPPORTED

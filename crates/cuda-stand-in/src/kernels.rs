@@ -14,9 +14,11 @@ use crate::cubin::Cubin;
 
 type Entry = unsafe extern "C" fn(u32, u32, *const *const u8);
 
+/// Runs a kernel on the host, and compiles it first if this is its first launch.
+///
 /// # Safety
 /// The arguments match the kernel, with addresses of the host for those of the card, and it stays within their memory.
-pub unsafe fn run(cubin: &Cubin, [blocks, threads]: [u32; 2], arguments: &[Vec<u8>]) -> Result<(), String> {
+pub unsafe fn run(cubin: &Cubin, blocks: u32, threads: u32, arguments: &[Vec<u8>]) -> Result<(), String> {
     static LOADED: Mutex<BTreeMap<Vec<u8>, Entry>> = Mutex::new(BTreeMap::new());
     let mut loaded = LOADED.lock().map_err(|cause| cause.to_string())?;
     if !loaded.contains_key(&cubin.contents) {
@@ -43,7 +45,8 @@ fn load(cubin: &Cubin) -> Result<Entry, Box<dyn Error>> {
     Ok(unsafe { *Box::leak(Box::new(Library::new(&path)?)).get("launch")? })
 }
 
-/// An entry of the cache is a checksum, a line that names the card, the source, a line of sizes, and the cubin.
+/// Finds a cubin's source in the kernel cache. An entry there is a checksum, a line that names the card, the source, a
+/// line of sizes, and the cubin.
 fn source_of(cubin: &Cubin, cache: &Path) -> Option<String> {
     type SourceAndImage = (String, Vec<u8>);
     static ENTRIES: Mutex<BTreeMap<PathBuf, Option<SourceAndImage>>> = Mutex::new(BTreeMap::new());

@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::cubin::Cubin;
-use crate::cublas::{Descriptor, Product};
+use crate::cublas::{Descriptor, Gemm};
 
 pub const CARD_BYTES: usize = 256 << 20;
 /// Device addresses start here, where the host faults if it touches them.
 const FIRST_DEVICE_ADDRESS: usize = 1 << 56;
 
+/// A command on a stream.
 pub enum Work {
     Allocate(usize),
     Free(usize),
@@ -40,12 +41,31 @@ pub enum Work {
         threads: u32,
         arguments: Vec<Vec<u8>>,
     },
-    Multiply(Box<Product>),
-    /// Until a stream has done this much work.
-    Wait(Point),
+    Gemm(Box<Gemm>),
+    /// Waits until another stream has reached a position.
+    Wait(StreamPosition),
 }
 
-pub type Point = (usize, usize);
+/// A place in the order of a stream's work.
+#[derive(Clone, Copy)]
+pub struct StreamPosition {
+    /// The index of the stream.
+    pub stream: usize,
+    /// How many of the stream's commands come before the place.
+    pub count: usize,
+}
+
+pub struct Event {
+    pub context: usize,
+    /// Where the event was last recorded, if it has been.
+    pub recorded: Option<StreamPosition>,
+}
+
+/// A loaded kernel.
+pub struct Module {
+    pub context: usize,
+    pub cubin: Arc<Cubin>,
+}
 
 #[derive(Default)]
 pub struct Stream {
@@ -58,25 +78,24 @@ pub struct Stream {
 pub struct DeviceBlock {
     pub bytes: Vec<u8>,
     pub context: usize,
-    /// Whether its stream has reached its allocation.
+    /// Whether the memory may be used. That of a stream-ordered allocation may not until its stream reaches it.
     pub exists: bool,
 }
 
+/// The state of both cards and of their driver.
 pub struct Machine {
     pub streams: Vec<Stream>,
-    /// For each live event, its context and where it was recorded.
-    pub events: BTreeMap<usize, (usize, Option<Point>)>,
+    pub events: BTreeMap<usize, Event>,
     pub device: BTreeMap<usize, DeviceBlock>,
     pub pinned: BTreeMap<usize, Box<[u128]>>,
-    /// For each module, its context and its kernel.
-    pub modules: BTreeMap<usize, (usize, Arc<Cubin>)>,
+    pub modules: BTreeMap<usize, Module>,
     pub descriptors: BTreeMap<usize, Descriptor>,
     /// How many more calls that can fail succeed, before one fails.
     pub calls_until_failure: usize,
     pub retained: usize,
     pub faults: usize,
     pub pageable_copies: usize,
-    pub products: usize,
+    pub gemms: usize,
     /// How many more allocations succeed.
     pub allowance: usize,
     next: usize,
@@ -93,7 +112,7 @@ pub fn machine() -> MutexGuard<'static, Machine> {
         retained: 0,
         faults: 0,
         pageable_copies: 0,
-        products: 0,
+        gemms: 0,
         descriptors: BTreeMap::new(),
         allowance: usize::MAX,
         next: FIRST_DEVICE_ADDRESS,
@@ -107,7 +126,7 @@ impl Machine {
         self.faults += 1;
     }
 
-    /// A number that is aligned, and that nothing within `bytes` after it has had.
+    /// An aligned number that has not been used, for a handle or for the address of `bytes` bytes.
     pub fn fresh_address(&mut self, bytes: usize) -> usize {
         let address = self.next;
         self.next += (bytes + 1).next_multiple_of(256);
@@ -118,8 +137,8 @@ impl Machine {
         self.allowance.checked_sub(1).map(|rest| self.allowance = rest).is_some()
     }
 
-    pub fn end_of(&self, stream: usize) -> Point {
-        (stream, self.streams[stream].done + self.streams[stream].queued.len())
+    pub fn end_of(&self, stream: usize) -> StreamPosition {
+        StreamPosition { stream, count: self.streams[stream].done + self.streams[stream].queued.len() }
     }
 
     pub fn is_pinned(&self, address: usize, bytes: usize) -> bool {
@@ -136,10 +155,10 @@ impl Machine {
         })
     }
 
-    /// Does the work that reaching `point` depends on, and no other.
-    pub fn run_until(&mut self, (stream, count): Point) {
+    /// Does the work that reaching `position` depends on, and no other.
+    pub fn run_until(&mut self, StreamPosition { stream, count }: StreamPosition) {
         while self.streams[stream].done < count {
-            let work = self.streams[stream].queued.pop_front().expect("a point lies within its stream");
+            let work = self.streams[stream].queued.pop_front().expect("a position lies within its stream");
             self.perform(work, self.streams[stream].context);
             self.streams[stream].done += 1;
         }
@@ -150,10 +169,10 @@ impl Machine {
             Work::Allocate(address) => self.device.get_mut(&address).map(|block| block.exists = true),
             Work::Free(address) => self.device.remove(&address).filter(|block| block.exists).map(drop),
             Work::Launch { module, blocks, threads, arguments } => {
-                self.launch(context, module, [blocks, threads], arguments)
+                self.launch(context, module, blocks, threads, arguments)
             }
-            Work::Multiply(product) => product.compute(self, context),
-            Work::Wait(point) => return self.run_until(point),
+            Work::Gemm(gemm) => gemm.compute(self, context),
+            Work::Wait(position) => return self.run_until(position),
             Work::Copy { from, to, bytes } => {
                 let data = self.bytes(context, from, bytes).map(|from| from.to_vec());
                 data.and_then(|data| self.bytes(context, to, bytes).map(|to| to.copy_from_slice(&data)))
@@ -167,7 +186,7 @@ impl Machine {
             Work::Upload { from, to, bytes } => self.bytes(context, to, bytes).map(|to| unsafe {
                 to.as_mut_ptr().copy_from(std::ptr::with_exposed_provenance(from), bytes);
             }),
-            // SAFETY: as above.
+            // SAFETY: the caller of the copy promised that the host memory lasts until now.
             Work::Download { from, to, bytes } => self.bytes(context, from, bytes).map(|from| unsafe {
                 from.as_ptr().copy_to(std::ptr::with_exposed_provenance_mut(to), bytes);
             }),
@@ -177,8 +196,15 @@ impl Machine {
         }
     }
 
-    fn launch(&mut self, context: usize, module: usize, grid: [u32; 2], mut arguments: Vec<Vec<u8>>) -> Option<()> {
-        let cubin = Arc::clone(&self.modules.get(&module)?.1);
+    fn launch(
+        &mut self,
+        context: usize,
+        module: usize,
+        blocks: u32,
+        threads: u32,
+        mut arguments: Vec<Vec<u8>>,
+    ) -> Option<()> {
+        let cubin = Arc::clone(&self.modules.get(&module)?.cubin);
         // The last argument is the struct of sizes. Among the others, only addresses are this large.
         for argument in arguments.split_last_mut()?.1 {
             let word = argument[..].try_into().map_or(0, usize::from_ne_bytes);
@@ -187,7 +213,7 @@ impl Machine {
             }
         }
         // SAFETY: the arguments are those that the kernel was launched with, and their allocations are live.
-        if let Err(cause) = unsafe { crate::kernels::run(&cubin, grid, &arguments) } {
+        if let Err(cause) = unsafe { crate::kernels::run(&cubin, blocks, threads, &arguments) } {
             self.fault(&cause);
         }
         Some(())
