@@ -136,7 +136,7 @@ pub struct Target {
 }
 
 impl Target {
-    /// The named devices, and then their host unless it is among them.
+    /// Opens the named devices, and then their host unless it is among them.
     pub fn open_devices(&self) -> Result<Vec<Device>> {
         let mut devices = self.device.iter().map(|name| self.open(name)).collect::<Result<Vec<_>>>()?;
         for (index, device) in devices.iter().enumerate() {
@@ -149,7 +149,7 @@ impl Target {
         Ok(devices)
     }
 
-    /// The model on the named ones among `devices`.
+    /// Loads the model onto those of `devices` that `--device` names.
     pub fn load(&self, devices: &[Device]) -> Result<Model> {
         Model::load_split(&self.model, &devices.iter().take(self.device.len()).collect::<Vec<_>>())
     }

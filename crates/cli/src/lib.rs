@@ -1,5 +1,17 @@
 //! The `tenstow` command, as a function, so that the Python package can hold it too.
 //!
+//! | Module | Job |
+//! |---|---|
+//! | `arguments` | The grammar of the command line |
+//! | `commands` | One module for each command. Each returns a `Report` |
+//! | `inputs` | Gathers a model's inputs from files and flags, and checks and converts them |
+//! | `files` | The formats of tensor files |
+//! | `report` | A command's result, as text and as JSON |
+//! | `logging`, `progress` | The `tracing` subscribers for `TENSTOW_LOG` and for progress bars |
+//! | `out_of_memory` | The global allocator, which turns an exhausted heap into a message |
+//!
+//! A new command is a variant in `arguments`, a module in `commands`, and an arm of `run` here.
+//!
 //! This crate's library is internal to Tenstow and has no stable API; use the `tenstow` crate.
 
 mod arguments;
@@ -19,7 +31,7 @@ use tenstow_core::text;
 
 use crate::arguments::{Cli, Command};
 
-/// Runs the command whose name and arguments these are, and returns its exit status.
+/// Runs the command line `arguments`, whose first is the program's name, and returns the exit status.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     out_of_memory::blame("the command cannot go on", || {
         let arguments: Vec<_> = arguments.into_iter().collect();
@@ -27,7 +39,8 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     })
 }
 
-/// The message quotes the arguments, which a shell may have taken from the names of files.
+/// Prints clap's message, and returns its exit status. The arguments that it quotes are escaped, since a shell may have
+/// taken them from the names of files.
 fn show_usage(usage: clap::Error, arguments: &[OsString]) -> u8 {
     let printable = arguments.iter().map(|argument| text::printable(&argument.to_string_lossy()));
     let _ = Cli::try_parse_from(printable).as_ref().err().unwrap_or(&usage).print();

@@ -8,7 +8,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::FmtSpan;
 use tracing_subscriber::prelude::*;
 
-/// Says whether it was asked for.
+/// Starts the log if `TENSTOW_LOG` names a level, and returns whether it does.
 pub fn start() -> bool {
     let Some(wanted) = std::env::var_os("TENSTOW_LOG").filter(|level| !level.is_empty()) else { return false };
     let Ok(level) = wanted.to_string_lossy().parse::<LevelFilter>() else {

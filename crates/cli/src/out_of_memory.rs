@@ -15,7 +15,7 @@ use tenstow_core::{lock, text};
 #[global_allocator]
 static ALLOCATOR: Reporting = Reporting;
 
-/// What the message starts with. It is `None` where the command is not running, as in a Python program.
+/// The start of the out-of-memory message. It is `None` where the command is not running, as in a Python program.
 static SUBJECT: Mutex<Option<String>> = Mutex::new(None);
 
 /// Does `work`, and blames `subject` if memory runs out meanwhile.
@@ -28,11 +28,12 @@ pub fn blame<T>(subject: impl Display, work: impl FnOnce() -> T) -> T {
 }
 
 unsafe extern "C" {
-    /// Unlike `exit`, it runs no handlers, which might allocate or wait for other threads.
+    /// Ends the process. Unlike `exit`, it runs no handlers, which might allocate or wait for other threads.
     safe fn _exit(status: c_int) -> !;
 }
 
-/// Nothing here allocates, and nothing does while it holds the lock.
+/// Returns `block`, or ends the command if it is null. This allocates nothing, and nothing allocates while it holds the
+/// lock on [`SUBJECT`].
 fn checked(block: *mut u8, bytes: usize) -> *mut u8 {
     if block.is_null()
         && let Some(subject) = &*lock(&SUBJECT)

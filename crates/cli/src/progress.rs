@@ -31,7 +31,7 @@ struct Stage {
     done: u64,
 }
 
-/// What a span has to do, or an event has done.
+/// A unit and a count: the total work of a span, or the work that an event reports as done.
 #[derive(Default)]
 struct Amount(Option<(&'static str, u64)>);
 

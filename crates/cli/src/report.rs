@@ -22,18 +22,18 @@ impl Report {
     }
 }
 
-/// A type and a shape, such as `int64 [?, 128]`.
+/// Formats a type and a shape, such as `int64 [?, 128]`.
 pub fn signature(info: &TensorInfo) -> String {
     let sizes = info.shape.iter().map(|size| size.map_or("?".into(), |size| size.to_string()));
     format!("{} {}", info.dtype, text::shape(sizes))
 }
 
-/// JSON with every control character escaped. Its grammar asks that only of the first 32.
+/// Formats JSON with every control character escaped. JSON's grammar requires that only of the first 32.
 fn json_for_terminals(value: &Value) -> String {
     text::escaped(&value.to_string(), |letter| format!("\\u{:04x}", u32::from(letter)))
 }
 
-/// Rows in aligned columns. `alignments` has `<` or `>` for each column.
+/// Formats rows in aligned columns. `alignments` has `<` or `>` for each column.
 pub fn table<const N: usize>(alignments: &str, rows: impl IntoIterator<Item = [String; N]>) -> String {
     let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| text::printable(&cell))).collect();
     let widths: [usize; N] =

@@ -1,4 +1,4 @@
-//! `tenstow bench`.
+//! `tenstow bench`: times repeated runs of a model, and with `--profile` each node.
 
 use std::time::Duration;
 
@@ -45,13 +45,14 @@ fn repeat<T>(runs: u64, mut run: impl FnMut() -> Result<T>) -> Result<Vec<T>> {
     (0..runs).map(|_| run().inspect(|_| tracing::trace!(target: PROGRESS, runs = 1u64))).collect()
 }
 
-/// Also sorts `times`.
+/// Sorts `times`, and returns their median.
 fn median(times: &mut [Duration]) -> Duration {
     times.sort_unstable();
     (times[(times.len() - 1) / 2] + times[times.len() / 2]) / 2
 }
 
-/// Each launch of the first run, with its median time over the runs that made as many: data can change their number.
+/// The launches of the first run, each with its median time. Runs with another number of launches, which data can
+/// cause, are left out.
 fn typical_profile(runs: Vec<Vec<NodeTime>>) -> Vec<NodeTime> {
     let mut nodes = runs[0].clone();
     let runs: Vec<_> = runs.iter().filter(|run| run.len() == nodes.len()).collect();

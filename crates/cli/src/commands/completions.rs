@@ -1,4 +1,4 @@
-//! `tenstow completions`.
+//! `tenstow completions`: prints a shell's completion script.
 
 use clap::CommandFactory;
 use clap_complete::Shell;

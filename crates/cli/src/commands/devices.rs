@@ -1,4 +1,4 @@
-//! `tenstow devices`.
+//! `tenstow devices`: lists the devices, and says why a back end has none.
 
 use serde_json::json;
 use tenstow::{Device, DeviceInfo};

@@ -66,7 +66,7 @@ impl Loaded {
         Ok(loaded)
     }
 
-    /// Times `run` from inputs that are only on the host to outputs that are there.
+    /// Calls `run` and times it. The time starts with the inputs only on the host, and ends once the outputs are there.
     pub fn run<T>(
         &mut self,
         run: impl FnOnce(&mut Session, &[(&str, Input<'_>)], &mut Outputs) -> Result<T>,

@@ -1,4 +1,4 @@
-//! `tenstow run`.
+//! `tenstow run`: runs a model once, and prints or writes its outputs.
 
 use serde_json::json;
 use tenstow::Result;
@@ -19,7 +19,7 @@ pub fn run(arguments: &Run) -> Result<Report> {
     let (mut rows, mut outputs, mut arrays) = (Vec::new(), Vec::new(), Vec::new());
     for (name, tensor) in loaded.outputs.iter() {
         let (dtype, bytes) = (tensor.dtype(), tensor.read(&loaded.host)?.as_bytes()?);
-        arrays.push((name, dtype, tensor.shape(), bytes));
+        arrays.push(npz::Member { name, dtype, shape: tensor.shape(), bytes });
         let elements = bytes.chunks_exact(dtype.size());
         let more = if elements.len() > SHOWN_VALUES { ", ..." } else { "" };
         let values: Vec<_> = elements.take(SHOWN_VALUES).map(|element| Scalar::read(dtype, element)).collect();

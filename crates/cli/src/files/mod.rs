@@ -1,4 +1,4 @@
-//! Files of tensors.
+//! Reads and writes files of tensors, and tells their formats apart.
 
 pub mod npy;
 mod npy_header;
@@ -17,7 +17,7 @@ use crate::out_of_memory;
 
 const FORMATS: &str = "an .npy, .npz, .safetensors or .pb file";
 
-/// The arrays in a file, or in a folder of ONNX test data. An error names the path.
+/// Reads the arrays in a file, or in a folder of ONNX test data. An error names the path.
 pub fn read(path: &Path) -> Result<Vec<Array>> {
     if !path.is_dir() {
         return out_of_memory::blame(path.display(), || read_file(path)).context(|| path.display());
@@ -45,7 +45,7 @@ fn read_file(path: &Path) -> Result<Vec<Array>> {
     }
 }
 
-/// The arrays in a file of any format that its first bytes give away.
+/// Reads the arrays in a file, whose format is told from its first bytes.
 pub fn parse(mut file: impl BufRead + Seek) -> Result<Vec<Array>> {
     match file.fill_buf().context(|| "cannot read the file")? {
         [b'P', b'K', ..] => npz::read(file),

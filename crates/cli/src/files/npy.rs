@@ -25,7 +25,7 @@ const CODES: [(DType, &str); 12] = [
 pub fn read(mut reader: impl Read) -> Result<Array> {
     let Header { description, is_fortran_order, shape } = Header::read(&mut reader)?;
     let code = description.strip_prefix(['<', '>', '|', '=']).unwrap_or(&description);
-    let Some(&(dtype, _)) = CODES.iter().find(|&&(_, own)| own == code) else {
+    let Some(&(dtype, _)) = CODES.iter().find(|&&(_, known)| known == code) else {
         bail!(
             Unsupported,
             "expected an array of numbers or booleans, but its type is '{}'",
@@ -56,7 +56,7 @@ pub fn read(mut reader: impl Read) -> Result<Array> {
 }
 
 pub fn write(mut writer: impl Write, dtype: DType, shape: &[usize], bytes: &[u8]) -> io::Result<()> {
-    let Some((_, code)) = CODES.iter().find(|&&(own, _)| own == dtype) else {
+    let Some((_, code)) = CODES.iter().find(|&&(known, _)| known == dtype) else {
         // NumPy has no bfloat16, and float32 holds each of its values.
         let widened: Vec<u8> = bytes.chunks_exact(2).flat_map(|half| [0, 0, half[0], half[1]]).collect();
         return write(writer, DType::F32, shape, &widened);

@@ -7,9 +7,9 @@ use std::io::Read;
 
 use tenstow_core::{Result, WithContext, bail, ensure, error};
 
-/// NumPy's own limit.
+/// The most axes that NumPy allows.
 const MAX_AXES: usize = 64;
-/// All that version 1 can hold. Only arrays of records need more.
+/// The longest header that is read, which is all that version 1 can hold. Only arrays of records need more.
 const MAX_BYTES: u64 = u16::MAX as u64;
 
 pub struct Header {
@@ -46,7 +46,7 @@ impl Header {
         Self::parse(&String::from_utf8_lossy(&text).replace('"', "'").split_whitespace().collect::<String>())
     }
 
-    /// `text` has only single quotes, and no spaces.
+    /// Parses the dictionary, from `text` that has only single quotes and no spaces.
     fn parse(text: &str) -> Result<Self> {
         let value = |key: &str| text.split_once(&format!("'{key}':")).map_or("", |(_, rest)| rest);
         let lacks = |key| error!(InvalidInput, "the array's header is damaged: it has no valid '{key}'");

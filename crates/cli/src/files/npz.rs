@@ -22,11 +22,19 @@ pub fn read(reader: impl Read + Seek) -> Result<Vec<Array>> {
     members.map(member).collect()
 }
 
-/// Writes each name, type, shape and bytes as an array. Names are only ever names in the archive, never paths.
-pub fn write(writer: impl Write, arrays: &[(&str, DType, &[usize], &[u8])]) -> io::Result<()> {
+/// An array to write, borrowed from its tensor.
+pub struct Member<'a> {
+    pub name: &'a str,
+    pub dtype: DType,
+    pub shape: &'a [usize],
+    pub bytes: &'a [u8],
+}
+
+/// Writes the arrays as an uncompressed archive. Their names are only ever names in the archive, never paths.
+pub fn write(writer: impl Write, arrays: &[Member<'_>]) -> io::Result<()> {
     let (mut archive, mut written) = (ZipWriter::new_stream(BufWriter::new(writer)), HashSet::new());
     // A model may list one output twice, but an archive cannot.
-    for &(name, dtype, shape, bytes) in arrays.iter().filter(|(name, ..)| written.insert(name)) {
+    for &Member { name, dtype, shape, bytes } in arrays.iter().filter(|array| written.insert(array.name)) {
         let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored);
         archive.start_file(format!("{name}.npy"), options.large_file(bytes.len() >= 1 << 30))?;
         npy::write(&mut archive, dtype, shape, bytes)?;

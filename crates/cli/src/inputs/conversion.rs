@@ -1,4 +1,5 @@
-//! NumPy's default types are rarely a model's, so an array is converted where that cannot change what it means.
+//! Converts an array to the type of a model's input, where that cannot change what it means. NumPy's default types are
+//! rarely a model's.
 
 use std::io::{self, Write};
 
@@ -6,12 +7,13 @@ use tenstow_core::{DType, Result, Scalar, ensure, text};
 
 use crate::files::Array;
 
-/// Integers don't become floats: pixels from 0 to 255 nearly always need scaling too.
+/// Whether an array may be converted between these types. Integers never become floats, because pixels from 0 to 255
+/// nearly always need scaling too.
 pub fn is_possible(from: DType, to: DType) -> bool {
     from.is_float() || !to.is_float()
 }
 
-/// A float may round, but not overflow. Any other value must stay what it is.
+/// Converts `array` in place, or fails if a value would change. A float may round, but may not overflow.
 pub fn convert(array: &mut Array, to: DType) -> Result<()> {
     let (from, name) = (array.dtype, text::printable(&array.name));
     if from == to {

@@ -16,7 +16,7 @@ fn fits(info: &TensorInfo, array: &Array) -> bool {
     has_shape(info, &array.shape) && conversion::is_possible(array.dtype, info.dtype)
 }
 
-/// Lists every misfit. Unknown and missing names are left to the run.
+/// Fails with a list of every array that does not fit its input. Unknown and missing names are left to the run.
 pub fn check(arrays: &[Array], wanted: &[TensorInfo]) -> Result<()> {
     let pairs = arrays.iter().filter_map(|array| Some((wanted.iter().find(|info| info.name == array.name)?, array)));
     let pairs: Vec<_> = pairs.collect();

@@ -14,7 +14,7 @@ use crate::arguments::InputFiles;
 use crate::files::{self, Array};
 use crate::out_of_memory;
 
-/// The arrays in the given files, with the model's names and, where a plain conversion gets there, its types.
+/// Reads the arrays in the given files, and gives them the model's names and, where a plain conversion can, its types.
 pub fn read(files: &InputFiles, wanted: &[TensorInfo]) -> Result<Vec<Array>> {
     let mut arrays = files.bundle.as_deref().map(files::read).transpose()?.unwrap_or_default();
     // Arrays that were saved without names are taken in the model's order.
@@ -37,7 +37,8 @@ pub fn read(files: &InputFiles, wanted: &[TensorInfo]) -> Result<Vec<Array>> {
     Ok(arrays)
 }
 
-/// Names and paths may both hold `=`, so the model's own names decide where one ends. Its only input needs no name.
+/// Splits `NAME=FILE`. Names and paths may both hold `=`, so the model's input names decide where the name ends. A
+/// model's only input needs no name.
 fn split_name<'a>(text: &'a OsStr, wanted: &[TensorInfo]) -> Result<(String, &'a OsStr)> {
     let known =
         wanted.iter().filter_map(|info| Some((info.name.clone(), text.strip_prefix(&info.name)?.strip_prefix("=")?)));
@@ -48,7 +49,7 @@ fn split_name<'a>(text: &'a OsStr, wanted: &[TensorInfo]) -> Result<(String, &'a
     split.ok_or_else(|| error!(InvalidInput, "expected NAME=FILE after -i, but got '{}'", text.display()))
 }
 
-/// The only array in a file, or else the one of this name.
+/// Reads the only array in a file, or else the array called `name`.
 fn read_one(name: &str, path: &Path) -> Result<Array> {
     let mut arrays = files::read(path)?;
     match arrays.iter().position(|array| arrays.len() == 1 || array.name == name) {
@@ -64,11 +65,12 @@ fn read_one(name: &str, path: &Path) -> Result<Array> {
     }
 }
 
-/// Adds an array of ones for each of `shapes`, and for each input that has a fixed shape and no array yet. One is a
-/// valid token, position and mask.
+/// Adds an array of ones for each of `shapes`, and for each input that has a fixed shape and no array yet. The value 1
+/// is valid as a token, a position and a mask.
 pub fn make_up(arrays: &mut Vec<Array>, shapes: &[(String, Vec<usize>)], wanted: &[TensorInfo]) -> Result<()> {
-    let is_given =
-        |name: &String| arrays.iter().any(|array| array.name == *name) || shapes.iter().any(|(own, _)| own == name);
+    let is_given = |name: &String| {
+        arrays.iter().any(|array| array.name == *name) || shapes.iter().any(|(shaped, _)| shaped == name)
+    };
     let absent = wanted.iter().filter(|info| !is_given(&info.name));
     let fixed: Vec<_> = absent
         .filter_map(|info| Some((info.name.clone(), info.shape.iter().copied().collect::<Option<_>>()?)))
@@ -92,7 +94,7 @@ pub fn plan(model: &Model, arrays: &[Array], shapes: &[(String, Vec<usize>)]) ->
     model.plan_for(&inputs)
 }
 
-/// The arrays as tensors on `device`.
+/// Copies the arrays into tensors on `device`.
 pub fn upload(arrays: Vec<Array>, device: &Device) -> Result<Vec<(String, SharedTensor)>> {
     let tensor = |Array { name, dtype, shape, bytes }| {
         let mut tensor = SharedTensor::new(dtype, &shape);
