@@ -1,11 +1,11 @@
-//! The ways to one copy of a tensor. No guard does anything when it is dropped.
+//! The guards through which one copy of a tensor is read or written. No guard does anything when it is dropped.
 
 #![allow(unsafe_code)]
 
 use tenstow_core::memory::{Access, Raw};
 use tenstow_core::{Element, Result};
 
-/// A current copy of a [`SharedTensor`](crate::SharedTensor).
+/// Read access to a current copy of a [`SharedTensor`](crate::SharedTensor).
 pub struct ReadGuard<'a> {
     pub(crate) copy: tenstow_core::ReadGuard<'a>,
     #[cfg(feature = "ndarray")]
@@ -33,10 +33,10 @@ impl<'a> ReadGuard<'a> {
     }
 }
 
-/// The only current copy of a [`SharedTensor`](crate::SharedTensor).
+/// Read and write access to the only current copy of a [`SharedTensor`](crate::SharedTensor).
 pub struct ReadWriteGuard<'a> {
     pub(crate) copy: tenstow_core::ReadWriteGuard<'a>,
-    /// Owned, because `copy` borrows the whole tensor.
+    /// The tensor's shape. It is a clone, because `copy` borrows the whole tensor.
     #[cfg(feature = "ndarray")]
     pub(crate) shape: tenstow_core::Shape,
 }
@@ -47,7 +47,8 @@ impl<'a> ReadWriteGuard<'a> {
         self.copy.as_mut_slice()
     }
 
-    /// The same, for as long as the tensor is borrowed.
+    /// The elements in row-major order, for as long as the tensor is borrowed. It is an error if `T` is not their type,
+    /// or if the copy is on a GPU.
     pub fn into_slice<T: Element>(self) -> Result<&'a mut [T]> {
         self.copy.into_slice()
     }
@@ -78,7 +79,7 @@ impl<'a> ReadWriteGuard<'a> {
 pub struct WriteOnlyGuard<'a>(pub(crate) tenstow_core::WriteOnlyGuard<'a>);
 
 impl WriteOnlyGuard<'_> {
-    /// Sets every element.
+    /// Sets every element to `value`.
     pub fn fill<T: Element>(self, value: T) -> Result<()> {
         self.0.fill(value)
     }

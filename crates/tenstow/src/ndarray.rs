@@ -30,7 +30,8 @@ impl<'a, T: Element, S: Data<Elem = T>, D: Dimension> TryFrom<&'a ArrayBase<S, D
     }
 }
 
-/// The same, for a function that takes any array as an [`ArrayRef`].
+/// Borrows an [`ArrayRef`] with no copy, for a function that takes any array. It is an error unless the array is
+/// row-major and dense.
 impl<'a, T: Element, D: Dimension> TryFrom<&'a ArrayRef<T, D>> for Input<'a> {
     type Error = Error;
 
@@ -65,7 +66,7 @@ impl SharedTensor {
         array: &ArrayRef<T, D>,
     ) -> Result<Self> {
         let mut tensor = Self::new(T::DTYPE, array.shape());
-        // First, so that a vast broadcast view is refused before it is spelt out.
+        // The memory is reserved first, so that a vast broadcast view is refused before it is spelt out.
         let guard = tensor.write_only(place)?;
         match array.as_slice() {
             Some(values) => guard.copy_from_slice(values)?,
@@ -76,7 +77,8 @@ impl SharedTensor {
 }
 
 impl<'a> ReadGuard<'a> {
-    /// As [`as_slice`](Self::as_slice), but with the tensor's shape. It needs the `ndarray` feature.
+    /// The elements as an array of the tensor's shape. It fails where [`as_slice`](Self::as_slice) does, and needs the
+    /// `ndarray` feature.
     ///
     /// ```
     /// use tenstow::{Device, SharedTensor};
@@ -92,7 +94,8 @@ impl<'a> ReadGuard<'a> {
 }
 
 impl<'a> ReadWriteGuard<'a> {
-    /// As [`into_slice`](Self::into_slice), but with the tensor's shape. It needs the `ndarray` feature.
+    /// The elements as a mutable array of the tensor's shape. It fails where [`into_slice`](Self::into_slice) does, and
+    /// needs the `ndarray` feature.
     ///
     /// ```
     /// use tenstow::{Device, SharedTensor};

@@ -13,7 +13,7 @@ use crate::Device;
 pub struct Place<'a>(pub(crate) tenstow_core::Place<'a>);
 
 impl<'a> Place<'a> {
-    /// The pool that its memory comes from.
+    /// The pool that this place's memory comes from.
     #[inline]
     pub fn pool(self) -> Pool<'a> {
         Pool(self.0.pool())
@@ -67,7 +67,7 @@ impl Pool<'_> {
         self.0.trim();
     }
 
-    /// The counters now.
+    /// A snapshot of the pool's counters.
     pub fn stats(self) -> PoolStats {
         self.0.stats()
     }
@@ -83,12 +83,12 @@ impl fmt::Debug for Pool<'_> {
 pub struct Buffer(Block);
 
 impl Buffer {
-    /// The size in bytes.
+    /// The size of the buffer in bytes.
     pub fn len(&self) -> usize {
         self.0.range().bytes
     }
 
-    /// Whether the size is zero.
+    /// Whether the buffer has no bytes.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
     }

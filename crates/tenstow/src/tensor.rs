@@ -1,4 +1,4 @@
-//! Tensors.
+//! [`SharedTensor`], which keeps its copies on several devices coherent.
 
 use std::fmt;
 
@@ -42,7 +42,7 @@ impl SharedTensor {
         Ok(tensor)
     }
 
-    /// The type of its elements.
+    /// The type of the tensor's elements.
     pub fn dtype(&self) -> DType {
         self.0.dtype()
     }
@@ -57,7 +57,8 @@ impl SharedTensor {
         self.0.is_current(place.into().0)
     }
 
-    /// The data at `place`, which is copied there only if that copy is stale. It is an error if there is no data.
+    /// Gives read access to the data at `place`, and copies it there only if that copy is stale. It is an error if the
+    /// tensor has no data.
     #[inline]
     pub fn read<'p>(&self, place: impl Into<Place<'p>>) -> Result<ReadGuard<'_>> {
         Ok(ReadGuard {
@@ -67,7 +68,8 @@ impl SharedTensor {
         })
     }
 
-    /// The same, to change the data. Every other copy becomes stale.
+    /// Gives read and write access to the data at `place`, and copies it there only if that copy is stale. Every other
+    /// copy becomes stale. It is an error if the tensor has no data.
     pub fn read_write<'p>(&mut self, place: impl Into<Place<'p>>) -> Result<ReadWriteGuard<'_>> {
         Ok(ReadWriteGuard {
             #[cfg(feature = "ndarray")]
@@ -76,8 +78,8 @@ impl SharedTensor {
         })
     }
 
-    /// Memory at `place` to overwrite. Nothing is copied or zeroed, and the tensor has no data until the guard has been
-    /// given some.
+    /// Gives memory at `place` to overwrite. Nothing is copied or zeroed, and the tensor has no data until the guard
+    /// has been given some.
     pub fn write_only<'p>(&mut self, place: impl Into<Place<'p>>) -> Result<WriteOnlyGuard<'_>> {
         self.0.write_only(place.into().0).map(WriteOnlyGuard)
     }

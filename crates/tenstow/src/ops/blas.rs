@@ -15,8 +15,8 @@ fn over_all(graph: &mut Builder<'_>, op: Reduction, x: &Tensor) -> Result<Tensor
     Ok(graph.reduce(op, x, &(0..x.rank()).collect::<Vec<_>>())?.permute([]))
 }
 
-/// `x` in the type that sums and products use, if it holds floats.
-fn wide(graph: &mut Builder<'_>, x: &Tensor) -> Result<Tensor> {
+/// Casts `x`, which must hold floats, to the type that sums and products are computed in.
+fn to_compute_type(graph: &mut Builder<'_>, x: &Tensor) -> Result<Tensor> {
     ensure!(x.dtype().is_float(), InvalidInput, "expected floats, but got {}", x.dtype());
     graph.widen_half(x)
 }
@@ -34,10 +34,10 @@ fn expect_alike(name: &str, x: &View<'_>, y: &View<'_>) -> Result<()> {
     Ok(())
 }
 
-/// The sum of the absolute values.
+/// The sum of the absolute values of `x`.
 pub fn asum<'a>(device: &Device, x: impl Into<View<'a>>) -> Result<SharedTensor> {
     Call::new("asum", [x.into()]).run(device, |graph, [x]| {
-        let sizes = wide(graph, &x).and_then(|x| graph.unary(Unary::Abs, &x))?;
+        let sizes = to_compute_type(graph, &x).and_then(|x| graph.unary(Unary::Abs, &x))?;
         over_all(graph, Reduction::Sum, &sizes).and_then(|sum| graph.cast(&sum, x.dtype()))
     })
 }
@@ -47,16 +47,16 @@ pub fn dot<'a>(device: &Device, x: impl Into<View<'a>>, y: impl Into<View<'a>>) 
     let (x, y) = (x.into(), y.into());
     expect_alike("dot", &x, &y)?;
     Call::new("dot", [x, y]).run(device, |graph, [x, y]| {
-        let (a, b) = (wide(graph, &x)?, wide(graph, &y)?);
+        let (a, b) = (to_compute_type(graph, &x)?, to_compute_type(graph, &y)?);
         let products = graph.binary(Binary::Mul, &a, &b)?;
         over_all(graph, Reduction::Sum, &products).and_then(|sum| graph.cast(&sum, x.dtype()))
     })
 }
 
-/// The Euclidean norm. It neither overflows nor underflows unless the result does.
+/// The Euclidean norm of `x`. It neither overflows nor underflows unless the result does.
 pub fn nrm2<'a>(device: &Device, x: impl Into<View<'a>>) -> Result<SharedTensor> {
     Call::new("nrm2", [x.into()]).run(device, |graph, [x]| {
-        let sizes = wide(graph, &x).and_then(|x| graph.unary(Unary::Abs, &x))?;
+        let sizes = to_compute_type(graph, &x).and_then(|x| graph.unary(Unary::Abs, &x))?;
         // Dividing by the largest element keeps the squares in range. The bounds keep that divisor finite and above 0.
         let range = if x.dtype() == DType::F64 {
             [f64::MIN_POSITIVE, f64::MAX]
@@ -82,8 +82,10 @@ pub fn axpy<'a>(device: &Device, alpha: f64, x: impl Into<View<'a>>, y: &mut Sha
         device,
         y,
         |graph, [x, y, alpha]| {
-            let (scaled, before) =
-                (wide(graph, &x).and_then(|x| graph.binary(Binary::Mul, &x, &alpha))?, wide(graph, &y)?);
+            let (scaled, before) = (
+                to_compute_type(graph, &x).and_then(|x| graph.binary(Binary::Mul, &x, &alpha))?,
+                to_compute_type(graph, &y)?,
+            );
             graph.binary(Binary::Add, &scaled, &before).and_then(|sum| graph.cast(&sum, y.dtype()))
         },
     )
@@ -92,7 +94,7 @@ pub fn axpy<'a>(device: &Device, alpha: f64, x: impl Into<View<'a>>, y: &mut Sha
 /// `x = alpha * x`.
 pub fn scal(device: &Device, alpha: f64, x: &mut SharedTensor) -> Result<()> {
     Call::of("scal", [Argument::Result, Argument::factor(x.dtype(), alpha)]).run_into(device, x, |graph, [x, alpha]| {
-        let scaled = wide(graph, &x).and_then(|x| graph.binary(Binary::Mul, &x, &alpha))?;
+        let scaled = to_compute_type(graph, &x).and_then(|x| graph.binary(Binary::Mul, &x, &alpha))?;
         graph.cast(&scaled, x.dtype())
     })
 }
@@ -132,7 +134,7 @@ pub fn gemm<'a>(
     ensure!(dtypes == [dtype; 3], InvalidInput, "gemm: expected one type, but got {}", text::list(dtypes));
 
     let scaled_product = |graph: &mut Builder<'_>, [a, b, alpha]: [Tensor; 3]| {
-        let (a, b) = (wide(graph, &a)?, wide(graph, &b)?);
+        let (a, b) = (to_compute_type(graph, &a)?, to_compute_type(graph, &b)?);
         graph.matmul(&a, &b).and_then(|product| graph.binary(Binary::Mul, &product, &alpha))
     };
     let (a, b, alpha) = (Argument::View(a), Argument::View(b), Argument::factor(dtype, alpha));
@@ -147,7 +149,7 @@ pub fn gemm<'a>(
         c,
         |graph, [a, b, alpha, beta, c]| {
             let product = scaled_product(graph, [a, b, alpha])?;
-            let before = wide(graph, &c).and_then(|c| graph.binary(Binary::Mul, &c, &beta))?;
+            let before = to_compute_type(graph, &c).and_then(|c| graph.binary(Binary::Mul, &c, &beta))?;
             graph.binary(Binary::Add, &product, &before).and_then(|sum| graph.cast(&sum, dtype))
         },
     )

@@ -22,7 +22,7 @@ unary! {
     neg => Neg,
     /// The absolute value.
     abs => Abs,
-    /// -1, 0 or 1.
+    /// The sign of each element: -1, 0 or 1.
     sign => Sign,
     /// Logical negation of booleans, bitwise of integers.
     not => Not,
@@ -66,15 +66,15 @@ macro_rules! binary {
 }
 
 binary! {
-    /// `a + b`. Integers wrap, here and in the other operations.
+    /// `a + b`. Integers wrap.
     add => |graph, a, b| graph.binary(Binary::Add, &a, &b),
-    /// `a - b`.
+    /// `a - b`. Integers wrap.
     sub => |graph, a, b| graph.binary(Binary::Sub, &a, &b),
-    /// `a * b`.
+    /// `a * b`. Integers wrap.
     mul => |graph, a, b| graph.binary(Binary::Mul, &a, &b),
     /// `a / b`. Integers round towards zero, and give zero where `b` is zero.
     div => |graph, a, b| graph.binary(Binary::Div, &a, &b),
-    /// The remainder, with the sign of `a`.
+    /// The remainder of `a / b`, with the sign of `a`.
     rem => |graph, a, b| graph.binary(Binary::Rem, &a, &b),
     /// `a` to the power `b`.
     pow => |graph, a, b| graph.binary(Binary::Pow, &a, &b),

@@ -21,27 +21,27 @@ pub struct Window {
 }
 
 impl Window {
-    /// The distance between windows.
+    /// Sets the distance between windows.
     pub fn strides(self, strides: &[usize]) -> Self {
         Self { strides: Some(strides.into()), ..self }
     }
 
-    /// The distance between the taps of a window.
+    /// Sets the distance between the taps of a window.
     pub fn dilations(self, dilations: &[usize]) -> Self {
         Self { dilations: Some(dilations.into()), ..self }
     }
 
-    /// The padding before and after each axis.
+    /// Sets the padding before and after each axis.
     pub fn padding(self, before: &[usize], after: &[usize]) -> Self {
         Self { padding: Some([before.into(), after.into()]), ..self }
     }
 
-    /// For a convolution, the number of groups into which the channels are split.
+    /// Sets the number of groups into which a convolution splits the channels.
     pub fn groups(self, groups: usize) -> Self {
         Self { groups: Some(groups), ..self }
     }
 
-    /// `call` with the window among its settings, and the window for an input of rank `rank`.
+    /// Adds the window to the settings of `call`, and also returns its parameters for an input of rank `rank`.
     fn apply<'a, const N: usize>(&self, call: Call<'a, N>, rank: usize) -> (Call<'a, N>, WindowParams) {
         let axes = rank.saturating_sub(2);
         let [strides, dilations] = [&self.strides, &self.dilations].map(|list| list.clone().unwrap_or(vec![1; axes]));

@@ -2,7 +2,7 @@
 //!
 //! Each takes the device to run on, brings its operands there if it must, and writes its result into memory that is
 //! never zeroed. An operand is a `&SharedTensor` or a strided [`View`] of one. Shapes broadcast by NumPy's rule, and
-//! types must match. Each has finished when it returns.
+//! types must match. Integer arithmetic wraps. Each operation has finished when it returns.
 //!
 //! ```
 //! use tenstow::{Device, SharedTensor, ops};

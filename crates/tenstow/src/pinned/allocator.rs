@@ -38,7 +38,7 @@ impl PinnedAllocator {
         Self(Arc::new(Shared { device: device.core.clone(), blocks: Mutex::default(), last_error: Mutex::default() }))
     }
 
-    /// Why the last allocation that failed did so, which the trait's own error cannot say.
+    /// The cause of the last failed allocation, which the `Allocator` trait's error cannot carry.
     pub fn last_error(&self) -> Option<Error> {
         lock(&self.0.last_error).clone()
     }

@@ -28,7 +28,7 @@ use crate::{Device, SharedTensor};
 /// ```
 pub struct PinnedVec<T> {
     device: tenstow_core::Device,
-    /// Nothing is pending on it, and its first `len` elements are initialised.
+    /// The vector's memory. No work is pending on it, and its first `len` elements are initialised.
     block: Block,
     len: usize,
     elements: PhantomData<T>,
@@ -54,19 +54,19 @@ impl<T: Element> PinnedVec<T> {
         })
     }
 
-    /// `count` copies of `value`.
+    /// A vector of `count` copies of `value`, pinned by `device`.
     pub fn from_elem(device: &Device, value: T, count: usize) -> Result<Self> {
         let mut vector = Self::with_capacity(device, count)?;
         vector.resize(count, value).map(|()| vector)
     }
 
-    /// A copy of `values`.
+    /// A vector that holds a copy of `values`, pinned by `device`.
     pub fn from_slice(device: &Device, values: &[T]) -> Result<Self> {
         let mut vector = Self::with_capacity(device, values.len())?;
         vector.extend_from_slice(values).map(|()| vector)
     }
 
-    /// The number of elements that it holds without moving.
+    /// The number of elements that the vector can hold without moving.
     pub fn capacity(&self) -> usize {
         self.block.range().bytes / size_of::<T>()
     }
@@ -111,7 +111,8 @@ impl<T: Element> PinnedVec<T> {
         self.len = self.len.min(len);
     }
 
-    /// The same memory as a tensor of the given shape, whose current copy is the device's pinned one.
+    /// Turns the vector into a tensor of the given shape, with no copy. The tensor's current copy is the device's
+    /// pinned one.
     pub fn into_tensor(mut self, shape: &[usize]) -> Result<SharedTensor> {
         let (bytes, len) = (byte_size(T::DTYPE, shape)?, self.len);
         ensure!(
@@ -148,7 +149,7 @@ impl<T: Element> Deref for PinnedVec<T> {
 
 impl<T: Element> DerefMut for PinnedVec<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as above, and `self` is borrowed exclusively.
+        // SAFETY: the first `len` elements are initialised, nothing is pending on them, and the borrow is exclusive.
         unsafe { std::slice::from_raw_parts_mut(self.start(), self.len) }
     }
 }
