@@ -97,7 +97,7 @@ def whisper(model: Path) -> Cases:
 
 
 def distilgpt2(model: Path) -> Cases:
-    """One token after 128."""
+    """DistilGPT2, with inputs that decode one token after 128."""
     import torch
     from transformers import AutoModelForCausalLM, DynamicCache
 

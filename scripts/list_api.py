@@ -31,8 +31,8 @@ def plain(markup: str) -> str:
 def rust() -> Iterator[str]:
     for link in sorted(set(re.findall(r'href="([\w/]*\w+\.\w+\.html)"', (PAGES / "all.html").read_text()))):
         page = (PAGES / link).read_text().partition('id="blanket-implementations"')[0]
-        own, _, automatic = page.partition('id="synthetic-implementations"')
-        inherent, *traits = re.split('id="(?:deref-methods|trait-implementations|foreign-impls|implementors)', own)
+        written, _, automatic = page.partition('id="synthetic-implementations"')
+        inherent, *traits = re.split('id="(?:deref-methods|trait-implementations|foreign-impls|implementors)', written)
         members = re.findall(r'<h4 class="code-header">(.*?)</h4>', inherent, re.S)
         impls = re.findall(r'<h3 class="code-header">(.*?)</h3>', "".join(traits), re.S)
         impls += re.findall(r'<h3 class="code-header">((?:(?!</h3>).)*>(?:Send|Sync)</a> for.*?)</h3>', automatic)
@@ -46,8 +46,8 @@ def rust() -> Iterator[str]:
 def python() -> Iterator[str]:
     def signature(function: object) -> str:
         assert callable(function)
-        own = inspect.signature(function)
-        parameters = [parameter.replace(annotation=parameter.empty) for parameter in own.parameters.values()]
+        annotated = inspect.signature(function)
+        parameters = [parameter.replace(annotation=parameter.empty) for parameter in annotated.parameters.values()]
         return str(inspect.Signature(parameters))
 
     for name in tenstow.__all__:
@@ -61,7 +61,7 @@ def python() -> Iterator[str]:
             continue
         fields = {field.name for field in dataclasses.fields(item)} if dataclasses.is_dataclass(item) else set()
         protocols = set() if fields else {"__init__", "__array__", "__dlpack__", "__dlpack_device__"}
-        for member in sorted(own for own in fields | set(vars(item)) if own in protocols or own[0] != "_"):
+        for member in sorted(key for key in fields | set(vars(item)) if key in protocols or key[0] != "_"):
             value = getattr(item, member, None)
             yield f"{name}.{member}{signature(value) if callable(value) else ''}"
     yield from (f"capi.onnxruntime_pybind11_state.{name}" for name in dir(onnxruntime_pybind11_state) if name[0] != "_")

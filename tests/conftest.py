@@ -98,7 +98,7 @@ class Tenstow:
         return report
 
     def check_compiled(self, model, inputs, expected, flags, isa):
-        """The .stow file gives the very same outputs, and the same as the model when both stream their weights."""
+        """Checks that the .stow file gives the very same outputs as the model, also when both stream their weights."""
         compiled = self.folder / "model.stow"
         self.report("compile", model, "-o", compiled, *flags, isa=isa)
         assert_identical(self.run(compiled, inputs, *flags, isa=isa)[1], expected)

@@ -19,7 +19,7 @@ def floats(*values):
 
 
 def build(folder, body, inputs, weights=None, *, outputs="y", opset=20, fixed=False, functions="", **saving):
-    """Every axis of the inputs is dynamic unless `fixed`."""
+    """Writes a model whose nodes are `body`, and returns its path. Every input axis is dynamic unless `fixed`."""
 
     def declare(name, value):
         axes = ",".join(str(size) if fixed else "?" for size in value.shape)

@@ -58,15 +58,15 @@ class Device:
 
     @property
     def name(self) -> str:
-        """The name that opens it."""
+        """The name that opens this device, such as `cuda:0`."""
         return self._native.name()
 
     def memory(self) -> MemoryStats:
-        """What its sessions and tensors hold between them."""
+        """The memory that the device's sessions and tensors hold between them."""
         return record(MemoryStats, self._native.memory())
 
     def traffic(self) -> Traffic:
-        """What has been copied for it."""
+        """The bytes that have been copied to and from the device."""
         return record(Traffic, self._native.traffic())
 
     def trim(self) -> None:
@@ -87,7 +87,7 @@ def list_devices() -> list[str]:
 
 def record(kind: type[_Record], values: tuple[Any, ...]) -> _Record:
     """A dataclass from the values of its fields, in order."""
-    return kind(**{own.name: value for own, value in zip(fields(cast(Any, kind)), values, strict=True)})
+    return kind(**{field.name: value for field, value in zip(fields(cast(Any, kind)), values, strict=True)})
 
 
 def count(value: Any, what: str) -> int:
@@ -106,7 +106,7 @@ os.register_at_fork(after_in_child=_defaults.clear)
 
 
 def resolve(device: Device | str, memory_limit: int | str | None = None, threads: int | None = None) -> Device:
-    """All that only name a GPU share it, so that tensors pass between them without a copy. CPUs need no such help."""
+    """The device for a name. Callers that name a GPU with no settings share it, so their tensors need no copy."""
     if isinstance(device, Device):
         if memory_limit is not None:
             raise InvalidInput("a Device that is open keeps its limit; give memory_limit to Device() instead")

@@ -30,7 +30,7 @@ class NodeArg:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelMetadata:
-    """What a model's file says about it."""
+    """What a model's file says about the model."""
 
     producer_name: str
     graph_name: str
@@ -59,7 +59,7 @@ class Model:
         return [self._feed(name, value) for name, value in _items(inputs) if value is not None]
 
     def feeds_or_shapes(self, inputs: Mapping[str, Any] | None) -> list[Feed]:
-        """The same, but a tuple is a shape."""
+        """The inputs as the native module takes them, where a tuple stands for a shape with no data."""
         return [
             (name, "", tuple(count(size, f"a size of input '{name}'") for size in value), None)
             if isinstance(value, tuple)
@@ -106,7 +106,7 @@ def _load(source: Source, device: Device) -> _native.Model:
 
 @functools.cache
 def _array_module() -> Any:
-    """An import statement would cost a small model's run a noticeable share."""
+    """Imports `_arrays` once. An import statement in each run would slow a small model noticeably."""
     from tenstow import _arrays
 
     return _arrays

@@ -3,9 +3,9 @@ from typing import TypeAlias, final
 
 VERSION: str
 
-# A name, a type, a shape, and a flat array, a tensor or nothing.
+# An input: its name, its type, its shape, and its data as a flat array, a tensor or None.
 _Feed: TypeAlias = tuple[str, str, tuple[int, ...], object]
-# A name, a type, and the size and the name of each axis.
+# An input or an output of a model: its name, its type, and the size and the name of each axis.
 _Signature: TypeAlias = tuple[str, str, list[int | None], list[str]]
 
 def main(arguments: list[str]) -> int: ...

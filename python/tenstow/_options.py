@@ -8,7 +8,7 @@ from tenstow._errors import InvalidInput
 
 
 class GraphOptimizationLevel(IntEnum):
-    """Tenstow always runs all its passes."""
+    """ONNX Runtime's levels of optimisation. They have no effect: Tenstow always runs all its passes."""
 
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
@@ -18,14 +18,14 @@ class GraphOptimizationLevel(IntEnum):
 
 
 class ExecutionMode(IntEnum):
-    """Tenstow runs one node at a time, on all its threads."""
+    """ONNX Runtime's modes of execution. They have no effect: Tenstow runs one node at a time, on all its threads."""
 
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
 
 
 class ExecutionOrder(IntEnum):
-    """Tenstow runs nodes in the file's order."""
+    """ONNX Runtime's orders of execution. They have no effect: Tenstow runs nodes in the file's order."""
 
     DEFAULT = 0
     PRIORITY_BASED = 1
@@ -37,9 +37,9 @@ class SessionOptions:
     """The settings of a session. Only `intra_op_num_threads` and `memory_limit` have an effect."""
 
     intra_op_num_threads: int = 0
-    """The CPU's threads. Zero is what the process may use."""
+    """The number of CPU threads. Zero means as many as the process may use."""
     memory_limit: int | str | None = None
-    """As for `InferenceSession`, for libraries that pass on only the options."""
+    """The session's memory limit, for libraries that pass on only the options to `InferenceSession`."""
     inter_op_num_threads: int = 0
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
     execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
@@ -62,7 +62,7 @@ class SessionOptions:
         self._entries[key] = value
 
     def get_session_config_entry(self, key: str) -> str:
-        """An entry that was added."""
+        """The value that `add_session_config_entry` stored under this key."""
         if key not in self._entries:
             raise InvalidInput(f"the options have no entry '{key}'")
         return self._entries[key]
@@ -71,7 +71,7 @@ class SessionOptions:
         """Has no effect: the axis stays dynamic, and each run is planned for its own sizes."""
 
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
-        """Has no effect either."""
+        """Has no effect: the axis stays dynamic, and each run is planned for its own sizes."""
 
 
 class RunOptions:
@@ -85,7 +85,7 @@ class RunOptions:
 
     @property
     def terminate(self) -> bool:
-        """While it is set, runs with these options raise `Cancelled`, those under way too."""
+        """While this flag is set, runs with these options raise `Cancelled`, even if they are under way."""
         return self._stop.get()
 
     @terminate.setter
@@ -101,7 +101,7 @@ def set_default_logger_severity(level: int) -> None:
 
 
 def set_default_logger_verbosity(level: int) -> None:
-    """Has no effect either."""
+    """Has no effect: Tenstow logs nothing unless `TENSTOW_LOG` is set."""
 
 
 def disable_telemetry_events() -> None:
@@ -109,7 +109,7 @@ def disable_telemetry_events() -> None:
 
 
 def enable_telemetry_events() -> None:
-    """Has no effect either."""
+    """Has no effect: Tenstow has no telemetry."""
 
 
 def preload_dlls(cuda: bool = True, cudnn: bool = True, msvc: bool = True, directory: str | None = None) -> None:

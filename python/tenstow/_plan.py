@@ -14,17 +14,17 @@ class DevicePlan:
 
     name: str
     peak_bytes: int
-    """The most that it holds at once, over loading and running."""
+    """The most memory that the device holds at once, over loading and running."""
     minimum_limit_bytes: int
     """The least memory limit under which the run succeeds."""
     weight_bytes: int
     streamed_bytes: int
-    """The weights that its limit leaves in their files, and that each run reads."""
+    """The bytes of the weights that the device's limit leaves in their files, and that each run reads."""
     texture_bytes: int
     arena_bytes: int
-    """The intermediate tensors and the kernels' scratch, packed."""
+    """The size of the arena, into which the intermediate tensors and the kernels' scratch are packed."""
     input_bytes: int
-    """The inputs. The CPU borrows arrays, so a run on them takes that much less."""
+    """The bytes of the inputs. The CPU borrows arrays, so a run on them takes that much less."""
     output_bytes: int
 
 
@@ -39,12 +39,12 @@ class Plan:
 
     @property
     def peak_bytes(self) -> int:
-        """That of the model's device."""
+        """The most memory that the model's device holds at once."""
         return self.devices[0].peak_bytes
 
     @property
     def minimum_limit_bytes(self) -> int:
-        """That of the model's device."""
+        """The least memory limit on the model's device under which the run succeeds."""
         return self.devices[0].minimum_limit_bytes
 
 
@@ -55,7 +55,7 @@ def plan(
     device: Device | str = "cpu",
     memory_limit: int | str | None = None,
 ) -> Plan:
-    """As `InferenceSession.plan`, but without a session, so it reads no weight."""
+    """Plans a run as `InferenceSession.plan` does, but without a session, so that no weight is read."""
     return plan_of(Model(model, resolve(device, memory_limit)), inputs)
 
 

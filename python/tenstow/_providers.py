@@ -24,7 +24,7 @@ def get_all_providers() -> list[str]:
 
 
 def get_available_providers() -> list[str]:
-    """Those whose driver is installed. No driver is started, so a forked child can still use it."""
+    """The providers whose driver is installed. No driver is started, so a forked child can still use one."""
     return [name for name in _KINDS if name == CPU or _can_load(_DRIVERS[name])]
 
 
@@ -46,7 +46,7 @@ def _can_load(library: str) -> bool:
 def in_use(device: Device) -> dict[str, dict[str, str]]:
     """The providers that stand for `device`, with their options."""
     kind, _, number = device.name.partition(":")
-    return {name: {"device_id": number} for name, own in _KINDS.items() if own == kind != "cpu"} | {CPU: {}}
+    return {name: {"device_id": number} for name, served in _KINDS.items() if served == kind != "cpu"} | {CPU: {}}
 
 
 def open_first(
@@ -70,14 +70,14 @@ def open_first(
 
 def _open_gpu(kind: str, options: Mapping[str, Any], memory_limit: int | str | None) -> Device:
     name = f"{kind}:{options.get('device_id', 0)}"
-    limit = _own_limit(options.get("gpu_mem_limit")) if memory_limit is None else memory_limit
+    limit = _provider_limit(options.get("gpu_mem_limit")) if memory_limit is None else memory_limit
     if str(options.get("use_tf32")) in ("1", "True"):
         return Device(name, memory_limit=limit, tf32=True)
     return resolve(name, limit)
 
 
-def _own_limit(given: Any) -> int | str | None:
-    """ONNX Runtime takes a float or digits too, and its default of `SIZE_MAX` means no limit."""
+def _provider_limit(given: Any) -> int | str | None:
+    """The limit that `gpu_mem_limit` sets. ONNX Runtime takes a float or digits too, and `SIZE_MAX` means none."""
     if isinstance(given, float) and given.is_integer() or isinstance(given, str) and given.isdecimal():
         given = int(given)
     return None if isinstance(given, int) and given > sys.maxsize else given
@@ -86,15 +86,15 @@ def _own_limit(given: Any) -> int | str | None:
 def _pair(providers: Providers, options: Sequence[Mapping[str, Any]] | None) -> list[tuple[str, Mapping[str, Any]]]:
     if isinstance(providers, str):
         providers = [providers]
-    if not all(isinstance(own, Mapping | None) for own in options or ()):
+    if not all(isinstance(entry, Mapping | None) for entry in options or ()):
         raise InvalidInput(f"provider_options must be a list with a mapping for each provider, but is {options!r}")
     if options and len(options) != len(providers):
         raise InvalidInput(f"there are {len(providers)} providers, but {len(options)} provider_options")
     pairs = []
-    for provider, own in zip(providers, options or [{}] * len(providers), strict=True):
+    for provider, entry in zip(providers, options or [{}] * len(providers), strict=True):
         match provider:
             case str():
-                pairs.append((provider, own or {}))
+                pairs.append((provider, entry or {}))
             case (str(name), Mapping() as given):
                 pairs.append((name, given))
             case _:

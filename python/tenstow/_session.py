@@ -74,7 +74,7 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         run_options: RunOptions | None = None,
     ) -> list[NDArray[Any]]:
-        """The named outputs, or with `None` all of them.
+        """Runs the model, and returns the named outputs, or with `None` all of them.
 
         An input is an array of the model's type, a `Tensor`, anything with DLPack, or Python's own lists and numbers.
         A contiguous array is read where it lies, so no thread may change it meanwhile.
@@ -90,7 +90,7 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         run_options: RunOptions | None = None,
     ) -> list[Tensor]:
-        """As `run`, but the outputs stay on the device, where they count towards its limit for as long as they live."""
+        """Runs the model as `run` does, but leaves the outputs on the device, where they count towards its limit."""
         loaded = self._loaded
         tensors = loaded.run(loaded.runner.run_on_device, output_names, input_feed, run_options)
         return [Tensor._wrap(tensor, loaded.model.device) for tensor in tensors]
@@ -117,35 +117,35 @@ class InferenceSession:
 
     @property
     def device(self) -> Device:
-        """Where it runs. Its `memory()` has the peak."""
+        """The device that the session runs on. Its `memory()` has the peak."""
         return self._loaded.model.device
 
     def get_inputs(self) -> list[NodeArg]:
-        """What a run must be given."""
+        """The inputs that a run must be given."""
         return [node_arg(*signature) for signature in self._loaded.model.native.inputs()]
 
     def get_outputs(self) -> list[NodeArg]:
-        """What a run returns, in order."""
+        """The outputs that a run returns, in order."""
         return [node_arg(*signature) for signature in self._loaded.model.native.outputs()]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        """None, since weights are compiled in."""
+        """An empty list, since weights are compiled in."""
         return []
 
     def get_modelmeta(self) -> ModelMetadata:
-        """What the model's file says about it."""
+        """What the model's file says about the model."""
         return record(ModelMetadata, self._loaded.model.native.metadata())
 
     def get_session_options(self) -> SessionOptions:
-        """The options that it was made with."""
+        """The options that the session was made with."""
         return self._options
 
     def get_providers(self) -> list[str]:
-        """The provider that it runs on, and then the CPU's if that is another."""
+        """The provider that the session runs on, and then the CPU's if that is another."""
         return list(self.get_provider_options())
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        """Those providers, each GPU with its `device_id`."""
+        """The options of each provider in use, which for a GPU are its `device_id`."""
         return _providers.in_use(self.device)
 
     def set_providers(
@@ -159,7 +159,7 @@ class InferenceSession:
             self._loaded = _Loaded(self._model_path, device)
 
     def enable_fallback(self) -> None:
-        """Has no effect, as `disable_fallback`."""
+        """Has no effect: a run that fails is never tried again on another device."""
 
     def disable_fallback(self) -> None:
         """Has no effect: a run that fails is never tried again on another device."""
@@ -190,7 +190,7 @@ class _Loaded:
         positions = self._positions_of(names)
         wanted = list(dict.fromkeys(positions))
         outputs = method(self.model.feeds(inputs), wanted, stop)
-        return outputs if len(wanted) == len(positions) else [outputs[wanted.index(own)] for own in positions]
+        return outputs if len(wanted) == len(positions) else [outputs[wanted.index(output)] for output in positions]
 
     def _positions_of(self, names: Sequence[str]) -> list[int]:
         try:

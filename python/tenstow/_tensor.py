@@ -31,8 +31,8 @@ class Tensor:
     @classmethod
     def _wrap(cls, native: _native.Tensor, device: Device) -> Tensor:
         tensor = cls.__new__(cls)
-        tensor._native, home = native, native.describe()[3]
-        tensor._device = device if home == device.name else resolve(home)
+        tensor._native, location = native, native.describe()[3]
+        tensor._device = device if location == device.name else resolve(location)
         return tensor
 
     @classmethod
@@ -56,7 +56,7 @@ class Tensor:
 
     @property
     def dtype(self) -> str:
-        """The name of its elements' type, as NumPy spells it, or `bfloat16`."""
+        """The name of the elements' type, as NumPy spells it, or `bfloat16`."""
         return self._native.describe()[0]
 
     @property
@@ -66,22 +66,22 @@ class Tensor:
 
     @property
     def nbytes(self) -> int:
-        """The size of its elements."""
+        """The size of the tensor's data in bytes."""
         return self._native.describe()[2]
 
     @property
     def device(self) -> Device:
-        """Where it is. An output that only the CPU can compute stays there."""
+        """The device that holds the tensor. An output that only the CPU can compute stays on the CPU."""
         return self._device
 
     def numpy(self) -> NDArray[Any]:
-        """A copy on the host. NumPy has no `bfloat16`, so that becomes `float32`."""
+        """A copy of the tensor as a NumPy array. NumPy has no `bfloat16`, so that becomes `float32`."""
         import numpy as np
 
         return np.asarray(self._native.to_array())
 
     def to(self, device: Device | str) -> Tensor:
-        """A copy on `device`."""
+        """A copy of the tensor on `device`."""
         target = resolve(device)
         return self._wrap(self._native.copy_to(target._native), target)
 

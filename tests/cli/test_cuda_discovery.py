@@ -54,7 +54,7 @@ def test_cublas_from_pip_is_found_and_the_flags_reach_it(tenstow, monkeypatch, t
         return plan["arena_bytes"], np.abs(outputs["y"] - inputs["x"] @ weights["w"]).max()
 
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    (own, own_error), (workspace, error), (_, rounded) = (
+    (kernel_arena, kernel_error), (workspace, error), (_, rounded) = (
         arena_and_error(*flags) for flags in (["--no-cublas"], [], ["--tf32"])
     )
-    assert own == 0 < workspace and max(own_error, error) < 1e-5 < rounded < 1e-1
+    assert kernel_arena == 0 < workspace and max(kernel_error, error) < 1e-5 < rounded < 1e-1

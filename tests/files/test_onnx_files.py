@@ -52,8 +52,8 @@ def test_a_weight_that_is_listed_as_an_input(tenstow, tmp_path):
 
 def sparse(values, coordinates):
     where = np.argwhere(values)[::-1] if coordinates else np.flatnonzero(values)
-    own = values[tuple(where.T)] if coordinates else values.ravel()[where]
-    return helper.make_sparse_tensor(numpy_helper.from_array(own, "w"), numpy_helper.from_array(where), values.shape)
+    kept = values[tuple(where.T)] if coordinates else values.ravel()[where]
+    return helper.make_sparse_tensor(numpy_helper.from_array(kept, "w"), numpy_helper.from_array(where), values.shape)
 
 
 def constant(**value):

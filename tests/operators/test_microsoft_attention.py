@@ -28,7 +28,7 @@ class Draw(random.Random):
         return self.numbers.standard_normal(shape).astype(self.dtype)
 
     def ints(self, low, high, *shape, dtype="i4"):
-        """From `low` to `high`, both included."""
+        """Random integers from `low` to `high`, both included."""
         return self.numbers.integers(low, high, shape, dtype, endpoint=True)
 
     def bias(self, batch, heads, length, total, hidden=-np.inf):

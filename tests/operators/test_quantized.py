@@ -32,7 +32,7 @@ def weight_bytes(tenstow, model, inputs, *flags):
 
 @pytest.fixture
 def check_steps(tenstow):
-    """For integer outputs that were rounded from floats: a few may be one step from ONNX Runtime's."""
+    """A check for integer outputs that were rounded from floats, of which a few may be one step from ONNX Runtime's."""
 
     def check(body, inputs, weights, **options):
         model = build(tenstow.folder, body, inputs, weights, **options)

@@ -32,8 +32,8 @@ def test_distributions(draw):
 
 
 def test_only_a_seed_repeats_a_draw(draw):
-    body = "seeded = RandomNormalLike<seed=7.0>(x) free = RandomNormalLike(x) twin = RandomNormalLike(x)"
-    first, second = (draw(body, np.zeros(9, np.float32), outputs="seeded, free, twin", fixed=True) for _ in range(2))
+    body = "seeded = RandomNormalLike<seed=7.0>(x) free = RandomNormalLike(x) another = RandomNormalLike(x)"
+    first, second = (draw(body, np.zeros(9, np.float32), outputs="seeded, free, another", fixed=True) for _ in range(2))
     assert (first["seeded"] == second["seeded"]).all()
     assert (first["free"] != second["free"]).any()
-    assert (first["free"] != first["twin"]).any()
+    assert (first["free"] != first["another"]).any()

@@ -154,7 +154,7 @@ def test_inputs_that_onnx_runtime_lets_pass(tmp_path):
     model = build(tmp_path, "x = Neg(s) y = Not(b) z = Identity(u)", declared, outputs="x, y, z")
     given = {"s": np.array([16000]), "b": np.array([255, 0], np.uint8).view(bool), "u": [2**63 + 1, 1]}
     session = tenstow.InferenceSession(model)
-    assert [own.tolist() for own in session.run(None, given)] == [-16000, [False, True], [2**63 + 1, 1]]
+    assert [output.tolist() for output in session.run(None, given)] == [-16000, [False, True], [2**63 + 1, 1]]
     assert session._model_path == str(model) and len(set(session.get_inputs())) == 3
 
 

@@ -61,7 +61,7 @@ def test_another_thread_runs_python_and_stops_a_run_that_would_not_end(tmp_path)
 
 @contextlib.contextmanager
 def endless_run(session):
-    """Gives a function that stops it."""
+    """Starts a run that never ends, and gives a function that stops it."""
     options = tenstow.RunOptions()
     with ThreadPoolExecutor() as threads:
         run = threads.submit(session.run, None, {"n": 1 << 60, "x": noise(4)}, options)

@@ -13,7 +13,7 @@ MIB = 1 << 20
 
 @pytest.fixture
 def layers(tmp_path):
-    """Three products, each with 4 MiB of weights."""
+    """A model of three matmuls, each with 4 MiB of weights."""
     weights = {name: noise(1024, 1024) / scale for name, scale in (("a", 30), ("b", 31), ("c", 32))}
     body = "p = MatMul(x, a) q = MatMul(p, b) y = MatMul(q, c)"
     return build(tmp_path, body, {"x": noise(1, 1024)}, weights)
@@ -33,7 +33,7 @@ def test_a_model_runs_under_a_limit_below_its_weights(layers):
     inputs = {"x": noise(8, 1024)}
     session = tenstow.InferenceSession(layers, memory_limit="6MiB")
     np.testing.assert_allclose(
-        *(own.run(None, inputs)[0] for own in (session, tenstow.InferenceSession(layers))), 0, 1e-4
+        *(each.run(None, inputs)[0] for each in (session, tenstow.InferenceSession(layers))), 0, 1e-4
     )
     memory = session.device.memory()
     assert memory.peak_bytes <= memory.limit_bytes == 6 * MIB

@@ -12,7 +12,7 @@ from graphs import build, noise
 
 
 class Foreign:
-    """Has nothing but DLPack, as it was before its versions."""
+    """A tensor of another library, which offers only the unversioned DLPack protocol."""
 
     def __init__(self, tensor):
         self.tensor = tensor
@@ -55,8 +55,8 @@ def exchange_on_cuda(folder):
 
 @pytest.mark.usefixtures("cuda_driver")
 def test_tensors_stay_on_cuda_and_pass_through_dlpack_there(tmp_path):
-    code = f"import sys, pathlib; sys.path[:0] = {sys.path}; import {Path(__file__).stem} as own"
-    subprocess.run([sys.executable, "-c", f"{code}; own.exchange_on_cuda(pathlib.Path('{tmp_path}'))"], check=True)
+    code = f"import sys, pathlib; sys.path[:0] = {sys.path}; import {Path(__file__).stem} as module"
+    subprocess.run([sys.executable, "-c", f"{code}; module.exchange_on_cuda(pathlib.Path('{tmp_path}'))"], check=True)
 
 
 @pytest.mark.parametrize("wrap", [Foreign, lambda tensor: tensor], ids=["legacy", "versioned"])

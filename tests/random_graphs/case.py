@@ -166,7 +166,7 @@ class Case:
             self.check_memory(model, outputs, feeds[k], k, file, isa, count)
 
     def check_memory(self, model, outputs, feed, k, file, isa, threads):
-        """The plan must equal the peak, and the least limit must work and be tight."""
+        """Checks that the plan equals the peak, and that the least limit works and is tight."""
         os.environ["TENSTOW_ISA"] = isa
         where, archive, out = (
             f"{file.name} {isa} threads={threads} set {k}",

@@ -155,7 +155,7 @@ class Graph:
         return self.given([self.array(shape, dtype, **how) for shape in shapes])
 
     def varied(self, dims, dtype, weight=0.5, **how):
-        """As `new`, but perhaps as a view of something else."""
+        """A random input or weight, which may be made as a view of another tensor."""
         dims, way = [dim(size) for size in dims], self.random.random()
         if way < 0.15 and len(dims) > 1:
             order = self.random.sample(range(len(dims)), len(dims))

@@ -1,4 +1,5 @@
-//! Each command prints one JSON object.
+//! The native parts of the comparison: timing rten, the machine's limits, and a command's peak memory. Each command
+//! prints one JSON object.
 
 mod limits;
 

@@ -66,24 +66,26 @@ def step(g, before, rows, may_grow):
 
 
 def scan(g, state):
-    own, rows, x = parameters_like(g, state), g.one(0, 1, 2), g.pick(ranks=(1, 2, 3))
+    parameters, rows, x = parameters_like(g, state), g.one(0, 1, 2), g.pick(ranks=(1, 2, 3))
     need(all(len(array) for array in x.live))
     row = Value(g, g.name("s"), [array[0] if len(array) else array.sum(0) for array in x.arrays])
-    body, captured = subgraph(g, [*own, row], lambda: [*step(g, own, rows, False), successor(g, row, False)])
+    body, captured = subgraph(
+        g, [*parameters, row], lambda: [*step(g, parameters, rows, False), successor(g, row, False)]
+    )
     settings = {"num_scan_inputs": 1, "scan_input_directions": [g.one(0, 1)]}
     return g.op("Scan", *state, x, body=body, outputs=len(state) + rows + 1, captured=captured, **settings)
 
 
 def loop(g, state):
-    own, may_grow = parameters_like(g, state), g.maybe(0.25)
+    parameters, may_grow = parameters_like(g, state), g.maybe(0.25)
     rows = 0 if may_grow else g.one(0, 1, 2)
     counter, going = (Value(g, g.name("s"), [np.array(first)] * SETS) for first in (np.int64(0), True))
 
     def iteration():
         goes_on = g.op("Less", counter, g.const(g.one(0, 2), I64)) if g.maybe(0.3) else going
-        return [goes_on, *step(g, own, rows, may_grow)]
+        return [goes_on, *step(g, parameters, rows, may_grow)]
 
-    body, captured = subgraph(g, [counter, going, *own], iteration)
+    body, captured = subgraph(g, [counter, going, *parameters], iteration)
     least = min(rows, 1)  # ONNX Runtime guesses the shape of no rows
     counts = [np.int64(g.random.randint(least, 4)) for _ in range(SETS)]
     trips = g.ints(counts[0]) if g.maybe() else g.given(counts)

@@ -78,23 +78,25 @@ def gelu(g):
     def number(exact):
         return g.number(x, exact * g.one(*[1] * 14, 1.01, 1.0005, 2, -1))
 
-    def own():
+    def read():
         return disturbed(g, x)
 
     way = g.random.random()
     if way < 0.05:
         return g.op("ms:BiasGelu", x, g.new(x.dims[-1:], x.dtype))
     if way < 0.25:
-        return g.either("Mul", own(), g.op("Sigmoid", own() if g.maybe(0.7) else g.either("Mul", own(), number(1.702))))
+        return g.either(
+            "Mul", read(), g.op("Sigmoid", read() if g.maybe(0.7) else g.either("Mul", read(), number(1.702)))
+        )
     if way < 0.65:
         call = g.op(
-            "Erf", g.op("Div", own(), number(2**0.5)) if g.maybe() else g.either("Mul", own(), number(0.5**0.5))
+            "Erf", g.op("Div", read(), number(2**0.5)) if g.maybe() else g.either("Mul", read(), number(0.5**0.5))
         )
     else:
-        cube = g.op("Pow", own(), g.number(x, 3)) if g.maybe() else g.op("Mul", g.op("Mul", own(), own()), own())
-        inner = g.either("Add", own(), g.either("Mul", cube, number(0.044715)))
+        cube = g.op("Pow", read(), g.number(x, 3)) if g.maybe() else g.op("Mul", g.op("Mul", read(), read()), read())
+        inner = g.either("Add", read(), g.either("Mul", cube, number(0.044715)))
         call = g.op("Tanh", g.either("Mul", inner, number((2 / math.pi) ** 0.5)))
-    a, b, c = g.random.sample([own(), number(0.5), g.either("Add", call, number(1))], 3)
+    a, b, c = g.random.sample([read(), number(0.5), g.either("Add", call, number(1))], 3)
     return tail(g, g.either("Mul", g.either("Mul", a, b), c))
 
 
