@@ -1,4 +1,4 @@
-//! The boundary at which raw ranges become checked slices.
+//! The back end as the compiler and the VM see it. Here raw memory becomes bounds-checked cells.
 
 #![allow(unsafe_code)]
 
@@ -10,28 +10,28 @@ use tenstow_core::{
     Backend, DType, DeviceInfo, Hardware, Kernel, Launch, Loader, MAX_OPERANDS, Memory, Packing, Result, Weight, sys,
 };
 
-use crate::kernels::{self, Context, CpuKernel};
-use crate::shared::Storage;
-use crate::threads::Threads;
-use crate::{Isa, default_thread_count, load};
+use crate::cells::ByteCells;
+use crate::context::{Cpu, CpuKernel};
+use crate::kernels;
+use crate::load::{self, Load};
+use crate::simd::Isa;
+use crate::threads::{ThreadPool, default_thread_count};
 
 /// The kernels of the CPU, for one instruction set and one set of threads.
 #[derive(Clone)]
 pub struct CpuBackend {
-    pub(crate) isa: Isa,
-    pub(crate) threads: Arc<Threads>,
-    pub(crate) allows_winograd: bool,
+    cpu: Cpu,
 }
 
 impl CpuBackend {
     /// A back end that runs on `threads` threads, the caller's included. The others start when first needed.
     pub fn new(isa: Isa, threads: usize) -> Self {
-        Self { isa, threads: Arc::new(Threads::new(threads)), allows_winograd: true }
+        Self { cpu: Cpu { isa, threads: Arc::new(ThreadPool::new(threads)), allows_winograd: true } }
     }
 
-    /// Whether convolutions may use Winograd's method.
+    /// Sets whether convolutions may use Winograd's method.
     pub fn with_winograd(self, allowed: bool) -> Self {
-        Self { allows_winograd: allowed, ..self }
+        Self { cpu: Cpu { allows_winograd: allowed, ..self.cpu } }
     }
 
     /// The device `cpu` over this back end.
@@ -40,7 +40,7 @@ impl CpuBackend {
         Hardware { name: "cpu".into(), memory, pinned, backend: Arc::new(self) }
     }
 
-    /// The CPU as this process finds it.
+    /// Describes the CPU as this process finds it.
     pub fn describe() -> Result<DeviceInfo> {
         let processor = sys::processor_name().unwrap_or_else(|| std::env::consts::ARCH.into());
         let description = format!("{processor} ({})", Isa::detect()?.name());
@@ -63,11 +63,12 @@ impl Backend for CpuBackend {
         if dtype.size() > 4 || shape.contains(&0) {
             return Packing::Strided;
         }
-        Packing::Panels { width: self.isa.panel_width_for(shape[shape.len() - 1]), batch_axes }
+        Packing::Panels { width: self.cpu.isa.panel_width_for(shape[shape.len() - 1]), batch_axes }
     }
 
     fn prepare(&self, launch: Launch<'_>) -> Result<Box<dyn Kernel>> {
-        Ok(Box::new(Prepared { kernel: kernels::prepare(self, launch)?, cpu: self.clone() }))
+        let kernel = kernels::prepare(&self.cpu, launch)?;
+        Ok(Box::new(Prepared { kernel, input_count: launch.inputs.len(), cpu: self.cpu.clone() }))
     }
 
     fn loader(&self) -> Option<&dyn Loader> {
@@ -77,7 +78,7 @@ impl Backend for CpuBackend {
 
 impl Loader for CpuBackend {
     fn share_out(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
-        self.threads.split(count, 1 << 16, |range, _| range.for_each(task));
+        self.cpu.threads.split(count, 1 << 16, |range, _| range.for_each(task));
     }
 
     fn backend(&self) -> Arc<dyn Backend> {
@@ -85,19 +86,22 @@ impl Loader for CpuBackend {
     }
 
     fn staging_bytes(&self, weights: &[Weight]) -> usize {
-        load::staging_per_thread(weights) * self.threads.count()
+        load::staging_per_thread(weights) * self.cpu.threads.count()
     }
 
     unsafe fn load(&self, weights: &[Weight], ranges: &[MemoryRange], staging: MemoryRange) -> Result<()> {
-        // SAFETY: the caller lends the ranges exclusively, and the loader's pieces are disjoint.
-        let storage = |range: &MemoryRange| unsafe { Storage::new(*range) };
-        load::load(self, weights, &ranges.iter().map(storage).collect::<Vec<_>>(), storage(&staging))
+        // SAFETY: the caller lends the ranges exclusively, and they go only to a `CpuKernel`.
+        let bytes = |range: &MemoryRange| unsafe { ByteCells::new(*range) };
+        self.cpu.run(&Load(weights), &[], &ranges.iter().map(bytes).collect::<Vec<_>>(), bytes(&staging))
     }
 }
 
+/// A [`CpuKernel`] with what it takes to launch it on raw memory.
 struct Prepared {
     kernel: Box<dyn CpuKernel>,
-    cpu: CpuBackend,
+    /// How many of the operands are inputs. The others are outputs.
+    input_count: usize,
+    cpu: Cpu,
 }
 
 impl Kernel for Prepared {
@@ -106,13 +110,12 @@ impl Kernel for Prepared {
     }
 
     unsafe fn launch(&self, Memory { operands, scratch, .. }: Memory<'_>) -> Result<()> {
-        // SAFETY: the ranges are live by this function's contract. Kernels write only their output's view and their
-        // scratch, and give each element of those to one task.
-        let storage = |range: MemoryRange| unsafe { Storage::new(range) };
-        let mut storages = [Storage::EMPTY; MAX_OPERANDS];
-        storages.iter_mut().zip(operands).for_each(|(slot, &range)| *slot = storage(range));
-        let (&output, inputs) = storages[..operands.len()].split_last().expect("a launch has an output");
-        let scratch = storage(scratch).part(0, self.scratch_bytes());
-        self.kernel.run(&Context { isa: self.cpu.isa, threads: &self.cpu.threads, inputs, output, scratch })
+        // SAFETY: by this function's contract the ranges are live, and nothing else uses the outputs' views or the
+        // scratch or writes the inputs. They go only to a `CpuKernel`, which writes nothing but those views and the scratch.
+        let bytes = |range: MemoryRange| unsafe { ByteCells::new(range) };
+        let mut all = [ByteCells::EMPTY; MAX_OPERANDS];
+        all.iter_mut().zip(operands).for_each(|(slot, &range)| *slot = bytes(range));
+        let (inputs, outputs) = all[..operands.len()].split_at(self.input_count);
+        self.cpu.run(&*self.kernel, inputs, outputs, bytes(scratch).part(0, self.scratch_bytes()))
     }
 }

@@ -1,30 +1,42 @@
-//! How a product is cut for the caches and shared between threads.
+//! How a GEMM is cut into cache blocks and shared between threads.
 
+use std::cell::Cell;
 use std::ops::Range;
 
-use super::ROWS;
-use crate::CpuBackend;
-use crate::shared::{Shared, Storage};
-use crate::simd::{Isa, flushed};
-use crate::threads::{Threads, even_part};
+use super::TILE_ROWS;
+use crate::cells::ByteCells;
+use crate::context::{Context, Cpu};
+use crate::simd::flushed;
+use crate::threads::even_part;
 
-/// The most depth in one pass over the output.
-const DEPTH_BLOCK: usize = 768;
-/// The words of the left factor that one task keeps in the second-level cache, beside two blocks of a panel.
-const LEFT_BLOCK: usize = 64 << 10;
-/// The floats that a task of Winograd's method keeps there.
+/// The most of K in a cache block, and so in one sweep over the output.
+const K_BLOCK: usize = 768;
+/// The 32-bit words of the LHS that one task keeps in the second-level cache, beside two cache blocks of a panel.
+const LHS_BLOCK: usize = 64 << 10;
+/// The floats that a task of Winograd's method keeps in the second-level cache.
 const TRANSFORMED_BLOCK: usize = 144 << 10;
-const MAX_ROWS: usize = 48 * ROWS;
+const MAX_ROWS: usize = 48 * TILE_ROWS;
 
-/// The cut of `count` products of one shape.
+/// The sizes of a batch of GEMMs, each of which multiplies `rows` × `k` by `k` × `columns`.
+#[derive(Clone, Copy)]
+pub struct GemmShape {
+    pub count: usize,
+    pub rows: usize,
+    pub k: usize,
+    pub columns: usize,
+    /// The columns in a panel of the RHS.
+    pub width: usize,
+}
+
+/// The cut of a batch of GEMMs into tasks, and of K into cache blocks.
 #[derive(Clone, Copy, Debug)]
 pub struct Blocking {
     pub rows: usize,
-    pub depth: usize,
+    pub k: usize,
     pub columns: usize,
-    /// The columns in a panel of the right factor.
+    /// The columns in a panel of the RHS.
     pub width: usize,
-    pub depth_block: usize,
+    pub k_block: usize,
     count: usize,
     row_blocks: usize,
     panel_groups: usize,
@@ -33,10 +45,11 @@ pub struct Blocking {
 
 /// One thread's unit of work.
 pub struct Task {
-    pub product: usize,
+    /// The position of the GEMM in its batch.
+    pub gemm: usize,
     pub rows: Range<usize>,
     pub panels: Range<usize>,
-    /// Whether the thread's last task had the same rows of the same product, and so left them in its scratch.
+    /// Whether the thread's last task had the same rows of the same GEMM, and so left them in its scratch.
     pub same_rows: bool,
 }
 
@@ -44,60 +57,58 @@ impl Blocking {
     /// The scratch of each thread that [`Blocking::run`] keeps for itself.
     pub const SCRATCH_BYTES: usize = 64;
 
-    /// For floats that are read where they lie.
-    pub fn new(cpu: &CpuBackend, count: usize, shape: [usize; 3], width: usize) -> Self {
-        let whole = Self::of_floats(count, shape, width);
-        whole.cut(cpu, LEFT_BLOCK / whole.depth_block, shape[1], usize::MAX)
+    /// Cuts float GEMMs whose LHS is read where it lies.
+    pub fn new(cpu: &Cpu, shape: GemmShape) -> Self {
+        let whole = Self::of_floats(shape);
+        whole.cut(cpu, LHS_BLOCK / whole.k_block, shape.k, usize::MAX)
     }
 
-    /// For floats whose rows a task gathers, block by block.
-    pub fn of_gathered(cpu: &CpuBackend, count: usize, shape: [usize; 3], width: usize) -> Self {
-        let whole = Self::of_floats(count, shape, width);
-        // Only a single block is still there for the thread's next task.
-        let most_tasks = if whole.depth_block < shape[1] { 2 * cpu.threads.count() } else { usize::MAX };
-        whole.cut(cpu, LEFT_BLOCK / whole.depth_block, shape[1], most_tasks)
+    /// Cuts float GEMMs whose LHS each task gathers, a cache block at a time.
+    pub fn for_im2col(cpu: &Cpu, shape: GemmShape) -> Self {
+        let whole = Self::of_floats(shape);
+        // Only a single cache block is still there for the thread's next task.
+        let max_tasks = if whole.k_block < shape.k { 2 * cpu.threads.count() } else { usize::MAX };
+        whole.cut(cpu, LHS_BLOCK / whole.k_block, shape.k, max_tasks)
     }
 
-    /// For integers, which are summed over their whole depth at once.
-    pub fn of_integers(cpu: &CpuBackend, count: usize, shape: [usize; 3], width: usize) -> Self {
-        let whole = Self::whole(count, shape, width, shape[1].max(1));
-        whole.cut(cpu, (4 * LEFT_BLOCK / whole.depth_block).max(4 * ROWS), shape[1] / 2, usize::MAX)
+    /// Cuts 8-bit GEMMs, which are summed over the whole of K at once.
+    pub fn for_int8(cpu: &Cpu, shape: GemmShape) -> Self {
+        let whole = Self::whole(shape, shape.k.max(1));
+        whole.cut(cpu, (4 * LHS_BLOCK / whole.k_block).max(4 * TILE_ROWS), shape.k / 2, usize::MAX)
     }
 
-    /// For the tiles of Winograd's method, each of which has `points` rows of `depth` transformed inputs.
-    pub fn of_tiles(
-        cpu: &CpuBackend,
-        count: usize,
-        shape: [usize; 3],
-        width: usize,
-        [points, depth]: [usize; 2],
-    ) -> Self {
-        Self::whole(count, shape, width, shape[1]).cut(cpu, Self::most_tiles(points, depth), points * depth, usize::MAX)
+    /// Cuts the GEMMs of Winograd's method. Their rows are tiles, each with `point_k` transformed inputs at each of
+    /// `points` points.
+    pub fn for_winograd(cpu: &Cpu, shape: GemmShape, points: usize, point_k: usize) -> Self {
+        Self::whole(shape, shape.k).cut(cpu, Self::max_tiles(points, point_k), points * point_k, usize::MAX)
     }
 
-    /// About how many such tiles a task takes.
-    pub fn most_tiles(points: usize, depth: usize) -> usize {
-        // A shallow product has few weights to transform, so further tiles would only take room for their sums.
-        (TRANSFORMED_BLOCK / (points * depth)).min(depth.max(6 * ROWS)).clamp(2 * ROWS, 10 * ROWS)
+    /// About how many tiles a task of Winograd's method takes, if each has `k` transformed inputs at each of `points`
+    /// points.
+    pub fn max_tiles(points: usize, k: usize) -> usize {
+        // A short K leaves few weights to transform, so further tiles would only take room for their sums.
+        (TRANSFORMED_BLOCK / (points * k)).min(k.max(6 * TILE_ROWS)).clamp(2 * TILE_ROWS, 10 * TILE_ROWS)
     }
 
-    fn of_floats(count: usize, shape @ [_, depth, _]: [usize; 3], width: usize) -> Self {
-        Self::whole(count, shape, width, depth.div_ceil(depth.div_ceil(DEPTH_BLOCK).max(1)).max(1))
+    fn of_floats(shape @ GemmShape { k, .. }: GemmShape) -> Self {
+        Self::whole(shape, k.div_ceil(k.div_ceil(K_BLOCK).max(1)).max(1))
     }
 
-    fn whole(count: usize, [rows, depth, columns]: [usize; 3], width: usize, depth_block: usize) -> Self {
-        Self { rows, depth, columns, width, depth_block, count, row_blocks: 1, panel_groups: 1, threaded: false }
+    fn whole(GemmShape { count, rows, k, columns, width }: GemmShape, k_block: usize) -> Self {
+        Self { rows, k, columns, width, k_block, count, row_blocks: 1, panel_groups: 1, threaded: false }
     }
 
-    /// Cuts into blocks of about `most_rows` at most, and for the threads. An output takes `multiplications`.
-    fn cut(self, cpu: &CpuBackend, most_rows: usize, multiplications: usize, most_tasks: usize) -> Self {
+    /// Cuts into blocks of about `max_rows` rows at most, and further for the threads. Each element of the output takes
+    /// `multiplications`.
+    fn cut(self, cpu: &Cpu, max_rows: usize, multiplications: usize, max_tasks: usize) -> Self {
         let (Self { rows, columns, count, .. }, threads) = (self, cpu.threads.count());
-        let (tiles, panels) = (rows.div_ceil(ROWS), columns.div_ceil(self.width));
-        let work = [count, rows.max(ROWS), multiplications + 8, columns].into_iter().fold(1, usize::saturating_mul);
-        let tasks = cpu.threads.tasks_for(work / (2 * cpu.isa.tile_lanes())).min(most_tasks);
-        let mut row_blocks = tiles.div_ceil(most_rows.min(MAX_ROWS).div_ceil(ROWS));
+        let (tiles, panels) = (rows.div_ceil(TILE_ROWS), columns.div_ceil(self.width));
+        let work =
+            [count, rows.max(TILE_ROWS), multiplications + 8, columns].into_iter().fold(1, usize::saturating_mul);
+        let tasks = cpu.threads.tasks_for(work / (2 * cpu.isa.tile_lanes())).min(max_tasks);
+        let mut row_blocks = tiles.div_ceil(max_rows.min(MAX_ROWS).div_ceil(TILE_ROWS));
         // Where the tensors outweigh the weights, each thread keeps to its own rows, as it did in the layer before.
-        let are_weights_small = rows.saturating_mul(self.depth + columns) > self.depth * columns;
+        let are_weights_small = rows.saturating_mul(self.k + columns) > self.k * columns;
         if are_weights_small && count == 1 && tasks >= threads && tiles >= 4 * threads {
             row_blocks = row_blocks.next_multiple_of(threads);
         }
@@ -109,36 +120,36 @@ impl Blocking {
         Self { row_blocks: row_blocks.min(tiles), panel_groups, threaded: tasks > 1, ..self }
     }
 
-    /// Calls `work(task, scratch)` for every task. `scratch` is shared out between the threads.
-    pub fn run<'a>(
-        &self,
-        isa: Isa,
-        threads: &Threads,
-        scratch: Storage<'a>,
-        work: &(dyn Fn(&Task, Storage<'a>) + Sync),
-    ) {
-        let own = |thread: usize| -> (&Shared<usize>, Storage<'a>) {
-            let all = scratch.share_of(thread, threads.count());
-            (&all.of()[0], all.part(Self::SCRATCH_BYTES, all.len() - Self::SCRATCH_BYTES))
-        };
-        let job = |index: usize, thread| {
-            let (rest, group) = (index / self.panel_groups, index % self.panel_groups);
-            let tiles = even_part(self.rows.div_ceil(ROWS), rest % self.row_blocks, self.row_blocks);
-            let rows = tiles.start * ROWS..self.rows.min(tiles.end * ROWS);
+    /// Calls `work(context, task, scratch)` for every task, with the scratch of the thread that runs it. No two tasks
+    /// have the same rows and panel of the same GEMM.
+    pub fn run<'a>(&self, context: &Context<'a>, work: &(dyn Fn(&Context<'a>, &Task, ByteCells<'a>) + Sync)) {
+        // A thread's scratch starts with the number of the block of rows that it last worked on.
+        let last_rows = |context: &Context<'a>, thread| -> &'a Cell<usize> { &context.thread_scratch(thread).of()[0] };
+        let job = |context: &Context<'a>, index: usize, thread| {
+            let (row_block, group) = (index / self.panel_groups, index % self.panel_groups);
+            let tiles = even_part(self.rows.div_ceil(TILE_ROWS), row_block % self.row_blocks, self.row_blocks);
+            let rows = tiles.start * TILE_ROWS..self.rows.min(tiles.end * TILE_ROWS);
             let panels = even_part(self.columns.div_ceil(self.width), group, self.panel_groups);
-            let (last_rows, scratch) = own(thread);
-            let task = Task { product: rest / self.row_blocks, rows, panels, same_rows: last_rows.get() == rest };
-            flushed(isa, || work(&task, scratch));
-            last_rows.set(rest);
+            let same_rows = last_rows(context, thread).replace(row_block) == row_block;
+            let (task, scratch) =
+                (Task { gemm: row_block / self.row_blocks, rows, panels, same_rows }, context.thread_scratch(thread));
+            flushed(context.isa, || {
+                work(context, &task, scratch.part(Self::SCRATCH_BYTES, scratch.len() - Self::SCRATCH_BYTES))
+            });
         };
-        (0..if self.threaded { threads.count() } else { 1 }).for_each(|thread| own(thread).0.set(usize::MAX));
+        let threads = if self.threaded { context.thread_count() } else { 1 };
+        (0..threads).for_each(|thread| last_rows(context, thread).set(usize::MAX));
         let tasks = self.count * self.row_blocks * self.panel_groups;
-        if self.threaded { threads.run(tasks, &job) } else { (0..tasks).for_each(|index| job(index, 0)) }
+        if self.threaded {
+            context.parallel_tasks(tasks, job)
+        } else {
+            (0..tasks).for_each(|index| job(context, index, 0))
+        }
     }
 
     /// The most rows in a task.
-    pub fn most_rows(&self) -> usize {
-        self.rows.min(self.rows.div_ceil(ROWS).div_ceil(self.row_blocks) * ROWS)
+    pub fn max_rows(&self) -> usize {
+        self.rows.min(self.rows.div_ceil(TILE_ROWS).div_ceil(self.row_blocks) * TILE_ROWS)
     }
 
     /// The columns of one panel.
@@ -146,8 +157,8 @@ impl Blocking {
         panel * self.width..self.columns.min((panel + 1) * self.width)
     }
 
-    /// The elements of a whole packed right factor.
+    /// The elements of a whole packed RHS.
     pub fn packed_len(&self) -> usize {
-        self.depth * self.columns.next_multiple_of(self.width)
+        self.k * self.columns.next_multiple_of(self.width)
     }
 }

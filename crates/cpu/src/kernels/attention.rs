@@ -1,8 +1,8 @@
-//! Attention that never builds the whole score matrix.
+//! Attention that never builds the whole score matrix, in the manner of flash attention.
 //!
-//! A task takes a few panels of queries through the keys, block by block, with a running softmax. It works on the
-//! transposes, `S' = K Q'` and `O' = V' P'`, so that K and V are left factors, which need no padding, and so
-//! that each query has its own lane, which makes the softmax plain vertical arithmetic.
+//! A task takes a few panels of queries through the keys, a cache block at a time, with an online softmax. It works on
+//! the transposes, `S' = K Q'` and `O' = V' P'`, so that the keys and values are LHS operands, which need no padding,
+//! and so that each query has its own SIMD lane, which makes the softmax plain vertical arithmetic.
 
 use std::ops::Range;
 
@@ -10,24 +10,23 @@ use fearless_simd::prelude::*;
 use tenstow_core::primitive::AttentionViews;
 use tenstow_core::{Launch, Result};
 
-use super::matmul::Matrices;
-use super::{Context, CpuKernel};
-use crate::CpuBackend;
-use crate::gemm::{ROWS, Strip};
-use crate::matrix::{Grid, Matrix};
-use crate::shared::{self, Floats, Storage, load, store};
+use crate::cells::{self, ByteCells, Floats, load, store};
+use crate::context::{Context, Cpu, CpuKernel};
+use crate::elementwise::rows;
+use crate::gemm::{Microkernel, TILE_ROWS};
 use crate::simd::lanes::{map, splat};
 use crate::simd::math::exp_of_negative;
-use crate::simd::{Isa, MAX_LANES, flushed, inlined, rows, vectorized};
+use crate::simd::{Isa, MAX_LANES, flushed, inlined, vectorized};
 use crate::threads::even_part;
+use crate::view::{Grid, Matrices, Matrix};
 
-/// The most keys in a block; their scores stay in the first-level cache.
+/// The most keys in a cache block; their scores stay in the first-level cache.
 const KEY_BLOCK: usize = 96;
 /// The most queries in a task. They share the cost of bringing each block of keys and values into cache.
 const QUERY_BLOCK: usize = 128;
-/// A mask that is this far below a query's largest score leaves a weight of zero.
+/// A mask below this leaves a weight of zero, once the query has a score above half of it.
 const MASKED: f32 = -1e30;
-/// With fewer queries than this, most lanes of a panel would be padding, so each query goes alone.
+/// The fewest queries that go in a panel. With fewer, most lanes would be padding, so each query goes alone.
 const MIN_PANEL_QUERIES: usize = 4;
 
 pub struct Attention {
@@ -54,7 +53,7 @@ struct Head<'a> {
 }
 
 impl Attention {
-    pub fn new(cpu: &CpuBackend, scale: f32, zero_nan_rows: bool, launch: Launch<'_>) -> Result<Self> {
+    pub fn new(cpu: &Cpu, scale: f32, zero_nan_rows: bool, launch: Launch<'_>) -> Result<Self> {
         let views = AttentionViews::new(launch)?;
         let [queries, keys, values, out] =
             [&views.queries, &views.keys, &views.values, &launch.output().layout].map(Matrices::new);
@@ -72,41 +71,44 @@ impl Attention {
             keys: self.keys.get(context.floats(1), index),
             values: self.values.get(context.floats(2), index),
             mask: self.mask.as_ref().map(|mask| mask.get(context.floats(3), index)),
-            out: self.out.get(context.output.of(), index),
+            out: self.out.get(context.output().of(), index),
         }
     }
 
     /// The floats of scratch for the states of a task's panels, a block's scores, and dense keys and values.
     fn scratch_parts(&self, width: usize) -> [usize; 4] {
-        let (depth, features, keys) =
+        let (head_size, features, keys) =
             (self.keys.grid.columns, self.out.grid.columns, self.keys.grid.rows.min(KEY_BLOCK));
         let panels = self.out.grid.rows.div_ceil(width).div_ceil(self.parts);
         let copied = if panels > 2 { keys } else { 0 };
-        [panels * width * (depth + features + 2), keys * width, copied * depth, copied * features]
+        [panels * width * (head_size + features + 2), keys * width, copied * head_size, copied * features]
             .map(|floats| floats.next_multiple_of(MAX_LANES))
     }
 
-    fn attend(&self, isa: Isa, head: &Head<'_>, queries: Range<usize>, width: usize, scratch: Storage<'_>) {
-        let (depth, features, key_count) = (head.keys.grid.columns, head.out.grid.columns, head.keys.grid.rows);
+    fn attend(&self, isa: Isa, head: &Head<'_>, queries: Range<usize>, width: usize, scratch: ByteCells<'_>) {
+        let (head_size, features, key_count) = (head.keys.grid.columns, head.out.grid.columns, head.keys.grid.rows);
         let [states, scores, dense_keys, dense_values] =
-            scratch.split(self.scratch_parts(width).map(|floats| floats * size_of::<f32>())).map(Storage::of::<f32>);
-        let panels = queries.clone().step_by(width).zip(states.chunks(width * (depth + features + 2)));
+            scratch.split(self.scratch_parts(width).map(|floats| floats * size_of::<f32>())).map(ByteCells::of::<f32>);
+        let panels = queries.clone().step_by(width).zip(states.chunks(width * (head_size + features + 2)));
         let panels = panels.map(|(first, cells)| {
-            let own = first..queries.end.min(first + width);
-            (Running::new(cells, own.len().next_multiple_of(isa.tile_lanes()), [depth, features]), own)
+            let panel_queries = first..queries.end.min(first + width);
+            (
+                OnlineSoftmax::new(cells, panel_queries.len().next_multiple_of(isa.tile_lanes()), head_size, features),
+                panel_queries,
+            )
         });
-        for (state, own) in panels.clone() {
-            head.queries.block(own, 0..depth).transposed().pack(isa, state.queries, state.most.len());
+        for (state, panel_queries) in panels.clone() {
+            head.queries.block(panel_queries, 0..head_size).transposed().pack(isa, state.queries, state.max.len());
             vectorized!(isa, |simd| state.start(simd, self.scale));
         }
         let blocks = key_count.div_ceil(KEY_BLOCK);
-        for tiles in (0..blocks).map(|block| even_part(key_count.div_ceil(ROWS), block, blocks)) {
-            let range = tiles.start * ROWS..key_count.min(tiles.end * ROWS);
-            let keys = made_dense(isa, head.keys.block(range.clone(), 0..depth), dense_keys);
+        for tiles in (0..blocks).map(|block| even_part(key_count.div_ceil(TILE_ROWS), block, blocks)) {
+            let range = tiles.start * TILE_ROWS..key_count.min(tiles.end * TILE_ROWS);
+            let keys = made_dense(isa, head.keys.block(range.clone(), 0..head_size), dense_keys);
             let values = made_dense(isa, head.values.block(range.clone(), 0..features), dense_values).transposed();
-            for (state, own) in panels.clone() {
-                let block = Grid::rows(range.len(), state.most.len(), state.most.len()).over(scores, 0);
-                let mask = head.mask.map(|mask| mask.block(own.clone(), range.clone()));
+            for (state, panel_queries) in panels.clone() {
+                let block = Grid::rows(range.len(), state.max.len(), state.max.len()).over(scores, 0);
+                let mask = head.mask.map(|mask| mask.block(panel_queries.clone(), range.clone()));
                 // Most blocks of a mask for padding add nothing.
                 let mask =
                     mask.filter(|&mask| mask.grid.row_stride != 0 || !holds_everywhere(mask, |bias| bias == 0.0));
@@ -121,21 +123,25 @@ impl Attention {
                 multiply(isa, values, scores, state.totals, true);
             }
         }
-        for (state, own) in panels {
+        for (state, panel_queries) in panels {
             vectorized!(isa, |simd| state.finish(simd, self.zero_nan_rows || key_count == 0));
-            state.totals.block(0..features, 0..own.len()).transposed().copy_to(isa, head.out.block(own, 0..features));
+            state
+                .totals
+                .block(0..features, 0..panel_queries.len())
+                .transposed()
+                .copy_to(isa, head.out.block(panel_queries, 0..features));
         }
     }
 
     #[inline(always)]
-    fn attend_alone<S: Simd>(&self, simd: S, isa: Isa, head: &Head<'_>, query: usize, scratch: Floats<'_>) {
+    fn attend_one_query<S: Simd>(&self, simd: S, isa: Isa, head: &Head<'_>, query: usize, scratch: Floats<'_>) {
         let (scores, out) = (&scratch[..head.keys.grid.rows], head.out.row(query));
         for (key, score) in scores.iter().enumerate() {
             let bias = head.mask.map_or(0.0, |mask| mask.cells[mask.position(query, key)].get());
             score.set(rows::dot(simd, head.queries.row(query), head.keys.row(key)) * self.scale + bias);
         }
         rows::softmax(isa, scores, scores, false);
-        shared::fill(out, 0.0);
+        cells::fill(out, 0.0);
         if self.zero_nan_rows && scores.first().is_some_and(|score| score.get().is_nan()) {
             return;
         }
@@ -151,7 +157,8 @@ impl Attention {
     }
 }
 
-/// It starts from the last query, which a causal mask hides least from.
+/// Whether `test` holds for every element of a mask. It starts from the last query, from which a causal mask hides
+/// least.
 fn holds_everywhere(mask: Matrix<'_>, test: impl Fn(f32) -> bool) -> bool {
     let rows = if mask.grid.row_stride == 0 { 1 } else { mask.grid.rows };
     (0..rows).rev().all(|row| (0..mask.grid.columns).all(|key| test(mask.cells[mask.position(row, key)].get())))
@@ -167,57 +174,60 @@ fn made_dense<'a>(isa: Isa, matrix: Matrix<'a>, cells: Floats<'a>) -> Matrix<'a>
     dense
 }
 
-/// `out = left * panel`, or `out += left * panel`, where the panel is as wide as `out`.
-fn multiply(isa: Isa, left: Matrix<'_>, panel: Floats<'_>, out: Matrix<'_>, accumulate: bool) {
-    Strip { addend: accumulate.then_some(out), ..Strip::new(left, panel, out.grid.columns, out) }.run(isa);
+/// Computes `out = lhs * panel`, or `out += lhs * panel`, where the panel is as wide as `out`.
+fn multiply(isa: Isa, lhs: Matrix<'_>, panel: Floats<'_>, out: Matrix<'_>, accumulate: bool) {
+    Microkernel { addend: accumulate.then_some(out), ..Microkernel::new(lhs, panel, out.grid.columns, out) }.run(isa);
 }
 
-/// The softmax so far, one lane for each query: the largest score, and relative to it the sum of the weights and the
-/// weighted sum of the values.
-struct Running<'a> {
+/// The softmax of a panel of queries over the keys so far, with one lane for each query.
+struct OnlineSoftmax<'a> {
+    /// The transposed queries, times the scale.
     queries: Floats<'a>,
-    most: Floats<'a>,
+    /// The largest score.
+    max: Floats<'a>,
+    /// The sum of the weights, relative to the largest score.
     sums: Floats<'a>,
+    /// The weighted sum of the values, relative to the largest score, with a row for each feature.
     totals: Matrix<'a>,
 }
 
-impl<'a> Running<'a> {
-    fn new(cells: Floats<'a>, width: usize, [depth, features]: [usize; 2]) -> Self {
-        let (queries, cells) = cells.split_at(depth * width);
+impl<'a> OnlineSoftmax<'a> {
+    fn new(cells: Floats<'a>, width: usize, head_size: usize, features: usize) -> Self {
+        let (queries, cells) = cells.split_at(head_size * width);
         let (totals, cells) = cells.split_at(features * width);
         let totals = Grid::rows(features, width, width).over(totals, 0);
-        Self { queries, most: &cells[..width], sums: &cells[width..2 * width], totals }
+        Self { queries, max: &cells[..width], sums: &cells[width..2 * width], totals }
     }
 
     #[inline(always)]
     fn start<S: Simd>(&self, simd: S, scale: f32) {
         map(simd, [self.queries], self.queries, inlined!(|[x]: [S::f32s; 1]| x * scale));
-        shared::fill(self.most, f32::NEG_INFINITY);
-        shared::fill(self.sums, 0.0);
-        shared::fill(self.totals.cells, 0.0);
+        cells::fill(self.max, f32::NEG_INFINITY);
+        cells::fill(self.sums, 0.0);
+        cells::fill(self.totals.cells, 0.0);
     }
 
     /// Whether a block's mask, with a row for each query, leaves all its keys without weight, as a causal one often does.
     fn can_skip(&self, mask: Matrix<'_>) -> bool {
         holds_everywhere(mask, |bias| bias < MASKED)
-            && self.most[..mask.grid.rows].iter().all(|most| most.get() > MASKED / 2.0)
+            && self.max[..mask.grid.rows].iter().all(|max| max.get() > MASKED / 2.0)
     }
 
     /// Turns a block of scores into weights, and rescales what came before to the new largest score.
     #[inline(always)]
     fn absorb<S: Simd>(&self, simd: S, scores: Matrix<'_>) {
-        let width = self.most.len();
+        let width = self.max.len();
         let block = &scores.cells[..scores.grid.rows * width];
         for lane in (0..width).step_by(S::f32s::LEN) {
-            let before = load(simd, &self.most[lane..]);
-            let (mut most, mut other) = (before, before);
+            let before = load(simd, &self.max[lane..]);
+            let (mut max, mut other) = (before, before);
             for row in block.chunks_exact(width) {
-                (most, other) = (other, most.max(load(simd, &row[lane..])));
+                (max, other) = (other, max.max(load(simd, &row[lane..])));
             }
-            let most = most.max(other);
-            store::<S>(most, &self.most[lane..]);
+            let max = max.max(other);
+            store::<S>(max, &self.max[lane..]);
             // While every key is masked, subtracting the largest score would give NaN.
-            let base = most.simd_eq(f32::NEG_INFINITY).select(splat(simd, 0.0), most);
+            let base = max.simd_eq(f32::NEG_INFINITY).select(splat(simd, 0.0), max);
             let correction = exp_of_negative(simd, before - base);
             let mut sum = load(simd, &self.sums[lane..]) * correction;
             for row in block.chunks_exact(width) {
@@ -245,7 +255,9 @@ impl<'a> Running<'a> {
     }
 }
 
-impl CpuKernel for Attention {
+// SAFETY: a task writes the output rows of its own queries, and its thread's scratch.
+#[allow(unsafe_code)]
+unsafe impl CpuKernel for Attention {
     fn scratch_per_thread(&self) -> usize {
         size_of::<f32>() * self.width.map_or(self.keys.grid.rows, |width| self.scratch_parts(width).iter().sum())
     }
@@ -254,11 +266,11 @@ impl CpuKernel for Attention {
         let (length, isa) = (self.out.grid.rows, context.isa);
         let vectors = length.div_ceil(self.parts).div_ceil(isa.lanes());
         let cycles = vectors * self.keys.grid.rows * (self.keys.grid.columns + self.out.grid.columns) / 2;
-        context.threads.split(self.out.count() * self.parts, cycles, |items, thread| {
+        context.parallel_for(self.out.count() * self.parts, cycles, |context, items, thread| {
             flushed(isa, || {
                 for item in items {
                     let (head, part, scratch) =
-                        (self.head(context, item / self.parts), item % self.parts, context.scratch(thread));
+                        (self.head(context, item / self.parts), item % self.parts, context.thread_scratch(thread));
                     match self.width {
                         Some(width) => {
                             let panels = even_part(length.div_ceil(width), part, self.parts);
@@ -270,7 +282,7 @@ impl CpuKernel for Attention {
                                 scratch,
                             );
                         }
-                        None => vectorized!(isa, |simd| self.attend_alone(simd, isa, &head, part, scratch.of())),
+                        None => vectorized!(isa, |simd| self.attend_one_query(simd, isa, &head, part, scratch.of())),
                     }
                 }
             });

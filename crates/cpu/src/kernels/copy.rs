@@ -2,8 +2,8 @@
 
 use tenstow_core::{Launch, Result};
 
-use super::{Context, CpuKernel};
-use crate::strided::Tiles;
+use crate::context::{Context, CpuKernel};
+use crate::view::Tiles;
 
 pub struct Copy {
     tiles: Tiles,
@@ -18,11 +18,13 @@ impl Copy {
     }
 }
 
-impl CpuKernel for Copy {
+// SAFETY: a task writes its own tiles of the output.
+#[allow(unsafe_code)]
+unsafe impl CpuKernel for Copy {
     fn run(&self, context: &Context<'_>) -> Result<()> {
-        context.threads.split(self.tiles.count(), self.tiles.elements() / 2 + 30, |tiles, _| {
+        context.parallel_for(self.tiles.count(), self.tiles.elements() / 2 + 30, |context, tiles, _| {
             for tile in tiles {
-                self.tiles.copy(context.isa, tile, self.size, (context.output, 0), (context.inputs[0], 0));
+                self.tiles.copy(context.isa, tile, self.size, (context.output(), 0), (context.inputs[0], 0));
             }
         });
         Ok(())

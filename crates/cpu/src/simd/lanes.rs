@@ -4,7 +4,7 @@ use fearless_simd::prelude::*;
 
 use super::MAX_LANES;
 pub use super::partial::{load_some, store_some};
-use crate::shared::{Floats, load, store};
+use crate::cells::{Floats, load, store};
 
 #[inline(always)]
 pub fn splat<S: Simd>(simd: S, value: f32) -> S::f32s {

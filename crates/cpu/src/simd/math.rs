@@ -1,5 +1,5 @@
 //! Transcendental functions of `f32` vectors. The polynomials are minimax fits or series on the ranges stated beside
-//! them, and the tests of `elementwise` hold each function to its stated error. All of them propagate NaN.
+//! them, and the tests of `elementwise::float32` hold each function to its stated error. All of them propagate NaN.
 
 use std::f32::consts::{FRAC_1_PI, FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LN_2, LOG2_E};
 
@@ -7,7 +7,7 @@ use fearless_simd::prelude::*;
 
 use super::lanes::{at_least, at_most, clamp, splat};
 
-/// Adding this rounds to an integer, and leaves that integer in the low bits of the sum.
+/// A number that rounds what is added to it to an integer, and leaves that integer in the low bits of the sum.
 pub const ROUNDER: f32 = 12_582_912.0;
 
 #[inline(always)]
@@ -70,7 +70,7 @@ pub fn scaled_sigmoid<S: Simd>(simd: S, scale: S::f32s, x: S::f32s) -> S::f32s {
     scale / factor.mul_add(two_to::<S>(shifted), 1.0)
 }
 
-/// Within 3e-7 of its value.
+/// `tanh(x)`, within 3e-7 of its value.
 #[inline(always)]
 pub fn tanh<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
     let square = x * x;
@@ -82,7 +82,7 @@ pub fn tanh<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
     x.abs().simd_lt(0.625).select((series * square).mul_add(x, x), far)
 }
 
-/// Within 3e-7 of its value.
+/// `erf(x)`, within 3e-7 of its value.
 #[inline(always)]
 pub fn erf<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
     // erf(x) / x in x^2, for |x| <= 1.
@@ -95,7 +95,7 @@ pub fn erf<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
     x.abs().simd_lt(1.0).select(polynomial(simd, x * x, near) * x, (splat(simd, 1.0) - tail).copysign(x))
 }
 
-/// Within 2e-7 plus 2e-7 of its value.
+/// GELU, within 2e-7 plus 2e-7 of its value.
 #[inline(always)]
 pub fn gelu<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
     // GELU is ReLU less |x| times the normal distribution's tail beyond |x|. This is log2 of that tail, up to 6.
@@ -114,7 +114,7 @@ pub fn gelu<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
     (-distance).mul_add(exp2_of_negative(simd, polynomial(simd, distance, log_tail)), at_least(simd, x, 0.0))
 }
 
-/// Within 2e-7 plus 3e-7 of its value.
+/// GELU's approximation by `tanh`, within 2e-7 plus 3e-7 of its value.
 #[inline(always)]
 pub fn gelu_tanh<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
     // (1 + tanh(u)) / 2 is sigmoid(2u).
@@ -128,7 +128,7 @@ fn log_of_ratio<S: Simd>(simd: S, s: S::f32s) -> S::f32s {
     (polynomial(simd, s * s, series) * s * s).mul_add(s, s + s)
 }
 
-/// Within 3e-7 of its value.
+/// The natural logarithm, within 3e-7 of its value.
 #[inline(always)]
 pub fn log<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
     let is_subnormal = x.simd_lt(f32::MIN_POSITIVE);
@@ -156,11 +156,11 @@ pub const LARGEST_ANGLE: f32 = 1e5;
 #[inline(always)]
 pub fn sine<S: Simd>(simd: S, x: S::f32s, shift: f32) -> S::f32s {
     let rounded = x.mul_add(FRAC_1_PI, shift) + ROUNDER;
-    let half_turns = rounded - ROUNDER - shift;
+    let half_periods = rounded - ROUNDER - shift;
     // Pi in four parts; the first three are short enough that their products are exact.
     let mut rest = x;
     for part in [201.0 / 64.0, 253.0 / 262_144.0, 170.0 / 67_108_864.0, 1.984_187_3e-9] {
-        rest = half_turns.mul_add(-part, rest);
+        rest = half_periods.mul_add(-part, rest);
     }
     // The power series, for |r| <= pi / 2.
     let series = [6_227_020_800.0, -39_916_800.0, 362_880.0, -5040.0, 120.0, -6.0].map(|factorial| 1.0 / factorial);

@@ -1,21 +1,22 @@
 //! The few operations that an instruction set has but `fearless_simd` does not offer.
 
-use fearless_simd::prelude::*;
+use std::cell::Cell;
 
-use crate::shared::Shared;
+use fearless_simd::prelude::*;
 
 /// What kernels need of an instruction set beyond [`Simd`].
 pub trait Native: Simd {
-    /// The vectors across a matmul tile: as many as leave each of its rows an accumulator in a register.
+    /// The vectors across a GEMM tile: as many as leave each of its rows an accumulator in a register.
     const PANEL_VECTORS: usize;
-    /// The most vectors across a panel, which is more if another instruction set may hold the tiles.
+    /// The most vectors across a panel. It exceeds `PANEL_VECTORS` where a wider instruction set may run the
+    /// microkernel.
     const MAX_VECTORS: usize = Self::PANEL_VECTORS;
-    /// Whether [`Native::dot`] is exact only while each half of a signed word sums to at most 128 either way.
+    /// Whether [`Native::dot`] saturates unless each pair of adjacent signed bytes sums to at most 128 either way.
     const PAIRS_SATURATE: bool = false;
     /// Whether `mul_add` is one operation, so that its product cannot overflow by itself.
     const HAS_FMA: bool = true;
 
-    /// Adds to each lane the four products of its unsigned bytes and its signed bytes.
+    /// Adds to each lane the four products of its unsigned bytes and its signed bytes, as VNNI's `vpdpbusd` does.
     #[inline(always)]
     fn dot(self, sums: Self::i32s, unsigned: Self::i32s, signed: Self::i32s) -> Self::i32s {
         let (unsigned, signed) = (unsigned.bitcast::<Self::u16s>(), signed.bitcast::<Self::i16s>());
@@ -23,23 +24,23 @@ pub trait Native: Simd {
         sums + even + (signed >> 8).pairwise_dot_product((unsigned >> 8).cast_signed())
     }
 
-    /// The first bytes of `from`, one to a lane.
+    /// Loads the first bytes of `from`, one to a lane.
     #[inline(always)]
-    fn load_bytes(self, from: &[Shared<u8>]) -> Self::i32s {
+    fn load_bytes(self, from: &[Cell<u8>]) -> Self::i32s {
         let from = &from[..Self::i32s::LEN];
         Self::i32s::from_fn(self, |lane| from[lane].get().into())
     }
 
-    /// The first elements of `from`, which are `bfloat16`.
+    /// Loads and widens the first elements of `from`, which are `bfloat16`.
     #[inline(always)]
-    fn load_bf16(self, from: &[Shared<u16>]) -> Self::f32s {
+    fn load_bf16(self, from: &[Cell<u16>]) -> Self::f32s {
         let from = &from[..Self::u32s::LEN];
         Self::f32s::from_bits(Self::u32s::from_fn(self, |lane| from[lane].get().into()) << 16)
     }
 
-    /// The first elements of `from`, which are `float16`.
+    /// Loads and widens the first elements of `from`, which are `float16`.
     #[inline(always)]
-    fn load_f16(self, from: &[Shared<u16>]) -> Self::f32s {
+    fn load_f16(self, from: &[Cell<u16>]) -> Self::f32s {
         let bits = self.load_bf16(from).to_bits();
         let moved = (bits & 0x7FFF_0000) >> 3;
         // The product mends the exponent's bias, and normalises subnormal numbers.
@@ -49,7 +50,7 @@ pub trait Native: Simd {
     }
 }
 
-impl Native for super::Portable {
+impl Native for super::isa::Portable {
     const HAS_FMA: bool = false;
     const PANEL_VECTORS: usize = 2;
 }
@@ -62,14 +63,15 @@ impl Native for fearless_simd::Neon {
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::*;
+    use std::cell::Cell;
 
     use fearless_simd::prelude::*;
     use fearless_simd::{Avx2, Avx512, kernel, u8x16, u16x8, u16x16};
 
     use super::Native;
-    use crate::shared::{Shared, load_as};
+    use crate::cells::load_as;
 
-    /// One intrinsic of the given instruction set, from vectors to a vector.
+    /// Calls one intrinsic of the given instruction set, from vectors to a vector.
     macro_rules! intrinsic {
         ($simd:ident: $level:ident, $name:ident($($argument:expr => $parameter:ident: $raw:ty),*) -> $result:ty) => {{
             kernel!(
@@ -95,14 +97,14 @@ mod x86 {
         }
 
         #[inline(always)]
-        fn load_bytes(self, from: &[Shared<u8>]) -> Self::i32s {
-            let word = i64::from_le_bytes(crate::shared::read(from));
+        fn load_bytes(self, from: &[Cell<u8>]) -> Self::i32s {
+            let word = i64::from_le_bytes(crate::cells::read(from));
             let bytes = fearless_simd::i64x2::load_array(self, [word, 0]);
             intrinsic!(self: Avx2, _mm256_cvtepu8_epi32(bytes => a: __m128i) -> __m256i)
         }
 
         #[inline(always)]
-        fn load_f16(self, from: &[Shared<u16>]) -> Self::f32s {
+        fn load_f16(self, from: &[Cell<u16>]) -> Self::f32s {
             let halves: u16x8<Self> = load_as(self, from);
             intrinsic!(self: Avx2, _mm256_cvtph_ps(halves => a: __m128i) -> __m256)
         }
@@ -118,13 +120,13 @@ mod x86 {
         }
 
         #[inline(always)]
-        fn load_bytes(self, from: &[Shared<u8>]) -> Self::i32s {
+        fn load_bytes(self, from: &[Cell<u8>]) -> Self::i32s {
             let bytes: u8x16<Self> = load_as(self, from);
             intrinsic!(self: Avx512, _mm512_cvtepu8_epi32(bytes => a: __m128i) -> __m512i)
         }
 
         #[inline(always)]
-        fn load_f16(self, from: &[Shared<u16>]) -> Self::f32s {
+        fn load_f16(self, from: &[Cell<u16>]) -> Self::f32s {
             let halves: u16x16<Self> = load_as(self, from);
             intrinsic!(self: Avx512, _mm512_cvtph_ps(halves => a: __m256i) -> __m512)
         }

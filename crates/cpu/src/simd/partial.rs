@@ -10,9 +10,9 @@ use fearless_simd::Level;
 use fearless_simd::prelude::*;
 
 use super::MAX_LANES;
-use crate::shared::{Floats, load, share, store};
+use crate::cells::{Floats, as_cells, load, store};
 
-/// Up to one vector from the start of `from`, with `padding` in the lanes that it doesn't reach.
+/// Loads up to one vector from the start of `from`, with `padding` in the lanes that it doesn't reach.
 #[inline(always)]
 pub fn load_some<S: Simd>(simd: S, from: Floats<'_>, padding: f32) -> S::f32s {
     if from.len() >= S::f32s::LEN {
@@ -29,7 +29,7 @@ pub fn load_some<S: Simd>(simd: S, from: Floats<'_>, padding: f32) -> S::f32s {
             _mm512_storeu_ps(lanes.as_mut_ptr(), vector);
         },
         #[cfg(target_arch = "x86_64")]
-        // SAFETY: as above.
+        // SAFETY: the token proves the feature, the mask covers only `from`, and `lanes` holds any vector.
         Level::Avx2(simd) => unsafe {
             let mask = first_lanes(simd, from.len());
             let vector = _mm256_maskload_ps(from.as_ptr().cast(), mask);
@@ -42,7 +42,7 @@ pub fn load_some<S: Simd>(simd: S, from: Floats<'_>, padding: f32) -> S::f32s {
             }
         }
     }
-    load(simd, share(&mut lanes))
+    load(simd, as_cells(&mut lanes))
 }
 
 /// Stores as many lanes as `to` has room for.
@@ -59,7 +59,7 @@ pub fn store_some<S: Simd>(vector: S::f32s, to: Floats<'_>) {
             _mm512_mask_storeu_ps(to.as_ptr().cast_mut().cast(), (1 << to.len()) - 1, _mm512_loadu_ps(lanes.as_ptr()));
         },
         #[cfg(target_arch = "x86_64")]
-        // SAFETY: as above.
+        // SAFETY: the token proves the feature and the length of `lanes`. The mask covers only `to`, which is cells.
         Level::Avx2(simd) => unsafe {
             let mask = first_lanes(simd, to.len());
             _mm256_maskstore_ps(to.as_ptr().cast_mut().cast(), mask, _mm256_loadu_ps(lanes.as_ptr()));
@@ -94,7 +94,7 @@ mod tests {
         for isa in Isa::available() {
             for (read, written) in (0..=isa.lanes()).flat_map(|read| (0..=isa.lanes()).map(move |each| (read, each))) {
                 let (mut from, mut to): ([f32; 20], _) = (std::array::from_fn(|index| index as f32), [99.0; 20]);
-                vectorized!(isa, |simd| copy_some(simd, &share(&mut from)[..read], &share(&mut to)[..written]));
+                vectorized!(isa, |simd| copy_some(simd, &as_cells(&mut from)[..read], &as_cells(&mut to)[..written]));
                 let loaded = |index: usize| if index < read { index as f32 } else { -1.0 };
                 assert_eq!(to, std::array::from_fn(|index| if index < written { loaded(index) } else { 99.0 }));
             }

@@ -1,0 +1,101 @@
+//! The operations that the microkernel asks of a vector. Skylake and Cascade Lake have only these at their full width.
+
+#![allow(unsafe_code)]
+
+use fearless_simd::prelude::*;
+
+use crate::simd::{Native, lanes};
+
+/// An instruction set that can run the microkernel.
+pub trait VectorOps: Copy {
+    type Vector: Copy;
+    const LANES: usize;
+    /// The most vectors across a tile.
+    const TILE_VECTORS: usize;
+    /// Whether 8-bit products can saturate, so that fix-up rows are needed. See [`Native::PAIRS_SATURATE`].
+    const SATURATES: bool;
+    /// Whether a float product and its sum are one operation, so that the product cannot overflow by itself.
+    const HAS_FMA: bool;
+
+    fn splat(self, value: f32) -> Self::Vector;
+    /// Loads a whole vector.
+    ///
+    /// # Safety
+    /// `LANES` floats can be read at `from`.
+    unsafe fn load(self, from: *const f32) -> Self::Vector;
+    /// Stores a whole vector.
+    ///
+    /// # Safety
+    /// `LANES` floats can be written at `to`.
+    unsafe fn store(self, vector: Self::Vector, to: *mut f32);
+    /// Loads the first `count` lanes, and zeroes the others.
+    ///
+    /// # Safety
+    /// `count` is at most `LANES`, and so many floats can be read at `from`.
+    unsafe fn load_partial(self, from: *const f32, count: usize) -> Self::Vector;
+    /// Stores the first `count` lanes.
+    ///
+    /// # Safety
+    /// `count` is at most `LANES`, and so many floats can be written at `to`.
+    unsafe fn store_partial(self, vector: Self::Vector, to: *mut f32, count: usize);
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Returns `sum + a * b`. With `INT8` the lanes hold quads and `i32` sums, as for [`Native::dot`].
+    fn accumulate<const INT8: bool>(self, sum: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Raises `x` to `low` and then lowers it to `high`. NaN stays NaN.
+    fn clamp(self, x: Self::Vector, low: f32, high: f32) -> Self::Vector;
+}
+
+impl<S: Native> VectorOps for S {
+    type Vector = S::f32s;
+    const LANES: usize = S::f32s::LEN;
+    const TILE_VECTORS: usize = S::PANEL_VECTORS;
+    const SATURATES: bool = S::PAIRS_SATURATE;
+    const HAS_FMA: bool = <S as Native>::HAS_FMA;
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> S::f32s {
+        lanes::splat(self, value)
+    }
+
+    #[inline(always)]
+    unsafe fn load(self, from: *const f32) -> S::f32s {
+        // SAFETY: by the contract.
+        unsafe {
+            std::hint::assert_unchecked(!from.is_null());
+            S::f32s::from_slice(self, std::slice::from_raw_parts(from, Self::LANES))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, vector: S::f32s, to: *mut f32) {
+        // SAFETY: by the contract; nothing else reaches the floats while the slice lives.
+        vector.store_slice(unsafe { std::slice::from_raw_parts_mut(to, Self::LANES) });
+    }
+
+    #[inline(always)]
+    unsafe fn load_partial(self, from: *const f32, count: usize) -> S::f32s {
+        // SAFETY: by the contract, and a cell has the layout of its value.
+        lanes::load_some(self, unsafe { std::slice::from_raw_parts(from.cast(), count) }, 0.0)
+    }
+
+    #[inline(always)]
+    unsafe fn store_partial(self, vector: S::f32s, to: *mut f32, count: usize) {
+        // SAFETY: by the contract, and a cell has the layout of its value.
+        lanes::store_some::<S>(vector, unsafe { std::slice::from_raw_parts(to.cast_const().cast(), count) });
+    }
+
+    #[inline(always)]
+    fn add(self, a: S::f32s, b: S::f32s) -> S::f32s {
+        a + b
+    }
+
+    #[inline(always)]
+    fn accumulate<const INT8: bool>(self, sum: S::f32s, a: S::f32s, b: S::f32s) -> S::f32s {
+        if INT8 { self.dot(sum.bitcast(), a.bitcast(), b.bitcast()).bitcast() } else { a.mul_add(b, sum) }
+    }
+
+    #[inline(always)]
+    fn clamp(self, x: S::f32s, low: f32, high: f32) -> S::f32s {
+        lanes::clamp(self, x, low, high)
+    }
+}

@@ -1,0 +1,361 @@
+//! Depthwise convolution and pooling, whose windows keep channels apart.
+//!
+//! Vectors run along the channels, and a tile is some pixels of one line. For the common windows it holds several taps'
+//! weights in registers, and reads each input once for all the pixels that it serves. Padding is never read.
+
+#![allow(clippy::needless_range_loop)]
+
+use std::cell::Cell;
+use std::ops::Range;
+
+use fearless_simd::prelude::*;
+use tenstow_core::primitive::{Activation, Pooling, Window, WindowAxis};
+use tenstow_core::{Launch, Result};
+
+use super::geometry::{Axis, Geometry, Line};
+use crate::cells::{Floats, Slices, load, load_every};
+use crate::context::{Context, Cpu, CpuKernel};
+use crate::elementwise::activate;
+use crate::gemm::GemmOutput;
+use crate::kernels::operands::Outputs;
+use crate::simd::lanes::{clamp, load_some, max_or_nan, splat, store_some};
+use crate::simd::{flushed, inlined, prefetch, vectorized};
+
+/// The pixels of a tile.
+const PIXELS: usize = 8;
+/// The number of results that stay in the first-level cache until they are activated.
+const HOT_FLOATS: usize = 2048;
+/// The floats of input for each thread, above which they come from beyond the second-level cache.
+const CACHED_FLOATS: usize = 128 << 10;
+/// The most inputs on one line that a tile reads.
+const MAX_INPUTS: usize = 19;
+/// The position of an input that is padding, or of a pixel past the end of its line.
+const NOWHERE: usize = usize::MAX;
+
+// The ways in which the taps of a pixel combine. A const parameter cannot be an enum.
+const WEIGHTED: u8 = 0;
+const LARGEST: u8 = 1;
+const MEAN: u8 = 2;
+
+pub struct DepthwisePool {
+    geometry: Geometry,
+    /// The kind of pooling, or `None` for a convolution.
+    pooling: Option<Pooling>,
+    weights_offset: usize,
+    outputs: Outputs,
+    /// The taps along a line that a tile takes at once: all of them, or one.
+    taps: usize,
+    /// The distance between the pixels of a tile. With dilation, those that share inputs are that far apart.
+    spacing: usize,
+    /// The pixels that a task takes at a time: a whole number of interleaved tiles.
+    chunk: usize,
+    prefetches: bool,
+}
+
+/// One line of the output.
+struct OutputLine<'a> {
+    kernel: &'a DepthwisePool,
+    line: Line,
+    input: Floats<'a>,
+    weights: Floats<'a>,
+    output: GemmOutput<'a>,
+}
+
+/// The parts of a line that no earlier line has brought into the cache. The order of a tile's reads and writes hides
+/// from the processor that they go straight on, so they are asked for one tile ahead.
+#[derive(Clone, Copy)]
+struct Upcoming {
+    input: *const Cell<f32>,
+    output: *const Cell<f32>,
+    /// The distance in the input between the lines of a window.
+    line_step: usize,
+    /// The distance between neighbouring columns of the input.
+    column_step: usize,
+    /// The distance in the input between the windows of neighbouring pixels.
+    window_step: usize,
+    /// The distance between neighbouring pixels of the output.
+    pixel_step: usize,
+    spacing: usize,
+}
+
+impl Upcoming {
+    /// Asks for one vector of channels of the tile after the one at `pixel`.
+    #[inline(always)]
+    fn request<const STRIDE: usize>(&self, pixel: usize, channel: usize) {
+        for pixel in (PIXELS..2 * PIXELS).map(|row| pixel + row * self.spacing) {
+            let first = self.input.wrapping_add(pixel * self.window_step + channel);
+            for line in (0..STRIDE).map(|back| first.wrapping_sub(back * self.line_step)) {
+                (0..STRIDE).for_each(|column| prefetch(line.wrapping_add(column * self.column_step).cast()));
+            }
+            prefetch(self.output.wrapping_add(pixel * self.pixel_step + channel).cast());
+        }
+    }
+}
+
+impl DepthwisePool {
+    pub fn new(cpu: &Cpu, window: &Window, pooling: Option<Pooling>, launch: Launch<'_>) -> Result<Self> {
+        let (geometry, outputs) = (Geometry::new(window, launch)?, Outputs::of_window(launch, 1)?);
+        let weights_offset = launch.inputs.get(1).map_or(0, |weights| weights.layout.offset);
+        let (across, channels) = (*geometry.across(), outputs.out.grid.columns);
+        let WindowAxis { size, stride, dilation } = across.window;
+        let fills_tiles = dilation == 1 || stride == 1 && across.output_size / dilation > PIXELS / 2;
+        let taps = match (pooling, size, stride) {
+            _ if !fills_tiles || channels < cpu.isa.lanes() || geometry.axes[0].window.size > 1 => 1,
+            (None | Some(Pooling::Max), 3, 1 | 2) | (None, 5, 1 | 2) | (None, 7, 1) => size,
+            _ => 1,
+        };
+        let spacing = if taps > 1 { dilation } else { 1 };
+        let chunk = (HOT_FLOATS / channels).max(1).next_multiple_of(PIXELS * spacing);
+        let prefetches = launch.inputs[0].layout.len() / cpu.threads.count() > CACHED_FLOATS;
+        Ok(Self { geometry, pooling, weights_offset, outputs, taps, spacing, chunk, prefetches })
+    }
+
+    fn chunks_per_line(&self) -> usize {
+        self.geometry.across().output_size.div_ceil(self.chunk)
+    }
+
+    fn run_chunks(&self, context: &Context<'_>, chunks: Range<usize>) {
+        let (input, all, isa) = (context.floats(0), self.outputs.get(context, 0), context.isa);
+        let weights = if self.pooling.is_none() { &context.floats(1)[self.weights_offset..] } else { &[] };
+        let (across, channels, per_line) = (self.geometry.across(), all.out.grid.columns, self.chunks_per_line());
+        let width = across.output_size;
+        for line in chunks.start / per_line..chunks.end.div_ceil(per_line) {
+            let output = all.block(line * width..(line + 1) * width, 0..channels);
+            let output_line = OutputLine { kernel: self, line: self.geometry.line(line), input, weights, output };
+            for chunk in chunks.start.saturating_sub(line * per_line)..per_line.min(chunks.end - line * per_line) {
+                let pixels = chunk * self.chunk..width.min((chunk + 1) * self.chunk);
+                macro_rules! tiles {
+                    ($combine:ident, $taps:literal, $stride:literal, $short:literal) => {
+                        vectorized!(isa, |simd| output_line
+                            .tiles::<_, $combine, $taps, $stride, $short>(simd, pixels.clone()))
+                    };
+                }
+                match (self.pooling, self.taps, across.window.stride, channels < isa.lanes()) {
+                    (None, 3, 1, _) => tiles!(WEIGHTED, 3, 1, false),
+                    (None, 3, _, _) => tiles!(WEIGHTED, 3, 2, false),
+                    (None, 5, 1, _) => tiles!(WEIGHTED, 5, 1, false),
+                    (None, 5, _, _) => tiles!(WEIGHTED, 5, 2, false),
+                    (None, 7, _, _) => tiles!(WEIGHTED, 7, 1, false),
+                    (None, _, _, false) => tiles!(WEIGHTED, 1, 1, false),
+                    (None, _, _, true) => tiles!(WEIGHTED, 1, 1, true),
+                    (Some(Pooling::Max), 3, 1, _) => tiles!(LARGEST, 3, 1, false),
+                    (Some(Pooling::Max), 3, _, _) => tiles!(LARGEST, 3, 2, false),
+                    (Some(Pooling::Max), _, _, false) => tiles!(LARGEST, 1, 1, false),
+                    (Some(Pooling::Max), _, _, true) => tiles!(LARGEST, 1, 1, true),
+                    (_, _, _, false) => tiles!(MEAN, 1, 1, false),
+                    (_, _, _, true) => tiles!(MEAN, 1, 1, true),
+                }
+                let function = output.activation.filter(|activation| matches!(activation, Activation::Unary(_)));
+                activate(isa, function, output.out.block(pixels, 0..channels));
+            }
+        }
+    }
+}
+
+impl OutputLine<'_> {
+    /// Computes `pixels`, `TAPS` taps at a time, for a window that moves by `STRIDE` of them. A single tap serves any
+    /// window. `SHORT` is for less than a vector of channels.
+    #[inline(always)]
+    fn tiles<S: Simd, const COMBINE: u8, const TAPS: usize, const STRIDE: usize, const SHORT: bool>(
+        &self,
+        simd: S,
+        pixels: Range<usize>,
+    ) {
+        // Locals, since any store to a cell could change what lies behind a reference.
+        let Self { kernel, input, weights, output, line: Line { start, taps: [planes, lines], .. } } = self;
+        let ([deep, down, across], spacing, output) = (kernel.geometry.axes, kernel.spacing, *output);
+        let (input, weights, planes, lines) = (*input, *weights, planes.clone(), lines.clone());
+        let (size, channels) = (if TAPS == 1 { across.window.size } else { TAPS }, output.out.grid.columns);
+        let width = if SHORT { channels } else { S::f32s::LEN };
+        let start = start.wrapping_add(planes.start * deep.tap_stride() + lines.start * down.tap_stride());
+        let (first_tap, line_count) = ((planes.start * down.window.size + lines.start) * size, lines.len());
+        let (plane_count, line_count) = match TAPS {
+            1 => (planes.len(), line_count),
+            _ => (1, planes.len() * line_count),
+        };
+        let upcoming = kernel.prefetches.then(|| self.upcoming(start, line_count));
+        let (mut pixel, mut phase) = (pixels.start, 0);
+        while pixel < pixels.end {
+            let divisors = if COMBINE == MEAN { self.divisors(pixel) } else { [1.0; PIXELS] };
+            let (mut inputs, outputs) = (Self::inputs::<TAPS, STRIDE>(&across, pixel, 0), self.outputs(pixel));
+            let mut done = 0;
+            while done < channels {
+                // The last vector overlaps the one before it.
+                let channel = done.min(channels - width);
+                let mut totals = [match output.bias {
+                    Some(bias) => load_some(simd, &bias[channel..][..width], 0.0),
+                    None => splat(simd, if COMBINE == LARGEST { f32::NEG_INFINITY } else { 0.0 }),
+                }; PIXELS];
+                if let Some(upcoming) = upcoming {
+                    upcoming.request::<STRIDE>(pixel, channel);
+                }
+                for column in 0..size / TAPS {
+                    if TAPS == 1 {
+                        inputs = Self::inputs::<TAPS, STRIDE>(&across, pixel, column);
+                    }
+                    for plane in 0..plane_count {
+                        let mut from = start.wrapping_add(plane * deep.tap_stride() + channel);
+                        let mut at = (first_tap + plane * down.window.size * size + column) * channels + channel;
+                        for _ in 0..line_count {
+                            let weights = match (COMBINE, TAPS) {
+                                (WEIGHTED, 1) => [load_some(simd, &weights[at..][..width], 0.0); TAPS],
+                                (WEIGHTED, _) => load_every::<S, TAPS>(simd, &weights[at..], channels),
+                                _ => [totals[0]; TAPS],
+                            };
+                            let line = Slices::new(&input[from..], width);
+                            take_line::<S, COMBINE, TAPS, STRIDE>(simd, line, &inputs, weights, &mut totals);
+                            (from, at) = (from + down.tap_stride(), at + size * channels);
+                        }
+                    }
+                }
+                for row in (0..PIXELS).filter(|_| COMBINE == MEAN) {
+                    totals[row] /= divisors[row];
+                }
+                if COMBINE == WEIGHTED && output.residual.is_some() {
+                    self.add_residual(simd, &mut totals, pixel, channel..channel + width, done);
+                }
+                let cells = Slices::new(&output.out.cells[channel..], width);
+                for row in 0..PIXELS {
+                    if let Some(Activation::Clamp(low, high)) = output.activation.filter(|_| COMBINE == WEIGHTED) {
+                        totals[row] = clamp(simd, totals[row], low, high);
+                    }
+                    if let Some(to) = cells.get(outputs[row]) {
+                        store_some::<S>(totals[row], to);
+                    }
+                }
+                done += width;
+            }
+            (pixel, phase) =
+                if phase + 1 < spacing { (pixel + 1, phase + 1) } else { (pixel - phase + PIXELS * spacing, 0) };
+        }
+    }
+
+    /// What the next tile will touch first, for windows whose `line_count` lines in the input begin at `start`.
+    #[inline(always)]
+    fn upcoming(&self, start: usize, line_count: usize) -> Upcoming {
+        let ([_, down, across], out) = (&self.kernel.geometry.axes, self.output.out);
+        let newest = start.wrapping_add(line_count.saturating_sub(1) * down.tap_stride());
+        Upcoming {
+            input: self.input.as_ptr().wrapping_add(newest.wrapping_add(across.window.size / 2 * across.input_stride)),
+            output: out.cells.as_ptr().wrapping_add(out.offset),
+            line_step: down.tap_stride(),
+            column_step: across.input_stride,
+            window_step: self.kernel.geometry.pixel_step(),
+            pixel_step: out.grid.row_stride as usize,
+            spacing: self.kernel.spacing,
+        }
+    }
+
+    /// Where a tile's inputs are on each line, for the taps from `column` on.
+    #[inline(always)]
+    fn inputs<const TAPS: usize, const STRIDE: usize>(
+        across: &Axis,
+        pixel: usize,
+        column: usize,
+    ) -> [usize; MAX_INPUTS] {
+        let WindowAxis { stride, dilation, .. } = across.window;
+        let mut at = (across.origin(pixel) as usize).wrapping_add(column * dilation);
+        let mut inputs = [NOWHERE; MAX_INPUTS];
+        for input in &mut inputs[..(PIXELS - 1) * STRIDE + TAPS] {
+            *input = if at < across.input_size { at * across.input_stride } else { NOWHERE };
+            at = at.wrapping_add(if TAPS == 1 { stride } else { dilation });
+        }
+        inputs
+    }
+
+    /// Where a tile's pixels are in the output.
+    #[inline(always)]
+    fn outputs(&self, first: usize) -> [usize; PIXELS] {
+        let (out, mut outputs) = (self.output.out, [NOWHERE; PIXELS]);
+        for row in 0..PIXELS {
+            let pixel = first + row * self.kernel.spacing;
+            outputs[row] = if pixel < out.grid.rows { out.position(pixel, 0) } else { NOWHERE };
+        }
+        outputs
+    }
+
+    /// The taps that count in the mean of each pixel of a tile.
+    #[inline(always)]
+    fn divisors(&self, pixel: usize) -> [f32; PIXELS] {
+        let ([deep, down, across], Line { origin, .. }) = (&self.kernel.geometry.axes, &self.line);
+        let count = |axis: &Axis, origin: isize| match self.kernel.pooling {
+            Some(Pooling::MeanWithPadding) => {
+                axis.taps_within(origin, origin, axis.input_size as isize + axis.pad_after).len()
+            }
+            _ => axis.taps_inside(origin).len(),
+        };
+        let lines = count(deep, origin[0]) * count(down, origin[1]);
+        std::array::from_fn(|row| (lines * count(across, across.origin(pixel + row))).max(1) as f32)
+    }
+
+    /// Adds the residual to the channels from `done` on. The others take their finished values, since the residual may be the output.
+    #[inline(always)]
+    fn add_residual<S: Simd>(
+        &self,
+        simd: S,
+        totals: &mut [S::f32s; PIXELS],
+        first: usize,
+        channels: Range<usize>,
+        done: usize,
+    ) {
+        let GemmOutput { residual: Some(residual), out, .. } = self.output else { return };
+        let is_done = S::f32s::from_fn(simd, |lane| lane as f32).simd_lt((done - channels.start) as f32);
+        for row in 0..PIXELS {
+            let pixel = first + row * self.kernel.spacing;
+            if pixel < out.grid.rows {
+                totals[row] += load_some(simd, &residual.row(pixel)[channels.clone()], 0.0);
+                if done > channels.start {
+                    totals[row] = is_done.select(load(simd, &out.row(pixel)[channels.start..]), totals[row]);
+                }
+            }
+        }
+    }
+}
+
+/// Takes each input on one line into the totals of the pixels that it serves.
+#[inline(always)]
+fn take_line<S: Simd, const COMBINE: u8, const TAPS: usize, const STRIDE: usize>(
+    simd: S,
+    line: Slices<'_>,
+    inputs: &[usize; MAX_INPUTS],
+    weights: [S::f32s; TAPS],
+    totals: &mut [S::f32s; PIXELS],
+) {
+    let mut take = inlined!(|index: usize| {
+        let Some(cells) = line.get(inputs[index]) else { return };
+        let value = load_some(simd, cells, 0.0);
+        for tap in 0..TAPS {
+            if index >= tap && (index - tap).is_multiple_of(STRIDE) && (index - tap) / STRIDE < PIXELS {
+                let total = &mut totals[(index - tap) / STRIDE];
+                *total = match COMBINE {
+                    WEIGHTED => value.mul_add(weights[tap], *total),
+                    LARGEST => max_or_nan::<S>(*total, value),
+                    _ => *total + value,
+                };
+            }
+        }
+    });
+    // Spelt out, since the totals stay in registers only if every index is a constant.
+    macro_rules! take_each {
+        ($($index:literal)*) => {
+            $(if const { $index < (PIXELS - 1) * STRIDE + TAPS } { take($index) })*
+        };
+    }
+    take_each!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18);
+}
+
+// SAFETY: a task writes its own chunks of output pixels, and no tile crosses a chunk's end. It reads the residual,
+// which may be the output, only there.
+#[allow(unsafe_code)]
+unsafe impl CpuKernel for DepthwisePool {
+    fn run(&self, context: &Context<'_>) -> Result<()> {
+        let (grid, width) = (self.outputs.out.grid, self.geometry.across().output_size);
+        let cycles = self.chunk.min(width) * (self.geometry.taps() + 4) * grid.columns.div_ceil(context.isa.lanes());
+        let chunks = grid.rows / width * self.chunks_per_line();
+        context.parallel_for(chunks, cycles, |context, chunks, _| match self.pooling {
+            None => flushed(context.isa, || self.run_chunks(context, chunks)),
+            Some(_) => self.run_chunks(context, chunks),
+        });
+        Ok(())
+    }
+}

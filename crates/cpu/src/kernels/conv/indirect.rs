@@ -1,0 +1,93 @@
+//! Indirect convolution, which reads windows where they lie. An indirection buffer says where each segment of a row
+//! starts: a tap, or a line of taps.
+
+use std::ops::Range;
+
+use super::im2col::{Im2col, Origin};
+use crate::cells::{self, ByteCells, Floats};
+use crate::gemm::{Blocking, IndirectLhs};
+use crate::view::Grid;
+
+/// The shortest segment that is quicker to look up than to gather.
+const MIN_SEGMENT: usize = 8;
+/// The number of channels from which a segment for each tap costs less than gathering the windows at the ends of lines.
+const LONG_TAP: usize = 32;
+
+/// How the rows of an im2col matrix are cut into segments.
+#[derive(Clone, Copy)]
+pub struct Indirect {
+    /// The taps in a segment: one, or a line of them.
+    taps: usize,
+    /// The elements in a segment.
+    length: usize,
+    /// Whether padding cuts through the segments of some windows, which are then gathered.
+    gathers: bool,
+}
+
+impl Indirect {
+    /// Chooses the segments, unless it is better to gather the whole matrix.
+    pub fn new(im2col: &Im2col) -> Option<Self> {
+        let across = im2col.geometry.across();
+        let by_lines = im2col.taps_adjoin() && (im2col.channels < LONG_TAP || !across.is_padded());
+        let taps = if by_lines { across.window.size } else { 1 };
+        let (length, gathers) = (taps * im2col.channels, taps > 1 && across.is_padded());
+        (length >= MIN_SEGMENT).then_some(Self { taps, length, gathers })
+    }
+
+    /// The bytes of the indirection buffer, and of zeros for padding followed by gathered rows.
+    fn parts(&self, blocking: &Blocking) -> [usize; 2] {
+        let (rows, k) = (blocking.max_rows(), blocking.k_block);
+        let spare = self.length.min(k) + if self.gathers { rows * k } else { 0 };
+        [rows * (k / self.length + 2) * size_of::<usize>(), spare * size_of::<f32>()]
+    }
+
+    pub fn scratch_bytes(&self, blocking: &Blocking) -> usize {
+        self.parts(blocking).iter().sum()
+    }
+
+    /// A cache block of the LHS, whose indirection buffer is in `scratch` once it is [filled](Indirect::fill). `input`
+    /// starts at a group's first channel.
+    pub fn lhs<'a>(
+        &self,
+        blocking: &Blocking,
+        input: Floats<'a>,
+        rows: usize,
+        k: Range<usize>,
+        scratch: ByteCells<'a>,
+    ) -> IndirectLhs<'a> {
+        let [starts, spare] = scratch.split(self.parts(blocking));
+        let (first_length, length) = (self.length - k.start % self.length, self.length);
+        IndirectLhs { rows, k: k.len(), first_length, length, starts: starts.of(), cells: input, spare: spare.of() }
+    }
+
+    /// Fills the indirection buffer of `lhs`, for the block of the im2col matrix that starts at `first`.
+    pub fn fill(&self, im2col: &Im2col, first: Origin, lhs: &IndirectLhs<'_>) {
+        let (geometry, k) = (&im2col.geometry, first.element..first.element + lhs.k);
+        let (zeros, gathered) = lhs.spare.split_at(self.length.min(lhs.k));
+        cells::fill(zeros, 0.0);
+        let (first_tap, skipped) = (geometry.tap(k.start / self.length * self.taps), k.start % self.length);
+        for run in geometry.runs(first.pixel..first.pixel + lhs.rows) {
+            let rows = run.pixels.start - first.pixel..run.pixels.end - first.pixel;
+            let is_cut = self.gathers && run.taps[2].len() < self.taps;
+            if is_cut {
+                let to = Grid::rows(rows.len(), k.len(), k.len()).over(gathered, rows.start * k.len());
+                im2col.gather_run(lhs.cells, 0.0, &run, im2col.locate(k.start), to);
+            }
+            let (mut tap, mut within, mut done, mut segment) = (first_tap, skipped, 0, 0);
+            while done < k.len() {
+                let (start, step) = if is_cut {
+                    (lhs.cells.len() + zeros.len() + rows.start * k.len() + done, k.len())
+                } else if run.holds(tap) {
+                    (run.start.wrapping_add(geometry.tap_offset(tap) + within), geometry.pixel_step())
+                } else {
+                    (lhs.cells.len(), 0)
+                };
+                for (row, cell) in lhs.starts_of(segment)[rows.clone()].iter().enumerate() {
+                    cell.set(start + row * step);
+                }
+                (tap, within, done) = (geometry.tap_after(tap, self.taps), 0, done + lhs.length_of(segment));
+                segment += 1;
+            }
+        }
+    }
+}

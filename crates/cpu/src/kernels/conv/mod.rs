@@ -1,0 +1,15 @@
+//! Kernels that slide a window over channels-last images.
+//!
+//! `float` chooses a convolution's algorithm among `im2col`, `indirect` and `winograd`, which all end in a GEMM.
+//! `depthwise_pool` needs no GEMM. All of them find their taps through `geometry`.
+
+mod depthwise_pool;
+mod float;
+mod geometry;
+mod im2col;
+mod indirect;
+mod winograd;
+
+pub use depthwise_pool::DepthwisePool;
+pub use float::Conv;
+pub use im2col::{Im2col, Origin};

@@ -1,0 +1,168 @@
+//! The reductions of `float32` that models spend time in: along rows or down columns, shared out however few results
+//! there are.
+
+use fearless_simd::prelude::*;
+use tenstow_core::primitive::Reduction;
+use tenstow_core::{DType, Launch, Layout, Result};
+
+use crate::cells::Floats;
+use crate::context::{Context, Cpu, CpuKernel};
+use crate::simd::lanes::{fold, load_some, max_or_nan, splat, store_some};
+use crate::simd::{inlined, vectorized};
+use crate::threads::even_part;
+use crate::view::{Grid, Matrices, Matrix};
+
+/// The most results in a band, which is what a task takes at a time.
+const RESULTS: usize = 256;
+/// The rows that are summed before they join the total, which keeps long sums accurate.
+const SUMMED_ROWS: usize = 32;
+
+pub struct FloatReduce {
+    op: Reduction,
+    /// The input, with a row for each result.
+    input: Matrices,
+    /// The output, as single columns.
+    output: Matrices,
+    /// The parts into which each row is cut. With more than one, their results go through the scratch.
+    parts: usize,
+    threads: usize,
+}
+
+impl FloatReduce {
+    /// Prepares the kernel, unless the reduction is not of a form that it handles.
+    pub fn new(cpu: &Cpu, op: Reduction, axes: usize, launch: Launch<'_>) -> Option<Self> {
+        let input = &launch.inputs[0].layout;
+        let known = matches!(op, Reduction::Sum | Reduction::Mean | Reduction::Max | Reduction::Min);
+        if launch.inputs[0].dtype != DType::F32 || !known || input.is_empty() {
+            return None;
+        }
+        let mut reduced = [input.select_axes(input.rank() - axes..input.rank())];
+        let mut views = [input.select_axes(0..input.rank() - axes), launch.output().layout.clone()];
+        for views in [&mut reduced[..], &mut views[..]] {
+            Layout::sort_axes(views);
+            Layout::merge_axes(views, 1);
+        }
+        let (&[length], &[stride]) = (&reduced[0].shape[..], &reduced[0].strides[..]) else { return None };
+        for (view, last) in views.iter_mut().zip([(length, stride), (1, 1)]) {
+            view.shape.push(last.0);
+            view.strides.push(last.1);
+        }
+        let [input, output] = views.each_ref().map(Matrices::new);
+        let Grid { rows, row_stride, .. } = input.grid;
+        let all_bands = input.count() * rows.div_ceil(if stride == 1 { 1 } else { RESULTS });
+        let parts = (cpu.threads.tasks_for(views[0].len() / 4) / all_bands).clamp(1, length);
+        (stride == 1 && length >= 16 || row_stride == 1 && rows >= 4).then(|| Self {
+            op,
+            input,
+            output,
+            parts,
+            threads: cpu.threads.count(),
+        })
+    }
+
+    fn results(&self) -> usize {
+        self.input.count() * self.input.grid.rows
+    }
+
+    /// Sets `to` to the results of the rows of `from`, times `factor`.
+    fn reduce(&self, context: &Context<'_>, from: Matrix<'_>, to: Matrix<'_>, factor: f32) {
+        let mut results = [0.0; RESULTS];
+        let results = &crate::cells::as_cells(&mut results)[..from.grid.rows];
+        vectorized!(context.isa, |simd| self.reduce_on(simd, from, results));
+        Grid::rows(1, results.len(), 0).over(results, 0).convert(to.transposed(), |result| result * factor);
+    }
+
+    #[inline(always)]
+    fn reduce_on<S: Simd>(&self, simd: S, from: Matrix<'_>, to: Floats<'_>) {
+        match self.op {
+            Reduction::Max => combine(simd, from, to, f32::NEG_INFINITY, inlined!(|a, b| max_or_nan::<S>(a, b))),
+            Reduction::Min => combine(
+                simd,
+                from,
+                to,
+                f32::INFINITY,
+                inlined!(|a: S::f32s, b: S::f32s| (a.simd_lt(b) | a.is_nan()).select(a, b)),
+            ),
+            _ => combine(simd, from, to, 0.0, inlined!(|a: S::f32s, b: S::f32s| a + b)),
+        }
+    }
+}
+
+#[inline(always)]
+fn combine<S: Simd>(
+    simd: S,
+    from: Matrix<'_>,
+    to: Floats<'_>,
+    start: f32,
+    step: impl Fn(S::f32s, S::f32s) -> S::f32s + Copy,
+) {
+    let lanes = S::f32s::LEN;
+    if from.grid.column_stride == 1 && (from.grid.columns >= 16 || from.grid.row_stride != 1) {
+        for (row, to) in to.iter().enumerate() {
+            let mut total = splat(simd, start);
+            for chunk in from.row(row).chunks(SUMMED_ROWS * 4 * lanes) {
+                let [a, b, c, d] = fold(simd, chunk, start, start, step);
+                total = step(total, step(step(a, b), step(c, d)));
+            }
+            for _ in 0..lanes.ilog2() {
+                let (low, high) = total.interleave(total);
+                total = step(low, high);
+            }
+            to.set(total.as_slice()[0]);
+        }
+        return;
+    }
+    let from = from.transposed();
+    crate::cells::fill(to, start);
+    for first in (0..from.grid.rows).step_by(SUMMED_ROWS) {
+        for lane in (0..to.len()).step_by(lanes) {
+            let (mut totals, width) = ([splat(simd, start); 2], lanes.min(to.len() - lane));
+            for row in first..from.grid.rows.min(first + SUMMED_ROWS) {
+                let values = &from.cells[from.position(row, lane)..][..width];
+                totals = [totals[1], step(totals[0], load_some(simd, values, start))];
+            }
+            store_some::<S>(step(load_some(simd, &to[lane..], start), step(totals[0], totals[1])), &to[lane..]);
+        }
+    }
+}
+
+// SAFETY: a task writes the results of its own band and part, in the output or else in the scratch. Partial results are
+// combined only after all the tasks have ended.
+#[allow(unsafe_code)]
+unsafe impl CpuKernel for FloatReduce {
+    fn scratch_per_thread(&self) -> usize {
+        if self.parts > 1 { (self.parts * self.results()).div_ceil(self.threads) * size_of::<f32>() } else { 0 }
+    }
+
+    fn run<'a>(&self, context: &Context<'a>) -> Result<()> {
+        let (Grid { rows, columns: length, column_stride, .. }, parts) = (self.input.grid, self.parts);
+        let factor = if self.op == Reduction::Mean { 1.0 / length as f32 } else { 1.0 };
+        let band = if column_stride == 1 { (4096 / length).clamp(1, RESULTS) } else { RESULTS };
+        let bands = rows.div_ceil(band);
+        let locate = |index: usize| (index / bands, index % bands * band..rows.min((index % bands + 1) * band));
+        let partial = |context: &Context<'a>, matrix: usize| {
+            Grid::rows(parts, rows, self.results()).over(context.scratch.of(), matrix * rows).transposed()
+        };
+        let output = |context: &Context<'a>, matrix: usize| self.output.get(context.output().of(), matrix);
+        let all_bands = self.input.count() * bands;
+        context.parallel_for(all_bands * parts, band.min(rows) * length / parts / 4 + 50, |context, items, _| {
+            for (index, part) in items.map(|item| (item / parts, item % parts)) {
+                let (matrix, rows) = locate(index);
+                let from =
+                    self.input.get(context.floats(0), matrix).block(rows.clone(), even_part(length, part, parts));
+                let (to, factor) =
+                    if parts > 1 { (partial(context, matrix), 1.0) } else { (output(context, matrix), factor) };
+                self.reduce(context, from, to.block(rows, part..part + 1), factor);
+            }
+        });
+        for (matrix, rows) in (0..all_bands).filter(|_| parts > 1).map(locate) {
+            self.reduce(
+                context,
+                partial(context, matrix).block(rows.clone(), 0..parts),
+                output(context, matrix).block(rows, 0..1),
+                factor,
+            );
+        }
+        Ok(())
+    }
+}

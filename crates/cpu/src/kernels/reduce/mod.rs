@@ -1,0 +1,9 @@
+//! Kernels that combine the elements along an axis: reductions, scans, softmax and normalisation.
+
+mod float32;
+mod generic;
+mod rowwise;
+
+pub use float32::FloatReduce;
+pub use generic::GenericReduce;
+pub use rowwise::{Cumulative, Normalize, Softmax};

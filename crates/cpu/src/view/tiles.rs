@@ -1,0 +1,120 @@
+//! Strided views of any rank as sequences of small matrices.
+
+use smallvec::SmallVec;
+use tenstow_core::Layout;
+
+use super::{Grid, Matrices, Placement};
+use crate::cells::ByteCells;
+use crate::simd::Isa;
+
+/// Views of one shape, cut into tiles that can be processed in any order.
+pub struct Tiles {
+    views: SmallVec<[Matrices; 3]>,
+    /// The shape of a full tile.
+    rows: usize,
+    columns: usize,
+    /// The number of tiles along each side of one matrix.
+    down: usize,
+    across: usize,
+}
+
+/// One tile of each view of a [`Tiles`].
+pub struct Tile<'a> {
+    views: &'a [Matrices],
+    outer: usize,
+    row: usize,
+    column: usize,
+    pub rows: usize,
+    pub columns: usize,
+}
+
+impl Tiles {
+    /// Tiles of up to `elements` elements, in the memory order of the first view. The views must not be empty.
+    pub fn new(views: &mut [Layout], elements: usize) -> Self {
+        Layout::sort_axes(views);
+        Layout::merge_axes(views, 2);
+        Self::cut(views, elements, elements)
+    }
+
+    /// Tiles for copying `from` to `to`. Where the two run along different axes, tiles are squares that span both.
+    pub fn for_copy(to: Layout, from: Layout) -> Self {
+        const ELEMENTS: usize = 4096;
+        let mut views = [to, from];
+        Layout::sort_axes(&mut views);
+        Layout::merge_axes(&mut views, 2);
+        let last = views[0].rank() - 1;
+        match views[1].strides[..last].iter().position(|&stride| stride == 1) {
+            Some(adjacent) if views[1].strides[last].abs() > 1 => {
+                let order = (0..last).filter(|&axis| axis != adjacent).chain([adjacent, last]);
+                let widest = (ELEMENTS / views[0].shape[adjacent]).max(64);
+                Self::cut(&views.map(|view| view.select_axes(order.clone())), ELEMENTS, widest)
+            }
+            _ => Self::cut(&views, ELEMENTS, ELEMENTS),
+        }
+    }
+
+    fn cut(views: &[Layout], elements: usize, widest: usize) -> Self {
+        // Tiny matrices, as in a pixel shuffle, would be mostly overhead, so a longer axis makes the rows instead.
+        let (shape, row_axis) = (&views[0].shape, views[0].rank() - 2);
+        let is_tiny = shape[row_axis] < 8 && shape[row_axis] * shape[row_axis + 1] < 256;
+        let long = shape[..row_axis].iter().rposition(|&size| is_tiny && size >= 8).unwrap_or(row_axis);
+        let order = (0..=row_axis).filter(|&axis| axis != long).chain([long, row_axis + 1]);
+        let views: SmallVec<[Matrices; 3]> =
+            views.iter().map(|view| Matrices::new(&view.select_axes(order.clone()))).collect();
+        let whole = views[0].grid;
+        let columns = whole.columns.min(widest);
+        let rows = (elements / columns).clamp(1, whole.rows);
+        Self { views, rows, columns, down: whole.rows.div_ceil(rows), across: whole.columns.div_ceil(columns) }
+    }
+
+    pub fn count(&self) -> usize {
+        self.views[0].count() * self.down * self.across
+    }
+
+    /// The number of elements in a full tile.
+    pub fn elements(&self) -> usize {
+        self.rows * self.columns
+    }
+
+    #[inline]
+    pub fn get(&self, index: usize) -> Tile<'_> {
+        let (band, column) = (index / self.across, index % self.across * self.columns);
+        let (outer, row) = (band / self.down, band % self.down * self.rows);
+        let whole = self.views[0].grid;
+        let (rows, columns) = (self.rows.min(whole.rows - row), self.columns.min(whole.columns - column));
+        Tile { views: &self.views, outer, row, column, rows, columns }
+    }
+
+    /// Copies one tile of a [`Tiles::for_copy`], with elements of `size` bytes. The views start `to_start` and
+    /// `from_start` elements further on than they say.
+    pub fn copy(
+        &self,
+        isa: Isa,
+        index: usize,
+        size: usize,
+        (to, to_start): (ByteCells<'_>, usize),
+        (from, from_start): (ByteCells<'_>, usize),
+    ) {
+        let tile = self.get(index);
+        let (to, from) = (tile.of(0).moved_by(to_start).within(to), tile.of(1).moved_by(from_start).within(from));
+        match size {
+            1 => from.of::<u8>().copy_scalar(to.of()),
+            2 => from.of::<u16>().copy_scalar(to.of()),
+            4 => from.of::<f32>().copy_to(isa, to.of()),
+            _ => from.of::<u64>().copy_scalar(to.of()),
+        }
+    }
+}
+
+impl Tile<'_> {
+    /// Where the tile lies in one view.
+    #[inline]
+    pub fn of(&self, view: usize) -> Placement {
+        let Matrices { starts, grid } = &self.views[view];
+        let within = self.row as isize * grid.row_stride + self.column as isize * grid.column_stride;
+        Placement {
+            grid: Grid { rows: self.rows, columns: self.columns, ..*grid },
+            offset: starts.position(self.outer).wrapping_add_signed(within),
+        }
+    }
+}
