@@ -111,11 +111,78 @@ impl Kernel for Prepared {
 
     unsafe fn launch(&self, Memory { operands, scratch, .. }: Memory<'_>) -> Result<()> {
         // SAFETY: by this function's contract the ranges are live, and nothing else uses the outputs' views or the
-        // scratch or writes the inputs. They go only to a `CpuKernel`, which writes nothing but those views and the scratch.
+        // scratch or writes the inputs. They go only to a `CpuKernel`, which writes nothing but those views and the
+        // scratch.
         let bytes = |range: MemoryRange| unsafe { ByteCells::new(range) };
         let mut all = [ByteCells::EMPTY; MAX_OPERANDS];
         all.iter_mut().zip(operands).for_each(|(slot, &range)| *slot = bytes(range));
         let (inputs, outputs) = all[..operands.len()].split_at(self.input_count);
         self.cpu.run(&*self.kernel, inputs, outputs, bytes(scratch).part(0, self.scratch_bytes()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tenstow_core::Layout;
+
+    use super::*;
+    use crate::context::Context;
+    use crate::elementwise::subnormals;
+
+    fn range_of<T>(values: &mut [T]) -> MemoryRange {
+        MemoryRange::of_host(std::ptr::slice_from_raw_parts_mut(values.as_mut_ptr().cast(), size_of_val(values)))
+    }
+
+    /// Loads three rows of 64 copies of an element, and returns the distinct elements of the result.
+    fn load<T: bytemuck::Pod + PartialEq>(isa: Isa, dtype: DType, element: T, packing: Packing) -> Vec<T> {
+        let source = Arc::new(bytemuck::cast_slice::<T, u8>(&[element; 3 * 64]).to_vec());
+        let weight = Weight { source, dtype, layout: Layout::dense(&[3, 64]), packing };
+        let (mut loaded, mut staging) = (vec![T::zeroed(); 3 * 64], [0u32; 3 * 64]);
+        // SAFETY: both ranges are locals that nothing else uses during the call.
+        unsafe { CpuBackend::new(isa, 1).load(&[weight], &[range_of(&mut loaded)], range_of(&mut staging)) }.unwrap();
+        loaded.dedup();
+        loaded
+    }
+
+    #[test]
+    fn only_subnormal_weights_in_the_panels_of_the_cpu_are_flushed() {
+        let panels = |width| Packing::Panels { width, batch_axes: 0 };
+        for isa in Isa::available() {
+            let kept = !subnormals::are_flushed(isa);
+            // A single panel is read straight into its place, and several through the staging.
+            for packing in [panels(64), panels(16)] {
+                assert_eq!(load(isa, DType::F32, 1u32, packing), [u32::from(kept)]);
+                assert_eq!(load(isa, DType::BF16, 1u16, packing), [u16::from(kept)]);
+                assert_eq!(load(isa, DType::F32, f32::MIN_POSITIVE, packing), [f32::MIN_POSITIVE]);
+                assert_eq!(load(isa, DType::F16, 1u16, packing), [1]);
+                assert_eq!(load(isa, DType::U8, 1u8, packing), [1]);
+            }
+            assert_eq!(load(isa, DType::F32, 1u32, Packing::Strided), [1]);
+            assert_eq!(load(isa, DType::F32, 1u32, panels(4)), [1]);
+        }
+    }
+
+    #[test]
+    fn a_kernel_is_given_every_output() {
+        struct SumAndProduct;
+
+        // SAFETY: it writes only its outputs, and starts no tasks.
+        unsafe impl CpuKernel for SumAndProduct {
+            fn run(&self, context: &Context<'_>) -> Result<()> {
+                assert_eq!((context.inputs.len(), context.outputs.len()), (2, 2));
+                let (a, b) = (context.floats(0)[0].get(), context.floats(1)[0].get());
+                context.output().of()[0].set(a + b);
+                context.outputs[1].of()[0].set(a * b);
+                Ok(())
+            }
+        }
+
+        let cpu = CpuBackend::new(Isa::available()[0], 1).cpu;
+        let (kernel, mut values) =
+            (Prepared { kernel: Box::new(SumAndProduct), input_count: 2, cpu }, [3f32, 4.0, 0.0, 0.0]);
+        let operands: Vec<_> = values.chunks_mut(1).map(range_of).collect();
+        // SAFETY: the ranges are disjoint parts of a local that nothing else uses during the call.
+        unsafe { kernel.launch(Memory { operands: &operands, ..Memory::default() }) }.unwrap();
+        assert_eq!(values, [3.0, 4.0, 7.0, 12.0]);
     }
 }

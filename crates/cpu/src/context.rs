@@ -1,8 +1,8 @@
 //! What a kernel is given, and what it promises in return.
 //!
 //! Cells are not `Sync`, so they cannot be captured by a job of the thread pool. [`Context::parallel_for`] and
-//! [`Context::parallel_tasks`] are their only way to another thread, and only a [`CpuKernel`], which is an unsafe trait,
-//! is ever given a [`Context`].
+//! [`Context::parallel_tasks`] are their only way to another thread, and only a [`CpuKernel`], which is an unsafe
+//! trait, is ever given a [`Context`].
 
 #![allow(unsafe_code)]
 

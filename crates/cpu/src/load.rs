@@ -6,6 +6,7 @@ use tenstow_core::{Layout, PROGRESS, Packing, Result, Weight};
 
 use crate::cells::{ByteCells, fill};
 use crate::context::{Context, CpuKernel};
+use crate::elementwise::subnormals;
 use crate::simd::Isa;
 use crate::view::Tiles;
 
@@ -117,10 +118,18 @@ fn transfer(isa: Isa, weight: &Weight, chunk: &Chunk, output: ByteCells<'_>, sta
     let mut views = [chunk.to.clone(), chunk.from.clone()];
     Layout::merge_axes(&mut views, 1);
     let [to, mut from] = views;
-    if to.strides[..] == [1] && from.strides[..] == [1] {
-        return output.part(to.offset * size, span.len() * size).read_from(&*weight.source, span.start * size);
+    let is_direct = to.strides[..] == [1] && from.strides[..] == [1];
+    let read =
+        if is_direct { output.part(to.offset * size, span.len() * size) } else { staging.part(0, span.len() * size) };
+    read.read_from(&*weight.source, span.start * size)?;
+    // Panels that are not whole vectors wide are for a GPU.
+    let is_cpu_rhs = matches!(weight.packing, Packing::Panels { width, .. } if width.is_multiple_of(isa.lanes()));
+    if is_cpu_rhs && subnormals::are_flushed(isa) {
+        subnormals::flush_weights(isa, weight.dtype, read);
     }
-    staging.part(0, span.len() * size).read_from(&*weight.source, span.start * size)?;
+    if is_direct {
+        return Ok(());
+    }
     from.offset -= span.start;
     let tiles = Tiles::for_copy(to, from);
     (0..tiles.count()).for_each(|tile| tiles.copy(isa, tile, size, (output, 0), (staging, 0)));

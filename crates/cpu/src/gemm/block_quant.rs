@@ -11,7 +11,7 @@ use tenstow_core::primitive::BlockQuant;
 use super::Blocking;
 use super::gemv::{PREFETCH_DISTANCE, by_vectors, rows_of_sums};
 use crate::cells::{ByteCells, Floats, load, store};
-use crate::elementwise::convert;
+use crate::elementwise::{convert, subnormals};
 use crate::simd::lanes::splat;
 use crate::simd::{Isa, Native, inlined, prefetch, vectorized};
 use crate::view::{Grid, UntypedMatrix};
@@ -93,6 +93,9 @@ impl BlockQuantRhs<'_> {
                 let unpack = |byte: u8| f32::from(byte >> shift & ((1 << bits) - 1));
                 from.block(bytes, columns.clone()).convert(to.block(row..row + 1, 0..columns.len()), unpack);
             }
+        }
+        if self.scales.dtype != DType::F16 && subnormals::are_flushed(isa) {
+            subnormals::flush(isa, subnormals::MIN_WEIGHT, scales, scales);
         }
         DecodedParameters { scales, zeros }
     }

@@ -6,7 +6,6 @@ use std::ops::Range;
 use super::TILE_ROWS;
 use crate::cells::ByteCells;
 use crate::context::{Context, Cpu};
-use crate::simd::flushed;
 use crate::threads::even_part;
 
 /// The most of K in a cache block, and so in one sweep over the output.
@@ -133,9 +132,7 @@ impl Blocking {
             let same_rows = last_rows(context, thread).replace(row_block) == row_block;
             let (task, scratch) =
                 (Task { gemm: row_block / self.row_blocks, rows, panels, same_rows }, context.thread_scratch(thread));
-            flushed(context.isa, || {
-                work(context, &task, scratch.part(Self::SCRATCH_BYTES, scratch.len() - Self::SCRATCH_BYTES))
-            });
+            work(context, &task, scratch.part(Self::SCRATCH_BYTES, scratch.len() - Self::SCRATCH_BYTES));
         };
         let threads = if self.threaded { context.thread_count() } else { 1 };
         (0..threads).for_each(|thread| last_rows(context, thread).set(usize::MAX));

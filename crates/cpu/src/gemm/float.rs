@@ -7,7 +7,7 @@ use tenstow_core::primitive::{Activation, Binary};
 
 use super::{Blocking, GemmOutput, Lhs, Microkernel, Rhs, Task};
 use crate::cells::{self, Floats, as_cells};
-use crate::elementwise::{ComputeType, activate};
+use crate::elementwise::{ComputeType, activate, subnormals};
 use crate::simd::{Isa, MAX_PANEL_WIDTH};
 use crate::view::Matrix;
 
@@ -23,7 +23,7 @@ pub struct Gemm<'a> {
 }
 
 impl<'a> Gemm<'a> {
-    /// The given rows of an RHS panel as packed `f32`s. There are at most a cache block's.
+    /// The given rows of an RHS panel, which are at most one cache block, as packed `f32`s.
     pub fn rhs_block(&self, panel: usize, rows: Range<usize>) -> Floats<'a> {
         self.rhs.block(self.isa, self.blocking, self.scratch, panel, rows)
     }
@@ -33,9 +33,29 @@ impl<'a> Gemm<'a> {
         self.rhs.stored(self.blocking, panel, rows)
     }
 
+    /// The output and epilogue of the given rows of a panel. Where subnormals are flushed, the bias is a flushed copy
+    /// in `buffer`.
+    #[inline]
+    pub fn panel_output<'b>(
+        &self,
+        rows: Range<usize>,
+        panel: usize,
+        buffer: &'b mut [f32; MAX_PANEL_WIDTH],
+    ) -> GemmOutput<'b>
+    where
+        'a: 'b,
+    {
+        let output = self.output.block(rows, self.blocking.panel_columns(panel));
+        let Some(bias) = output.bias.filter(|_| subnormals::are_flushed(self.isa)) else { return output };
+        let flushed = &as_cells(buffer)[..bias.len()];
+        subnormals::flush(self.isa, subnormals::MIN_BIAS, bias, flushed);
+        GemmOutput { bias: Some(flushed), ..output }
+    }
+
     /// Computes the task's part of the output. `lhs` gives the task's rows of the LHS over a range of K.
     pub fn run<'l>(&self, lhs: &dyn Fn(Range<usize>) -> Lhs<'l>, task: &Task) {
         let Blocking { k, k_block, width, .. } = *self.blocking;
+        let mut bias_buffer = [0.0; MAX_PANEL_WIDTH];
         for start in (0..k.max(1)).step_by(k_block) {
             let ks = start..k.min(start + k_block);
             let (lhs, first, last) = (lhs(ks.clone()), start == 0, ks.end == k);
@@ -45,7 +65,7 @@ impl<'a> Gemm<'a> {
             };
             for panel in task.panels.clone() {
                 let GemmOutput { bias, residual, out, .. } =
-                    self.output.block(task.rows.clone(), self.blocking.panel_columns(panel));
+                    self.panel_output(task.rows.clone(), panel, &mut bias_buffer);
                 let (next_panel, next_start) = match (panel + 1 < task.panels.end, last) {
                     (true, _) => (panel + 1, start),
                     (false, false) => (task.panels.start, ks.end),
@@ -67,17 +87,17 @@ impl<'a> Gemm<'a> {
     /// Computes the task's part of the output for a strided LHS, by GEMV if it has a single row.
     pub fn multiply(&self, lhs: Matrix<'_>, task: &Task) {
         if lhs.grid.rows > 1 || lhs.grid.column_stride != 1 || matches!(self.rhs, Rhs::Strided(_)) {
-            return self.run(&|k| lhs.block(task.rows.clone(), k).into(), task);
+            return self.run(&|ks| lhs.block(task.rows.clone(), ks).into(), task);
         }
         self.gemv(lhs.row(0), task);
     }
 
     fn gemv(&self, row: Floats<'_>, task: &Task) {
-        let mut sums = [0.0; MAX_PANEL_WIDTH];
+        let (mut sums, mut bias_buffer) = ([0.0; MAX_PANEL_WIDTH], [0.0; MAX_PANEL_WIDTH]);
         let sums = &as_cells(&mut sums)[..self.blocking.width];
         for panel in task.panels.clone() {
             self.rhs.gemv(self.isa, self.blocking, self.scratch, panel, row, sums);
-            let GemmOutput { bias, residual, out, .. } = self.output.block(0..1, self.blocking.panel_columns(panel));
+            let GemmOutput { bias, residual, out, .. } = self.panel_output(0..1, panel, &mut bias_buffer);
             let sums = &sums[..out.grid.columns];
             for addend in bias.into_iter().chain(residual.map(|residual| residual.row(0))) {
                 f32::binary(self.isa, Binary::Add, sums, addend, sums);

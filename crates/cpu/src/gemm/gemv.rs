@@ -1,4 +1,5 @@
-//! Matrix-vector multiplication (GEMV): one row times a packed panel. Each weight is used once, so memory sets the speed.
+//! Matrix-vector multiplication (GEMV): one row times a packed panel. Each weight is used once, so memory sets the
+//! speed.
 
 use std::cell::Cell;
 

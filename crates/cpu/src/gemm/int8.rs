@@ -1,8 +1,8 @@
 //! Exact GEMM of 8-bit integers.
 //!
-//! Both sides are packed into *quads*, the four bytes along K that [`Native::dot`] takes in a lane, the LHS unsigned and
-//! the RHS signed. They go through the same microkernel as floats. Zero points are taken off afterwards, through the
-//! sums of rows and columns.
+//! Both sides are packed into *quads*, the four bytes along K that [`Native::dot`] takes in a lane, the LHS unsigned
+//! and the RHS signed. They go through the same microkernel as floats. Zero points are taken off afterwards, through
+//! the sums of rows and columns.
 //!
 //! AVX2's fastest product saturates on pairs of large weights. A row of quads that has such a pair is split into two
 //! halves, which cannot. The second half is a *fix-up row*, and goes after the other rows.

@@ -22,8 +22,8 @@ pub struct IndirectLhs<'a> {
     pub first_length: usize,
     /// The length of each other segment, which is not zero. The end of K cuts the last one short.
     pub length: usize,
-    /// The indirection buffer: for each segment, where it starts in each row. Positions past the end of `cells` go on in
-    /// `spare`.
+    /// The indirection buffer: for each segment, where it starts in each row. Positions past the end of `cells` go on
+    /// in `spare`.
     pub starts: &'a [Cell<usize>],
     pub cells: Floats<'a>,
     pub spare: Floats<'a>,

@@ -7,7 +7,8 @@
 //! |---|---|
 //! | `blocking` | The cut into tasks and cache blocks |
 //! | `float`, `int8` | The loops of one task, for each kind of sum |
-//! | `lhs`, `rhs`, `epilogue` | The forms of the operands. A new weight format is a variant of [`Rhs`], like `block_quant` |
+//! | `lhs`, `rhs`, `epilogue` | The forms of the operands |
+//! | `block_quant` | One weight format. A new one goes beside it, as a variant of [`Rhs`] |
 //! | `microkernel` | Several rows times one panel, in registers |
 //! | `gemv` | A single row times one panel |
 

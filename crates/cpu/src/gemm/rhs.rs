@@ -1,4 +1,5 @@
-//! The forms in which the RHS of a float GEMM is held. All but packed `f32` become that in scratch, a cache block at a time.
+//! The forms in which the RHS of a float GEMM is held. All but packed `f32` become that in scratch, a cache block at a
+//! time.
 
 use std::cell::Cell;
 use std::ops::Range;

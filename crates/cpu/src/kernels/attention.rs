@@ -15,8 +15,8 @@ use crate::context::{Context, Cpu, CpuKernel};
 use crate::elementwise::rows;
 use crate::gemm::{Microkernel, TILE_ROWS};
 use crate::simd::lanes::{map, splat};
-use crate::simd::math::exp_of_negative;
-use crate::simd::{Isa, MAX_LANES, flushed, inlined, vectorized};
+use crate::simd::math::exp_above;
+use crate::simd::{Isa, MAX_LANES, inlined, vectorized};
 use crate::threads::even_part;
 use crate::view::{Grid, Matrices, Matrix};
 
@@ -26,6 +26,11 @@ const KEY_BLOCK: usize = 96;
 const QUERY_BLOCK: usize = 128;
 /// A mask below this leaves a weight of zero, once the query has a score above half of it.
 const MASKED: f32 = -1e30;
+/// The smallest weight of a key that is not taken as zero. A smaller one times an ordinary value could be subnormal,
+/// which is [slow](crate::elementwise::subnormals).
+const MIN_WEIGHT: f32 = 1.8e-35;
+/// The natural logarithm of [`MIN_WEIGHT`].
+const LOG_MIN_WEIGHT: f32 = -80.0;
 /// The fewest queries that go in a panel. With fewer, most lanes would be padding, so each query goes alone.
 const MIN_PANEL_QUERIES: usize = 4;
 
@@ -146,7 +151,7 @@ impl Attention {
             return;
         }
         for (key, score) in scores.iter().enumerate() {
-            let weight = score.get();
+            let weight = if score.get() < MIN_WEIGHT { 0.0 } else { score.get() };
             map(
                 simd,
                 [head.values.row(key), out],
@@ -207,7 +212,8 @@ impl<'a> OnlineSoftmax<'a> {
         cells::fill(self.totals.cells, 0.0);
     }
 
-    /// Whether a block's mask, with a row for each query, leaves all its keys without weight, as a causal one often does.
+    /// Whether a block's mask, with a row for each query, leaves all its keys without weight, as a causal one often
+    /// does.
     fn can_skip(&self, mask: Matrix<'_>) -> bool {
         holds_everywhere(mask, |bias| bias < MASKED)
             && self.max[..mask.grid.rows].iter().all(|max| max.get() > MASKED / 2.0)
@@ -228,10 +234,10 @@ impl<'a> OnlineSoftmax<'a> {
             store::<S>(max, &self.max[lane..]);
             // While every key is masked, subtracting the largest score would give NaN.
             let base = max.simd_eq(f32::NEG_INFINITY).select(splat(simd, 0.0), max);
-            let correction = exp_of_negative(simd, before - base);
+            let correction = exp_above(simd, before - base, LOG_MIN_WEIGHT);
             let mut sum = load(simd, &self.sums[lane..]) * correction;
             for row in block.chunks_exact(width) {
-                let weight = exp_of_negative(simd, load(simd, &row[lane..]) - base);
+                let weight = exp_above(simd, load(simd, &row[lane..]) - base, LOG_MIN_WEIGHT);
                 store::<S>(weight, &row[lane..]);
                 sum += weight;
             }
@@ -267,25 +273,17 @@ unsafe impl CpuKernel for Attention {
         let vectors = length.div_ceil(self.parts).div_ceil(isa.lanes());
         let cycles = vectors * self.keys.grid.rows * (self.keys.grid.columns + self.out.grid.columns) / 2;
         context.parallel_for(self.out.count() * self.parts, cycles, |context, items, thread| {
-            flushed(isa, || {
-                for item in items {
-                    let (head, part, scratch) =
-                        (self.head(context, item / self.parts), item % self.parts, context.thread_scratch(thread));
-                    match self.width {
-                        Some(width) => {
-                            let panels = even_part(length.div_ceil(width), part, self.parts);
-                            self.attend(
-                                isa,
-                                &head,
-                                panels.start * width..length.min(panels.end * width),
-                                width,
-                                scratch,
-                            );
-                        }
-                        None => vectorized!(isa, |simd| self.attend_one_query(simd, isa, &head, part, scratch.of())),
+            for item in items {
+                let (head, part, scratch) =
+                    (self.head(context, item / self.parts), item % self.parts, context.thread_scratch(thread));
+                match self.width {
+                    Some(width) => {
+                        let panels = even_part(length.div_ceil(width), part, self.parts);
+                        self.attend(isa, &head, panels.start * width..length.min(panels.end * width), width, scratch);
                     }
+                    None => vectorized!(isa, |simd| self.attend_one_query(simd, isa, &head, part, scratch.of())),
                 }
-            });
+            }
         });
         Ok(())
     }

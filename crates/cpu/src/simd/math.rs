@@ -53,6 +53,13 @@ pub fn exp_of_negative<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
     factor * two_to::<S>(shifted)
 }
 
+/// `e^x` for `x <= 0`, with zero where `x` is below `cut_off`, which is -87 or more.
+#[inline(always)]
+pub fn exp_above<S: Simd>(simd: S, x: S::f32s, cut_off: f32) -> S::f32s {
+    let (factor, shifted) = reduce_exp(simd, x.simd_lt(cut_off).select(splat(simd, -88.0), x));
+    factor * two_to::<S>(shifted)
+}
+
 /// `2^x` for `x` from -126 to 0.
 #[inline(always)]
 fn exp2_of_negative<S: Simd>(simd: S, x: S::f32s) -> S::f32s {

@@ -11,14 +11,12 @@ pub mod math;
 mod native;
 mod partial;
 mod prefetch;
-mod subnormals;
 
 #[cfg(target_arch = "x86_64")]
 pub use avx512f::Avx512F;
 pub use isa::{Isa, MAX_LANES, MAX_PANEL_WIDTH};
 pub use native::Native;
 pub use prefetch::prefetch;
-pub use subnormals::flushed;
 
 /// Compiles `$body` for each instruction set, with `$simd` as its token, and runs the one that `$isa` holds.
 /// Whatever the body calls must be `#[inline(always)]` to get the same instructions.
@@ -28,7 +26,9 @@ macro_rules! vectorized {
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Isa::Avx512($simd) => $crate::simd::vectorized!(@on $simd, $body),
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Isa::Avx2($simd) | $crate::simd::Isa::Avx512F($simd, _) => $crate::simd::vectorized!(@on $simd, $body),
+            $crate::simd::Isa::Avx2($simd) | $crate::simd::Isa::Avx512F($simd, _) => {
+                $crate::simd::vectorized!(@on $simd, $body)
+            }
             #[cfg(target_arch = "aarch64")]
             $crate::simd::Isa::Neon($simd) => $crate::simd::vectorized!(@on $simd, $body),
             $crate::simd::Isa::Portable($simd) => $crate::simd::vectorized!(@on $simd, $body),

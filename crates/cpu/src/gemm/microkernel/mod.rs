@@ -1,8 +1,8 @@
 //! The GEMM microkernel: some rows of the LHS times one panel, a tile of registers at a time.
 //!
-//! This file picks the shapes of the tiles and the instruction set, and `tile` has the loops, which are written once over
-//! `vector_ops`. Registers that `fearless_simd` does not offer need only implement that trait, as `avx512f` does. A
-//! microkernel with other loops goes in a file beside `tile`, and is chosen here.
+//! This file picks the shapes of the tiles and the instruction set, and `tile` has the loops, which are written once
+//! over `vector_ops`. Registers that `fearless_simd` does not offer need only implement that trait, as `avx512f` does.
+//! A microkernel with other loops goes in a file beside `tile`, and is chosen here.
 
 #[cfg(target_arch = "x86_64")]
 mod avx512f;
@@ -75,10 +75,12 @@ impl<'a> Microkernel<'a> {
                     match vectors {
                         $($vectors => match isa {
                             #[cfg(target_arch = "x86_64")]
-                            Isa::Avx512F(_, token) => {
-                                token.run(#[inline(always)] || self.tiles::<_, $rows, $vectors, INT8>(token, first, count, fixup_columns))
-                            }
-                            _ => vectorized!(isa, |simd| self.tiles::<_, $rows, $vectors, INT8>(simd, first, count, fixup_columns)),
+                            Isa::Avx512F(_, token) => token.run(#[inline(always)] || {
+                                self.tiles::<_, $rows, $vectors, INT8>(token, first, count, fixup_columns)
+                            }),
+                            _ => vectorized!(isa, |simd| {
+                                self.tiles::<_, $rows, $vectors, INT8>(simd, first, count, fixup_columns)
+                            }),
                         },)*
                         _ => unreachable!("a tile is at most one panel wide"),
                     }

@@ -42,7 +42,8 @@ impl Microkernel<'_> {
         let mut out = self.out.block(rows.clone(), 0..columns).first_cell();
         let mut addend =
             self.addend.map(|addend| (addend.block(rows, 0..columns).first_cell(), addend.grid.row_stride));
-        // SAFETY: it is called only on rows of the bias or of `fused_sums`, and of the matrices that `first_cell` checked.
+        // SAFETY: it is called only on rows of the bias or of `fused_sums`, and of the matrices that `first_cell`
+        // checked.
         let load_columns = inlined!(|row: *mut f32, vector: usize| unsafe {
             if vector + 1 < V {
                 simd.load(row.add(vector * lanes))

@@ -16,10 +16,11 @@ use super::geometry::{Axis, Geometry, Line};
 use crate::cells::{Floats, Slices, load, load_every};
 use crate::context::{Context, Cpu, CpuKernel};
 use crate::elementwise::activate;
+use crate::elementwise::subnormals::{self, MIN_BIAS, MIN_WEIGHT, flush_vector};
 use crate::gemm::GemmOutput;
 use crate::kernels::operands::Outputs;
 use crate::simd::lanes::{clamp, load_some, max_or_nan, splat, store_some};
-use crate::simd::{flushed, inlined, prefetch, vectorized};
+use crate::simd::{inlined, prefetch, vectorized};
 
 /// The pixels of a tile.
 const PIXELS: usize = 8;
@@ -114,7 +115,18 @@ impl DepthwisePool {
         self.geometry.across().output_size.div_ceil(self.chunk)
     }
 
-    fn run_chunks(&self, context: &Context<'_>, chunks: Range<usize>) {
+    /// Whether the weights or the bias hold a number so small that it must be flushed. Asking once for each launch
+    /// keeps that work out of the loops of most models.
+    fn must_flush(&self, context: &Context<'_>) -> bool {
+        if self.pooling.is_some() || !subnormals::are_flushed(context.isa) {
+            return false;
+        }
+        let weights = &context.floats(1)[self.weights_offset..][..self.geometry.taps() * self.outputs.out.grid.columns];
+        subnormals::any_below(context.isa, MIN_WEIGHT, weights)
+            || self.outputs.get(context, 0).bias.is_some_and(|bias| subnormals::any_below(context.isa, MIN_BIAS, bias))
+    }
+
+    fn run_chunks(&self, context: &Context<'_>, chunks: Range<usize>, flushes: bool) {
         let (input, all, isa) = (context.floats(0), self.outputs.get(context, 0), context.isa);
         let weights = if self.pooling.is_none() { &context.floats(1)[self.weights_offset..] } else { &[] };
         let (across, channels, per_line) = (self.geometry.across(), all.out.grid.columns, self.chunks_per_line());
@@ -125,9 +137,17 @@ impl DepthwisePool {
             for chunk in chunks.start.saturating_sub(line * per_line)..per_line.min(chunks.end - line * per_line) {
                 let pixels = chunk * self.chunk..width.min((chunk + 1) * self.chunk);
                 macro_rules! tiles {
-                    ($combine:ident, $taps:literal, $stride:literal, $short:literal) => {
-                        vectorized!(isa, |simd| output_line
-                            .tiles::<_, $combine, $taps, $stride, $short>(simd, pixels.clone()))
+                    (WEIGHTED, $($shape:literal),*) => {
+                        match flushes {
+                            true => tiles!(@run WEIGHTED, $($shape,)* true),
+                            false => tiles!(@run WEIGHTED, $($shape,)* false),
+                        }
+                    };
+                    ($combine:ident, $($shape:literal),*) => {
+                        tiles!(@run $combine, $($shape,)* false)
+                    };
+                    (@run $combine:ident, $($rest:literal),*) => {
+                        vectorized!(isa, |simd| output_line.tiles::<_, $combine, $($rest),*>(simd, pixels.clone()))
                     };
                 }
                 match (self.pooling, self.taps, across.window.stride, channels < isa.lanes()) {
@@ -154,9 +174,16 @@ impl DepthwisePool {
 
 impl OutputLine<'_> {
     /// Computes `pixels`, `TAPS` taps at a time, for a window that moves by `STRIDE` of them. A single tap serves any
-    /// window. `SHORT` is for less than a vector of channels.
+    /// window. `SHORT` is for less than a vector of channels, and `FLUSH` zeroes subnormal weights as they are read.
     #[inline(always)]
-    fn tiles<S: Simd, const COMBINE: u8, const TAPS: usize, const STRIDE: usize, const SHORT: bool>(
+    fn tiles<
+        S: Simd,
+        const COMBINE: u8,
+        const TAPS: usize,
+        const STRIDE: usize,
+        const SHORT: bool,
+        const FLUSH: bool,
+    >(
         &self,
         simd: S,
         pixels: Range<usize>,
@@ -174,6 +201,7 @@ impl OutputLine<'_> {
             _ => (1, planes.len() * line_count),
         };
         let upcoming = kernel.prefetches.then(|| self.upcoming(start, line_count));
+        let flush = inlined!(|x: S::f32s, min: f32| if FLUSH { flush_vector(simd, x, min) } else { x });
         let (mut pixel, mut phase) = (pixels.start, 0);
         while pixel < pixels.end {
             let divisors = if COMBINE == MEAN { self.divisors(pixel) } else { [1.0; PIXELS] };
@@ -183,7 +211,7 @@ impl OutputLine<'_> {
                 // The last vector overlaps the one before it.
                 let channel = done.min(channels - width);
                 let mut totals = [match output.bias {
-                    Some(bias) => load_some(simd, &bias[channel..][..width], 0.0),
+                    Some(bias) => flush(load_some(simd, &bias[channel..][..width], 0.0), MIN_BIAS),
                     None => splat(simd, if COMBINE == LARGEST { f32::NEG_INFINITY } else { 0.0 }),
                 }; PIXELS];
                 if let Some(upcoming) = upcoming {
@@ -197,11 +225,14 @@ impl OutputLine<'_> {
                         let mut from = start.wrapping_add(plane * deep.tap_stride() + channel);
                         let mut at = (first_tap + plane * down.window.size * size + column) * channels + channel;
                         for _ in 0..line_count {
-                            let weights = match (COMBINE, TAPS) {
+                            let mut weights = match (COMBINE, TAPS) {
                                 (WEIGHTED, 1) => [load_some(simd, &weights[at..][..width], 0.0); TAPS],
                                 (WEIGHTED, _) => load_every::<S, TAPS>(simd, &weights[at..], channels),
                                 _ => [totals[0]; TAPS],
                             };
+                            for tap in (0..TAPS).filter(|_| FLUSH) {
+                                weights[tap] = flush(weights[tap], MIN_WEIGHT);
+                            }
                             let line = Slices::new(&input[from..], width);
                             take_line::<S, COMBINE, TAPS, STRIDE>(simd, line, &inputs, weights, &mut totals);
                             (from, at) = (from + down.tap_stride(), at + size * channels);
@@ -288,7 +319,8 @@ impl OutputLine<'_> {
         std::array::from_fn(|row| (lines * count(across, across.origin(pixel + row))).max(1) as f32)
     }
 
-    /// Adds the residual to the channels from `done` on. The others take their finished values, since the residual may be the output.
+    /// Adds the residual to the channels from `done` on. The others take their finished values, since the residual may
+    /// be the output.
     #[inline(always)]
     fn add_residual<S: Simd>(
         &self,
@@ -352,10 +384,8 @@ unsafe impl CpuKernel for DepthwisePool {
         let (grid, width) = (self.outputs.out.grid, self.geometry.across().output_size);
         let cycles = self.chunk.min(width) * (self.geometry.taps() + 4) * grid.columns.div_ceil(context.isa.lanes());
         let chunks = grid.rows / width * self.chunks_per_line();
-        context.parallel_for(chunks, cycles, |context, chunks, _| match self.pooling {
-            None => flushed(context.isa, || self.run_chunks(context, chunks)),
-            Some(_) => self.run_chunks(context, chunks),
-        });
+        let flushes = self.must_flush(context);
+        context.parallel_for(chunks, cycles, |context, chunks, _| self.run_chunks(context, chunks, flushes));
         Ok(())
     }
 }

@@ -47,7 +47,7 @@ impl Gather {
     }
 
     /// Where the slice of one look-up starts in the table.
-    #[inline]
+    #[inline(always)]
     fn locate(&self, context: &Context<'_>, lookup: usize) -> Result<usize> {
         let (row, mut position) = (self.index_starts.position(lookup), self.table_starts.position(lookup));
         for (axis, (&size, &stride)) in self.indexed.shape.iter().zip(&self.indexed.strides).enumerate() {

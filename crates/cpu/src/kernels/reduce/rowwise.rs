@@ -1,5 +1,7 @@
 //! Softmax, normalisation and scans, which turn each row along the last axis into another.
 
+use std::ops::Range;
+
 use tenstow_core::primitive::{Binary, Normalization, Reduction};
 use tenstow_core::{DType, Launch, Layout, Result};
 
@@ -30,15 +32,19 @@ impl Rows {
         Ok(Self::new(launch))
     }
 
-    /// Calls `function(context, input_row, output_row)` once for each row, in parallel.
-    fn each(&self, context: &Context<'_>, function: impl Fn(&Context<'_>, Floats<'_>, Floats<'_>) + Sync) {
-        context.parallel_for(self.input_starts.len(), self.length + 100, |context, rows, _| {
-            let (input, output) = (context.floats(0), context.output().of());
-            for row in rows {
-                let (from, to) = (self.input_starts.position(row), self.output_starts.position(row));
-                function(context, &input[from..][..self.length], &output[to..][..self.length]);
-            }
-        });
+    /// Calls `work(context, rows)` in parallel, on disjoint ranges that cover the rows.
+    fn share_out(&self, context: &Context<'_>, work: impl Fn(&Context<'_>, Range<usize>) + Sync) {
+        context.parallel_for(self.input_starts.len(), self.length + 100, |context, rows, _| work(context, rows));
+    }
+
+    /// Calls `function(input_row, output_row)` for each of the given rows.
+    #[inline]
+    fn each(&self, context: &Context<'_>, rows: Range<usize>, function: impl Fn(Floats<'_>, Floats<'_>)) {
+        let (input, output) = (context.floats(0), context.output().of());
+        for row in rows {
+            let (from, to) = (self.input_starts.position(row), self.output_starts.position(row));
+            function(&input[from..][..self.length], &output[to..][..self.length]);
+        }
     }
 }
 
@@ -57,7 +63,9 @@ impl Softmax {
 #[allow(unsafe_code)]
 unsafe impl CpuKernel for Softmax {
     fn run(&self, context: &Context<'_>) -> Result<()> {
-        self.rows.each(context, |context, row, to| rows::softmax(context.isa, row, to, self.log));
+        self.rows.share_out(context, |context, range| {
+            self.rows.each(context, range, |row, to| rows::softmax(context.isa, row, to, self.log));
+        });
         Ok(())
     }
 }
@@ -79,10 +87,11 @@ impl Normalize {
 #[allow(unsafe_code)]
 unsafe impl CpuKernel for Normalize {
     fn run(&self, context: &Context<'_>) -> Result<()> {
-        self.rows.each(context, |context, row, to| {
+        self.rows.share_out(context, |context, range| {
             let vector =
                 |index: usize| self.vector_offsets.get(index).map_or(&[][..], |&at| &context.floats(index + 1)[at..]);
-            rows::normalize(context.isa, self.settings, row, [vector(0), vector(1)], to);
+            let vectors = [vector(0), vector(1)];
+            self.rows.each(context, range, |row, to| rows::normalize(context.isa, self.settings, row, vectors, to));
         });
         Ok(())
     }

@@ -20,7 +20,7 @@ use crate::cells::{self, ByteCells, Floats, load, store};
 use crate::elementwise::activate;
 use crate::gemm::{Blocking, Gemm, GemmOutput, Microkernel, Task};
 use crate::simd::lanes::{clamp, load_some, splat, store_some};
-use crate::simd::{MAX_LANES, vectorized};
+use crate::simd::{MAX_LANES, MAX_PANEL_WIDTH, vectorized};
 use crate::view::Grid;
 
 /// The channels in a slice of transformed weights.
@@ -86,10 +86,10 @@ impl<'a> Winograd<'a> {
             (false, true) => vectorized!(isa, |simd| self.transform_inputs::<_, 6, 6>(simd, input)),
             (false, false) => vectorized!(isa, |simd| self.transform_inputs::<_, 1, 8>(simd, input)),
         }
+        let mut bias_buffer = [0.0; MAX_PANEL_WIDTH];
         for panel in self.task.panels.clone() {
             self.multiply(panel);
-            let output = self.gemm.output;
-            let output = output.block(0..output.out.grid.rows, self.gemm.blocking.panel_columns(panel));
+            let output = self.gemm.panel_output(0..self.gemm.output.out.grid.rows, panel, &mut bias_buffer);
             match (is_square, self.tiling.across.taps) {
                 (true, _) => vectorized!(isa, |simd| self.transform_outputs::<_, 6, 6, 3>(simd, output)),
                 (false, 3) => vectorized!(isa, |simd| self.transform_outputs::<_, 1, 8, 3>(simd, output)),
