@@ -148,3 +148,99 @@ unsafe impl CpuKernel for Conv {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use tenstow_core::primitive::{Epilogue, Primitive, WindowAxis};
+    use tenstow_core::{Layout, Operand};
+
+    use super::*;
+    use crate::simd::Isa;
+    use crate::threads::ThreadPool;
+
+    /// A convolution in ONNX's terms.
+    #[derive(Clone, Copy, Debug)]
+    struct Case {
+        image: &'static [usize],
+        filters: &'static [usize],
+        pads: &'static [i64],
+        dilations: [usize; 2],
+        stride: usize,
+    }
+
+    const fn case(image: &'static [usize], filters: &'static [usize], pads: &'static [i64]) -> Case {
+        Case { image, filters, pads, dilations: [1, 1], stride: 1 }
+    }
+
+    /// Cases that take Winograd's method on every instruction set. Keep the shapes of the Python test
+    /// `test_winograd_with_its_epilogue`, which checks results, among these and [`WINOGRAD_WITH_NARROW_PANELS`].
+    const WINOGRAD: [Case; 7] = [
+        case(&[2, 21, 19, 23], &[35, 21, 3, 3], &[1, 1, 1, 1]),
+        case(&[1, 150, 21, 22], &[70, 150, 3, 3], &[0, 2, 1, 0]),
+        Case { dilations: [2, 3], ..case(&[1, 32, 30, 33], &[34, 16, 3, 3], &[2, 3, 2, 3]) },
+        case(&[2, 70, 1000], &[17, 70, 3], &[1, 1]),
+        Case { dilations: [6, 1], ..case(&[1, 70, 301], &[33, 70, 5], &[12, 12]) },
+        Case { dilations: [12, 1], ..case(&[1, 32, 500], &[32, 32, 7], &[36, 36]) },
+        case(&[1, 16, 3, 200], &[40, 16, 1, 11], &[1, 5, 0, 5]),
+    ];
+
+    /// Cases whose few tiles repay transforming the weights only in panels of up to 16 columns.
+    const WINOGRAD_WITH_NARROW_PANELS: [Case; 2] =
+        [case(&[1, 150, 13, 14], &[70, 150, 3, 3], &[0, 2, 1, 0]), case(&[2, 19, 1000], &[17, 19, 3], &[1, 1])];
+
+    fn chosen(isa: Isa, allows_winograd: bool, Case { image, filters, pads, dilations, stride }: Case) -> &'static str {
+        let (spatial, taps, groups) = (&image[2..], &filters[2..], image[1] / filters[1]);
+        let axes = taps.iter().zip(dilations).map(|(&size, dilation)| WindowAxis { size, stride, dilation });
+        let window = Window { axes: axes.collect() };
+        let output_sizes = window.axes.iter().enumerate().map(|(index, axis)| {
+            let padded = spatial[index] + (pads[index] + pads[spatial.len() + index]) as usize;
+            (padded - (axis.size - 1) * axis.dilation - 1) / stride + 1
+        });
+        let operand = |parts: [&[usize]; 3]| Operand::strided(DType::F32, Layout::dense(&parts.concat()));
+        let launch = Launch {
+            primitive: &Primitive::Conv(window.clone(), Epilogue::default()),
+            inputs: &[
+                operand([&image[..1], spatial, &image[1..2]]),
+                operand([&[groups], taps, &[filters[1], filters[0] / groups]]),
+            ],
+            outputs: &[operand([&image[..1], &output_sizes.collect::<Vec<_>>(), &filters[..1]])],
+            dims: pads,
+        };
+        let cpu = Cpu { isa, threads: Arc::new(ThreadPool::new(1)), allows_winograd };
+        match Conv::new(&cpu, &window, launch).unwrap().algorithm {
+            Algorithm::Pointwise => "pointwise",
+            Algorithm::Winograd(_) => "winograd",
+            Algorithm::Indirect(_) => "indirect",
+            Algorithm::Im2col => "im2col",
+        }
+    }
+
+    #[test]
+    fn winograd_is_chosen_where_it_pays_unless_it_is_turned_off() {
+        for isa in Isa::available() {
+            let if_narrow = if isa.panel_width() > 16 { "indirect" } else { "winograd" };
+            let cases = WINOGRAD.map(|case| (case, "winograd")).into_iter();
+            for (case, want) in cases.chain(WINOGRAD_WITH_NARROW_PANELS.map(|case| (case, if_narrow))) {
+                assert_eq!(chosen(isa, true, case), want, "{case:?} on {}", isa.name());
+                assert_eq!(chosen(isa, false, case), "indirect", "{case:?} on {}", isa.name());
+            }
+        }
+    }
+
+    #[test]
+    fn other_shapes_get_the_other_algorithms() {
+        let cases = [
+            (case(&[1, 32, 20, 20], &[32, 32, 1, 1], &[0; 4]), "pointwise"),
+            (Case { stride: 2, ..WINOGRAD[0] }, "indirect"),
+            (case(&[1, 3, 40, 40], &[32, 3, 3, 3], &[1; 4]), "indirect"),
+            (case(&[1, 32, 4, 4], &[32, 32, 3, 3], &[1; 4]), "indirect"),
+            (case(&[1, 1, 40, 40], &[32, 1, 3, 3], &[1; 4]), "im2col"),
+            (case(&[1, 32, 3, 3], &[32, 32, 3, 3], &[0; 4]), "im2col"),
+        ];
+        for (isa, (case, want)) in Isa::available().into_iter().flat_map(|isa| cases.map(|case| (isa, case))) {
+            assert_eq!(chosen(isa, true, case), want, "{case:?} on {}", isa.name());
+        }
+    }
+}
