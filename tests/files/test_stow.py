@@ -37,7 +37,7 @@ def test_released_files_use_every_instruction_primitive_and_scope(tenstow):
     flags = OPENCL[0][0]
     listing = "".join(tenstow.report("inspect", file, "--bytecode", *flags)["bytecode"] for file in FIXTURES)
     words = set(re.findall(r"[a-z_-]+", re.sub(";.*", "", listing)))
-    renamed = {"mat_mul": "matmul", "blocked_mat_mul": "blocked_matmul", "integer_product": "integer_matmul"}
+    renamed = {"mat_mul": "matmul", "block_quant_mat_mul": "blocked_matmul", "integer_gemm": "integer_matmul"}
     renamed |= {"depthwise_conv": "depthwise", "texture_nhwc": "texture-nhwc", "texture_weight": "texture-weight"}
     for choice in ("Instruction", "Primitive", "Scope"):
         variants = re.findall(r"\d+ (\w+)", re.search(rf"\n    {choice} \{{(.*\}}\n|[\s\S]*?\n    \}})", SCHEMA)[1])

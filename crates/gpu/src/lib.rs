@@ -8,7 +8,7 @@
 //! | `opencl`, `cuda` | One driver each: its devices, memory, streams and compiler. They import the modules above |
 //!
 //! A new kernel goes into `kernels`. A new driver is a module beside `opencl`, behind a feature, with an entry in
-//! [`FAMILIES`].
+//! [`DRIVERS`].
 //!
 //! This crate is internal to Tenstow and has no stable API; use the `tenstow` crate.
 
@@ -53,7 +53,7 @@ impl Default for Arithmetic {
 }
 
 /// The drivers that this build has.
-pub const FAMILIES: &[GpuDriver] = &[
+pub const DRIVERS: &[GpuDriver] = &[
     #[cfg(feature = "opencl")]
     GpuDriver { name: "opencl", list: opencl::list, open: |index, _| opencl::open(index) },
     #[cfg(feature = "cuda")]

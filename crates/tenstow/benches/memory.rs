@@ -120,7 +120,7 @@ fn replay(path: &str) -> Result<()> {
             &module,
             module.executable().inputs.iter().map(|input| tenstow_vm::PlannedInput::shaped(&input.name, &shape)),
         )?
-        .remove(0)
+        .remove(0.into())
         .allocations;
         let lifetimes: Vec<_> = allocations.iter().map(|allocation| allocation.lifetime).collect();
         let mut live = Vec::new();

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tenstow_core::memory::{Driver, HostDriver};
 use tenstow_core::{DeviceOptions, Devices, Hardware, Result, Traffic, WithContext, bail, ensure, text};
 use tenstow_cpu::{CpuBackend, Isa, default_thread_count};
-use tenstow_gpu::{Arithmetic, FAMILIES};
+use tenstow_gpu::{Arithmetic, DRIVERS};
 
 use crate::ops::Compiled;
 use crate::{Place, Pool};
@@ -51,8 +51,8 @@ impl Device {
     /// The devices of this machine, and for each back end that has none, an error that says what to install.
     pub fn list() -> Vec<Result<DeviceInfo>> {
         let mut found = vec![CpuBackend::describe()];
-        for family in FAMILIES {
-            match (family.list)().context(|| format!("{} is unavailable", family.name)) {
+        for driver in DRIVERS {
+            match (driver.list)().context(|| format!("{} is unavailable", driver.name)) {
                 Ok(devices) => found.extend(devices.into_iter().map(Ok)),
                 Err(reason) => found.push(Err(reason)),
             }
@@ -208,13 +208,13 @@ pub(crate) fn with_host(named: &[&Device]) -> Devices {
 
 fn open_gpu(name: &str, arithmetic: Arithmetic) -> Result<Hardware> {
     let (kind, number) = name.split_once(':').unwrap_or((name, "0"));
-    let Some(family) = FAMILIES.iter().find(|family| family.name == kind) else {
-        let kinds = FAMILIES.iter().map(|family| format!("{}[:N]", family.name));
+    let Some(driver) = DRIVERS.iter().find(|driver| driver.name == kind) else {
+        let kinds = DRIVERS.iter().map(|driver| format!("{}[:N]", driver.name));
         bail!(Device, "this build has {}", text::list(["cpu".into()].into_iter().chain(kinds)));
     };
-    let devices = (family.list)()?;
+    let devices = (driver.list)()?;
     match number.parse().ok().filter(|&index| index < devices.len()) {
-        Some(index) => (family.open)(index, arithmetic),
+        Some(index) => (driver.open)(index, arithmetic),
         None => bail!(Device, "this machine has {}", text::list(devices.iter().map(|device| &device.name))),
     }
 }

@@ -19,8 +19,8 @@ pub static TARGETS: LazyLock<Vec<Target>> = LazyLock::new(|| {
     let cpu = |isa| Device::new(CpuBackend::new(isa, 2).into_hardware(), DeviceOptions::default());
     let cpus = Isa::available().into_iter().map(|isa| (isa.name().to_owned(), (&cpu(isa)).into()));
     let open = |name: &str, index, cublas| {
-        let family = tenstow_gpu::FAMILIES.iter().find(|family| family.name == name).unwrap();
-        (family.open)(index, tenstow_gpu::Arithmetic { cublas, tf32: false })
+        let driver = tenstow_gpu::DRIVERS.iter().find(|driver| driver.name == name).unwrap();
+        (driver.open)(index, tenstow_gpu::Arithmetic { cublas, tf32: false })
             .expect("a missing device is a failure, not a skip")
     };
     if is_stand_in() || common::gpus::has_card() {
