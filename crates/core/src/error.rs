@@ -56,7 +56,7 @@ impl Error {
         Self { message: message.into(), ..self }
     }
 
-    /// The cause.
+    /// The kind of cause that the error has.
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }

@@ -18,6 +18,5 @@ pub mod expr;
 pub mod target;
 mod verify;
 
-pub use bytecode::MAX_RANK;
 pub use expr::{Expr, Expressions, ExpressionsBuilder};
 pub use verify::verify;

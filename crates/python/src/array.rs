@@ -35,7 +35,7 @@ impl Array {
         Ok(Self { dtype: tensor.dtype(), shape: tensor.shape().to_vec(), address, _owner: Box::new(tensor) })
     }
 
-    /// NumPy has no `bfloat16`, so that is widened.
+    /// Copies a tensor out of its budget. NumPy has no `bfloat16`, so that is widened.
     pub fn copy_of(tensor: &SharedTensor, host: &Device) -> Result<Self> {
         let (guard, is_widened) = (tensor.read(host)?, tensor.dtype() == DType::BF16);
         let bytes = guard.as_bytes()?;

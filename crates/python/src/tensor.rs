@@ -1,4 +1,4 @@
-//! Tensors that have a home on one device.
+//! Tensors that belong to one device.
 
 #![allow(unsafe_code)]
 
@@ -15,10 +15,11 @@ use crate::{detached, dlpack};
 
 #[pyclass(frozen)]
 pub struct Tensor {
-    /// No thread ever waits to write, so one run may hold it twice. The copy at `home` is never dropped or replaced.
+    /// The data. No thread ever waits to write it, so one run may hold the lock twice. The copy at `home` is never
+    /// dropped or replaced.
     data: Arc<RwLock<SharedTensor>>,
     home: tenstow::Device,
-    /// Whether another library has its address, and so may change it at any time.
+    /// Whether another library has the tensor's address, and so may change it at any time.
     is_exported: AtomicBool,
 }
 
@@ -39,7 +40,7 @@ impl Tensor {
         self.data.read().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Each opened CPU is a place of its own, so host memory is lent rather than copied from one to another.
+    /// The tensor as an input of a run. Each opened CPU is a place of its own, so host memory is lent rather than copied.
     pub fn as_input<'a>(&self, data: &'a SharedTensor) -> Result<Input<'a>> {
         match self.home == self.home.host() {
             true => Input::from_bytes(data.dtype(), data.read(&self.home)?.as_bytes()?, data.shape()),
@@ -108,7 +109,7 @@ impl Tensor {
         })
     }
 
-    /// Its type, shape, size in bytes and device.
+    /// The tensor's type, shape, size in bytes and device.
     fn describe(&self) -> (String, Vec<usize>, usize, &str) {
         let data = self.data.read().unwrap_or_else(PoisonError::into_inner);
         let bytes = data.shape().iter().product::<usize>() * data.dtype().size();

@@ -17,7 +17,7 @@ const MAX_THREADS: usize = 1024;
 #[derive(Clone)]
 pub struct Device {
     pub(crate) core: tenstow_core::Device,
-    /// Where the work that it declines runs: itself, or a CPU that was opened with it.
+    /// Where host fallbacks run: the device itself, or a CPU that was opened with it.
     pub(crate) host: tenstow_core::Device,
     pub(crate) ops: Arc<Compiled>,
 }
@@ -64,34 +64,35 @@ impl Device {
         found.into_iter().map(|device| device.map(public)).collect()
     }
 
-    /// The name that opens it.
+    /// The name that opens the device.
     pub fn name(&self) -> &str {
         self.core.name()
     }
 
-    /// The CPU that was opened with it, which loads its weights and runs what it declines. A CPU is its own.
+    /// The CPU that was opened with the device, which loads its weights and runs the nodes that it does not support. A CPU
+    /// is its own host.
     pub fn host(&self) -> Self {
         let ops = if self.host == self.core { Arc::clone(&self.ops) } else { Arc::default() };
         Self { core: self.host.clone(), host: self.host.clone(), ops }
     }
 
-    /// The pool of its own memory.
+    /// The pool of the device's own memory.
     pub fn pool(&self) -> Pool<'_> {
         Place::from(self).pool()
     }
 
-    /// What its models, sessions, tensors and buffers hold between them, pinned memory and staging included.
+    /// What the device's models, sessions, tensors and buffers hold between them, pinned memory and staging included.
     pub fn memory(&self) -> MemoryStats {
         let budget = self.core.pool().budget();
         MemoryStats { reserved_bytes: budget.held(), peak_bytes: budget.peak(), limit_bytes: budget.limit() }
     }
 
-    /// The bytes that have been moved for it since it was opened.
+    /// The bytes that have been moved for the device since it was opened.
     pub fn traffic(&self) -> Traffic {
         self.core.traffic()
     }
 
-    /// Waits for the work on its compute stream. Runs and [`ops`](crate::ops) have finished when they return, so only
+    /// Waits for the device's compute stream. Runs and [`ops`](crate::ops) have finished when they return, so only
     /// [your own kernels](crate#your-own-kernels) need this, before another library or stream uses what they touched.
     pub fn synchronize(&self) -> Result<()> {
         self.core.finish()
@@ -223,15 +224,15 @@ fn open_gpu(name: &str, arithmetic: Arithmetic) -> Result<Hardware> {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct DeviceInfo {
-    /// What [`Device::builder`] takes.
+    /// The name that [`Device::builder`] takes.
     pub name: String,
     /// The hardware, in words.
     pub description: String,
-    /// Its compute units; for the CPU, the cores that this process may use.
+    /// The number of the device's compute units; for the CPU, the cores that this process may use.
     pub compute_units: usize,
-    /// All of its memory.
+    /// The size of all the device's memory.
     pub total_bytes: usize,
-    /// Its largest single allocation.
+    /// The size of the device's largest single allocation.
     pub largest_allocation_bytes: usize,
 }
 
@@ -241,7 +242,7 @@ pub struct DeviceInfo {
 pub struct MemoryStats {
     /// What the device holds, with padding and cached blocks. The limit bounds this.
     pub reserved_bytes: usize,
-    /// The most that it has ever held.
+    /// The most bytes that the device has ever held.
     pub peak_bytes: usize,
     /// The limit, if one was set.
     pub limit_bytes: Option<usize>,

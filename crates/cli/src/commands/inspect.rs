@@ -15,7 +15,7 @@ use crate::report::{Report, signature, table};
 /// What a model's file is made of.
 struct Origin {
     opsets: BTreeMap<String, i64>,
-    /// How often each occurs. In a compiled file they are primitives.
+    /// How often each operator occurs. For a compiled file, these are its primitives.
     operators: BTreeMap<String, usize>,
 }
 

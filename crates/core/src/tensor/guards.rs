@@ -76,7 +76,7 @@ impl<'a> ReadWriteGuard<'a> {
         bytemuck::checked::try_cast_slice_mut(bytes).map_err(|_| invalid_byte(self.dtype))
     }
 
-    /// The same, for as long as the guard is borrowed.
+    /// The elements in row-major order, if the copy is in host memory, for as long as the guard is borrowed.
     pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T]> {
         ReadWriteGuard { dtype: self.dtype, replica: &mut *self.replica }.into_slice()
     }

@@ -2,7 +2,7 @@
 //! or the memory.
 
 use tenstow_core::{Result, ensure};
-use tenstow_ir::MAX_RANK;
+use tenstow_ir::bytecode::MAX_RANK;
 use tenstow_ir::dim::Dim;
 
 /// How deeply subgraphs and function calls may nest. Protobuf's own limit of 100 messages allows no more.

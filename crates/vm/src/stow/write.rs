@@ -94,21 +94,31 @@ fn write_weight(
 ) -> Result<()> {
     let (pool, loader, mut done) = (module.devices()[module.devices().host()].pool(), module.weights.loader(), 0);
     for slice in slices(module.weights.readable(weight), SLICE_BYTES) {
-        let (target, slice) = (pool.reserve(slice.bytes()?)?, [slice]);
-        let staging = pool.reserve(loader.staging_bytes(&slice))?;
-        [&target, &staging].into_iter().try_for_each(|block| block.wait(Access::Write))?;
-        // SAFETY: both blocks are host memory that is ours alone, and the loader fills all of the first.
-        let mut bytes: &[u8] = unsafe {
-            loader.load(&slice, &[target.range()], staging.range())?;
-            &*target.range().host_bytes()
-        };
-        sink.write(bytes)?;
-        while !bytes.is_empty() {
-            let (part, rest) = bytes.split_at(bytes.len().min(CHECKSUM_BYTES - done % CHECKSUM_BYTES));
-            checksums.extend((done % CHECKSUM_BYTES == 0).then(crc32fast::Hasher::new));
-            checksums.last_mut().expect("a checksum has been begun").update(part);
-            (bytes, done) = (rest, done + part.len());
-        }
+        let slice = [slice];
+        // Saving holds memory for a while as a run does, so runs on the same limit must be able to wait for it.
+        module.residency.pools.limited.request().run(|lease| {
+            let (target, staging) = (pool.reserve(slice[0].bytes()?)?, pool.reserve(loader.staging_bytes(&slice))?);
+            lease.start();
+            [&target, &staging].into_iter().try_for_each(|block| block.wait(Access::Write))?;
+            // SAFETY: both blocks are host memory that is ours alone, and the loader fills all of the first.
+            let bytes = unsafe {
+                loader.load(&slice, &[target.range()], staging.range())?;
+                &*target.range().host_bytes()
+            };
+            add_to_checksums(checksums, done, bytes);
+            done += bytes.len();
+            sink.write(bytes)
+        })?;
     }
     Ok(())
+}
+
+/// Adds `bytes`, which start at `offset` of their weight, to the last checksum, and begins a new one at each unit.
+fn add_to_checksums(checksums: &mut Vec<crc32fast::Hasher>, mut offset: usize, mut bytes: &[u8]) {
+    while !bytes.is_empty() {
+        let (part, rest) = bytes.split_at(bytes.len().min(CHECKSUM_BYTES - offset % CHECKSUM_BYTES));
+        checksums.extend(offset.is_multiple_of(CHECKSUM_BYTES).then(crc32fast::Hasher::new));
+        checksums.last_mut().expect("a checksum has been begun").update(part);
+        (bytes, offset) = (rest, offset + part.len());
+    }
 }

@@ -52,7 +52,7 @@ fn tables(summary: &Summary<'_>) -> String {
 
 fn entry(Summary { plan, largest, .. }: &Summary<'_>) -> Value {
     let DevicePlan { name, peak_bytes, weight_bytes, texture_bytes, arena_bytes, arena_floor_bytes, .. } = plan;
-    let fallback = |own: &Fallback| json!({"node": own.node, "reason": own.reason, "copied_bytes": own.copied_bytes});
+    let fallback = |Fallback { node, reason, copied_bytes, .. }: &Fallback| json!({"node": node, "reason": reason, "copied_bytes": copied_bytes});
     let tensor = |ArenaAllocation { node, operation, dtype, shape, lifetime, .. }: &ArenaAllocation| {
         let (dtype, shape) = (dtype.to_string(), shape.as_deref());
         json!({"node": **node, "operation": operation, "dtype": dtype, "shape": shape, "bytes": lifetime.bytes})

@@ -65,7 +65,7 @@ fn section(summary: &Summary<'_>) -> String {
     )
 }
 
-/// The primitive, without what was fused into it.
+/// The allocation's primitive, without what was fused into it.
 fn kind(allocation: &ArenaAllocation) -> &str {
     allocation
         .operation
@@ -86,12 +86,12 @@ fn kinds(allocations: &[ArenaAllocation]) -> Vec<&str> {
     kinds
 }
 
-/// Time across and offset up.
+/// Draws the arena, with steps across and offsets up.
 fn arena(&Summary { plan, steps, fullest_step, .. }: &Summary<'_>) -> String {
     let (kinds, height) = (kinds(plan.__allocations()), plan.arena_bytes);
     let block = |allocation @ &ArenaAllocation { offset, lifetime, .. }: &ArenaAllocation| {
         let (first, last) = (lifetime.first, lifetime.last);
-        let colour = kinds.iter().take(COLOURS).position(|&own| own == kind(allocation)).unwrap_or(COLOURS);
+        let colour = kinds.iter().take(COLOURS).position(|&listed| listed == kind(allocation)).unwrap_or(COLOURS);
         let [left, width] = [first, last - first + 1].map(|count| percent(count, steps));
         let [bottom, tall] = [offset, lifetime.bytes].map(|bytes| percent(bytes, height));
         let [size, at] = [lifetime.bytes, offset].map(text::size);

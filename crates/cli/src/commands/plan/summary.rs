@@ -16,7 +16,7 @@ pub struct Summary<'a> {
     pub steps: usize,
     /// The first step at which the most bytes are live.
     pub fullest_step: usize,
-    /// The largest tensors that are live then.
+    /// The largest tensors that are live at the fullest step.
     pub largest: Vec<&'a ArenaAllocation>,
     live_count: usize,
 }
