@@ -205,7 +205,7 @@ fn an_allocation_is_not_refused_while_evictable_memory_is_on_its_way_out() {
 }
 
 #[test]
-fn small_runs_do_not_overtake_a_large_one_that_waits() {
+fn large_runs_get_their_memory_in_order_and_small_ones_do_not_overtake_them() {
     check(|| {
         let (pool, order) = (pool(), Arc::new(Mutex::new(Vec::new())));
         let spawn = |size: usize| {
@@ -215,14 +215,16 @@ fn small_runs_do_not_overtake_a_large_one_that_waits() {
         };
         let (first, mut threads) = (Session::new(&[&pool]), Vec::new());
         let mut queue_others = || {
-            threads.push(spawn(10));
-            wait_until_queued(&pool, 1);
-            threads.extend([spawn(1), spawn(2)]);
+            for size in [10, 9, 8] {
+                threads.push(spawn(size));
+                wait_until_queued(&pool, threads.len());
+            }
+            threads.extend([spawn(3), spawn(4)]);
             thread::yield_now();
         };
         first.budgets.request().run(|lease| first.job(arena(4), lease, &mut queue_others)).unwrap();
         join_all(threads);
-        assert_eq!(lock(&order)[0], 10);
+        assert_eq!(lock(&order)[..3], [10, 9, 8]);
     });
 }
 
