@@ -46,6 +46,65 @@ def test_released_files_use_every_instruction_primitive_and_scope(tenstow):
         assert len(names) > 4 and {renamed.get(name, name) for name in names} - words <= {"pinned"}
 
 
+def test_a_released_file_has_a_launch_with_two_outputs(tenstow):
+    listing = tenstow.report("inspect", ROOT / "tests/stow/v2/two_outputs.stow", "--bytecode")["bytecode"]
+    assert re.search(r"launch host LinearAttention \(.*\) -> t\d+, t\d+ ", listing)
+
+
+def attend(state, results):
+    """A node of linear attention, whose launch has two outputs."""
+    return f"{results} = LinearAttention<q_num_heads=4, kv_num_heads=2>(q, k, v, {state}, decay, rate)"
+
+
+def attention_inputs(steps):
+    shapes = {"q": (2, steps, 12), "k": (2, steps, 6), "v": (2, steps, 10), "past": (2, 2, 3, 5)}
+    return {name: noise(*shape) / 2 for name, shape in shapes.items()} | {
+        "decay": -abs(noise(2, steps, 2)),
+        "rate": abs(noise(2, steps, 1)) / 2,
+    }
+
+
+TWO_OUTPUTS = {
+    "both returned": attend("past", "y, z"),
+    "only the first used": attend("past", "y, unused") + " z = Neg(past)",
+    "only the second used": attend("past", "unused, z") + " y = Neg(q)",
+    "overwritten": attend("past", "a, b") + " y = Tanh(a) z = Add(b, past)",
+    "concatenated": attend("past", "a, b") + " y = Concat<axis=1>(a, a) z = Concat<axis=2>(past, b)",
+    "chained": attend("past", "a, b") + attend("b", " c, z") + " y = Add(a, c)",
+    "in a loop": f"""n = Constant<value=int64 {{3}}>() z, y = Loop(n, "", past) <body = step
+        (int64 i, bool go, float[?,?,?,?] old) => (bool on, float[?,?,?,?] new, float[?,?,?] row)
+        {{ on = Identity(go) {attend("old", "row, new")} }}>""",
+}
+
+
+@pytest.mark.parametrize("body", TWO_OUTPUTS.values(), ids=TWO_OUTPUTS)
+def test_each_output_of_a_launch_reaches_its_readers(tenstow, tmp_path, body):
+    model = build(tmp_path, body, inputs := attention_inputs(3), outputs="y, z", opset=27)
+    tenstow.check(model, inputs, targets=OPENCL + CPUS[:1])
+    # This file is compiled for the CPU, so on a GPU the launch becomes a host fallback as the file loads.
+    tenstow.report("compile", model, "-o", file := tmp_path / "m.stow")
+    got = tenstow.run(file, inputs, *OPENCL[0][0])[1]
+    for name, want in tenstow.run(file, inputs)[1].items():
+        np.testing.assert_allclose(got[name], want, atol=2e-5, strict=True)
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+def test_a_launch_with_two_outputs_is_folded(tenstow, tmp_path, steps):
+    inputs = attention_inputs(steps)
+    expected = tenstow.run(build(tmp_path, attend("past", "y, z"), inputs, outputs="y, z", opset=27), inputs)[1]
+    model = build(tmp_path, attend("past", "y, z"), {"x": noise(1)}, inputs, outputs="y, z", opset=27)
+    assert "LinearAttention (" not in tenstow.report("inspect", model, "--bytecode")["bytecode"]
+    assert_identical(tenstow.run(model, {"x": noise(1)})[1], expected)
+
+
+@pytest.mark.parametrize("made_for", [[], OPENCL[0][0]], ids=["cpu", "opencl"])
+def test_a_launch_whose_first_output_is_empty_writes_its_second(tenstow, tmp_path, made_for):
+    model = build(tmp_path, attend("past", "y, z"), inputs := attention_inputs(0), outputs="y, z", opset=27)
+    tenstow.report("compile", model, "-o", file := tmp_path / "m.stow", *made_for)
+    for flags in [[], OPENCL[0][0]]:
+        assert_identical(tenstow.run(file, inputs, *flags)[1], {"y": noise(2, 0, 20), "z": inputs["past"]})
+
+
 def test_the_specification_has_every_code():
     specification = (ROOT / "docs/stow-format.md").read_text()
     missing = [

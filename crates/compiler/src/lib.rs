@@ -1,14 +1,21 @@
 //! From operators to bytecode: a [`Builder`] lowers them to a [`Graph`] of primitives over strided views, passes
 //! rewrite the graph, and [`compile`] emits it.
 //!
+//! The folders are layers, and each imports only those listed before it:
+//!
+//! - `graph`: buffers, views of them, nodes and control flow.
+//! - `analysis`: facts about a graph, such as liveness, which change nothing.
+//! - `builder`: the lowering of operators. A new composition of primitives goes here.
+//! - `passes`: the rewrites of a graph. A new pass is a file there and a line in `passes::run`.
+//! - `emit`: the bytecode for a graph.
+//!
 //! This crate is internal to Tenstow and has no stable API; use the `tenstow` crate.
 
+mod analysis;
 mod builder;
 mod emit;
-mod flow;
 mod graph;
 mod passes;
-mod view;
 
 pub use builder::{
     Arithmetic, Arm, Builder, ConvTransposeParams, Formula, Iteration, Padding, Quantized, WindowParams,
@@ -20,9 +27,9 @@ use tenstow_ir::bytecode::Executable;
 /// Which optimisations run. Tests turn them off to get a reference.
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
-    /// Recognise patterns, and merge primitives and copies.
+    /// Whether to recognise patterns, and merge primitives and copies.
     pub fuse: bool,
-    /// Write results over inputs, and share the arena between tensors.
+    /// Whether to write results over inputs, and share the arena between tensors.
     pub reuse: bool,
 }
 

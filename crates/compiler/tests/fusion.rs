@@ -1,4 +1,4 @@
-//! The usual blocks of models compile to the launches and the memory that they should.
+//! The usual layers of models compile to the launches and the memory that they should.
 
 mod common;
 

@@ -4,14 +4,12 @@ use tenstow_core::{Result, ensure};
 use tenstow_ir::dim::{Dim, Range};
 
 use super::Builder;
-use crate::flow::{Jump, Pass, Target};
-use crate::graph::{Contents, Tensor};
-use crate::view::View;
+use crate::graph::{BasicBlockId, BlockArgument, BufferId, Contents, Jump, Target, Tensor, View};
 
 /// The results of one arm of a branch, or of the branch.
 #[derive(Default)]
 pub struct Arm {
-    /// Where the arms give ranks that differ, the result has the higher, with leading axes of size 1.
+    /// The tensors. Where the arms give ranks that differ, the result has the higher, with leading axes of size 1.
     pub tensors: Vec<Tensor>,
     /// Sizes that are not negative.
     pub sizes: Vec<Dim>,
@@ -21,7 +19,7 @@ pub struct Arm {
 struct Built {
     arm: Arm,
     /// For each tensor, a buffer that the arm can give away.
-    buffers: Vec<usize>,
+    buffers: Vec<BufferId>,
     /// For each tensor, its elements if they are known as sizes.
     elements: Vec<Option<Vec<Dim>>>,
 }
@@ -30,9 +28,9 @@ impl Builder<'_> {
     /// What `build` makes for `true` where `condition` is 1, and for `false` where it is 0. If it fails, nothing is added.
     pub fn branch(&mut self, condition: &Dim, mut build: impl FnMut(&mut Self, bool) -> Result<Arm>) -> Result<Arm> {
         let joined = self.attempt(|graph| {
-            graph.control(Vec::new(), Vec::new(), Jump::If(condition.clone()));
+            graph.terminate(Vec::new(), Vec::new(), Jump::If(condition.clone()));
             let first = graph.arm(condition, true, &mut build)?;
-            let between = graph.control(Vec::new(), Vec::new(), Jump::Else);
+            let between = graph.terminate(Vec::new(), Vec::new(), Jump::Else);
             let second = graph.arm(condition, false, &mut build)?;
             graph.join([first, second], between).map(Some)
         });
@@ -49,23 +47,24 @@ impl Builder<'_> {
             graph.equalities.learn_zero(&(condition - i64::from(taken)));
             let arm = build(graph, taken)?;
             let elements = arm.tensors.iter().map(|tensor| graph.known_elements(tensor)).collect::<Result<_>>()?;
-            let buffers = arm.tensors.iter().map(|tensor| Ok(graph.own(tensor)?.buffer)).collect::<Result<_>>()?;
+            let buffers =
+                arm.tensors.iter().map(|tensor| Ok(graph.exclusive(tensor)?.buffer)).collect::<Result<_>>()?;
             Ok(Built { arm, buffers, elements })
         })
     }
 
-    /// `between` is the control that ends the first arm.
-    fn join(&mut self, arms: [Built; 2], between: usize) -> Result<Arm> {
+    /// Ends a branch, and merges the results of its arms. `between` is the last basic block of the first arm.
+    fn join(&mut self, arms: [Built; 2], between: BasicBlockId) -> Result<Arm> {
         let counts = arms.each_ref().map(|built| built.arm.tensors.len());
         ensure!(counts[0] == counts[1], InvalidModel, "its branches have {} and {} results", counts[0], counts[1]);
-        let (mut passes, mut sizes) = ([Vec::new(), Vec::new()], [Vec::new(), Vec::new()]);
+        let (mut arguments, mut sizes) = ([Vec::new(), Vec::new()], [Vec::new(), Vec::new()]);
         let mut merge = |graph: &mut Self, [first, second]: [&[Dim]; 2], range: Range| -> Vec<Dim> {
             let either = |(a, b): (&Dim, &Dim)| {
                 if a == b {
                     return a.clone();
                 }
                 let (index, symbol) = graph.symbol(range);
-                sizes.iter_mut().zip([a, b]).for_each(|(sizes, own)| sizes.push((index, own.clone())));
+                sizes.iter_mut().zip([a, b]).for_each(|(sizes, size)| sizes.push((index, size.clone())));
                 symbol
             };
             first.iter().zip(second).map(either).collect()
@@ -82,25 +81,25 @@ impl Builder<'_> {
                 b.dtype
             );
             let rank = a.rank().max(b.rank());
-            let shapes = [a, b].map(|own| [&vec![Dim::ONE; rank - own.rank()], own.shape()].concat());
+            let shapes = [a, b].map(|tensor| [&vec![Dim::ONE; rank - tensor.rank()], tensor.shape()].concat());
             let shape = merge(self, [&shapes[0], &shapes[1]], Range::Size);
             let variable = self.buffer(Contents::Computed, a.dtype, View::dense(&shape))?;
-            for (passes, built) in passes.iter_mut().zip(&arms) {
-                passes.push(Pass { from: built.buffers[index], to: Target::Variable(variable.buffer) });
+            for (arguments, built) in arguments.iter_mut().zip(&arms) {
+                arguments.push(BlockArgument { from: built.buffers[index], to: Target::Variable(variable.buffer) });
             }
             if let [Some(first), Some(second)] = arms.each_ref().map(|built| &built.elements[index])
                 && shapes[0] == shapes[1]
             {
                 let elements =
                     merge(self, [first, second], if a.dtype.is_integer() { Range::Any } else { Range::of(a.dtype) });
-                self.block().known.insert(variable.buffer, elements);
+                self.frame().known.insert(variable.buffer, elements);
             }
             joined.tensors.push(variable);
         }
-        let ([first_passes, second_passes], [first_sizes, second_sizes]) = (passes, sizes);
-        let control = &mut self.graph.controls[between];
-        (control.passes, control.sizes) = (first_passes, first_sizes);
-        self.control(second_passes, second_sizes, Jump::EndIf);
+        let ([first_arguments, second_arguments], [first_sizes, second_sizes]) = (arguments, sizes);
+        let terminator = &mut self.graph.terminators[between];
+        (terminator.arguments, terminator.sizes) = (first_arguments, first_sizes);
+        self.terminate(second_arguments, second_sizes, Jump::EndIf);
         Ok(joined)
     }
 }

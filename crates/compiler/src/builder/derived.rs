@@ -14,9 +14,10 @@ use crate::graph::Node;
 
 /// The most elements of an input that are read at once.
 const PIECE: usize = 1 << 16;
-/// How many such constants may stand on each other.
+/// How many derived constants may stand on each other.
 const DEEPEST: usize = 12;
 
+/// A copy or an elementwise program that writes part of a derived constant.
 struct Writer {
     primitive: Primitive,
     sources: Vec<(Arc<dyn Source>, DType)>,
@@ -42,7 +43,7 @@ impl Builder<'_> {
         let (buffer, inputs) = (nodes[0].output.buffer, nodes.iter().flat_map(|node| &node.inputs));
         let (dtype, len) = (nodes[0].output.dtype, Dim::product(&self.graph.buffers[buffer].shape).fixed()? as usize);
         let stored = writers.iter().flat_map(|writer| writer.views[1..].iter().zip(&writer.sources));
-        let stored = stored.filter(|(_, (_, own))| own.size() >= dtype.size());
+        let stored = stored.filter(|(_, (_, stored))| stored.size() >= dtype.size());
         let stored: usize = stored.map(|(view, _)| view.len().min(span(view).len())).sum();
         let depth = 1 + inputs.filter_map(|input| self.derivations.get(&input.buffer)).max().unwrap_or(&0);
         if len / 2 >= stored || depth > DEEPEST {
@@ -92,10 +93,10 @@ impl Source for Derived {
 impl Derived {
     /// Computes the `wanted` elements among `views`, which it halves until they are all wanted and little has to be read.
     fn write(&self, writer: &Writer, mut views: Vec<Layout>, wanted: &Range<usize>, result: &mut Bytes) -> Result<()> {
-        let (own, long_axes) = (span(&views[0]), (0..views[0].rank()).filter(|&axis| views[0].shape[axis] > 1));
+        let (written, long_axes) = (span(&views[0]), (0..views[0].rank()).filter(|&axis| views[0].shape[axis] > 1));
         let axis = match views.iter().find(|view| span(view).len() > PIECE) {
-            _ if own.is_empty() || own.end <= wanted.start || wanted.end <= own.start => return Ok(()),
-            _ if own.start < wanted.start || wanted.end < own.end => long_axes.min(),
+            _ if written.is_empty() || written.end <= wanted.start || wanted.end <= written.start => return Ok(()),
+            _ if written.start < wanted.start || wanted.end < written.end => long_axes.min(),
             Some(large) => long_axes.max_by_key(|&axis| large.strides[axis].unsigned_abs()),
             None => None,
         };
@@ -111,6 +112,13 @@ impl Derived {
         let inputs =
             views.into_iter().zip(&writer.sources).map(|(view, (source, dtype))| read(&**source, *dtype, view));
         let inputs = inputs.collect::<Result<_>>()?;
-        launch(&*self.backend, &writer.primitive, inputs, &[], &Operand::strided(self.dtype, output), result)
+        launch(
+            &*self.backend,
+            &writer.primitive,
+            inputs,
+            &[],
+            &[Operand::strided(self.dtype, output)],
+            std::slice::from_mut(result),
+        )
     }
 }

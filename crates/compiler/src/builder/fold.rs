@@ -1,5 +1,5 @@
-//! Small constants are computed and read while the graph is built, since shapes may depend on them. Large ones are
-//! [derived](super::derived) instead: folding them would hold memory that no budget counts.
+//! Constant folding. Small constants are computed and read while the graph is built, since shapes may depend on them.
+//! Large ones are [derived](super::derived) instead: folding them would hold memory that no budget counts.
 
 #![allow(unsafe_code)]
 
@@ -14,15 +14,18 @@ use crate::graph::{Graph, Node, Tensor};
 const MAX_ELEMENTS: usize = 1 << 14;
 
 /// Bytes that are aligned for any element.
-pub(super) struct Bytes(Vec<u64>, usize);
+pub(super) struct Bytes {
+    words: Vec<u64>,
+    len: usize,
+}
 
 impl Bytes {
     pub fn zeroed(len: usize) -> Self {
-        Self(vec![0; len.div_ceil(8)], len)
+        Self { words: vec![0; len.div_ceil(8)], len }
     }
 
     fn as_mut(&mut self) -> &mut [u8] {
-        &mut bytemuck::cast_slice_mut(&mut self.0)[..self.1]
+        &mut bytemuck::cast_slice_mut(&mut self.words)[..self.len]
     }
 
     fn range(&mut self) -> MemoryRange {
@@ -32,7 +35,7 @@ impl Bytes {
 
 impl AsRef<[u8]> for Bytes {
     fn as_ref(&self) -> &[u8] {
-        &bytemuck::cast_slice(&self.0)[..self.1]
+        &bytemuck::cast_slice(&self.words)[..self.len]
     }
 }
 
@@ -44,7 +47,7 @@ fn small_constant(graph: &Graph, tensor: &Tensor) -> Option<Layout> {
     (span.len() <= MAX_ELEMENTS && layout.len() <= MAX_ELEMENTS && span.end <= len as usize).then_some(layout)
 }
 
-/// Reads the stretch of `source` that `layout` spans, and returns it with the view of that.
+/// Reads the part of `source` that `layout` spans, and returns it with the view of that.
 pub(super) fn read(source: &dyn Source, dtype: DType, mut layout: Layout) -> Result<(Bytes, Operand)> {
     let (span, size) = (layout.span().unwrap_or_default(), dtype.size());
     let mut bytes = Bytes::zeroed(span.len() * size);
@@ -57,46 +60,65 @@ fn read_constant(graph: &Graph, tensor: &Tensor, layout: Layout) -> Result<(Byte
     read(&**graph.source(tensor).expect("the tensor is a constant"), tensor.dtype, layout)
 }
 
-/// Runs a primitive on a host's back end. `output` is a view of `result`.
+/// Runs a primitive on a host's back end. Each of `outputs` is a view of one of `results`.
 pub(super) fn launch(
     backend: &dyn Backend,
     primitive: &Primitive,
     inputs: Vec<(Bytes, Operand)>,
     dims: &[i64],
-    output: &Operand,
-    result: &mut Bytes,
+    outputs: &[Operand],
+    results: &mut [Bytes],
 ) -> Result<()> {
     let (mut contents, inputs): (Vec<_>, Vec<_>) = inputs.into_iter().unzip();
-    let kernel = backend.prepare(Launch { primitive, inputs: &inputs, outputs: std::slice::from_ref(output), dims })?;
+    let kernel = backend.prepare(Launch { primitive, inputs: &inputs, outputs, dims })?;
     let mut scratch = Bytes::zeroed(kernel.scratch_bytes());
-    let ranges: Vec<_> = contents.iter_mut().chain([result]).map(Bytes::range).collect();
-    // SAFETY: the back end runs on host memory, and each region is a separate, initialised, aligned buffer.
+    let ranges: Vec<_> = contents.iter_mut().chain(results).map(Bytes::range).collect();
+    // SAFETY: the back end runs on host memory, and each range is a separate, initialised, aligned buffer.
     unsafe { kernel.launch(Memory { operands: &ranges, scratch: scratch.range(), ..Memory::default() }) }
 }
 
-/// The contents of the buffer that `nodes` write between them, if it is small and depends only on small constants.
-pub(super) fn evaluate(graph: &Graph, backend: &dyn Backend, nodes: &[Node]) -> Result<Option<Bytes>> {
-    let buffer = &graph.buffers[nodes[0].output.buffer];
-    let fixed = |node: &Node| {
-        let inputs = node.inputs.iter().map(|input| small_constant(graph, input)).collect::<Option<Vec<_>>>()?;
-        let dims = node.dims.iter().map(Dim::fixed).collect::<Option<Vec<_>>>()?;
+/// The operands of a node that can be folded.
+struct Foldable {
+    inputs: Vec<Layout>,
+    outputs: Vec<Operand>,
+    dims: Vec<i64>,
+}
+
+impl Foldable {
+    fn of(graph: &Graph, node: &Node) -> Option<Self> {
         // Convolution weights are arranged only when they are loaded.
-        let arranged = !matches!(node.primitive, Primitive::Conv(..) | Primitive::DepthwiseConv(..));
-        arranged.then_some((inputs, node.output.view.fixed()?, dims))
+        if matches!(node.primitive, Primitive::Conv(..) | Primitive::DepthwiseConv(..)) {
+            return None;
+        }
+        let operand = |output: &Tensor| Some(Operand::strided(output.dtype, output.view.fixed()?));
+        Some(Self {
+            inputs: node.inputs.iter().map(|input| small_constant(graph, input)).collect::<Option<_>>()?,
+            outputs: node.outputs().map(operand).collect::<Option<_>>()?,
+            dims: node.dims.iter().map(Dim::fixed).collect::<Option<_>>()?,
+        })
+    }
+}
+
+/// The contents of the buffers that `nodes` write between them, if those are small and depend only on small constants.
+/// Every node has the same buffers as its outputs.
+pub(super) fn evaluate(graph: &Graph, backend: &dyn Backend, nodes: &[Node]) -> Result<Option<Vec<Bytes>>> {
+    let small_size = |output: &Tensor| {
+        let len = Dim::product(&graph.buffers[output.buffer].shape).fixed()? as usize;
+        (len <= MAX_ELEMENTS).then(|| len * output.dtype.size())
     };
-    let len = Dim::product(&buffer.shape).fixed().map(|len| len as usize).filter(|&len| len <= MAX_ELEMENTS);
-    let Some((len, launches)) = len.and_then(|len| Some((len, nodes.iter().map(fixed).collect::<Option<Vec<_>>>()?)))
-    else {
+    let Some(sizes) = nodes[0].outputs().map(small_size).collect::<Option<Vec<_>>>() else { return Ok(None) };
+    let Some(launches) = nodes.iter().map(|node| Foldable::of(graph, node)).collect::<Option<Vec<_>>>() else {
         return Ok(None);
     };
 
-    let mut result = Bytes::zeroed(len * buffer.dtype.size());
-    for (node, (layouts, output, dims)) in nodes.iter().zip(launches).filter(|(_, launch)| !launch.1.is_empty()) {
-        let inputs = node.inputs.iter().zip(layouts).map(|(input, layout)| read_constant(graph, input, layout));
-        let output = &Operand::strided(buffer.dtype, output);
-        launch(backend, &node.primitive, inputs.collect::<Result<_>>()?, &dims, output, &mut result)?;
+    let mut results: Vec<_> = sizes.into_iter().map(Bytes::zeroed).collect();
+    for (node, Foldable { inputs, outputs, dims }) in nodes.iter().zip(launches) {
+        if outputs.iter().any(|output| !output.layout.is_empty()) {
+            let inputs = node.inputs.iter().zip(inputs).map(|(input, layout)| read_constant(graph, input, layout));
+            launch(backend, &node.primitive, inputs.collect::<Result<_>>()?, &dims, &outputs, &mut results)?;
+        }
     }
-    Ok(Some(result))
+    Ok(Some(results))
 }
 
 impl Builder<'_> {

@@ -34,7 +34,7 @@ impl Term {
 }
 
 impl Formula {
-    /// The type of its value, unless only what it meets can say.
+    /// The type of the formula's value, or `None` if it takes the type of what it meets.
     fn dtype(&self) -> Option<DType> {
         match &*self.0 {
             Term::Tensor(tensor) => Some(tensor.dtype),
@@ -49,7 +49,7 @@ impl Formula {
 
 /// The functions that have no operator, for tensors and formulas alike.
 pub trait Arithmetic {
-    /// Itself, as a formula.
+    /// The value as a formula.
     fn formula(&self) -> Formula;
 
     /// A function of each element.
@@ -67,37 +67,37 @@ pub trait Arithmetic {
         Term::Cast(self.formula(), dtype).into_formula()
     }
 
-    /// `yes` where this holds, and `no` elsewhere.
+    /// `yes` where the condition `self` holds, and `no` elsewhere.
     fn choose(&self, yes: impl Into<Formula>, no: impl Into<Formula>) -> Formula {
         Term::Select(self.formula(), yes.into(), no.into()).into_formula()
     }
 
-    /// The larger of each pair.
+    /// The larger of each pair of elements.
     fn at_least(&self, other: impl Into<Formula>) -> Formula {
         self.combine(Binary::Max, other)
     }
 
-    /// The smaller of each pair.
+    /// The smaller of each pair of elements.
     fn at_most(&self, other: impl Into<Formula>) -> Formula {
         self.combine(Binary::Min, other)
     }
 
-    /// `==`.
+    /// Whether the elements of each pair are equal.
     fn equals(&self, other: impl Into<Formula>) -> Formula {
         self.combine(Binary::Equal, other)
     }
 
-    /// `<`.
+    /// Whether each element is less than its counterpart.
     fn below(&self, other: impl Into<Formula>) -> Formula {
         self.combine(Binary::Less, other)
     }
 
-    /// `>`.
+    /// Whether each element is greater than its counterpart.
     fn above(&self, other: impl Into<Formula>) -> Formula {
         other.into().below(self.formula())
     }
 
-    /// Whether it lies from `low` to `high`, both included.
+    /// Whether each element lies from `low` to `high`, both included.
     fn within(&self, low: impl Into<Formula>, high: impl Into<Formula>) -> Formula {
         low.into().combine(Binary::LessOrEqual, self.formula()) & self.combine(Binary::LessOrEqual, high)
     }

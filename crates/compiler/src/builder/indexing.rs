@@ -5,8 +5,7 @@ use tenstow_core::{DType, Result, ensure};
 use tenstow_ir::dim::Dim;
 
 use super::Builder;
-use crate::graph::{Contents, Tensor};
-use crate::view::View;
+use crate::graph::{Contents, Tensor, View};
 
 impl Builder<'_> {
     /// The slices of `table` at `indices` along `axis`, which the axes of `indices` replace.
@@ -51,8 +50,8 @@ impl Builder<'_> {
             "the indices address {inner} axes, but the data has {}",
             table.rank()
         );
-        for (own, other) in table.shape().iter().zip(outer).take(batch_axes) {
-            self.require_equal(own, other, "the data has a batch axis of size {}, but the indices of {}")?;
+        for (size, other) in table.shape().iter().zip(outer).take(batch_axes) {
+            self.require_equal(size, other, "the data has a batch axis of size {}, but the indices of {}")?;
         }
         Ok([outer, &table.shape()[inner..]].concat())
     }

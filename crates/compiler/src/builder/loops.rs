@@ -5,13 +5,11 @@ use tenstow_core::{DType, Result, ensure};
 use tenstow_ir::dim::{Dim, Range, SymbolId};
 
 use super::Builder;
-use crate::flow::{Jump, Pass, Target};
-use crate::graph::{Contents, Tensor};
-use crate::view::View;
+use crate::graph::{BasicBlockId, BlockArgument, BufferId, Contents, Jump, Target, Tensor, View};
 
 /// What one iteration gives.
 pub struct Iteration {
-    /// The state that the next starts from.
+    /// The state that the next iteration starts from.
     pub state: Vec<Tensor>,
     /// Tensors that are stacked along a new first axis.
     pub rows: Vec<Tensor>,
@@ -31,17 +29,24 @@ struct Carried {
     varies: Vec<bool>,
 }
 
-/// The variables and symbols of a loop, as its first and its last control set them.
+/// The variables and symbols of a loop, as its first and its last terminator set them.
 #[derive(Default)]
 struct Edge {
-    passes: Vec<Pass>,
+    arguments: Vec<BlockArgument>,
     sizes: Vec<(SymbolId, Dim)>,
+}
+
+/// The rows that a loop has stacked.
+struct Stack {
+    rows: Tensor,
+    /// Whether the stack's memory may be larger than its rows, because their number was not known beforehand.
+    has_spare_room: bool,
 }
 
 /// A loop whose body is being built.
 struct Open {
-    /// The control before the body.
-    head: usize,
+    /// The basic block whose terminator enters the loop.
+    head: BasicBlockId,
     count: (SymbolId, Dim),
     proceeds: SymbolId,
     /// A flag that is 0 in the first iteration.
@@ -74,7 +79,7 @@ impl<'a> Builder<'a> {
             let made = self.attempt(|graph| {
                 let open = graph.open_loop(&carried, trips, proceeds)?;
                 let closing = graph.inside(|graph| {
-                    graph.block().known.insert(open.state[0].buffer, vec![open.count.1.clone()]);
+                    graph.frame().known.insert(open.state[0].buffer, vec![open.count.1.clone()]);
                     let name = graph.name.clone();
                     let mut iteration = body(graph, &open.state[0], &open.state[1..])?;
                     graph.name = name;
@@ -96,12 +101,12 @@ impl<'a> Builder<'a> {
         let (mut edge, mut state, mut symbols) = (Edge { sizes, ..Edge::default() }, Vec::new(), Vec::new());
         for Carried { initial, varies } in carried {
             let from = self.dense_copy(initial)?.buffer;
-            let (variable, own) = self.hand_on(&mut edge, from, initial, |axis, _| varies[axis])?;
+            let (variable, axis_symbols) = self.hand_on(&mut edge, from, initial, |axis, _| varies[axis])?;
             state.push(variable);
-            symbols.push(own);
+            symbols.push(axis_symbols);
         }
         let jump = Jump::Loop { condition: going.1 * count.1.less_than(trips), stacks: Vec::new() };
-        let head = self.control(edge.passes, edge.sizes, jump);
+        let head = self.terminate(edge.arguments, edge.sizes, jump);
         Ok(Open { head, count, proceeds: going.0, started, state, symbols })
     }
 
@@ -109,7 +114,7 @@ impl<'a> Builder<'a> {
     fn hand_on(
         &mut self,
         edge: &mut Edge,
-        from: usize,
+        from: BufferId,
         like: &Tensor,
         is_renamed: impl Fn(usize, &Dim) -> bool,
     ) -> Result<(Tensor, Vec<Option<SymbolId>>)> {
@@ -120,7 +125,7 @@ impl<'a> Builder<'a> {
             symbols[axis] = Some(index);
         }
         let variable = self.buffer(Contents::Computed, like.dtype, View::dense(&shape))?;
-        edge.passes.push(Pass { from, to: Target::Variable(variable.buffer) });
+        edge.arguments.push(BlockArgument { from, to: Target::Variable(variable.buffer) });
         Ok((variable, symbols))
     }
 
@@ -133,7 +138,7 @@ impl<'a> Builder<'a> {
             ensure!(old.dtype == new.dtype, InvalidModel, "its body turns {} into {}", old.dtype, new.dtype);
             // A sum may start from a single element, and get its rank by broadcasting.
             if old.rank() < new.rank() && carried.initial.view.len().is(1) {
-                let initial = (old.rank()..new.rank()).fold(carried.initial.clone(), |own, _| own.insert_axis(0));
+                let initial = (old.rank()..new.rank()).fold(carried.initial.clone(), |tensor, _| tensor.insert_axis(0));
                 (*carried, hold) = (Carried { initial, varies: vec![false; new.rank()] }, false);
                 continue;
             }
@@ -148,49 +153,51 @@ impl<'a> Builder<'a> {
         Ok(hold)
     }
 
-    /// What the end of an iteration hands to the next, and the stacks, each with whether it has room to spare.
-    fn last_edge(&mut self, open: &Open, iteration: &Iteration, trips: &Dim) -> Result<(Edge, Vec<(Tensor, bool)>)> {
+    /// What the end of an iteration hands to the next, and the stacks.
+    fn last_edge(&mut self, open: &Open, iteration: &Iteration, trips: &Dim) -> Result<(Edge, Vec<Stack>)> {
         let (count, proceeds) = (&open.count, self.simplify(&iteration.proceeds));
         let sizes = vec![(count.0, &count.1 + 1), (open.proceeds, proceeds.clone()), (open.started.0, Dim::ONE)];
         let (mut edge, mut stacks) = (Edge { sizes, ..Edge::default() }, Vec::new());
         for row in &iteration.rows {
             let mut shape = [std::slice::from_ref(&count.1), row.shape()].concat();
-            for size in shape[1..].iter_mut().filter(|size| size.known_from() > open.head) {
+            for size in shape[1..].iter_mut().filter(|size| size.known_from() > open.head.index()) {
                 let (index, first) = self.symbol_from(open.head, Range::Size);
                 let message = "it stacks tensors whose sizes along one axis are {} and {}";
                 self.require_zero(&(&open.started.1 * (&first - &*size)), message, &[first.clone(), size.clone()])?;
-                self.graph.controls[open.head].sizes.push((index, Dim::ZERO));
+                self.graph.terminators[open.head].sizes.push((index, Dim::ZERO));
                 edge.sizes.push((index, std::mem::replace(size, first)));
             }
             let stack = self.buffer(Contents::Computed, row.dtype, View::dense(&shape))?;
             let from = if self.is_all_of_its_buffer(row) { row.buffer } else { self.dense_copy(row)?.buffer };
-            let expected = if proceeds.is(1) { trips.clone() } else { Dim::ZERO };
-            edge.passes.push(Pass { from, to: Target::Stack(stack.buffer, expected) });
-            stacks.push((stack, !proceeds.is(1)));
+            let expected_rows = if proceeds.is(1) { trips.clone() } else { Dim::ZERO };
+            edge.arguments.push(BlockArgument { from, to: Target::Stack { stack: stack.buffer, expected_rows } });
+            stacks.push(Stack { rows: stack, has_spare_room: !proceeds.is(1) });
         }
         for ((new, variable), symbols) in iteration.state.iter().zip(&open.state).zip(&open.symbols) {
             let sizes = symbols.iter().zip(new.shape()).filter_map(|(symbol, size)| Some(((*symbol)?, size.clone())));
             edge.sizes.extend(sizes);
-            edge.passes.push(Pass { from: self.own(new)?.buffer, to: Target::Variable(variable.buffer) });
+            edge.arguments
+                .push(BlockArgument { from: self.exclusive(new)?.buffer, to: Target::Variable(variable.buffer) });
         }
         Ok((edge, stacks))
     }
 
-    fn close_loop(&mut self, open: &Open, last: Edge, stacks: &[(Tensor, bool)]) -> Result<(Vec<Tensor>, Vec<Tensor>)> {
-        if let Jump::Loop { stacks: own, .. } = &mut self.graph.controls[open.head].jump {
-            own.extend(stacks.iter().map(|(stack, _)| stack.buffer));
+    fn close_loop(&mut self, open: &Open, last: Edge, stacks: &[Stack]) -> Result<(Vec<Tensor>, Vec<Tensor>)> {
+        if let Jump::Loop { stacks: started, .. } = &mut self.graph.terminators[open.head].jump {
+            started.extend(stacks.iter().map(|stack| stack.rows.buffer));
         }
-        self.control(last.passes, last.sizes, Jump::Repeat);
+        self.terminate(last.arguments, last.sizes, Jump::Repeat);
         // The results get symbols of their own, since what is learnt about them later does not hold in the loop.
         let mut edge = Edge::default();
         let mut result = |tensor: &Tensor| {
-            Ok(self.hand_on(&mut edge, tensor.buffer, tensor, |_, size| size.known_from() > open.head)?.0)
+            Ok(self.hand_on(&mut edge, tensor.buffer, tensor, |_, size| size.known_from() > open.head.index())?.0)
         };
         let state = open.state[1..].iter().map(&mut result).collect::<Result<_>>()?;
-        let rows: Vec<Tensor> = stacks.iter().map(|(stack, _)| result(stack)).collect::<Result<_>>()?;
-        self.control(edge.passes, edge.sizes, Jump::None);
+        let rows: Vec<Tensor> = stacks.iter().map(|stack| result(&stack.rows)).collect::<Result<_>>()?;
+        self.terminate(edge.arguments, edge.sizes, Jump::None);
         // An output must hold only its own bytes.
-        self.given_away.extend(rows.iter().zip(stacks).filter(|(_, stack)| stack.1).map(|(rows, _)| rows.buffer));
+        self.given_away
+            .extend(rows.iter().zip(stacks).filter(|(_, stack)| stack.has_spare_room).map(|(rows, _)| rows.buffer));
         Ok((state, rows))
     }
 }

@@ -5,8 +5,7 @@ use tenstow_core::{DType, Result, ensure};
 use tenstow_ir::dim::Dim;
 
 use super::Builder;
-use crate::graph::Tensor;
-use crate::view::View;
+use crate::graph::{Tensor, View};
 
 impl Builder<'_> {
     /// NumPy's `matmul`.
@@ -33,7 +32,7 @@ impl Builder<'_> {
         self.cast(&product, a.dtype)
     }
 
-    /// For factors of rank two or more, the right one as a primitive takes it, and the shape of the product.
+    /// For factors of rank two or more, the RHS as a primitive takes it, and the shape of the product.
     pub(super) fn matmul_operands(&mut self, left: &Tensor, right: &Tensor) -> Result<(Tensor, Vec<Dim>)> {
         let (left_batch, [rows, depth]) = left.shape().split_last_chunk().expect("there are two axes");
         let (right_batch, [right_depth, columns]) = right.shape().split_last_chunk().expect("there are two axes");

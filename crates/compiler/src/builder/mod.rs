@@ -1,11 +1,11 @@
 //! Lowers operators to primitives as they are added, choosing layouts and folding small constants on the way.
 
-mod blocks;
 mod branches;
 mod derived;
 mod elementwise;
 mod fold;
 mod formula;
+mod frames;
 mod indexing;
 mod loops;
 mod matmul;
@@ -25,9 +25,9 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
-use blocks::Block;
 pub use branches::Arm;
 pub use formula::{Arithmetic, Formula};
+use frames::Frame;
 pub use loops::Iteration;
 pub use quantized::Quantized;
 pub(crate) use quantized::dequantization;
@@ -40,8 +40,7 @@ use tenstow_ir::dim::{Dim, Equalities};
 pub use transposed::ConvTransposeParams;
 pub use windows::{Padding, WindowParams};
 
-use crate::graph::{Buffer, Check, Contents, Graph, Node, Output, Tensor};
-use crate::view::View;
+use crate::graph::{Buffer, BufferId, Check, Contents, Graph, Node, Output, Tensor, View};
 
 /// Builds a [`Graph`]. Its methods refuse what is provably wrong, and add a check for what depends on the inputs.
 pub struct Builder<'a> {
@@ -49,16 +48,16 @@ pub struct Builder<'a> {
     /// A CPU back end, which computes small constants.
     evaluator: &'a dyn Backend,
     equalities: Equalities,
-    /// Those that are open, outermost first.
-    blocks: Vec<Block>,
+    /// The frames that are open, outermost first.
+    frames: Vec<Frame>,
     /// The buffers that have become an output or a variable.
-    given_away: HashSet<usize>,
+    given_away: HashSet<BufferId>,
     /// The nodes that write each buffer that is short enough to be read as sizes.
-    short_writers: HashMap<usize, Range<usize>>,
+    short_writers: HashMap<BufferId, Range<usize>>,
     /// The buffers that are laid out as a product wrote them.
-    products: HashSet<usize>,
-    /// For each constant that is derived from others, how many such stand below it.
-    derivations: HashMap<usize, usize>,
+    products: HashSet<BufferId>,
+    /// For each constant that is derived from others, the length of the longest chain of derivations that leads to it.
+    derivations: HashMap<BufferId, usize>,
     name: Arc<str>,
 }
 
@@ -70,7 +69,7 @@ impl<'a> Builder<'a> {
             graph,
             evaluator,
             equalities,
-            blocks: vec![Block::outermost()],
+            frames: vec![Frame::outermost()],
             given_away,
             short_writers,
             products,
@@ -108,7 +107,7 @@ impl<'a> Builder<'a> {
 
     /// Adds an output that has only the last `rank` axes of `tensor`. The others have size 1.
     pub fn output_of_rank(&mut self, name: &str, tensor: &Tensor, rank: &Dim) -> Result<()> {
-        let tensor = self.own(tensor)?;
+        let tensor = self.exclusive(tensor)?;
         self.graph.outputs.push(Output { name: name.into(), tensor, rank: rank.clone(), labels: Vec::new() });
         Ok(())
     }
@@ -154,9 +153,9 @@ impl<'a> Builder<'a> {
         self.literal(dtype, &[], [value.into()])
     }
 
-    /// The graph.
+    /// Ends the building, and returns the graph.
     pub fn finish(mut self) -> Graph {
-        self.close_block();
+        self.close_frame();
         self.graph
     }
 
@@ -177,11 +176,11 @@ impl<'a> Builder<'a> {
             let fill = |text: String, value: &Dim| text.replacen("{}", &value.to_string(), 1);
             bail!(InvalidModel, "{}", values.iter().fold(message.to_owned(), fill));
         }
-        if !zero.is(0) && !self.blocks.iter().any(|block| block.checked.contains(&zero)) {
-            self.block().checked.insert(zero.clone());
-            // It is tested as early as it can be, so all of the block that knows its sizes may rely on it.
-            let (node, stretch) = (Arc::clone(&self.name), self.block().first_to_know(&zero));
-            self.graph.checks.push(Check { zero, node, message: message.into(), values: values.to_vec(), stretch });
+        if !zero.is(0) && !self.frames.iter().any(|frame| frame.checked.contains(&zero)) {
+            self.frame().checked.insert(zero.clone());
+            // It is tested as early as it can be, so all of the frame that knows its sizes may rely on it.
+            let (node, basic_block) = (Arc::clone(&self.name), self.frame().first_to_know(&zero));
+            self.graph.checks.push(Check { zero, node, message: message.into(), values: values.to_vec(), basic_block });
         }
         Ok(())
     }
@@ -215,18 +214,27 @@ impl<'a> Builder<'a> {
             bail!(InvalidModel, "an axis would have size {size}");
         }
         byte_size(dtype, &fixed.map(|size| size as usize).collect::<Vec<_>>())?;
-        self.graph.buffers.push(Buffer {
+        let buffer = self.graph.buffers.push(Buffer {
             contents,
             dtype,
             shape: view.shape.clone(),
             place: PlaceId::global(0.into()),
         });
-        Ok(Tensor { buffer: self.graph.buffers.len() - 1, dtype, view })
+        Ok(Tensor { buffer, dtype, view })
     }
 
     fn node(&self, primitive: Primitive, inputs: Vec<Tensor>, output: Tensor) -> Node {
-        let (name, stretch) = (Arc::clone(&self.name), self.stretch());
-        Node { name, primitive, inputs, output, dims: Vec::new(), changes_place: false, stretch }
+        let (name, basic_block) = (Arc::clone(&self.name), self.basic_block());
+        Node {
+            name,
+            primitive,
+            inputs,
+            output,
+            more_outputs: Vec::new(),
+            dims: Vec::new(),
+            changes_place: false,
+            basic_block,
+        }
     }
 
     /// Adds a node that writes a new buffer through `view`.
@@ -237,19 +245,21 @@ impl<'a> Builder<'a> {
         Ok(output)
     }
 
-    /// Adds all the nodes that write one buffer, or computes that buffer now.
+    /// Adds all the nodes that write one buffer, or one node that writes several. Constants are computed instead.
     fn add_writers(&mut self, nodes: Vec<Node>) -> Result<()> {
-        let folded =
-            fold::evaluate(&self.graph, self.evaluator, &nodes)?.map(|bytes| Arc::new(bytes) as Arc<dyn Source>);
-        match folded.or_else(|| self.derive(&nodes)) {
-            Some(source) => self.graph.buffers[nodes[0].output.buffer].contents = Contents::Constant(source),
-            None => {
-                let (buffer, first, stretch) = (nodes[0].output.buffer, self.graph.nodes.len(), self.stretch());
-                self.graph.nodes.extend(nodes.into_iter().map(|node| Node { stretch, ..node }));
-                if reading::readable_len(&self.graph.buffers[buffer].shape).is_some() {
-                    self.short_writers.insert(buffer, first..self.graph.nodes.len());
-                }
+        let buffers: Vec<BufferId> = nodes[0].outputs().map(|output| output.buffer).collect();
+        if let Some(results) = fold::evaluate(&self.graph, self.evaluator, &nodes)? {
+            for (buffer, bytes) in buffers.into_iter().zip(results) {
+                self.graph.buffers[buffer].contents = Contents::Constant(Arc::new(bytes));
             }
+        } else if let Some(source) = self.derive(&nodes) {
+            self.graph.buffers[buffers[0]].contents = Contents::Constant(source);
+        } else {
+            let (first, basic_block) = (self.graph.nodes.len(), self.basic_block());
+            self.graph.nodes.extend(nodes.into_iter().map(|node| Node { basic_block, ..node }));
+            let is_short = |buffer: &BufferId| reading::readable_len(&self.graph.buffers[*buffer].shape).is_some();
+            let writers = first..self.graph.nodes.len();
+            self.short_writers.extend(buffers.into_iter().filter(is_short).map(|buffer| (buffer, writers.clone())));
         }
         Ok(())
     }
@@ -274,9 +284,9 @@ impl<'a> Builder<'a> {
         self.graph.is_computed(tensor) && view == View::dense(&view.shape) && view.len() == len
     }
 
-    /// The elements of `tensor`, densely, in a buffer that the present block can give away.
-    fn own(&mut self, tensor: &Tensor) -> Result<Tensor> {
-        let is_local = tensor.buffer >= self.block().first_buffer;
+    /// The elements of `tensor`, densely, in a buffer that the present frame can give away.
+    fn exclusive(&mut self, tensor: &Tensor) -> Result<Tensor> {
+        let is_local = tensor.buffer >= self.frame().first_buffer;
         match is_local && self.is_all_of_its_buffer(tensor) && self.given_away.insert(tensor.buffer) {
             true => Ok(self.refresh(tensor)),
             false => self.dense_copy(tensor),

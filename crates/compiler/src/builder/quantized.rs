@@ -5,8 +5,7 @@ use tenstow_core::{DType, Result, bail, ensure};
 use tenstow_ir::dim::Dim;
 
 use super::{Builder, WindowParams};
-use crate::graph::{Contents, Node, Tensor};
-use crate::view::View;
+use crate::graph::{Contents, Node, Tensor, View};
 
 /// The most taps whose products of bytes a `float32` sums exactly.
 const EXACT_TAPS: i64 = (1 << 24) / (255 * 255);
@@ -14,9 +13,9 @@ const EXACT_TAPS: i64 = (1 << 24) / (255 * 255);
 /// Integers, and the one that stands for zero.
 #[derive(Clone, Copy)]
 pub struct Quantized<'a> {
-    /// The integers.
+    /// The quantised integers.
     pub values: &'a Tensor,
-    /// It has their type, and broadcasts to them.
+    /// The zero point, which has the type of the values and broadcasts to them.
     pub zero: &'a Tensor,
 }
 
@@ -81,8 +80,8 @@ impl Builder<'_> {
         self.compute(Primitive::IntegerGemm(settings), inputs, dtype, View::dense(&shape))
     }
 
-    /// As [`Builder::conv`] and [`Builder::integer_matmul`]. The input has one zero point; that of the weights, and the
-    /// scale, have one element or one for each feature.
+    /// A [convolution](Builder::conv) of 8-bit factors, with the result type of [`Builder::integer_matmul`]. The input has
+    /// one zero point. The weights' zero point and the scale have one element, or one for each feature.
     pub fn integer_conv(
         &mut self,
         factors: [Quantized<'_>; 2],
@@ -118,7 +117,7 @@ impl Builder<'_> {
         Ok(output.move_axis(last, 1))
     }
 
-    /// `a` times a constant matrix of as many rows as `a` has columns. See [`BlockQuant`] for the three that make it.
+    /// `a` times a constant matrix of as many rows as `a` has columns. See [`BlockQuant`] for how that is coded.
     pub fn blocked_matmul(
         &mut self,
         a: &Tensor,

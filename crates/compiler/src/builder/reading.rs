@@ -9,8 +9,7 @@ use tenstow_ir::bytecode::MAX_READ;
 use tenstow_ir::dim::{Dim, Range, Symbol, SymbolId};
 
 use super::Builder;
-use crate::flow::{Jump, Pass, Target};
-use crate::graph::{Contents, Node, Tensor};
+use crate::graph::{BlockArgument, Buffer, BufferId, Contents, Jump, Node, Target, Tensor};
 
 /// How many nodes the builder works back through.
 const DEPTH: usize = 48;
@@ -86,36 +85,36 @@ impl Builder<'_> {
     }
 
     /// All the elements of a short buffer that is not a constant.
-    fn contents(&mut self, buffer: usize, search: Search) -> Result<Option<Vec<Dim>>> {
-        if let Some(known) = self.blocks.iter().find_map(|block| block.known.get(&buffer)) {
+    fn contents(&mut self, buffer: BufferId, search: Search) -> Result<Option<Vec<Dim>>> {
+        if let Some(known) = self.frames.iter().find_map(|frame| frame.known.get(&buffer)) {
             return Ok(Some(known.clone()));
         }
-        let own = &self.graph.buffers[buffer];
-        let (Some(len), range) = (readable_len(&own.shape), Range::of(own.dtype)) else { return Ok(None) };
+        let Buffer { contents, dtype, shape, .. } = &self.graph.buffers[buffer];
+        let (Some(len), range) = (readable_len(shape), Range::of(*dtype)) else { return Ok(None) };
         let first = SymbolId::new(self.graph.symbols);
-        let (elements, block) = match own.contents {
+        let (elements, frame) = match contents {
             Contents::Input(_) if search.may_read => {
                 self.graph.symbols += len;
                 self.graph.read_inputs.push((buffer, first));
                 ((0..len).map(|element| Symbol { index: first + element, known_from: 0, range }.into()).collect(), 0)
             }
             _ => match self.work_back(buffer, len, search)? {
-                Some(elements) => (elements, self.blocks.len() - 1),
+                Some(elements) => (elements, self.frames.len() - 1),
                 None if search.may_read => {
                     let to = Target::Symbols(self.graph.symbols.into());
                     let elements = (0..len).map(|_| self.symbol(range).1).collect::<Vec<_>>();
-                    self.control(vec![Pass { from: buffer, to }], Vec::new(), Jump::None);
-                    (elements, self.blocks.len() - 1)
+                    self.terminate(vec![BlockArgument { from: buffer, to }], Vec::new(), Jump::None);
+                    (elements, self.frames.len() - 1)
                 }
                 None => return Ok(None),
             },
         };
-        self.blocks[block].known.insert(buffer, Vec::clone(&elements));
+        self.frames[frame].known.insert(buffer, Vec::clone(&elements));
         Ok(Some(elements))
     }
 
     /// The elements of a buffer from those that its writers read.
-    fn work_back(&mut self, buffer: usize, len: usize, search: Search) -> Result<Option<Vec<Dim>>> {
+    fn work_back(&mut self, buffer: BufferId, len: usize, search: Search) -> Result<Option<Vec<Dim>>> {
         let Some((writers, depth)) = self.short_writers.get(&buffer).zip(search.depth.checked_sub(1)) else {
             return Ok(None);
         };

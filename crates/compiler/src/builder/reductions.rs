@@ -5,8 +5,7 @@ use tenstow_core::{DType, Result, ensure};
 use tenstow_ir::dim::Dim;
 
 use super::{Arithmetic, Builder};
-use crate::graph::{Contents, Tensor};
-use crate::view::View;
+use crate::graph::{Contents, Tensor, View};
 
 impl Builder<'_> {
     /// Reduces the given distinct axes, each of which stays with size 1.

@@ -5,8 +5,7 @@ use tenstow_core::{DType, Result, ensure};
 use tenstow_ir::dim::Dim;
 
 use super::{Arithmetic, Builder};
-use crate::graph::Tensor;
-use crate::view::View;
+use crate::graph::{Tensor, View};
 
 impl Builder<'_> {
     /// `[.., J, I]`, each row of which is a weighted sum of rows of the floats `[.., K, I]`. `indices` and `weights`

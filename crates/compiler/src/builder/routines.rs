@@ -5,8 +5,7 @@ use tenstow_core::{DType, Result, ensure};
 use tenstow_ir::dim::Dim;
 
 use super::Builder;
-use crate::graph::Tensor;
-use crate::view::View;
+use crate::graph::{Contents, Node, Tensor, View};
 
 impl Builder<'_> {
     /// The bits of each element as another type of the same size.
@@ -58,15 +57,17 @@ impl Builder<'_> {
     pub fn linear_attention(&mut self, inputs: [&Tensor; 5], rates: Option<&Tensor>) -> Result<[Tensor; 2]> {
         let (batch, [steps, group, depth]) = inputs[0].shape().split_last_chunk().expect("queries have three axes");
         let width = inputs[2].shape().last().expect("values have an axis");
-        let shape = |own: &[&Dim]| batch.iter().chain(own.iter().copied()).cloned().collect::<Vec<_>>();
+        let shape = |axes: &[&Dim]| batch.iter().chain(axes.iter().copied()).cloned().collect::<Vec<_>>();
         let shapes: [&[&Dim]; 6] =
             [&[steps, group, depth], &[steps, depth], &[steps, width], &[depth, width], &[steps, depth], &[steps]];
         let operands = inputs.into_iter().chain(rates).zip(shapes);
-        let operands = operands.map(|(input, own)| self.floats_of_shape(input, &shape(own))).collect::<Result<_>>()?;
-        let rows = steps * group;
-        let both = self.on_host(Routine::LinearAttention, operands, DType::F32, &shape(&[&(&rows + depth), width]))?;
-        let results = both.narrow(batch.len(), &Dim::ZERO, &rows).split_axis(batch.len(), steps, group);
-        Ok([results, both.narrow(batch.len(), &rows, depth)])
+        let operands =
+            operands.map(|(input, axes)| self.floats_of_shape(input, &shape(axes))).collect::<Result<_>>()?;
+        let results = self.buffer(Contents::Computed, DType::F32, View::dense(&shape(&[steps, group, width])))?;
+        let state = self.buffer(Contents::Computed, DType::F32, View::dense(&shape(&[depth, width])))?;
+        let node = self.node(Primitive::Host(Routine::LinearAttention), operands, results.clone());
+        self.add_writers(vec![Node { more_outputs: vec![state.clone()], ..node }])?;
+        Ok([results, state])
     }
 
     fn floats_of_shape(&mut self, x: &Tensor, shape: &[Dim]) -> Result<Tensor> {

@@ -5,8 +5,7 @@ use tenstow_core::{DType, Layout, Result, Scalar, ensure, text};
 use tenstow_ir::dim::Dim;
 
 use super::Builder;
-use crate::graph::{Contents, Node, Tensor};
-use crate::view::{View, inverse};
+use crate::graph::{Contents, Node, Tensor, View, inverse};
 
 impl Tensor {
     /// The tensor at `index` of `axis`, which must exist, without that axis.
@@ -74,9 +73,9 @@ impl Builder<'_> {
             ranks.0,
             ranks.1
         );
-        for (own, size) in tensor.shape().iter().rev().zip(shape.iter().rev()) {
+        for (actual, size) in tensor.shape().iter().rev().zip(shape.iter().rev()) {
             let message = "an axis of size {} cannot be broadcast to size {}";
-            self.require_zero(&((own - 1) * (own - size)), message, &[own.clone(), size.clone()])?;
+            self.require_zero(&((actual - 1) * (actual - size)), message, &[actual.clone(), size.clone()])?;
         }
         Ok(tensor.viewed(tensor.view.expand(shape)))
     }
@@ -90,8 +89,8 @@ impl Builder<'_> {
             shape.len(),
             tensor.rank()
         );
-        for (axis, (own, size)) in tensor.shape().iter().zip(shape).enumerate() {
-            self.require_equal(own, size, &format!("axis {axis} of {name} has size {{}}, but must have size {{}}"))?;
+        for (axis, (actual, size)) in tensor.shape().iter().zip(shape).enumerate() {
+            self.require_equal(actual, size, &format!("axis {axis} of {name} has size {{}}, but must have size {{}}"))?;
         }
         Ok(())
     }
@@ -126,12 +125,13 @@ impl Builder<'_> {
 
     /// The size that, beside `others`, holds all the elements of `tensor`.
     pub fn remaining_size(&self, tensor: &Tensor, others: &[Dim]) -> Dim {
-        let (own, divisor) = uncommon_products(tensor.shape(), others);
-        own.divide_exactly(&divisor).unwrap_or_else(|| {
+        let (dividend, divisor) = uncommon_products(tensor.shape(), others);
+        dividend.divide_exactly(&divisor).unwrap_or_else(|| {
             // Beside an empty axis any size would do. PyTorch means the one that results if empty axes are left out.
             let filled =
                 |shape: &[Dim]| shape.iter().fold(Dim::ONE, |product, size| product * size.at_least(&Dim::ONE));
-            own.floor_div(&divisor) + divisor.equals(&Dim::ZERO) * filled(tensor.shape()).floor_div(&filled(others))
+            dividend.floor_div(&divisor)
+                + divisor.equals(&Dim::ZERO) * filled(tensor.shape()).floor_div(&filled(others))
         })
     }
 
@@ -168,9 +168,10 @@ impl Builder<'_> {
             Self::require_same_type(&parts[0], part)?;
             let ranks = (shape.len(), part.rank());
             ensure!(ranks.0 == ranks.1, InvalidModel, "cannot join tensors of rank {} and {}", ranks.0, ranks.1);
-            for (index, (size, own)) in shape.iter_mut().zip(part.shape()).enumerate() {
+            for (index, (size, part_size)) in shape.iter_mut().zip(part.shape()).enumerate() {
                 let message = || format!("cannot join tensors whose axis {index} has sizes {{}} and {{}}");
-                *size = if index == axis { &*size + own } else { self.require_equal(size, own, &message())? };
+                *size =
+                    if index == axis { &*size + part_size } else { self.require_equal(size, part_size, &message())? };
             }
         }
         let shape: Vec<_> = shape.iter().map(|size| self.simplify(size)).collect();
@@ -223,7 +224,7 @@ impl Builder<'_> {
         self.compute(Primitive::Iota, Vec::new(), DType::I64, View::dense(std::slice::from_ref(count)))
     }
 
-    /// Sizes as a tensor of the given shape, which holds as many. `dtype` is `int64`, or `float64` for real ones.
+    /// Sizes as a tensor of a shape that holds as many. `dtype` is `int64`, or `float64` for real sizes.
     pub fn tensor_of_dims(&mut self, dims: &[Dim], shape: &[usize], dtype: DType) -> Result<Tensor> {
         let view = View::dense(&shape.iter().map(|&size| size.into()).collect::<Vec<_>>());
         let output = self.buffer(Contents::Computed, dtype, view)?;

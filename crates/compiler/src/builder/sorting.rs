@@ -5,8 +5,7 @@ use tenstow_core::{DType, Result};
 use tenstow_ir::dim::Dim;
 
 use super::Builder;
-use crate::graph::Tensor;
-use crate::view::View;
+use crate::graph::{Tensor, View};
 
 impl Builder<'_> {
     /// The positions along `axis` of the first `count` elements in sorted order. Equal ones keep their order.

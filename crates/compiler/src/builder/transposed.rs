@@ -7,8 +7,7 @@ use tenstow_core::{DType, Layout, Result, Scalar, Source, bail, ensure, text};
 use tenstow_ir::dim::Dim;
 
 use super::{Builder, Padding, WindowParams};
-use crate::graph::Tensor;
-use crate::view::View;
+use crate::graph::{Tensor, View};
 
 /// The most weights that one input channel may have once they are rearranged.
 const MAX_PER_CHANNEL: usize = 1 << 24;

@@ -5,17 +5,16 @@ use tenstow_core::{DType, Result, bail, ensure, text};
 use tenstow_ir::dim::Dim;
 
 use super::Builder;
-use crate::graph::{Contents, Node, Tensor};
-use crate::view::View;
+use crate::graph::{Contents, Node, Tensor, View};
 
 /// The padding of a [`WindowParams`] window.
 #[derive(Clone, Debug)]
 pub enum Padding {
-    /// Before each spatial axis, then after each.
+    /// The padding before each spatial axis, then after each.
     Explicit(Vec<i64>),
-    /// Enough to give one output for each stride of the input.
+    /// Enough padding to give one output for each stride of the input.
     Same {
-        /// Whether an odd one out goes before the data rather than after.
+        /// Whether the odd element of an uneven padding goes before the data rather than after.
         extra_first: bool,
     },
 }
@@ -23,9 +22,9 @@ pub enum Padding {
 /// How a window moves over the spatial axes.
 #[derive(Clone, Debug)]
 pub struct WindowParams {
-    /// One for each axis.
+    /// The stride along each spatial axis.
     pub strides: Vec<usize>,
-    /// One for each axis.
+    /// The dilation along each spatial axis.
     pub dilations: Vec<usize>,
     /// What surrounds the input.
     pub padding: Padding,
@@ -129,7 +128,7 @@ impl Builder<'_> {
         self.cast(&result, x.dtype)
     }
 
-    /// `image` is the shape of one result, channels last.
+    /// Adds a primitive that slides a window over `x`. `image` is the shape of one result, channels last.
     fn slide(
         &mut self,
         primitive: Primitive,

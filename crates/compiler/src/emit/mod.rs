@@ -1,30 +1,39 @@
-//! Writes a graph as bytecode.
+//! Writes a graph as bytecode. This file has the order of the code and the launches; `operands` finds their storages,
+//! and `terminators` writes the control flow.
 
-mod control;
+mod operands;
+mod terminators;
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use tenstow_core::primitive::Primitive;
+use tenstow_core::index::IndexVec;
 use tenstow_core::{DeviceId, Devices, Layout, Packing, Scope, Weight};
 use tenstow_ir::bytecode::{
-    Executable, Instruction, OutputSpec, PlaceId, ReturnValue, StorageRegister, TensorRegister,
+    Executable, InputId, Instruction, OutputSpec, ReturnValue, Route, StorageRegister, TensorRegister,
 };
-use tenstow_ir::bytecode::{InputId, Route};
 use tenstow_ir::dim::Dim;
-use tenstow_ir::target::{PackedWeight, WeightUse};
 use tenstow_ir::{Expr, ExpressionsBuilder};
 
 use crate::Options;
-use crate::flow::Step;
-use crate::graph::{Check, Contents, Graph, Node, Output, Tensor};
-use crate::view::View;
+use crate::analysis::{blame, kv_cache, liveness};
+use crate::graph::{BasicBlockId, BufferId, Check, Graph, Node, Output, Step};
 
-/// The most inputs that a message about a bad index names.
-const MAX_BLAMED: usize = 4;
+/// The view of a constant that a device holds.
+#[derive(PartialEq, Eq, Hash)]
+struct HeldView {
+    buffer: BufferId,
+    layout: Layout,
+    device: DeviceId,
+}
 
-/// A constant's buffer, the view of it that a device holds, and that device.
-type WeightKey = (usize, Layout, DeviceId);
+/// What tells one weight of a program from another.
+#[derive(PartialEq, Eq, Hash)]
+struct WeightKey {
+    held: HeldView,
+    packing: Packing,
+    scope: Scope,
+}
 
 struct Emitter<'a> {
     graph: &'a Graph,
@@ -38,62 +47,24 @@ struct Emitter<'a> {
     /// For each open branch or loop, its jump forward, whose target is not yet known.
     open_jumps: Vec<usize>,
     weights: Vec<Weight>,
-    loaded: HashMap<(WeightKey, Packing, Scope), StorageRegister>,
+    loaded: HashMap<WeightKey, StorageRegister>,
     /// The matrices that some matmul takes as its packed weight.
-    matmul_weights: HashSet<WeightKey>,
-    /// For each buffer, its register once it has one.
-    storages: Vec<Option<StorageRegister>>,
+    matmul_weights: HashSet<HeldView>,
+    /// For each computed buffer, its register once it has one.
+    storages: IndexVec<BufferId, Option<StorageRegister>>,
     registers: usize,
 }
 
 pub(crate) fn emit(graph: Graph, devices: &Devices, options: Options) -> Executable {
-    let mut emitter = Emitter {
-        graph: &graph,
-        devices,
-        inputs: HashMap::new(),
-        expressions: ExpressionsBuilder::default(),
-        loads: Vec::new(),
-        code: Vec::new(),
-        open_jumps: Vec::new(),
-        weights: Vec::new(),
-        loaded: HashMap::new(),
-        matmul_weights: HashSet::new(),
-        storages: vec![None; graph.buffers.len()],
-        registers: 0,
-    };
-    for node in graph.nodes.iter().filter(|node| matches!(node.primitive, Primitive::MatMul(_))) {
-        let key = |packed: PackedWeight| (node.inputs[1].buffer, packed.held, graph.place(&node.output).device);
-        emitter.matmul_weights.extend(emitter.packed(node, 1).map(key));
-    }
-    let last_uses = graph.last_uses();
-    let mut deaths: Vec<usize> = (0..graph.buffers.len()).filter(|&buffer| last_uses[buffer] != usize::MAX).collect();
-    deaths.sort_by_key(|&buffer| last_uses[buffer]);
-    let mut checks: Vec<&Check> = graph.checks.iter().collect();
-    checks.sort_by_key(|check| check.stretch);
-    let (mut deaths, mut checks) = (deaths.into_iter().peekable(), checks.into_iter().peekable());
-    let (mut blames, mut stretch) = (blames(&graph).into_iter(), 0);
-
+    let mut emitter = Emitter::new(&graph, devices);
+    emitter.find_matmul_weights();
     emitter.read_inputs();
-    for (now, step) in graph.steps().enumerate() {
-        std::iter::from_fn(|| checks.next_if(|check| check.stretch == stretch)).for_each(|check| emitter.check(check));
-        match step {
-            Step::Node(node) => emitter.launch(node, blames.next().expect("each node has its blame")),
-            Step::Passes(control) => emitter.passes(control),
-            Step::Jump(control) => {
-                emitter.jump(control);
-                stretch += 1;
-            }
-        }
-        let dying = std::iter::from_fn(|| deaths.next_if(|&buffer| options.reuse && last_uses[buffer] == now));
-        dying.for_each(|buffer| emitter.kill(buffer));
-    }
-    checks.for_each(|check| emitter.check(check));
-    deaths.for_each(|buffer| emitter.kill(buffer));
+    emitter.body(options);
     let returned = graph.outputs.iter().map(|output| emitter.returned(output)).collect();
     emitter.code.push(Instruction::Ret(returned));
 
     let Emitter { expressions, loads, code, weights, registers, .. } = emitter;
-    let caches = crate::passes::caches::find(&graph);
+    let kv_caches = kv_cache::find(&graph);
     let outputs = graph.outputs.into_iter().map(|Output { name, tensor, labels, .. }| {
         let shape = tensor.shape().iter().map(|size| Some(size.fixed()? as usize)).collect();
         OutputSpec { name, dtype: tensor.dtype, shape, labels }
@@ -104,10 +75,10 @@ pub(crate) fn emit(graph: Graph, devices: &Devices, options: Options) -> Executa
         inputs: graph.inputs,
         frozen_inputs: graph.frozen_inputs,
         outputs: outputs.collect(),
-        kv_caches: caches,
+        kv_caches,
         expressions: expressions.finish(),
         weights: weights.into(),
-        code: control::after(loads, code).into(),
+        code: terminators::after(loads, code).into(),
         fallbacks: graph.fallbacks,
         storage_registers: registers,
         symbols: graph.symbols,
@@ -116,28 +87,54 @@ pub(crate) fn emit(graph: Graph, devices: &Devices, options: Options) -> Executa
     }
 }
 
-/// For each node that looks things up, the inputs of the graph that its indices come from.
-fn blames(graph: &Graph) -> Vec<Vec<InputId>> {
-    let origin = |contents: &Contents| if let Contents::Input(input) = *contents { vec![input] } else { Vec::new() };
-    let mut origins: Vec<_> = graph.buffers.iter().map(|buffer| origin(&buffer.contents)).collect();
-    let blame = |node: &Node| {
-        let blame = if matches!(node.primitive, Primitive::Gather { .. } | Primitive::Scatter { .. }) {
-            origins[node.inputs[1].buffer].clone()
-        } else {
-            Vec::new()
-        };
-        let operands = node.inputs.iter().chain([&node.output]);
-        let mut all: Vec<InputId> = operands.flat_map(|tensor| origins[tensor.buffer].iter().copied()).collect();
-        all.sort_unstable();
-        all.dedup();
-        all.truncate(MAX_BLAMED);
-        origins[node.output.buffer] = all;
-        blame
-    };
-    graph.nodes.iter().map(blame).collect()
-}
+impl<'a> Emitter<'a> {
+    fn new(graph: &'a Graph, devices: &'a Devices) -> Self {
+        Self {
+            graph,
+            devices,
+            inputs: HashMap::new(),
+            expressions: ExpressionsBuilder::default(),
+            loads: Vec::new(),
+            code: Vec::new(),
+            open_jumps: Vec::new(),
+            weights: Vec::new(),
+            loaded: HashMap::new(),
+            matmul_weights: HashSet::new(),
+            storages: graph.per_buffer(None),
+            registers: 0,
+        }
+    }
 
-impl Emitter<'_> {
+    /// Writes the graph's steps. Each check comes at the start of its basic block, and each kill where a live range ends.
+    fn body(&mut self, options: Options) {
+        let (graph, live_until) = (self.graph, liveness::live_until(self.graph));
+        let mut kills: Vec<_> = graph.buffers.indices().filter(|&id| live_until[id] != liveness::NEVER).collect();
+        kills.sort_by_key(|&buffer| live_until[buffer]);
+        let mut checks: Vec<&Check> = graph.checks.iter().collect();
+        checks.sort_by_key(|check| check.basic_block);
+        let (mut kills, mut checks) = (kills.into_iter().peekable(), checks.into_iter().peekable());
+        let (mut blames, mut basic_block) = (blame::blames(graph).into_iter(), BasicBlockId::new(0));
+
+        for (now, step) in graph.steps().enumerate() {
+            while let Some(check) = checks.next_if(|check| check.basic_block == basic_block) {
+                self.check(check);
+            }
+            match step {
+                Step::Node(node) => self.launch(node, blames.next().expect("each node has its blame")),
+                Step::Arguments(terminator) => self.arguments(terminator),
+                Step::Jump(terminator) => {
+                    self.jump(terminator);
+                    basic_block += 1;
+                }
+            }
+            while let Some(buffer) = kills.next_if(|&buffer| options.reuse && live_until[buffer] == now) {
+                self.kill(buffer);
+            }
+        }
+        checks.for_each(|check| self.check(check));
+        kills.for_each(|buffer| self.kill(buffer));
+    }
+
     fn check(&mut self, Check { zero, node, message, values, .. }: &Check) {
         let (zero, values) = (self.expressions.add(zero), self.sizes(values));
         self.code.push(Instruction::Check { zero, node: Arc::clone(node), message: message.clone(), values });
@@ -145,7 +142,7 @@ impl Emitter<'_> {
 
     fn returned(&mut self, Output { tensor, rank, .. }: &Output) -> ReturnValue {
         ReturnValue {
-            storage: self.storage(tensor, 0.into()),
+            storage: self.computed_storage(tensor.buffer),
             sizes: self.sizes(tensor.shape()),
             rank: self.expressions.add(rank),
         }
@@ -153,11 +150,11 @@ impl Emitter<'_> {
 
     fn launch(&mut self, node: &Node, blame: Vec<InputId>) {
         if node.changes_place {
-            let (from, to) = (self.storage(&node.inputs[0], 0.into()), self.storage(&node.output, 0.into()));
+            let (from, to) = (self.computed_storage(node.inputs[0].buffer), self.computed_storage(node.output.buffer));
             let route = Route { from: self.graph.place(&node.inputs[0]), to: self.graph.place(&node.output) };
             return self.code.push(Instruction::DeviceCopy { from, to, route, node: Arc::clone(&node.name) });
         }
-        for (position, tensor) in node.inputs.iter().chain([&node.output]).enumerate() {
+        for (position, tensor) in node.operands().enumerate() {
             let (storage, view) = self.operand(node, position, tensor);
             let (shape, strides, offset) =
                 (self.sizes(&view.shape), self.sizes(&view.strides), self.expressions.add(&view.offset));
@@ -174,80 +171,14 @@ impl Emitter<'_> {
             primitive: node.primitive.clone(),
             inputs: (0..node.inputs.len()).map(TensorRegister::new).collect(),
             output: TensorRegister::new(node.inputs.len()),
-            more_outputs: Vec::new(),
+            more_outputs: (node.inputs.len() + 1..node.operands().count()).map(TensorRegister::new).collect(),
             dims,
             node: Arc::clone(&node.name),
             blame,
         });
     }
 
-    fn operand(&mut self, node: &Node, position: usize, tensor: &Tensor) -> (StorageRegister, View) {
-        let device = self.graph.place(&node.output).device;
-        let Some(PackedWeight { held, packing, scope, axis_order }) = self.packed(node, position) else {
-            return (self.storage(tensor, device), tensor.view.clone());
-        };
-        let view = match axis_order {
-            Some(order) => View::dense_in_order(tensor.shape(), &order),
-            None => View::dense(tensor.shape()),
-        };
-        (self.load(tensor, (tensor.buffer, held, device), packing, scope), view)
-    }
-
-    /// How the device holds an operand of `node`, if it is a constant that the device wants packed.
-    fn packed(&self, node: &Node, position: usize) -> Option<PackedWeight> {
-        let (tensor, device) = (node.inputs.get(position)?, self.graph.place(&node.output).device);
-        self.graph.source(tensor)?;
-        let is_matmul_weight = |view: &Layout| {
-            // A gather from panels can pick only whole rows.
-            node.inputs[1].shape().last().is_some_and(|tuple| tuple.is(1))
-                && self.matmul_weights.contains(&(tensor.buffer, view.clone(), device))
-        };
-        let weight =
-            WeightUse { primitive: &node.primitive, position, dtype: tensor.dtype, view: &tensor.view.fixed()? };
-        weight.packing(&self.devices[device], is_matmul_weight)
-    }
-
-    /// The register of the whole buffer of `tensor`, which is loaded or allocated here if this is its first use. An input
-    /// or a constant is brought to `device`.
-    fn storage(&mut self, tensor: &Tensor, device: DeviceId) -> StorageRegister {
-        let buffer = &self.graph.buffers[tensor.buffer];
-        match (&buffer.contents, self.storages[tensor.buffer]) {
-            (_, Some(register)) => register,
-            (&Contents::Input(input), _) => self.inputs.get(&(input, device)).copied().unwrap_or_else(|| {
-                let to = self.register();
-                self.loads.push(Instruction::LoadInput { to, input, place: PlaceId::global(device) });
-                self.inputs.insert((input, device), to);
-                to
-            }),
-            (Contents::Constant(_), _) => {
-                let layout = View::dense(&buffer.shape).fixed().expect("a constant has a fixed shape");
-                self.load(tensor, (tensor.buffer, layout, device), Packing::Strided, Scope::Global)
-            }
-            (Contents::Computed, _) => {
-                let (to, shape) = (self.register(), self.sizes(&buffer.shape));
-                self.code.push(Instruction::AllocStorage { to, dtype: buffer.dtype, shape, place: buffer.place });
-                *self.storages[tensor.buffer].insert(to)
-            }
-        }
-    }
-
-    fn load(&mut self, tensor: &Tensor, key: WeightKey, packing: Packing, scope: Scope) -> StorageRegister {
-        let key = (key, packing, scope);
-        if let Some(&register) = self.loaded.get(&key) {
-            return register;
-        }
-        let (to, source) = (self.register(), Arc::clone(self.graph.source(tensor).expect("the tensor is a constant")));
-        self.loads.push(Instruction::LoadConst {
-            to,
-            weight: self.weights.len().into(),
-            place: PlaceId { device: key.0.2, scope },
-        });
-        self.weights.push(Weight { source, dtype: tensor.dtype, layout: key.0.1.clone(), packing });
-        self.loaded.insert(key, to);
-        to
-    }
-
-    fn kill(&mut self, buffer: usize) {
+    fn kill(&mut self, buffer: BufferId) {
         self.code.extend(self.storages[buffer].take().map(Instruction::Kill));
     }
 

@@ -93,7 +93,7 @@ impl Form {
         Self { plain: [number, 0.0, 0.0, 0.0], ..Self::default() }
     }
 
-    /// The two, with the one that calls a function first; `None` if both do.
+    /// The form that may call a function, and the polynomial of the other; `None` if both call one.
     fn call_first(self, other: Self) -> Option<(Self, Cubic)> {
         [(self, other), (other, self)].into_iter().find(|(_, second)| second.call.is_none()).map(|(a, b)| (a, b.plain))
     }

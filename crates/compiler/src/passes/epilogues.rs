@@ -1,5 +1,5 @@
-//! Folds a bias, a residual and an activation into the product before them, and a scale and a shift into a
-//! normalisation.
+//! Epilogue fusion: folds a bias, a residual and an activation into the product before them, and a scale and a shift
+//! into a normalisation.
 
 use tenstow_core::DType;
 use tenstow_core::primitive::{Activation, Binary, Epilogue, Primitive};

@@ -1,9 +1,10 @@
-//! Joins elementwise nodes into programs, so that the values between them never reach memory.
+//! Elementwise fusion: joins elementwise nodes into programs, so that the values between them never reach memory.
 
 use tenstow_core::MAX_OPERANDS;
 use tenstow_core::primitive::{Op, Primitive, Program};
 
-use super::patterns::{Matcher, Uses};
+use super::patterns::Matcher;
+use crate::analysis::uses::Uses;
 use crate::graph::{Graph, Node, Tensor};
 
 pub(super) fn run(graph: &mut Graph) {
@@ -36,8 +37,8 @@ fn inline(matcher: Matcher<'_>, node: &Node, input: usize) -> Option<Node> {
     if long_axes(tensor) < long_axes(&node.output) {
         return None;
     }
-    let carry = |own: &Tensor| {
-        if producer.output == *tensor { Some(own.clone()) } else { matcher.carry(own, &producer.output, tensor) }
+    let carry = |input: &Tensor| {
+        if producer.output == *tensor { Some(input.clone()) } else { matcher.carry(input, &producer.output, tensor) }
     };
     let inner_inputs = producer.inputs.iter().map(carry).collect::<Option<Vec<_>>>()?;
 

@@ -1,20 +1,21 @@
 //! Keeps half floats as `float32` from one operation to the next, so that they fuse as `float32` does.
 //!
-//! Each such tensor gets a `float32` twin, and its own buffer is written from that; `dead_code` drops the buffers that
-//! nothing reads. One that must be [rounded](super::rounding) gets no twin, so all its readers see one value. Large
-//! constants keep their size.
+//! Each such tensor gets a *wide* version in `float32`, from which its own buffer is written; `dead_code` drops the
+//! buffers that nothing reads. A tensor that must be [rounded](super::rounding) is never read wide, so all its readers see
+//! one value. Large constants keep their size.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use tenstow_core::index::IndexVec;
 use tenstow_core::primitive::{Op, Primitive, Program};
 use tenstow_core::{DType, Result, Scalar, Source};
 use tenstow_ir::dim::Dim;
 
-use super::patterns::{Uses, cast_of};
+use super::patterns::cast_of;
 use super::rounding::{can_widen, observed};
-use crate::graph::{Buffer, Contents, Graph, Node, Tensor};
-use crate::view::View;
+use crate::analysis::uses::Uses;
+use crate::graph::{Buffer, BufferId, Contents, Graph, Node, Tensor, View};
 
 /// The most elements of a constant that is loaded as `float32`.
 const SMALL: i64 = 1 << 16;
@@ -26,21 +27,21 @@ pub(super) fn run(graph: &mut Graph) {
     let uses = Uses::of(graph);
     let observed = observed(graph, &uses);
     let nodes = std::mem::take(&mut graph.nodes);
-    let mut pass = Promotion { graph, uses: &uses, observed, twins: HashMap::new(), casts: HashMap::new() };
+    let mut pass = Promotion { graph, uses: &uses, observed, wide_buffers: HashMap::new(), casts: HashMap::new() };
     for mut node in nodes {
         for input in node.inputs.iter_mut().filter(|input| input.dtype == DType::F32) {
-            *input = pass.twin(input).unwrap_or_else(|| input.clone());
+            *input = pass.wide_version(input).unwrap_or_else(|| input.clone());
         }
         match (cast_of(&node).cloned(), node.output.dtype) {
             _ if uses.writer(&node.output).is_none() => {}
             (Some(from), to) if from.dtype == DType::F32 && to.is_half() => pass.equate(&node.output, &from),
             (Some(from), to) => {
-                if let Some(twin) = pass.twin(&from).filter(|_| from.dtype.is_half()) {
+                if let Some(wide) = pass.wide_version(&from).filter(|_| from.dtype.is_half()) {
                     node.primitive = if to == DType::F32 { Primitive::Copy } else { cast(DType::F32, to) };
                     if to == DType::F32 {
-                        pass.equate(&node.output, &twin);
+                        pass.equate(&node.output, &wide);
                     }
-                    node.inputs[0] = twin;
+                    node.inputs[0] = wide;
                 }
             }
             (None, _) => node = pass.promote(node),
@@ -52,31 +53,34 @@ pub(super) fn run(graph: &mut Graph) {
 struct Promotion<'a> {
     graph: &'a mut Graph,
     uses: &'a Uses,
-    observed: Vec<bool>,
+    observed: IndexVec<BufferId, bool>,
     /// For a buffer, the `float32` one that has the same values in the same places.
-    twins: HashMap<usize, usize>,
-    /// The `float32` copies of tensors that have no twin.
-    casts: HashMap<(usize, View), Tensor>,
+    wide_buffers: HashMap<BufferId, BufferId>,
+    /// The `float32` copies of tensors that have no wide version.
+    casts: HashMap<(BufferId, View), Tensor>,
 }
 
 impl Promotion<'_> {
-    fn twin(&self, tensor: &Tensor) -> Option<Tensor> {
-        self.twins.get(&tensor.buffer).map(|&buffer| Tensor { buffer, dtype: DType::F32, view: tensor.view.clone() })
+    fn wide_version(&self, tensor: &Tensor) -> Option<Tensor> {
+        self.wide_buffers.get(&tensor.buffer).map(|&buffer| Tensor {
+            buffer,
+            dtype: DType::F32,
+            view: tensor.view.clone(),
+        })
     }
 
-    /// Has the readers of `tensor` read `twin` instead, unless they must see it rounded.
-    fn equate(&mut self, tensor: &Tensor, twin: &Tensor) {
+    /// Has the readers of `tensor` read `wide` instead, unless they must see it rounded.
+    fn equate(&mut self, tensor: &Tensor, wide: &Tensor) {
         let is_rounded = tensor.dtype.is_half() && self.observed[tensor.buffer];
-        if !is_rounded && self.graph.are_alike(tensor, twin) {
-            self.twins.insert(tensor.buffer, twin.buffer);
+        if !is_rounded && self.graph.are_alike(tensor, wide) {
+            self.wide_buffers.insert(tensor.buffer, wide.buffer);
         }
     }
 
     /// A `float32` buffer that is otherwise like `like`, through `view`.
     fn allocate(&mut self, like: Buffer, view: View) -> Tensor {
-        self.graph.widened.insert(self.graph.buffers.len(), like.dtype);
-        self.graph.buffers.push(Buffer { dtype: DType::F32, ..like });
-        Tensor { buffer: self.graph.buffers.len() - 1, dtype: DType::F32, view }
+        self.graph.widened.insert(self.graph.buffers.next_idx(), like.dtype);
+        Tensor { buffer: self.graph.buffers.push(Buffer { dtype: DType::F32, ..like }), dtype: DType::F32, view }
     }
 
     /// Adds the nodes that compute in `float32` what `node` does, and returns the last, which writes its output.
@@ -85,7 +89,7 @@ impl Promotion<'_> {
             Primitive::Map(program) => widened(program).map(Primitive::Map),
             primitive if can_widen(primitive) => {
                 let input = &node.inputs[0];
-                (input.dtype.is_half() && self.twins.contains_key(&input.buffer)).then(|| primitive.clone())
+                (input.dtype.is_half() && self.wide_buffers.contains_key(&input.buffer)).then(|| primitive.clone())
             }
             _ => None,
         };
@@ -97,10 +101,10 @@ impl Promotion<'_> {
         }
         let buffer = self.graph.buffers[output.buffer].clone();
         let whole = if output.view.runs_backwards() { View::dense(&buffer.shape) } else { output.view.clone() };
-        let twin = self.allocate(buffer, output.view.clone());
-        self.twins.extend((!self.observed[output.buffer]).then_some((output.buffer, twin.buffer)));
-        self.graph.nodes.push(Node { primitive, inputs, output: twin.clone(), ..node.clone() });
-        let (inputs, output) = (vec![twin.viewed(whole.clone())], output.viewed(whole));
+        let wide = self.allocate(buffer, output.view.clone());
+        self.wide_buffers.extend((!self.observed[output.buffer]).then_some((output.buffer, wide.buffer)));
+        self.graph.nodes.push(Node { primitive, inputs, output: wide.clone(), ..node.clone() });
+        let (inputs, output) = (vec![wide.viewed(whole.clone())], output.viewed(whole));
         Node { primitive: cast(DType::F32, output.dtype), inputs, output, ..node }
     }
 
@@ -109,17 +113,17 @@ impl Promotion<'_> {
         let key = (tensor.buffer, tensor.view.clone());
         if !tensor.dtype.is_half() {
             return tensor.clone();
-        } else if let Some(known) = self.twin(tensor).or_else(|| self.casts.get(&key).cloned()) {
+        } else if let Some(known) = self.wide_version(tensor).or_else(|| self.casts.get(&key).cloned()) {
             return known;
         }
         let buffer = self.graph.buffers[tensor.buffer].clone();
         if let Some(source) = self.graph.source(tensor).cloned()
             && Dim::product(&buffer.shape).fixed().is_some_and(|len| len <= SMALL)
         {
-            let contents = Contents::Constant(Arc::new(Widened(source, tensor.dtype)));
-            let twin = self.allocate(Buffer { contents, ..buffer }, tensor.view.clone());
-            self.twins.insert(tensor.buffer, twin.buffer);
-            return twin;
+            let contents = Contents::Constant(Arc::new(Widened { source, dtype: tensor.dtype }));
+            let wide = self.allocate(Buffer { contents, ..buffer }, tensor.view.clone());
+            self.wide_buffers.insert(tensor.buffer, wide.buffer);
+            return wide;
         }
         let like = Buffer { contents: Contents::Computed, shape: tensor.shape().to_vec(), ..buffer };
         let output = self.allocate(like, View::dense_in_order(tensor.shape(), &tensor.view.order()));
@@ -153,14 +157,17 @@ fn widened(program: &Program) -> Option<Program> {
 }
 
 /// A source of half floats, as one of `float32`.
-struct Widened(Arc<dyn Source>, DType);
+struct Widened {
+    source: Arc<dyn Source>,
+    dtype: DType,
+}
 
 impl Source for Widened {
     fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         let elements = offset / 4..(offset + bytes.len()).div_ceil(4);
         let (mut halves, mut floats) = (vec![0; 2 * elements.len()], Vec::new());
-        self.0.read(2 * elements.start, &mut halves)?;
-        halves.chunks(2).for_each(|half| Scalar::read(self.1, half).write(DType::F32, &mut floats));
+        self.source.read(2 * elements.start, &mut halves)?;
+        halves.chunks(2).for_each(|half| Scalar::read(self.dtype, half).write(DType::F32, &mut floats));
         bytes.copy_from_slice(&floats[offset % 4..][..bytes.len()]);
         Ok(())
     }

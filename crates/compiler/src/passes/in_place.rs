@@ -1,18 +1,20 @@
 //! Lets a node write its result over an input that nothing needs afterwards.
 
+use tenstow_core::index::IndexVec;
 use tenstow_ir::bytecode::PlaceId;
 
-use super::patterns::Uses;
-use crate::graph::{Graph, Tensor};
+use crate::analysis::liveness::live_until;
+use crate::analysis::uses::Uses;
+use crate::graph::{BufferId, Graph, Tensor};
 
 pub(super) fn run(graph: &mut Graph) {
-    let (uses, last_uses) = (Uses::of(graph), graph.last_uses());
-    let mut merged_into: Vec<usize> = (0..graph.buffers.len()).collect();
+    let (uses, live_until) = (Uses::of(graph), live_until(graph));
+    let mut merged_into: IndexVec<BufferId, BufferId> = graph.buffers.indices().collect();
     for (index, node) in graph.nodes.iter().enumerate() {
         let output = &node.output;
         let reusable = |input: &&Tensor| {
             let mut aliases = node.inputs.iter().enumerate().filter(|(_, other)| other.buffer == input.buffer);
-            last_uses[input.buffer] == graph.step_of(index)
+            live_until[input.buffer] == graph.step_of(index)
                 && graph.is_computed(input)
                 && [graph.place(input), graph.place(output)] == [PlaceId::global(graph.place(output).device); 2]
                 && input.dtype == output.dtype
@@ -27,6 +29,6 @@ pub(super) fn run(graph: &mut Graph) {
         }
     }
     graph.tensors_mut().for_each(|tensor| tensor.buffer = merged_into[tensor.buffer]);
-    let passes = graph.controls.iter_mut().flat_map(|control| &mut control.passes);
-    passes.for_each(|pass| pass.from = merged_into[pass.from]);
+    let arguments = graph.terminators.iter_mut().flat_map(|terminator| &mut terminator.arguments);
+    arguments.for_each(|argument| argument.from = merged_into[argument.from]);
 }

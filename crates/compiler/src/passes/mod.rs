@@ -1,20 +1,20 @@
-//! Rewrites of the graph, one to a file. Each keeps the results, up to rounding.
+//! The passes, which rewrite the graph, one to a file. Each keeps the results, up to rounding. `patterns` and `rounding`
+//! are their helpers.
 
 mod activations;
 mod attention;
-pub(crate) mod caches;
+mod copy_propagation;
 mod dead_code;
+mod dequant_fusion;
+mod destination_passing;
 mod epilogues;
-mod forward_copies;
 mod fuse_maps;
 mod half_floats;
 mod in_place;
-mod narrow_weights;
 mod normalization;
 mod patterns;
 mod placement;
 mod powers;
-mod redirect_outputs;
 mod rounding;
 mod scopes;
 
@@ -29,12 +29,12 @@ pub(crate) fn run(graph: &mut Graph, devices: &Devices, options: Options) {
         normalization::run,
         activations::run,
         attention::run,
-        narrow_weights::run,
-        forward_copies::run,
+        dequant_fusion::run,
+        copy_propagation::run,
         epilogues::run,
         powers::run,
         fuse_maps::run,
-        redirect_outputs::run,
+        destination_passing::run,
     ];
     dead_code::run(graph);
     for pass in fusions.into_iter().filter(|_| options.fuse) {

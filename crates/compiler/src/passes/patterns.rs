@@ -1,59 +1,9 @@
-//! What passes use to look around a node.
+//! Pattern matching: what passes use to look around a node.
 
 use tenstow_core::primitive::{Binary, Op, Primitive, Unary};
 
+use crate::analysis::uses::Uses;
 use crate::graph::{Graph, Node, Tensor};
-
-/// Who writes and who reads each buffer.
-pub(super) struct Uses {
-    writers: Vec<(usize, usize)>,
-    readers: Vec<usize>,
-    /// Whether a stretch other than its writer's reads it.
-    crosses: Vec<bool>,
-}
-
-impl Uses {
-    pub fn of(graph: &Graph) -> Self {
-        let count = graph.buffers.len();
-        let mut uses = Self { writers: vec![(0, 0); count], readers: vec![0; count], crosses: vec![false; count] };
-        for (index, node) in graph.nodes.iter().enumerate() {
-            let (count, writer) = &mut uses.writers[node.output.buffer];
-            (*count, *writer) = (*count + 1, index);
-            node.inputs.iter().for_each(|input| uses.readers[input.buffer] += 1);
-        }
-        graph.outputs.iter().for_each(|output| uses.readers[output.tensor.buffer] += 1);
-        if !graph.controls.is_empty() {
-            uses.add_control_flow(graph);
-        }
-        uses
-    }
-
-    fn add_control_flow(&mut self, graph: &Graph) {
-        let mut read_in = |buffer: usize, stretch: usize| {
-            let (count, writer) = self.writers[buffer];
-            self.crosses[buffer] |= count == 1 && graph.nodes[writer].stretch != stretch;
-        };
-        graph.nodes.iter().for_each(|node| node.inputs.iter().for_each(|input| read_in(input.buffer, node.stretch)));
-        for (stretch, control) in graph.controls.iter().enumerate() {
-            for pass in &control.passes {
-                read_in(pass.from, stretch);
-                self.readers[pass.from] += 1;
-            }
-        }
-    }
-
-    /// The position of the one node that writes the buffer of `tensor`, unless another stretch reads that. So no rewrite
-    /// moves work across control flow.
-    pub fn writer(&self, tensor: &Tensor) -> Option<usize> {
-        let (count, writer) = self.writers[tensor.buffer];
-        (count == 1 && !self.crosses[tensor.buffer]).then_some(writer)
-    }
-
-    /// Whether no other operand and no output reads the buffer of `tensor`.
-    pub fn is_only_read(&self, tensor: &Tensor) -> bool {
-        self.readers[tensor.buffer] == 1
-    }
-}
 
 /// A graph with its uses.
 #[derive(Clone, Copy)]
@@ -121,12 +71,10 @@ impl<'a> Matcher<'a> {
         self.uses.writer(tensor).map(|index| &self.graph.nodes[index])
     }
 
-    /// The same, or one in another stretch that reads only constants, which every stretch has.
+    /// The one node that writes the buffer of `tensor`. It may be in another basic block if it reads only constants, which
+    /// every basic block has.
     pub fn writer_or_constant(self, tensor: &Tensor) -> Option<&'a Node> {
-        let anywhere = |tensor: &Tensor| {
-            let (count, writer) = self.uses.writers[tensor.buffer];
-            Some(self.graph.nodes.get(writer)?).filter(|_| count == 1)
-        };
+        let anywhere = |tensor: &Tensor| self.graph.nodes.get(self.uses.writer_anywhere(tensor)?);
         let reads_constants = |node: &&Node| node.inputs.iter().all(|input| self.graph.source(input).is_some());
         let is_copy_of_such = |node: &&Node| {
             node.primitive == Primitive::Copy && anywhere(&node.inputs[0]).filter(reads_constants).is_some()
@@ -161,10 +109,13 @@ pub(super) fn cast_of(node: &Node) -> Option<&Tensor> {
 
 /// Replaces each node for which `rewrite` has a replacement, which sees the replacements before it. A replacement
 /// writes the same buffer. The counts of readers go stale, so it may newly read only what a node that it absorbs read.
+/// Nodes with several outputs stay as they are.
 pub(super) fn rewrite_nodes(graph: &mut Graph, rewrite: impl Fn(Matcher<'_>, &Node) -> Option<Node>) {
     let uses = Uses::of(graph);
     for index in 0..graph.nodes.len() {
-        if let Some(node) = rewrite(Matcher { graph, uses: &uses }, &graph.nodes[index]) {
+        if graph.nodes[index].more_outputs.is_empty()
+            && let Some(node) = rewrite(Matcher { graph, uses: &uses }, &graph.nodes[index])
+        {
             graph.nodes[index] = node;
         }
     }

@@ -1,4 +1,4 @@
-//! Gives each node a device, and copies what crosses between devices.
+//! Device placement: gives each node a device, and copies what crosses between devices.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use tenstow_ir::bytecode::PlaceId;
 use tenstow_ir::dim::Dim;
 use tenstow_ir::target::device_for;
 
-use crate::graph::{Graph, Node};
+use crate::graph::{BasicBlockId, BufferId, Graph, Node};
 
 pub(super) fn run(graph: &mut Graph, devices: &Devices) {
     if devices.all().len() > 1 {
@@ -38,33 +38,33 @@ fn assign(graph: &mut Graph, devices: &Devices) {
         let mut device = DeviceId::new(((2 * before + load) * devices.named() as u128 / (2 * total)) as usize);
         before += load;
         // The parts of a concatenation are all written where the first is.
-        let place = &mut graph.buffers[node.output.buffer].place;
         if !placed.insert(node.output.buffer) {
-            device = place.device;
+            device = graph.place(&node.output).device;
         }
-        let operands = node.inputs.iter().chain([&node.output]).map(|tensor| (tensor.dtype, tensor.rank()));
-        *place =
+        let operands = node.operands().map(|tensor| (tensor.dtype, tensor.rank()));
+        let place =
             PlaceId::global(device_for(devices, device, &node.name, &node.primitive, operands, &mut graph.fallbacks));
+        node.outputs().for_each(|output| graph.buffers[output.buffer].place = place);
     }
 }
 
-/// The copies that one stretch has made, by their original and their device.
-struct Twins {
-    made: HashMap<(usize, DeviceId), usize>,
+/// The copies that one basic block has made, by their original and their device.
+struct DeviceCopies {
+    made: HashMap<(BufferId, DeviceId), BufferId>,
     host: DeviceId,
-    stretch: usize,
+    basic_block: BasicBlockId,
 }
 
-impl Twins {
+impl DeviceCopies {
     /// A buffer on `device` with the elements of `buffer`, for the node called `name`.
-    fn bring(&mut self, graph: &mut Graph, mut buffer: usize, device: DeviceId, name: &Arc<str>) -> usize {
+    fn bring(&mut self, graph: &mut Graph, mut buffer: BufferId, device: DeviceId, name: &Arc<str>) -> BufferId {
         // Two GPUs exchange data through the host.
         for stop in [self.host, device] {
             if ![stop, device].contains(&graph.buffers[buffer].place.device) {
                 buffer = *self.made.entry((buffer, stop)).or_insert_with(|| {
-                    let (twin, copy) = graph.copy_to(buffer, PlaceId::global(stop), name, self.stretch);
+                    let (id, copy) = graph.copy_to(buffer, PlaceId::global(stop), name, self.basic_block);
                     graph.nodes.push(copy);
-                    twin
+                    id
                 });
             }
         }
@@ -73,28 +73,29 @@ impl Twins {
 }
 
 fn insert_copies(graph: &mut Graph, host: DeviceId) {
-    let (mut nodes, mut controls) = (std::mem::take(&mut graph.nodes).into_iter().peekable(), graph.controls.clone());
+    let (mut nodes, mut terminators) =
+        (std::mem::take(&mut graph.nodes).into_iter().peekable(), graph.terminators.clone());
     let mut placed = HashSet::new();
-    for stretch in 0..=controls.len() {
-        let mut twins = Twins { made: HashMap::new(), host, stretch };
-        while let Some(mut node) = nodes.next_if(|node| node.stretch == stretch) {
+    for basic_block in graph.basic_blocks() {
+        let mut copies = DeviceCopies { made: HashMap::new(), host, basic_block };
+        while let Some(mut node) = nodes.next_if(|node| node.basic_block == basic_block) {
             let device = graph.place(&node.output).device;
             for input in &mut node.inputs {
                 if graph.is_computed(input) {
-                    input.buffer = twins.bring(graph, input.buffer, device, &node.name);
+                    input.buffer = copies.bring(graph, input.buffer, device, &node.name);
                 }
             }
             graph.nodes.push(node);
         }
-        let Some(control) = controls.get_mut(stretch) else { break };
-        for pass in &mut control.passes {
-            let Some(variable) = pass.variable() else { continue };
+        let Some(terminator) = terminators.get_mut(basic_block) else { break };
+        for argument in &mut terminator.arguments {
+            let Some(variable) = argument.variable() else { continue };
             // A variable is wherever its first value is.
             if placed.insert(variable) {
-                graph.buffers[variable].place = graph.buffers[pass.from].place;
+                graph.buffers[variable].place = graph.buffers[argument.from].place;
             }
-            pass.from = twins.bring(graph, pass.from, graph.buffers[variable].place.device, &control.name);
+            argument.from = copies.bring(graph, argument.from, graph.buffers[variable].place.device, &terminator.name);
         }
     }
-    graph.controls = controls;
+    graph.terminators = terminators;
 }

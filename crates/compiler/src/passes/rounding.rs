@@ -4,17 +4,19 @@
 //! sees a value just as well through a copy, a selection or a maximum. Adding a mask of zeros hands a value on too, so a
 //! tensor that reaches a comparison through arithmetic is rounded if it has another reader to disagree with.
 
+use tenstow_core::index::IndexVec;
 use tenstow_core::primitive::{Binary, Op, Pooling, Primitive, Program, Reduction, Unary};
 
-use super::patterns::{Uses, cast_of};
-use crate::graph::{Graph, Node};
+use super::patterns::cast_of;
+use crate::analysis::uses::Uses;
+use crate::graph::{BufferId, Graph, Node};
 
 /// What depends on the exact values of a tensor.
 #[derive(Clone, Copy, Default)]
 struct Exposure {
-    /// They can be told from unrounded ones.
+    /// Whether the values can be told from unrounded ones.
     is_observed: bool,
-    /// They, or sums and products of them, are compared or ranked.
+    /// Whether the values, or sums and products of them, are compared or ranked.
     decides: bool,
 }
 
@@ -32,12 +34,14 @@ impl Exposure {
 }
 
 /// For each buffer, whether its exact values can be observed.
-pub(super) fn observed(graph: &Graph, uses: &Uses) -> Vec<bool> {
-    let mut exposures = vec![Exposure::default(); graph.buffers.len()];
+pub(super) fn observed(graph: &Graph, uses: &Uses) -> IndexVec<BufferId, bool> {
+    let mut exposures = graph.per_buffer(Exposure::default());
     let outputs = graph.outputs.iter().map(|output| output.tensor.buffer);
-    let passed = graph.controls.iter().flat_map(|control| &control.passes).map(|pass| pass.from);
+    let passed = graph.terminators.iter().flat_map(|terminator| &terminator.arguments).map(|argument| argument.from);
     outputs.chain(passed).for_each(|buffer| exposures[buffer].is_observed = true);
     for node in graph.nodes.iter().rev() {
+        // A node with several outputs is never widened, so it rounds them all.
+        node.more_outputs.iter().for_each(|output| exposures[output.buffer].is_observed |= output.dtype.is_half());
         let (is_alone, is_explicit) =
             (uses.writer(&node.output).is_some(), graph.explicit_casts.contains(&node.output.buffer));
         let can_stay_wide = is_alone && cast_of(node).is_none_or(|from| graph.are_alike(from, &node.output));
@@ -77,16 +81,16 @@ fn of_program(program: &Program, inputs: usize, result: Exposure) -> Vec<Exposur
     let (mut steps, mut inputs) = (vec![Exposure::default(); program.steps.len()], vec![Exposure::default(); inputs]);
     steps[program.steps.len() - 1] = result;
     for (index, step) in program.steps.iter().enumerate().rev() {
-        let own = steps[index];
+        let of_step = steps[index];
         let mut expose = |arguments: &[usize], exposure| arguments.iter().for_each(|&step| steps[step].add(exposure));
         match step.op {
-            Op::Input(input) => inputs[input].add(own),
-            Op::Cast(a) => expose(&[a], if step.dtype.is_float() { own } else { Exposure::DECIDES }),
-            Op::Unary(Unary::Neg | Unary::Abs, a) => expose(&[a], own),
+            Op::Input(input) => inputs[input].add(of_step),
+            Op::Cast(a) => expose(&[a], if step.dtype.is_float() { of_step } else { Exposure::DECIDES }),
+            Op::Unary(Unary::Neg | Unary::Abs, a) => expose(&[a], of_step),
             Op::Unary(op, a) => expose(&[a], Exposure::decides_if(has_edge(op))),
-            Op::Select(_, a, b) | Op::Binary(Binary::Min | Binary::Max, a, b) => expose(&[a, b], own),
+            Op::Select(_, a, b) | Op::Binary(Binary::Min | Binary::Max, a, b) => expose(&[a, b], of_step),
             Op::Binary(Binary::Add | Binary::Sub | Binary::Mul | Binary::Div, a, b) => {
-                expose(&[a, b], Exposure { is_observed: false, ..own })
+                expose(&[a, b], Exposure { is_observed: false, ..of_step })
             }
             // This is the test for NaN, which rounding does not change.
             Op::Binary(Binary::Equal, a, b) if program.steps[a].op == program.steps[b].op => {}

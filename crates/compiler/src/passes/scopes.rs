@@ -4,14 +4,14 @@
 
 use std::collections::HashMap;
 
+use tenstow_core::index::IndexVec;
 use tenstow_core::primitive::Primitive;
 use tenstow_core::{DType, Devices, Scope};
 use tenstow_ir::bytecode::PlaceId;
 use tenstow_ir::dim::Dim;
 
-use super::patterns::Uses;
-use crate::graph::{Graph, Node, Tensor};
-use crate::view::View;
+use crate::analysis::uses::Uses;
+use crate::graph::{BufferId, Graph, Node, Tensor, View};
 
 pub(super) fn run(graph: &mut Graph, devices: &Devices) {
     if devices.all().iter().all(|device| device.textures().is_none()) {
@@ -28,7 +28,7 @@ pub(super) fn run(graph: &mut Graph, devices: &Devices) {
     };
 
     let uses = Uses::of(graph);
-    let mut wanted = vec![false; graph.buffers.len()];
+    let mut wanted = graph.per_buffer(false);
     for node in &graph.nodes {
         node.inputs
             .iter()
@@ -36,7 +36,11 @@ pub(super) fn run(graph: &mut Graph, devices: &Devices) {
             .for_each(|(position, input)| wanted[input.buffer] |= takes(graph, node, position));
     }
     graph.outputs.iter().for_each(|output| wanted[output.tensor.buffer] = false);
-    graph.controls.iter().flat_map(|control| &control.passes).for_each(|pass| wanted[pass.from] = false);
+    graph
+        .terminators
+        .iter()
+        .flat_map(|terminator| &terminator.arguments)
+        .for_each(|argument| wanted[argument.from] = false);
     for index in 0..graph.nodes.len() {
         let (node, output) = (&graph.nodes[index], &graph.nodes[index].output);
         if let Some(shape) = &shapes[output.buffer]
@@ -51,15 +55,15 @@ pub(super) fn run(graph: &mut Graph, devices: &Devices) {
         }
     }
 
-    let mut twins: HashMap<usize, usize> = HashMap::new();
+    let mut global_copies: HashMap<BufferId, BufferId> = HashMap::new();
     for mut node in std::mem::take(&mut graph.nodes) {
         for position in 0..node.inputs.len() {
             let (buffer, place) = (node.inputs[position].buffer, graph.place(&node.inputs[position]));
             if place.scope != Scope::Global && !takes(graph, &node, position) {
-                node.inputs[position].buffer = *twins.entry(buffer).or_insert_with(|| {
-                    let (twin, copy) = graph.copy_to(buffer, PlaceId::global(place.device), &node.name, node.stretch);
+                node.inputs[position].buffer = *global_copies.entry(buffer).or_insert_with(|| {
+                    let (id, copy) = graph.copy_to(buffer, PlaceId::global(place.device), &node.name, node.basic_block);
                     graph.nodes.push(copy);
-                    twin
+                    id
                 });
             }
         }
@@ -99,17 +103,17 @@ fn is_image_operand(graph: &Graph, node: &Node, position: usize) -> bool {
 }
 
 /// The shape `[N, S.., C]` of each buffer that a window touches, or that elementwise work connects to one.
-fn image_shapes(graph: &Graph) -> Vec<Option<Vec<Dim>>> {
-    let mut shapes: Vec<Option<Vec<Dim>>> = vec![None; graph.buffers.len()];
+fn image_shapes(graph: &Graph) -> IndexVec<BufferId, Option<Vec<Dim>>> {
+    let mut shapes: IndexVec<BufferId, Option<Vec<Dim>>> = graph.per_buffer(None);
     for node in &graph.nodes {
-        for (position, tensor) in node.inputs.iter().chain([&node.output]).enumerate() {
+        for (position, tensor) in node.operands().enumerate() {
             if is_image_operand(graph, node, position) {
                 shapes[tensor.buffer].get_or_insert_with(|| tensor.shape().to_vec());
             }
         }
     }
     for node in graph.nodes.iter().chain(graph.nodes.iter().rev()).filter(|node| is_elementwise(node)) {
-        let operands = node.inputs.iter().chain([&node.output]);
+        let operands = node.operands();
         let aligned: Vec<_> =
             operands.filter(|tensor| walks_with_output(graph, node, tensor)).map(|tensor| tensor.buffer).collect();
         if let Some(shape) = aligned.iter().find_map(|&buffer| shapes[buffer].clone()) {

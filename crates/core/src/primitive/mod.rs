@@ -20,8 +20,8 @@ use crate::{DType, Scalar};
 
 /// An operation on strided operands.
 ///
-/// Each primitive overwrites all of its output view and reads none of it, so outputs are never initialised. Inputs
-/// may have any strides unless a variant says otherwise, but only `Copy` and `Cumulative` take negative ones.
+/// Each primitive overwrites all of its output views and uses nothing that they held, so outputs are never initialised.
+/// Inputs may have any strides unless a variant says otherwise, but only `Copy` and `Cumulative` take negative ones.
 /// "Broadcast" is NumPy's rule, applied once shapes are known.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Primitive {
@@ -135,7 +135,12 @@ impl Primitive {
         }
     }
 
-    /// What the primitive asks of the layout of its output.
+    /// The most outputs that a launch of the primitive has.
+    fn max_outputs(&self) -> usize {
+        if matches!(self, Self::Host(Routine::LinearAttention)) { 2 } else { 1 }
+    }
+
+    /// What the primitive asks of the layout of each output.
     pub fn output_rule(&self) -> OutputRule {
         match self {
             Self::Map(_) | Self::Copy | Self::Reduce { .. } | Self::Cumulative { .. } => OutputRule::Any,
@@ -151,7 +156,7 @@ impl Primitive {
         }
     }
 
-    /// Whether the output may be the very view that input `index` is.
+    /// Whether the first output may be the very view that input `index` is.
     pub fn may_overwrite(&self, index: usize) -> bool {
         match self {
             Self::Map(_) => true,
@@ -191,13 +196,13 @@ impl Primitive {
 /// What a primitive asks of the layout of its output, and of a residual.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OutputRule {
-    /// Nothing.
+    /// Any strides will do.
     Any,
     /// Elements along the last axis are adjacent.
     AdjacentRows,
-    /// That, and the other axes merge into one.
+    /// Elements along the last axis are adjacent, and the other axes merge into one.
     Matrix,
-    /// Row-major with no gaps.
+    /// The layout is row-major with no gaps.
     Dense,
 }
 

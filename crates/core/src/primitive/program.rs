@@ -11,11 +11,11 @@ pub enum Unary {
     Neg,
     Abs,
     Sign,
-    /// Logical on booleans, bitwise on integers.
+    /// Negation, which is logical on booleans and bitwise on integers.
     Not,
     Floor,
     Ceil,
-    /// To the nearest integer, ties to even.
+    /// Rounds to the nearest integer, and ties to the even one.
     Round,
     Sqrt,
     Exp,
@@ -67,7 +67,7 @@ pub enum Binary {
     Add,
     Sub,
     Mul,
-    /// Integers round towards zero.
+    /// The quotient, which for integers is rounded towards zero.
     Div,
     /// The remainder with the sign of the dividend.
     Rem,
@@ -139,9 +139,9 @@ impl Op {
 /// One value of a [`Program`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Step {
-    /// How it is computed.
+    /// The operation that computes the step's value.
     pub op: Op,
-    /// Its type.
+    /// The type of the step's value.
     pub dtype: DType,
 }
 

@@ -18,13 +18,13 @@ pub struct IntegerGemm {
 }
 
 impl IntegerGemm {
-    /// The most scales.
+    /// The most scales that a product takes.
     pub const MAX_SCALES: usize = 2;
 }
 
 /// How the weights of a [`Primitive::BlockQuantMatMul`](super::Primitive::BlockQuantMatMul) are coded.
 ///
-/// They are `[ceil(K * bits / 8), N]` bytes, each with the values of neighbouring rows from its lowest bits up. Only
+/// The weights are `[ceil(K * bits / 8), N]` bytes, each with the values of neighbouring rows from its lowest bits up. Only
 /// whole bytes may be signed. After the epilogue's inputs come the scales and the zero points, which broadcast to
 /// `[ceil(K / rows), N]`. Zero points are floats, or else bytes that hold them as the weights hold their rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,12 +36,12 @@ pub struct BlockQuant {
 }
 
 impl BlockQuant {
-    /// The values in a byte.
+    /// The number of quantised values in a byte.
     pub fn per_byte(self) -> usize {
         8 / self.bits
     }
 
-    /// The values in each element of the zero points.
+    /// The number of zero points in each element of their operand.
     pub fn zeros_per_element(self, zeros: &Operand) -> usize {
         if zeros.dtype.is_float() { 1 } else { self.per_byte() }
     }

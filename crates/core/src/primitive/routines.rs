@@ -17,7 +17,9 @@ pub enum Routine {
     /// The recurrence of linear attention. The `float32` inputs are queries `[.., T, G, D]`, keys `[.., T, D]`, values
     /// `[.., T, E]`, a state `[.., D, E]`, decays `[.., T, D]` and optional rates `[.., T]`. At each of the `T` steps the
     /// state's rows are scaled by the decays, and it gains the outer product of the key and the value; given rates,
-    /// `rate * (value - key * state)` stands for the value. The output `[.., T * G + D, E]`, whose rows are adjacent,
-    /// holds each query times its step's state, and then the last state.
+    /// `rate * (value - key * state)` stands for the value. The outputs are each query times its step's state,
+    /// `[.., T, G, E]`, and the last state `[.., D, E]`.
+    ///
+    /// Older programs have one output `[.., T * G + D, E]` instead, with the rows of the former and then those of the latter.
     LinearAttention,
 }

@@ -14,11 +14,11 @@ impl Launch<'_> {
     pub fn check(&self) -> Result<()> {
         let operands = || self.inputs.iter().chain(self.outputs);
         let may_reverse = matches!(self.primitive, Primitive::Copy | Primitive::Cumulative { .. });
-        let is_forward = |own: &Operand| own.layout.strides.iter().all(|&stride| stride >= 0);
+        let is_forward = |operand: &Operand| operand.layout.strides.iter().all(|&stride| stride >= 0);
         let is_writable =
             |output: &Operand| obeys(&output.layout, self.primitive.output_rule()) && writes_once(&output.layout);
         let holds = (may_reverse || operands().all(is_forward))
-            && self.outputs.len() == 1
+            && (1..=self.primitive.max_outputs()).contains(&self.outputs.len())
             && self.outputs.iter().all(is_writable)
             && self.fits().unwrap_or(false);
         ensure!(holds, InvalidModel, "its operands do not fit the primitive {}", self.primitive.name());
@@ -27,7 +27,7 @@ impl Launch<'_> {
 
     fn fits(&self) -> Option<bool> {
         let (output, out) = (self.output(), shape(self.output()));
-        let is_f32 = |own: &Operand| own.dtype == DType::F32;
+        let is_f32 = |operand: &Operand| operand.dtype == DType::F32;
         Some(match (self.primitive, self.inputs) {
             (Primitive::Map(program), inputs) => {
                 is_typed(program, inputs)? == output.dtype && inputs.iter().all(|input| broadcasts(input, out))
@@ -50,8 +50,8 @@ impl Launch<'_> {
                 input.dtype == output.dtype && shape(input) == out && !out.is_empty() && is_defined
             }
             (Primitive::Sort { .. }, [input]) => {
-                let ((count, batch), (len, own)) = (out.split_last()?, shape(input).split_last()?);
-                output.dtype == DType::I64 && batch == own && count <= len
+                let ((count, batch), (len, input_batch)) = (out.split_last()?, shape(input).split_last()?);
+                output.dtype == DType::I64 && batch == input_batch && count <= len
             }
             (&Primitive::Gather { batch_axes }, [table, indices]) => {
                 let is_plain = table.packing == Packing::Strided || shape(indices).last() == Some(&1);
@@ -59,16 +59,17 @@ impl Launch<'_> {
             }
             (&Primitive::Scatter { batch_axes, combine }, [table, indices, updates]) => {
                 let combines = combine.is_none_or(|op| !op.is_comparison() && op.accepts(output.dtype));
-                let is_alike = [table, updates].iter().all(|own| own.dtype == output.dtype) && shape(table) == out;
+                let is_alike =
+                    [table, updates].iter().all(|operand| operand.dtype == output.dtype) && shape(table) == out;
                 combines && is_alike && picked(table, indices, batch_axes)? == shape(updates)
             }
             (Primitive::Blend, [table, indices, weights]) => {
                 let (batch, [rows, width]) = out.split_last_chunk()?;
-                let (own, [_, columns]) = shape(table).split_last_chunk()?;
+                let (table_batch, [_, columns]) = shape(table).split_last_chunk()?;
                 let is_typed = [table, weights, output].into_iter().all(is_f32) && indices.dtype == DType::I32;
                 let has_taps =
                     shape(indices) == shape(weights) && shape(indices).split_last()?.1 == [batch, &[*rows]].concat();
-                is_typed && has_taps && own == batch && columns == width
+                is_typed && has_taps && table_batch == batch && columns == width
             }
             (&Primitive::MatMul(epilogue), [left, right, rest @ ..]) => {
                 let is_plain =
@@ -109,13 +110,15 @@ impl Launch<'_> {
             (Primitive::Softmax { .. }, [input]) => self.has_rows(input),
             (Primitive::Normalize(settings), [input, vectors @ ..]) => {
                 let count = usize::from(settings.scale) + usize::from(settings.shift);
-                self.has_rows(input) && vectors.len() == count && vectors.iter().all(|own| is_vector(own, out))
+                self.has_rows(input) && vectors.len() == count && vectors.iter().all(|operand| is_vector(operand, out))
             }
             (Primitive::Attention { .. }, [queries, keys, values, mask @ ..]) => {
                 let is_typed = self.inputs.iter().chain([output]).all(is_f32);
-                is_typed && mask.len() < 2 && [queries, keys, values, output].iter().all(|own| own.layout.rank() >= 2)
+                is_typed
+                    && mask.len() < 2
+                    && [queries, keys, values, output].iter().all(|operand| operand.layout.rank() >= 2)
             }
-            (&Primitive::Host(routine), inputs) => fits_routine(routine, inputs, output)?,
+            (&Primitive::Host(routine), inputs) => fits_routine(routine, inputs, self.outputs)?,
             _ => false,
         })
     }
@@ -124,7 +127,8 @@ impl Launch<'_> {
     fn after<'o>(&self, epilogue: Epilogue, mut rest: &'o [Operand]) -> Option<&'o [Operand]> {
         let (out, rule) = (shape(self.output()), self.primitive.output_rule());
         let has_bias = !epilogue.bias || is_vector(rest.split_off_first()?, out);
-        let is_residual = |own: &Operand| own.dtype == DType::F32 && shape(own) == out && obeys(&own.layout, rule);
+        let is_residual =
+            |operand: &Operand| operand.dtype == DType::F32 && shape(operand) == out && obeys(&operand.layout, rule);
         let has_residual = !epilogue.residual || is_residual(rest.split_off_first()?);
         let is_defined = !matches!(epilogue.activation, Some(Activation::Unary(op)) if !op.accepts(DType::F32));
         (has_bias && has_residual && is_defined).then_some(rest)
@@ -143,8 +147,9 @@ impl Launch<'_> {
         has_ranks.then_some(())?;
         let fits = |(index, axis): (usize, &super::WindowAxis)| {
             let padding = [self.dims[index], self.dims[count + index]];
-            let is_sane = [axis.size, axis.stride, axis.dilation].iter().all(|own| (1..=WIDEST_WINDOW).contains(own))
-                && padding.iter().all(|own| (0..=WIDEST_PADDING).contains(own));
+            let is_sane =
+                [axis.size, axis.stride, axis.dilation].iter().all(|value| (1..=WIDEST_WINDOW).contains(value))
+                    && padding.iter().all(|value| (0..=WIDEST_PADDING).contains(value));
             // The last window may hang over the end, but it starts before that.
             is_sane && to[index + 1] - 1 <= (from[index + 1] + (padding[0] + padding[1]) as usize) / axis.stride
         };
@@ -171,11 +176,13 @@ impl Launch<'_> {
 
     fn fits_integers(&self, settings: &IntegerGemm, left: &Operand, right: &Operand, rest: &[Operand]) -> Option<bool> {
         let [left_zero, right_zero, scales @ ..] = self.after(settings.epilogue, rest)? else { return None };
-        let are_bytes = [left, right].iter().all(|own| matches!(own.dtype, DType::I8 | DType::U8));
+        let are_bytes = [left, right].iter().all(|operand| matches!(operand.dtype, DType::I8 | DType::U8));
         let has_zeros = [left_zero.dtype, right_zero.dtype] == [left.dtype, right.dtype] && left_zero.layout.len() == 1;
         let has_scales = match scales.len() {
             0 => self.output().dtype == DType::I32 && settings.epilogue == Epilogue::default(),
-            1..=IntegerGemm::MAX_SCALES => scales.iter().chain([self.output()]).all(|own| own.dtype == DType::F32),
+            1..=IntegerGemm::MAX_SCALES => {
+                scales.iter().chain([self.output()]).all(|operand| operand.dtype == DType::F32)
+            }
             _ => false,
         };
         let has_shapes = match &settings.window {
@@ -203,7 +210,7 @@ fn is_weight_for(weights: &Operand, output: &Operand) -> bool {
     weights.dtype == output.dtype || is_half
 }
 
-/// Whether it is dense `float32`, and as long as the last axis of `out`.
+/// Whether the operand is dense `float32`, and as long as the last axis of `out`.
 fn is_vector(operand: &Operand, out: &[usize]) -> bool {
     let has_shape = out.last().is_some_and(|&size| shape(operand) == [size]);
     operand.dtype == DType::F32 && has_shape && obeys(&operand.layout, OutputRule::Dense)
@@ -233,19 +240,20 @@ fn writes_once(layout: &Layout) -> bool {
     let reach = |below: usize, (&size, stride): (&usize, &isize)| {
         (stride.unsigned_abs() > below).then(|| below + (size - 1) * stride.unsigned_abs())
     };
-    axes.try_fold(0, reach).is_some()
+    layout.is_empty() || axes.try_fold(0, reach).is_some()
 }
 
 /// Whether `[.., M, K]` times `[.., K / per_row, N]` gives `out`.
 fn multiplies(left: &Operand, right: &Operand, per_row: usize, out: &[usize]) -> Option<bool> {
-    let ((_, [rows, depth]), (_, [own, columns])) = (shape(left).split_last_chunk()?, shape(right).split_last_chunk()?);
-    Some(*out.last_chunk()? == [*rows, *columns] && depth.div_ceil(per_row) == *own)
+    let ((_, [rows, depth]), (_, [right_rows, columns])) =
+        (shape(left).split_last_chunk()?, shape(right).split_last_chunk()?);
+    Some(*out.last_chunk()? == [*rows, *columns] && depth.div_ceil(per_row) == *right_rows)
 }
 
 /// The shape of the slices that `indices` address in `table`.
 fn picked(table: &Operand, indices: &Operand, batch_axes: usize) -> Option<Vec<usize>> {
     let (&tuple, outer) = shape(indices).split_last().filter(|_| matches!(indices.dtype, DType::I64 | DType::I32))?;
-    let shares_batch = outer.get(..batch_axes)?.iter().zip(shape(table)).all(|(own, size)| own <= size);
+    let shares_batch = outer.get(..batch_axes)?.iter().zip(shape(table)).all(|(count, size)| count <= size);
     Some([outer, shape(table).get(batch_axes.checked_add(tuple)?..).filter(|_| shares_batch)?].concat())
 }
 
@@ -267,7 +275,8 @@ fn is_typed(program: &Program, inputs: &[Operand]) -> Option<DType> {
     Some(program.steps.last()?.dtype)
 }
 
-fn fits_routine(routine: Routine, inputs: &[Operand], output: &Operand) -> Option<bool> {
+fn fits_routine(routine: Routine, inputs: &[Operand], outputs: &[Operand]) -> Option<bool> {
+    let output = outputs.first()?;
     let (out, are_single) = (shape(output), inputs.iter().all(|input| input.dtype == DType::F32));
     let with = |batch: &[usize], axes: &[usize]| [batch, axes].concat();
     Some(match (routine, inputs) {
@@ -279,14 +288,14 @@ fn fits_routine(routine: Routine, inputs: &[Operand], output: &Operand) -> Optio
             [input.dtype, output.dtype] == [DType::F64; 2] && shape(input) == with(out, &[size, size])
         }
         (Routine::Fourier, [input]) => {
-            let ((batch, &[terms, 2]), (own, &[length, 1 | 2])) =
+            let ((batch, &[terms, 2]), (input_batch, &[length, 1 | 2])) =
                 (out.split_last_chunk()?, shape(input).split_last_chunk()?)
             else {
                 return None;
             };
             input.dtype == output.dtype
                 && matches!(input.dtype, DType::F32 | DType::F64)
-                && batch == own
+                && batch == input_batch
                 && terms <= length
         }
         (Routine::SuppressOverlaps, [boxes, scores, thresholds]) => {
@@ -298,15 +307,17 @@ fn fits_routine(routine: Routine, inputs: &[Operand], output: &Operand) -> Optio
             let ((batch, &[steps, group, depth]), width) = (shape(queries).split_last_chunk()?, *out.last()?);
             let expected =
                 [(keys, [steps, depth]), (values, [steps, width]), (state, [depth, width]), (decays, [steps, depth])];
-            let has_shapes = expected
-                .iter()
-                .chain([&(output, [steps * group + depth, width])])
-                .all(|(own, axes)| shape(own) == with(batch, axes));
+            let has_shapes = expected.iter().all(|(input, axes)| shape(input) == with(batch, axes));
+            let has_outputs = match outputs {
+                [_, last_state] => out == with(batch, &[steps, group, width]) && shape(last_state) == shape(state),
+                _ => out == with(batch, &[steps * group + depth, width]),
+            };
             are_single
-                && output.dtype == DType::F32
+                && outputs.iter().all(|output| output.dtype == DType::F32)
                 && has_shapes
+                && has_outputs
                 && rates.len() < 2
-                && rates.iter().all(|own| shape(own) == with(batch, &[steps]))
+                && rates.iter().all(|operand| shape(operand) == with(batch, &[steps]))
         }
         _ => false,
     })

@@ -7,7 +7,7 @@ fn matrices(view: &Layout, batch: &[usize], rows: usize, columns: usize) -> Resu
     view.broadcast_to(&batch.iter().copied().chain([rows, columns]).collect::<Shape>())
 }
 
-/// The left and right factors of a [`MatMul`](super::Primitive::MatMul), its output, and its residual (or the output
+/// The LHS and the RHS of a [`MatMul`](super::Primitive::MatMul), its output, and its residual (or the output
 /// again), all broadcast to the output's batch.
 pub fn matmul_views(launch: Launch<'_>) -> Result<[Layout; 4]> {
     let (left, out) = (&launch.inputs[0].layout, &launch.output().layout);
@@ -24,13 +24,13 @@ pub fn matmul_views(launch: Launch<'_>) -> Result<[Layout; 4]> {
 
 /// The inputs of one [`Attention`](super::Primitive::Attention), broadcast to the output's batch.
 pub struct AttentionViews {
-    /// `[.., L, D]`.
+    /// The queries, `[.., L, D]`.
     pub queries: Layout,
-    /// `[.., S, D]`.
+    /// The keys, `[.., S, D]`.
     pub keys: Layout,
-    /// `[.., S, E]`.
+    /// The values, `[.., S, E]`.
     pub values: Layout,
-    /// `[.., L, S]`.
+    /// The mask, `[.., L, S]`.
     pub mask: Option<Layout>,
 }
 
@@ -103,13 +103,13 @@ pub struct BlendViews {
     pub starts: [Layout; 4],
     /// The stride of each operand's last axis.
     pub steps: [usize; 4],
-    /// The rows of one table.
+    /// The number of rows in one table.
     pub rows: usize,
-    /// The distance between them.
+    /// The distance between the table's rows.
     pub row_stride: usize,
     /// The length of a row.
     pub width: usize,
-    /// The terms of each sum.
+    /// The number of terms in each sum.
     pub taps: usize,
 }
 

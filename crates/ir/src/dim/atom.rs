@@ -10,7 +10,7 @@ use super::{Dim, Range, Real, Symbol};
 
 /// No axis is longer than this, which lets `min(n, i64::MAX)` fold to `n`.
 pub(crate) const LONGEST_AXIS: i128 = 1 << 48;
-/// Where a number that is used as a size saturates.
+/// The magnitude at which a number that is used as a size saturates.
 pub(crate) const LARGEST_SIZE: i64 = 1 << 61;
 const TYPICAL_AXIS: i64 = 211;
 /// Arithmetic that would overflow on axes of this length is taken to be meant to wrap, as in a hash.
@@ -80,7 +80,7 @@ impl Atom {
         &self.0.kind
     }
 
-    /// Any atom inside this one has a smaller depth.
+    /// The nesting depth, which is greater than that of any atom inside.
     pub fn depth(&self) -> usize {
         self.0.identity.0
     }
@@ -93,7 +93,7 @@ impl Atom {
         self.0.typical
     }
 
-    /// How far from zero it can be.
+    /// How far from zero the atom can be.
     pub fn magnitude(&self) -> i128 {
         magnitude(self.0.bounds)
     }
@@ -102,7 +102,7 @@ impl Atom {
         self.0.usual_magnitude
     }
 
-    /// Whether it holds a [`Kind::Wrap`] that [`Dim::as_size`] may open.
+    /// Whether the atom holds a [`Kind::Wrap`] that [`Dim::as_size`] may open.
     pub fn may_wrap(&self) -> bool {
         self.0.may_wrap
     }

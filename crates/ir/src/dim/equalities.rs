@@ -12,7 +12,7 @@ pub struct Equalities {
 }
 
 impl Equalities {
-    /// How many have been learnt.
+    /// How many equalities have been learnt.
     pub fn count(&self) -> usize {
         self.rules.len()
     }

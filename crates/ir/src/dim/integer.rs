@@ -13,7 +13,7 @@ use tenstow_core::primitive::{Binary, Unary};
 use super::atom::LARGEST_SIZE;
 use super::{Atom, Dim, Kind, Real};
 
-/// Higher powers are left to tensors.
+/// The highest power that an expression computes. Higher ones are left to tensors.
 const HIGHEST_POWER: i64 = 64;
 
 impl Dim {
@@ -27,7 +27,7 @@ impl Dim {
         }
     }
 
-    /// The same for a function of two elements.
+    /// The function of two elements of `dtype`, if an expression can say it.
     pub fn binary(&self, op: Binary, other: &Self, dtype: DType) -> Option<Self> {
         let is_flag = dtype == DType::Bool;
         let of_values = |function: fn(&Self, &Self) -> Self| function(&self.wrapped(dtype), &other.wrapped(dtype));
@@ -120,7 +120,7 @@ impl Dim {
         })
     }
 
-    /// Zero if the magnitudes of its terms add up to less than 2^61. It is computed in floats, which do not wrap.
+    /// Zero if the magnitudes of the size's terms add up to less than 2^61. It is computed in floats, which do not wrap.
     fn excess(&self) -> Self {
         let real = |integer: Self| Real::FromInteger.of_one(&integer);
         let magnitudes = self.all_terms().map(|term| {
@@ -134,12 +134,12 @@ impl Dim {
         Real::ToInteger.of_one(&magnitudes.reduce(|a, b| Real::Add.of(&a, &b)).unwrap_or_default())
     }
 
-    /// Whether every sum of some of its terms is provably within ±2^61.
+    /// Whether every sum of some of the size's terms is provably within ±2^61.
     pub(super) fn is_small(&self) -> bool {
         self.magnitude(Atom::magnitude) <= LARGEST_SIZE.into()
     }
 
-    /// How far from zero it can be while axes are of a usual length. It guides choices, and proves nothing.
+    /// How far from zero the size can be while axes are of a usual length. This guides choices, and proves nothing.
     pub(super) fn usual_magnitude(&self) -> i128 {
         self.magnitude(Atom::usual_magnitude)
     }

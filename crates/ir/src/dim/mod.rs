@@ -23,7 +23,7 @@ type Factors = SmallVec<[Atom; 2]>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Term {
-    /// Sorted, and never empty in a `Dim`.
+    /// The term's factors, which are sorted, and never empty in a `Dim`.
     pub factors: Factors,
     pub coefficient: i64,
 }
@@ -39,9 +39,9 @@ pub struct Dim {
 }
 
 impl Dim {
-    /// Zero.
+    /// The fixed size 0.
     pub const ZERO: Self = Self::of(0);
-    /// One.
+    /// The fixed size 1.
     pub const ONE: Self = Self::of(1);
 
     /// A fixed value.
@@ -54,12 +54,12 @@ impl Dim {
         Symbol { index: index.into(), known_from: 0, range: Range::Size }.into()
     }
 
-    /// The latest [`Symbol::known_from`] among its symbols.
+    /// The latest [`Symbol::known_from`] among the size's symbols.
     pub fn known_from(&self) -> usize {
         self.atoms().map(Atom::known_from).max().unwrap_or(0)
     }
 
-    /// How deeply the operations that do not simplify nest in it.
+    /// How deeply the operations that do not simplify nest in the size.
     pub fn depth(&self) -> usize {
         self.atoms().map(Atom::depth).max().unwrap_or(0)
     }
@@ -69,12 +69,12 @@ impl Dim {
         self.terms.is_none().then_some(self.constant)
     }
 
-    /// Whether this is the fixed `value`.
+    /// Whether the size is the fixed `value`.
     pub fn is(&self, value: i64) -> bool {
         self.fixed() == Some(value)
     }
 
-    /// Values that it cannot fall below or rise above.
+    /// Values that the size cannot fall below or rise above.
     pub fn bounds(&self) -> (i128, i128) {
         let constant = i128::from(self.constant);
         self.terms().iter().fold((constant, constant), |sum, term| {
@@ -85,12 +85,12 @@ impl Dim {
         })
     }
 
-    /// Whether it is provably zero or more.
+    /// Whether the size is provably zero or more.
     pub fn is_nonnegative(&self) -> bool {
         self.bounds().0 >= 0
     }
 
-    /// Its value for inputs of an ordinary size. It guides choices, and proves nothing.
+    /// The size's value for inputs of an ordinary size. It guides choices, and proves nothing.
     pub fn typical(&self) -> i64 {
         let product = |term: &Term| term.factors.iter().map(Atom::typical).fold(term.coefficient, i64::saturating_mul);
         self.terms().iter().map(product).fold(self.constant, i64::saturating_add)
@@ -123,17 +123,17 @@ impl Dim {
         dims.into_iter().fold(Self::ONE, |product, dim| product * dim)
     }
 
-    /// The smaller of the two.
+    /// The smaller of two sizes.
     pub fn at_most(&self, other: &Self) -> Self {
         self.ordered(other).map_or_else(|| Atom::symmetric(Kind::Min, self, other), |(low, _)| low.clone())
     }
 
-    /// The larger of the two.
+    /// The larger of two sizes.
     pub fn at_least(&self, other: &Self) -> Self {
         self.ordered(other).map_or_else(|| Atom::symmetric(Kind::Max, self, other), |(_, high)| high.clone())
     }
 
-    /// 1 where this is less than `other`, else 0.
+    /// 1 where `self` is less than `other`, else 0.
     pub fn less_than(&self, other: &Self) -> Self {
         // The bounds go first, since the difference from an extreme constant would wrap.
         match (self.bounds(), other.bounds()) {
@@ -143,7 +143,7 @@ impl Dim {
         }
     }
 
-    /// 1 where this equals `other`, else 0.
+    /// 1 where `self` equals `other`, else 0.
     pub fn equals(&self, other: &Self) -> Self {
         Self::ONE - self.less_than(other) - other.less_than(self)
     }
@@ -166,7 +166,7 @@ impl Dim {
         if members.len() < 2 { members.pop().unwrap_or(Self::ONE) } else { Atom::new(Kind::Broadcast(members)).into() }
     }
 
-    /// The quotient, if `divisor` is one term that divides every term of this.
+    /// The quotient, if `divisor` is one term that divides every term of `self`.
     pub fn divide_exactly(&self, divisor: &Self) -> Option<Self> {
         if self == divisor && !self.is(0) {
             return Some(Self::ONE);
@@ -174,7 +174,7 @@ impl Dim {
         let [divisor] = &divisor.all_terms().collect::<Vec<_>>()[..] else { return None };
         let divide = |mut term: Term| {
             for factor in &divisor.factors {
-                term.factors.remove(term.factors.iter().position(|own| own == factor)?);
+                term.factors.remove(term.factors.iter().position(|candidate| candidate == factor)?);
             }
             let coefficient = term.coefficient.checked_div(divisor.coefficient)?;
             (term.coefficient % divisor.coefficient == 0).then_some(Term { coefficient, ..term })
@@ -248,7 +248,7 @@ impl Dim {
         }
     }
 
-    /// The two as (lower, higher), if their order is provable.
+    /// Two sizes as (lower, higher), if their order is provable.
     fn ordered<'a>(&'a self, other: &'a Self) -> Option<(&'a Self, &'a Self)> {
         let small = |dim: &Self| dim.constant.unsigned_abs() < 1 << 62;
         let below =

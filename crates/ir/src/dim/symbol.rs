@@ -24,7 +24,7 @@ pub enum Range {
 }
 
 impl Range {
-    /// That of the elements of a tensor.
+    /// The range of the elements of a tensor of `dtype`.
     pub fn of(dtype: DType) -> Self {
         match dtype {
             DType::Bool => Self::Flag,
@@ -46,11 +46,11 @@ impl Range {
 /// A number that a run supplies: the size of an input's axis, an element of a tensor, or what control flow decides.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Symbol {
-    /// Its position among the program's symbols.
+    /// The symbol's position among the program's symbols.
     pub index: SymbolId,
-    /// When it gets its value, in any numbering that follows the program's order. Zero is the start.
+    /// When the symbol gets its value, in any numbering that follows the program's order. Zero is the start.
     pub known_from: usize,
-    /// What it can be.
+    /// The values that the symbol can take.
     pub range: Range,
 }
 

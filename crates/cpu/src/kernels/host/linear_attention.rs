@@ -1,7 +1,7 @@
 //! The recurrence of linear attention. Each head's state stays in the place where it is returned.
 
 use fearless_simd::prelude::*;
-use tenstow_core::{Launch, Result};
+use tenstow_core::{Launch, Layout, Result};
 
 use super::Batch;
 use crate::cells::{Floats, fill};
@@ -12,10 +12,24 @@ use crate::simd::{inlined, vectorized};
 
 pub struct LinearAttention {
     queries: Batch<3>,
-    /// The keys, values, first state and decays.
-    matrices: [Batch<2>; 4],
+    keys: Batch<2>,
+    values: Batch<2>,
+    first_state: Batch<2>,
+    decays: Batch<2>,
     rates: Option<Batch<1>>,
-    out: Batch<2>,
+    results: Batch<3>,
+    /// The state, which lies in the last output whether there is one or there are two.
+    state: Batch<2>,
+}
+
+/// The views of the results and of the state in an older program's one output, `[.., T * G + D, E]`.
+fn unpack(both: &Layout, [steps, group, depth]: [usize; 3]) -> (Layout, Layout) {
+    let (axis, rows) = (both.rank() - 2, steps * group);
+    let mut results = both.clone();
+    results.shape[axis] = group;
+    results.shape.insert(axis, steps);
+    results.strides.insert(axis, both.strides[axis] * group as isize);
+    (results, both.narrow(axis, rows..rows + depth))
 }
 
 /// Computes `to = to * keep + from * weight`.
@@ -26,25 +40,30 @@ fn mix<S: Simd>(simd: S, to: Floats<'_>, keep: f32, from: Floats<'_>, weight: f3
 
 impl LinearAttention {
     pub fn new(launch: Launch<'_>) -> Result<Self> {
-        expect_adjacent_rows(&launch.output().layout)?;
-        Ok(Self {
-            queries: Batch::new(&launch.inputs[0].layout),
-            matrices: [1, 2, 3, 4].map(|input| Batch::new(&launch.inputs[input].layout)),
-            rates: launch.inputs.get(5).map(|rates| Batch::new(&rates.layout)),
-            out: Batch::new(&launch.output().layout),
-        })
+        launch.outputs.iter().try_for_each(|output| expect_adjacent_rows(&output.layout))?;
+        let queries = Batch::new(&launch.inputs[0].layout);
+        let [keys, values, first_state, decays] = [1, 2, 3, 4].map(|input| Batch::new(&launch.inputs[input].layout));
+        let rates = launch.inputs.get(5).map(|rates| Batch::new(&rates.layout));
+        let (results, state) = match launch.outputs {
+            [results, state] => (results.layout.clone(), state.layout.clone()),
+            _ => unpack(&launch.output().layout, queries.shape),
+        };
+        let (results, state) = (Batch::new(&results), Batch::new(&state));
+        Ok(Self { queries, keys, values, first_state, decays, rates, results, state })
     }
 
     #[inline(always)]
     fn run_head<S: Simd>(&self, simd: S, context: &Context<'_>, head: usize, update: Floats<'_>) {
         let ([steps, group, depth], query_at) = (self.queries.shape, self.queries.item(head));
-        let [key, value, first_state, decay] = [0, 1, 2, 3].map(|matrix| {
-            let (cells, at) = (context.floats(matrix + 1), self.matrices[matrix].item(head));
+        let matrices = [(1, &self.keys), (2, &self.values), (3, &self.first_state), (4, &self.decays)];
+        let [key, value, first_state, decay] = matrices.map(|(input, matrix)| {
+            let (cells, at) = (context.floats(input), matrix.item(head));
             move |row: usize, column: usize| cells[at([row, column])].get()
         });
-        let out_at = self.out.item(head);
-        let out = |row: usize| &context.output().of::<f32>()[out_at([row, 0])..][..update.len()];
-        let state = |row: usize| out(steps * group + row);
+        let (results, result_at) = (context.output().of::<f32>(), self.results.item(head));
+        let (states, state_at) = (context.outputs[context.outputs.len() - 1].of::<f32>(), self.state.item(head));
+        let result = |step: usize, query: usize| &results[result_at([step, query, 0])..][..update.len()];
+        let state = |row: usize| &states[state_at([row, 0])..][..update.len()];
         for row in 0..depth {
             state(row).iter().enumerate().for_each(|(column, cell)| cell.set(first_state(row, column)));
         }
@@ -57,12 +76,12 @@ impl LinearAttention {
                     mix(simd, update, 1.0, state(row), -key(step, row) * decay(step, row));
                 }
             }
-            (0..group).for_each(|query| fill(out(step * group + query), 0.0));
+            (0..group).for_each(|query| fill(result(step, query), 0.0));
             for row in 0..depth {
                 mix(simd, state(row), decay(step, row), update, rate * key(step, row));
                 for query in 0..group {
                     let weight = context.floats(0)[query_at([step, query, row])].get();
-                    mix(simd, out(step * group + query), 1.0, state(row), weight);
+                    mix(simd, result(step, query), 1.0, state(row), weight);
                 }
             }
         }
@@ -73,15 +92,66 @@ impl LinearAttention {
 #[allow(unsafe_code)]
 unsafe impl CpuKernel for LinearAttention {
     fn scratch_per_thread(&self) -> usize {
-        self.out.shape[1] * size_of::<f32>()
+        self.state.shape[1] * size_of::<f32>()
     }
 
     fn run(&self, context: &Context<'_>) -> Result<()> {
-        let ([rows, width], depth) = (self.out.shape, self.queries.shape[2]);
-        context.parallel_for(self.out.starts.len(), rows * width * depth / 4, |context, heads, thread| {
+        let ([steps, group, depth], width) = (self.queries.shape, self.state.shape[1]);
+        let rows = steps * group + depth;
+        context.parallel_for(self.state.starts.len(), rows * width * depth / 4, |context, heads, thread| {
             let update = &context.thread_scratch(thread).of()[..width];
             heads.for_each(|head| vectorized!(context.isa, |simd| self.run_head(simd, context, head, update)));
         });
         Ok(())
+    }
+}
+
+#[cfg(test)]
+#[allow(unsafe_code)]
+mod tests {
+    use tenstow_core::memory::MemoryRange;
+    use tenstow_core::primitive::{Primitive, Routine};
+    use tenstow_core::{Backend, DType, Memory, Operand};
+
+    use super::*;
+    use crate::{CpuBackend, Isa};
+
+    /// Runs two heads, with `G = 2`, `D = 3` and `E = 5`, into outputs of the given shapes.
+    fn run(steps: usize, outputs: &[&[usize]]) -> Result<Vec<Vec<f32>>> {
+        let inputs: [&[usize]; 6] =
+            [&[2, steps, 2, 3], &[2, steps, 3], &[2, steps, 5], &[2, 3, 5], &[2, steps, 3], &[2, steps]];
+        let operands: Vec<_> =
+            inputs.iter().chain(outputs).map(|shape| Operand::strided(DType::F32, Layout::dense(shape))).collect();
+        let (inputs, outputs) = operands.split_at(inputs.len());
+        let launch = Launch { primitive: &Primitive::Host(Routine::LinearAttention), inputs, outputs, dims: &[] };
+        launch.check()?;
+        let kernel = CpuBackend::new(Isa::available()[0], 1).prepare(launch)?;
+
+        let values = |len: usize| (0..len).map(|index| ((index + len) as f32).sin()).collect::<Vec<_>>();
+        let mut memory: Vec<_> = operands.iter().map(|operand| values(operand.layout.len())).collect();
+        let mut scratch = values(kernel.scratch_bytes().div_ceil(4));
+        let range = |floats: &mut Vec<f32>| MemoryRange::of_host(bytemuck::cast_slice_mut::<f32, u8>(floats));
+        let ranges: Vec<_> = memory.iter_mut().map(range).collect();
+        // SAFETY: each range is a separate, initialised vector of the size that the launch needs.
+        unsafe { kernel.launch(Memory { operands: &ranges, scratch: range(&mut scratch), ..Memory::default() }) }?;
+        Ok(memory.split_off(inputs.len()))
+    }
+
+    #[test]
+    fn the_one_output_of_an_older_program_holds_the_results_and_then_the_state() {
+        for steps in [0, 4] {
+            let apart = run(steps, &[&[2, steps, 2, 5], &[2, 3, 5]]).unwrap();
+            let of_head = |head| apart.iter().flat_map(move |all| &all[head * all.len() / 2..][..all.len() / 2]);
+            let expected: Vec<f32> = (0..2).flat_map(of_head).copied().collect();
+            assert_eq!(run(steps, &[&[2, steps * 2 + 3, 5]]).unwrap(), [expected]);
+        }
+    }
+
+    #[test]
+    fn outputs_of_neither_form_are_refused() {
+        let (results, state, both): (&[usize], &[usize], &[usize]) = (&[2, 4, 2, 5], &[2, 3, 5], &[2, 11, 5]);
+        for outputs in [&[][..], &[results], &[both, state], &[results, &[2, 2, 5]], &[both, state, state]] {
+            assert!(run(4, outputs).is_err());
+        }
     }
 }

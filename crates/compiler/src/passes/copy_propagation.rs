@@ -1,4 +1,5 @@
-//! Lets nodes that take any strides read from the source of a copy, as when a reshape is undone by a later one.
+//! Copy propagation: lets nodes that take any strides read from the source of a copy, as when a reshape is undone by a
+//! later one.
 
 use tenstow_core::primitive::Primitive;
 

@@ -1,10 +1,12 @@
-//! Has products and look-ups read half-float and quantised tensors as they are stored, instead of a `float32` copy.
+//! Dequant fusion: has products and look-ups read half-float and quantised tensors as they are stored, instead of a
+//! `float32` copy.
 
 use tenstow_core::DType;
 use tenstow_core::primitive::{Binary, BlockQuant, Epilogue, IntegerGemm, Primitive};
 use tenstow_ir::dim::Dim;
 
-use super::patterns::{Matcher, Simple, Uses, cast_of, rewrite_nodes};
+use super::patterns::{Matcher, Simple, cast_of, rewrite_nodes};
+use crate::analysis::uses::Uses;
 use crate::builder::dequantization;
 use crate::graph::{Buffer, Graph, Node, Tensor};
 
@@ -127,8 +129,9 @@ fn widen_after_gathering(graph: &mut Graph) {
         };
         let gathered = |table: Tensor| {
             only_along(&table, &[]).unwrap_or_else(|| {
-                graph.buffers.push(Buffer { dtype: table.dtype, ..graph.buffers[node.output.buffer].clone() });
-                let output = Tensor { buffer: graph.buffers.len() - 1, dtype: table.dtype, ..node.output.clone() };
+                let buffer =
+                    graph.buffers.push(Buffer { dtype: table.dtype, ..graph.buffers[node.output.buffer].clone() });
+                let output = Tensor { buffer, dtype: table.dtype, ..node.output.clone() };
                 graph.nodes.push(Node {
                     inputs: vec![table, node.inputs[1].clone()],
                     output: output.clone(),

@@ -1,31 +1,31 @@
-//! Finds the outputs that are an input with something appended, such as a decoder's keys and values. A session can keep
-//! those and append in place.
+//! Finds KV kv_caches: the outputs that are an input with something appended, such as a decoder's keys and values. A session
+//! can keep those and append in place.
 
 use std::collections::HashMap;
 
 use tenstow_core::primitive::{OutputRule, Primitive};
 use tenstow_ir::bytecode::{Axis, KvCacheSpec};
 
-use crate::graph::{Contents, Graph, Node};
-use crate::view::View;
+use crate::graph::{BufferId, Contents, Graph, Node, View};
 
 pub(crate) fn find(graph: &Graph) -> Vec<KvCacheSpec> {
-    let mut users: HashMap<usize, Vec<&Node>> = HashMap::new();
-    for node in graph.nodes.iter().filter(|_| graph.controls.is_empty()) {
-        node.inputs.iter().chain([&node.output]).for_each(|tensor| users.entry(tensor.buffer).or_default().push(node));
+    let mut users: HashMap<BufferId, Vec<&Node>> = HashMap::new();
+    for node in graph.nodes.iter().filter(|_| graph.terminators.is_empty()) {
+        node.operands().for_each(|tensor| users.entry(tensor.buffer).or_default().push(node));
     }
-    let mut caches: Vec<KvCacheSpec> = Vec::new();
+    let mut kv_caches: Vec<KvCacheSpec> = Vec::new();
     for output in 0..graph.outputs.len() {
-        let found = cache(graph, &users, output);
-        caches.extend(found.filter(|found| caches.iter().all(|other| other.input != found.input)));
+        let found = kv_cache(graph, &users, output);
+        kv_caches.extend(found.filter(|found| kv_caches.iter().all(|other| other.input != found.input)));
     }
-    caches
+    kv_caches
 }
 
-fn cache(graph: &Graph, users: &HashMap<usize, Vec<&Node>>, output: usize) -> Option<KvCacheSpec> {
+/// The KV cache that ends in `output`, if there is one. `users` lists the nodes that touch each buffer.
+fn kv_cache(graph: &Graph, users: &HashMap<BufferId, Vec<&Node>>, output: usize) -> Option<KvCacheSpec> {
     let whole = &graph.outputs[output].tensor;
-    let writers = users.get(&whole.buffer)?.iter().filter(|node| node.output.buffer == whole.buffer);
-    let [first] = writers.filter(|node| node.output.view.offset.is(0)).collect::<Vec<_>>()[..] else { return None };
+    let writes_start = |node: &&&Node| node.outputs().any(|part| part.buffer == whole.buffer && part.view.offset.is(0));
+    let [first] = users.get(&whole.buffer)?.iter().filter(writes_start).collect::<Vec<_>>()[..] else { return None };
     let (Primitive::Copy, [past]) = (&first.primitive, &first.inputs[..]) else { return None };
     let Contents::Input(input) = graph.buffers[past.buffer].contents else { return None };
 
@@ -38,7 +38,7 @@ fn cache(graph: &Graph, users: &HashMap<usize, Vec<&Node>>, output: usize) -> Op
     let is_prefix = past.shape() == graph.buffers[past.buffer].shape
         && past.view == View::dense(past.shape())
         && first.output == whole.narrow(axis, &0.into(), &past.shape()[axis]);
-    // The cache has gaps, so whatever touches it must take any strides.
+    // A KV cache has gaps, so whatever touches it must take any strides.
     let is_strided = |node: &&Node| match node.primitive.output_rule() {
         OutputRule::Any | OutputRule::AdjacentRows => {
             graph.place(&node.output) == graph.place(whole) && !node.changes_place

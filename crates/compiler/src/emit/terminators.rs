@@ -1,4 +1,4 @@
-//! Writes controls as bytecode.
+//! Writes terminators as bytecode.
 
 use std::sync::Arc;
 
@@ -6,9 +6,7 @@ use tenstow_ir::bytecode::{Instruction, StorageRegister};
 use tenstow_ir::dim::Dim;
 
 use super::Emitter;
-use crate::flow::{Control, Jump, Pass, Target};
-use crate::graph::Tensor;
-use crate::view::View;
+use crate::graph::{BlockArgument, BufferId, Jump, Target, Terminator};
 
 /// `code`, whose jumps count from its own start, after `loads`.
 pub(super) fn after(mut loads: Vec<Instruction>, mut code: Vec<Instruction>) -> Vec<Instruction> {
@@ -18,46 +16,48 @@ pub(super) fn after(mut loads: Vec<Instruction>, mut code: Vec<Instruction>) -> 
 }
 
 impl Emitter<'_> {
+    /// Gives their values to the symbols that stand for elements of inputs.
     pub(super) fn read_inputs(&mut self) {
         for &(buffer, first_symbol) in &self.graph.read_inputs {
-            let whole = Tensor { buffer, dtype: self.graph.buffers[buffer].dtype, view: View::dense(&[]) };
-            let from = self.storage(&whole, self.devices.host());
+            let from = self.storage(buffer, self.devices.host());
             self.code.push(Instruction::ReadDims { from, first_symbol });
         }
     }
 
-    pub(super) fn passes(&mut self, control: &Control) {
-        if let Jump::Loop { stacks, .. } = &control.jump {
+    /// Hands on the block arguments of a terminator, and sets its sizes.
+    pub(super) fn arguments(&mut self, terminator: &Terminator) {
+        if let Jump::Loop { stacks, .. } = &terminator.jump {
             stacks.iter().for_each(|&stack| self.start_stack(stack));
         }
         // A binding holds for one set of sizes. So it cannot reach past a read, and must not count a loop's iterations.
-        let reads = control.passes.iter().any(|pass| matches!(pass.to, Target::Symbols(_)));
-        if reads || matches!(control.jump, Jump::Loop { .. } | Jump::Repeat) {
+        let reads = terminator.arguments.iter().any(|argument| matches!(argument.to, Target::Symbols(_)));
+        if reads || matches!(terminator.jump, Jump::Loop { .. } | Jump::Repeat) {
             self.code.push(Instruction::EndRegion);
         }
-        for Pass { from: buffer, to } in &control.passes {
-            let from = self.storages[*buffer].expect("a control uses what has been computed");
+        for BlockArgument { from: buffer, to } in &terminator.arguments {
+            let from = self.storages[*buffer].expect("a terminator uses what has been computed");
             let instruction = match to {
                 &Target::Symbols(first_symbol) => Instruction::ReadDims { from, first_symbol },
                 &Target::Variable(variable) => {
                     self.storages[*buffer] = None;
                     Instruction::Move { from, to: self.variable(variable) }
                 }
-                Target::Stack(stack, expected) => {
-                    let (to, expected) = (self.variable(*stack), self.expressions.add(expected));
-                    Instruction::Append { from, to, expected, node: Arc::clone(&control.name) }
+                Target::Stack { stack, expected_rows } => {
+                    let (to, expected) = (self.variable(*stack), self.expressions.add(expected_rows));
+                    Instruction::Append { from, to, expected, node: Arc::clone(&terminator.name) }
                 }
             };
             self.code.push(instruction);
         }
-        if !control.sizes.is_empty() {
-            let values = control.sizes.iter().map(|(symbol, value)| (*symbol, self.expressions.add(value))).collect();
+        if !terminator.sizes.is_empty() {
+            let values =
+                terminator.sizes.iter().map(|(symbol, value)| (*symbol, self.expressions.add(value))).collect();
             self.code.push(Instruction::SetDims(values));
         }
     }
 
-    pub(super) fn jump(&mut self, control: &Control) {
-        match &control.jump {
+    pub(super) fn jump(&mut self, terminator: &Terminator) {
+        match &terminator.jump {
             Jump::None => {}
             Jump::If(condition) | Jump::Loop { condition, .. } => {
                 self.open_jumps.push(self.code.len());
@@ -79,16 +79,16 @@ impl Emitter<'_> {
 
     /// Makes the next instruction the target of the innermost open jump.
     fn land(&mut self) {
-        let (jump, here) = (self.open_jumps.pop().expect("controls nest"), self.code.len());
+        let (jump, here) = (self.open_jumps.pop().expect("jumps nest"), self.code.len());
         *self.code[jump].target_mut().expect("it is a jump") = here.into();
     }
 
-    fn start_stack(&mut self, stack: usize) {
+    fn start_stack(&mut self, stack: BufferId) {
         let (buffer, to, shape) = (&self.graph.buffers[stack], self.variable(stack), self.sizes(&[Dim::ZERO]));
         self.code.push(Instruction::AllocStorage { to, dtype: buffer.dtype, shape, place: buffer.place });
     }
 
-    fn variable(&mut self, buffer: usize) -> StorageRegister {
+    fn variable(&mut self, buffer: BufferId) -> StorageRegister {
         let register = self.storages[buffer].unwrap_or_else(|| self.register());
         *self.storages[buffer].insert(register)
     }

@@ -1,9 +1,11 @@
-//! Has a node write straight to where its result would be copied: a slice of a concatenation, or another layout.
+//! Destination passing: has a node write straight to where its result would be copied, which is a slice of a
+//! concatenation or another layout.
 
 use tenstow_core::primitive::Primitive;
 
-use super::patterns::{Matcher, Uses};
+use super::patterns::Matcher;
 use crate::Graph;
+use crate::analysis::uses::Uses;
 
 pub(super) fn run(graph: &mut Graph) {
     let uses = Uses::of(graph);

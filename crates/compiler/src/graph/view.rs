@@ -66,11 +66,11 @@ impl View {
     /// The view broadcast to `shape`, which the caller has made sure of being possible.
     pub fn expand(&self, shape: &[Dim]) -> Self {
         let added = shape.len() - self.rank();
-        let own = self.shape.iter().zip(&self.strides).zip(&shape[added..]).map(|((size, stride), target)| {
+        let strides = self.shape.iter().zip(&self.strides).zip(&shape[added..]).map(|((size, stride), target)| {
             // An axis that turns out to have size 1 must repeat its element.
             if size == target { stride.clone() } else { stride * Dim::ONE.less_than(size) }
         });
-        Self::new(shape.to_vec(), std::iter::repeat_n(Dim::ZERO, added).chain(own).collect(), self.offset.clone())
+        Self::new(shape.to_vec(), std::iter::repeat_n(Dim::ZERO, added).chain(strides).collect(), self.offset.clone())
     }
 
     /// The same elements in the same row-major order as `shape`, which has as many, if strides can provably do that.
@@ -78,7 +78,7 @@ impl View {
         if self.shape == shape {
             return Some(self.clone());
         }
-        // Stretches of evenly spaced elements, as (length, stride), outermost first.
+        // Runs of evenly spaced elements, as (length, stride), outermost first.
         let mut runs: Vec<(Dim, Dim)> = Vec::new();
         for (size, stride) in self.shape.iter().zip(&self.strides).filter(|(size, _)| !size.is(1)) {
             match runs.last_mut() {

@@ -1,0 +1,67 @@
+//! Structured control flow. The nodes of a graph are one list, which terminators cut into basic blocks.
+
+use std::sync::Arc;
+
+use tenstow_ir::dim::{Dim, SymbolId};
+
+use super::tensor::BufferId;
+
+tenstow_core::index_types! {
+    /// The position of a basic block in the code, and of the terminator that ends it.
+    pub(crate) struct BasicBlockId;
+}
+
+/// The end of a basic block. It hands on its arguments, then sets its sizes, and then jumps.
+#[derive(Clone)]
+pub(crate) struct Terminator {
+    pub name: Arc<str>,
+    pub arguments: Vec<BlockArgument>,
+    /// Symbols with their new values.
+    pub sizes: Vec<(SymbolId, Dim)>,
+    pub jump: Jump,
+}
+
+/// A whole computed buffer, which is dense, that a terminator hands to the code after it.
+#[derive(Clone)]
+pub(crate) struct BlockArgument {
+    pub from: BufferId,
+    pub to: Target,
+}
+
+/// What receives a block argument. A *variable* is a computed buffer that no node writes.
+#[derive(Clone)]
+pub(crate) enum Target {
+    /// The argument's elements become the symbols from this one on.
+    Symbols(SymbolId),
+    /// The argument's memory becomes that of a variable. Nothing uses the argument afterwards.
+    Variable(BufferId),
+    /// The argument is appended to the variable `stack`, which will probably get `expected_rows` of them in all.
+    Stack { stack: BufferId, expected_rows: Dim },
+}
+
+/// Where a terminator sends execution.
+#[derive(Clone)]
+pub(crate) enum Jump {
+    /// Execution falls through to the next basic block.
+    None,
+    /// What follows up to the `Else` runs if the condition is 1, and what follows that up to the `EndIf` if it is 0.
+    If(Dim),
+    Else,
+    EndIf,
+    /// What follows up to the `Repeat` runs while the condition is not 0. The stacks start empty.
+    Loop {
+        condition: Dim,
+        stacks: Vec<BufferId>,
+    },
+    Repeat,
+}
+
+impl BlockArgument {
+    /// The variable that receives the argument, unless symbols do.
+    pub fn variable(&self) -> Option<BufferId> {
+        match self.to {
+            Target::Symbols(_) => None,
+            Target::Variable(variable) | Target::Stack { stack: variable, .. } => Some(variable),
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! The compiler's form of a model: primitives over views of buffers, in the order in which they run.
+
+mod control_flow;
+mod tensor;
+mod view;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+pub(crate) use control_flow::{BasicBlockId, BlockArgument, Jump, Target, Terminator};
+pub use tensor::Tensor;
+pub(crate) use tensor::{Buffer, BufferId, Contents};
+use tenstow_core::index::IndexVec;
+use tenstow_core::primitive::Primitive;
+use tenstow_core::{DType, Source};
+use tenstow_ir::bytecode::{HostFallback, InputId, InputSpec, PlaceId};
+use tenstow_ir::dim::{Dim, SymbolId};
+pub(crate) use view::{View, inverse};
+
+/// One primitive with its operands, which becomes one launch.
+#[derive(Clone, Debug)]
+pub(crate) struct Node {
+    /// What the model calls the operator that the node came from.
+    pub name: Arc<str>,
+    pub primitive: Primitive,
+    pub inputs: Vec<Tensor>,
+    pub output: Tensor,
+    /// The outputs after the first. A node that has any is the only writer of each of its buffers, and
+    /// no pass fuses it or changes where it writes.
+    pub more_outputs: Vec<Tensor>,
+    pub dims: Vec<Dim>,
+    /// Whether the node copies a whole buffer from one place to another.
+    pub changes_place: bool,
+    pub basic_block: BasicBlockId,
+}
+
+impl Node {
+    pub fn outputs(&self) -> impl Iterator<Item = &Tensor> {
+        [&self.output].into_iter().chain(&self.more_outputs)
+    }
+
+    /// The node's inputs, and then its outputs.
+    pub fn operands(&self) -> impl Iterator<Item = &Tensor> {
+        self.inputs.iter().chain(self.outputs())
+    }
+
+    pub fn operands_mut(&mut self) -> impl Iterator<Item = &mut Tensor> {
+        self.inputs.iter_mut().chain([&mut self.output]).chain(&mut self.more_outputs)
+    }
+}
+
+/// One position in the code of a graph. A terminator takes two.
+pub(crate) enum Step<'a> {
+    Node(&'a Node),
+    /// The block arguments and the sizes of a terminator.
+    Arguments(&'a Terminator),
+    /// The jump of a terminator, and the point that other jumps land on.
+    Jump(&'a Terminator),
+}
+
+/// A condition on sizes that could not be proved, and so is tested for each set of shapes.
+pub(crate) struct Check {
+    pub zero: Dim,
+    pub node: Arc<str>,
+    pub message: String,
+    pub values: Vec<Dim>,
+    /// The basic block at whose start the condition is tested.
+    pub basic_block: BasicBlockId,
+}
+
+/// A result of the model.
+pub(crate) struct Output {
+    pub name: String,
+    /// A dense view of a whole buffer that is computed and is no other output's.
+    pub tensor: Tensor,
+    /// How many of the last axes the output really has.
+    pub rank: Dim,
+    pub labels: Vec<String>,
+}
+
+/// A model as primitives.
+#[derive(Default)]
+pub struct Graph {
+    pub(crate) inputs: IndexVec<InputId, InputSpec>,
+    pub(crate) buffers: IndexVec<BufferId, Buffer>,
+    pub(crate) checks: Vec<Check>,
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) fallbacks: Vec<HostFallback>,
+    pub(crate) outputs: Vec<Output>,
+    /// The end of each basic block but the last.
+    pub(crate) terminators: IndexVec<BasicBlockId, Terminator>,
+    /// The buffers of the inputs whose elements are symbols, each with the first of those.
+    pub(crate) read_inputs: Vec<(BufferId, SymbolId)>,
+    /// The buffers that hold the result of a cast that the model asks for.
+    pub(crate) explicit_casts: HashSet<BufferId>,
+    /// The `float32` buffers that stand in for half floats, with the type of those.
+    pub(crate) widened: HashMap<BufferId, DType>,
+    pub(crate) symbols: usize,
+    pub(crate) frozen_inputs: Vec<String>,
+    pub(crate) metadata: tenstow_core::Metadata,
+}
+
+impl Graph {
+    /// A table that holds `value` for each buffer.
+    pub(crate) fn per_buffer<T: Clone>(&self, value: T) -> IndexVec<BufferId, T> {
+        vec![value; self.buffers.len()].into()
+    }
+
+    /// The basic blocks, in the order of the code.
+    pub(crate) fn basic_blocks(&self) -> impl Iterator<Item = BasicBlockId> + use<> {
+        (0..=self.terminators.len()).map(BasicBlockId::new)
+    }
+
+    /// The nodes and the terminators, in the order of the code.
+    pub(crate) fn steps(&self) -> impl Iterator<Item = Step<'_>> {
+        let mut rest = &self.nodes[..];
+        self.basic_blocks().flat_map(move |id| {
+            let nodes = rest.split_off(..rest.partition_point(|node| node.basic_block == id)).unwrap_or_default();
+            let end = self.terminators.get(id).map(|terminator| [Step::Arguments(terminator), Step::Jump(terminator)]);
+            nodes.iter().map(Step::Node).chain(end.into_iter().flatten())
+        })
+    }
+
+    /// The position of a node among the [steps](Graph::steps).
+    pub(crate) fn step_of(&self, node: usize) -> usize {
+        node + 2 * self.nodes[node].basic_block.index()
+    }
+
+    /// Whether `tensor` reaches each element of its buffer once.
+    pub(crate) fn is_whole(&self, tensor: &Tensor) -> bool {
+        tensor.view.covers(&Dim::product(&self.buffers[tensor.buffer].shape))
+    }
+
+    /// Whether two tensors are the same view of the whole of their buffers.
+    pub(crate) fn are_alike(&self, a: &Tensor, b: &Tensor) -> bool {
+        a.view == b.view && self.is_whole(a) && self.is_whole(b)
+    }
+
+    pub(crate) fn source(&self, tensor: &Tensor) -> Option<&Arc<dyn Source>> {
+        match &self.buffers[tensor.buffer].contents {
+            Contents::Constant(source) => Some(source),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn is_computed(&self, tensor: &Tensor) -> bool {
+        matches!(self.buffers[tensor.buffer].contents, Contents::Computed)
+    }
+
+    pub(crate) fn place(&self, tensor: &Tensor) -> PlaceId {
+        self.buffers[tensor.buffer].place
+    }
+
+    /// A copy of `buffer` at `place`, and the node that fills it on behalf of the node called `name`.
+    pub(crate) fn copy_to(
+        &mut self,
+        buffer: BufferId,
+        place: PlaceId,
+        name: &Arc<str>,
+        basic_block: BasicBlockId,
+    ) -> (BufferId, Node) {
+        let copy = Buffer { place, ..self.buffers[buffer].clone() };
+        let whole = |buffer| Tensor { buffer, dtype: copy.dtype, view: View::dense(&copy.shape) };
+        let (inputs, output) = (vec![whole(buffer)], whole(self.buffers.next_idx()));
+        let id = self.buffers.push(copy);
+        let node = Node {
+            name: Arc::clone(name),
+            primitive: Primitive::Copy,
+            inputs,
+            output,
+            more_outputs: Vec::new(),
+            dims: Vec::new(),
+            changes_place: true,
+            basic_block,
+        };
+        (id, node)
+    }
+
+    pub(crate) fn tensors_mut(&mut self) -> impl Iterator<Item = &mut Tensor> {
+        let operands = self.nodes.iter_mut().flat_map(Node::operands_mut);
+        operands.chain(self.outputs.iter_mut().map(|output| &mut output.tensor))
+    }
+}
