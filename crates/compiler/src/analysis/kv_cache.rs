@@ -1,4 +1,4 @@
-//! Finds KV kv_caches: the outputs that are an input with something appended, such as a decoder's keys and values. A session
+//! Finds KV caches: the outputs that are an input with something appended, such as a decoder's keys and values. A session
 //! can keep those and append in place.
 
 use std::collections::HashMap;

@@ -56,8 +56,8 @@ impl Uses {
         if let Writers::Sole(node) = self.0[tensor.buffer].writers { Some(node) } else { None }
     }
 
-    /// The [one writer](Uses::writer_anywhere) of the buffer of `tensor`, unless another basic block reads that buffer. So
-    /// no rewrite moves work across control flow.
+    /// The [one writer](Uses::writer_anywhere) of the buffer of `tensor`, unless another basic block reads that buffer.
+    /// So no rewrite moves work across control flow.
     pub fn writer(&self, tensor: &Tensor) -> Option<usize> {
         self.writer_anywhere(tensor).filter(|_| !self.0[tensor.buffer].is_live_out)
     }

@@ -25,7 +25,8 @@ struct Built {
 }
 
 impl Builder<'_> {
-    /// What `build` makes for `true` where `condition` is 1, and for `false` where it is 0. If it fails, nothing is added.
+    /// What `build` makes for `true` where `condition` is 1, and for `false` where it is 0. If it fails, nothing is
+    /// added.
     pub fn branch(&mut self, condition: &Dim, mut build: impl FnMut(&mut Self, bool) -> Result<Arm>) -> Result<Arm> {
         let joined = self.attempt(|graph| {
             graph.terminate(Vec::new(), Vec::new(), Jump::If(condition.clone()));

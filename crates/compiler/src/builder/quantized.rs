@@ -80,8 +80,8 @@ impl Builder<'_> {
         self.compute(Primitive::IntegerGemm(settings), inputs, dtype, View::dense(&shape))
     }
 
-    /// A [convolution](Builder::conv) of 8-bit factors, with the result type of [`Builder::integer_matmul`]. The input has
-    /// one zero point. The weights' zero point and the scale have one element, or one for each feature.
+    /// A [convolution](Builder::conv) of 8-bit factors, with the result type of [`Builder::integer_matmul`]. The input
+    /// has one zero point. The weights' zero point and the scale have one element, or one for each feature.
     pub fn integer_conv(
         &mut self,
         factors: [Quantized<'_>; 2],

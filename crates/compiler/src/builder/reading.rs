@@ -28,8 +28,8 @@ pub(super) fn readable_len(shape: &[Dim]) -> Option<usize> {
 }
 
 impl Builder<'_> {
-    /// The elements of `tensor` as sizes, [real](tenstow_ir::dim::Real) ones for floats, unless it is neither a constant nor
-    /// of a short, fixed shape. Those that depend on data are read when the model runs.
+    /// The elements of `tensor` as sizes, [real](tenstow_ir::dim::Real) ones for floats, unless it is neither a
+    /// constant nor of a short, fixed shape. Those that depend on data are read when the model runs.
     pub fn elements(&mut self, tensor: &Tensor) -> Result<Option<Vec<Dim>>> {
         let tensor = self.refresh(tensor);
         let elements = self.find_elements(&tensor, Search { depth: DEPTH, may_read: true })?;

@@ -21,7 +21,8 @@ pub(crate) enum Contents {
     Computed,
 }
 
-/// The memory behind tensors. Each element is written once, by one node, until the last pass lets nodes write over their inputs.
+/// The memory behind tensors. Each element is written once, by one node, until the last pass lets nodes write over
+/// their inputs.
 #[derive(Clone)]
 pub(crate) struct Buffer {
     pub contents: Contents,

@@ -1,8 +1,8 @@
 //! Keeps half floats as `float32` from one operation to the next, so that they fuse as `float32` does.
 //!
 //! Each such tensor gets a *wide* version in `float32`, from which its own buffer is written; `dead_code` drops the
-//! buffers that nothing reads. A tensor that must be [rounded](super::rounding) is never read wide, so all its readers see
-//! one value. Large constants keep their size.
+//! buffers that nothing reads. A tensor that must be [rounded](super::rounding) is never read wide, so all its readers
+//! see one value. Large constants keep their size.
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -71,8 +71,8 @@ impl<'a> Matcher<'a> {
         self.uses.writer(tensor).map(|index| &self.graph.nodes[index])
     }
 
-    /// The one node that writes the buffer of `tensor`. It may be in another basic block if it reads only constants, which
-    /// every basic block has.
+    /// The one node that writes the buffer of `tensor`. It may be in another basic block if it reads only constants,
+    /// which every basic block has.
     pub fn writer_or_constant(self, tensor: &Tensor) -> Option<&'a Node> {
         let anywhere = |tensor: &Tensor| self.graph.nodes.get(self.uses.writer_anywhere(tensor)?);
         let reads_constants = |node: &&Node| node.inputs.iter().all(|input| self.graph.source(input).is_some());

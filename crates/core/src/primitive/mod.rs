@@ -174,8 +174,8 @@ impl Primitive {
         }
     }
 
-    /// Whether a range of the output's last axis takes only the same range of each input after the first, or all of an input
-    /// whose last axis has size 1. For a convolution that holds with one group.
+    /// Whether a range of the output's last axis takes only the same range of each input after the first, or all of an
+    /// input whose last axis has size 1. For a convolution that holds with one group.
     pub fn splits_by_columns(&self) -> bool {
         self.epilogue().is_some() && !matches!(self, Self::DepthwiseConv(..))
     }

@@ -24,8 +24,8 @@ impl IntegerGemm {
 
 /// How the weights of a [`Primitive::BlockQuantMatMul`](super::Primitive::BlockQuantMatMul) are coded.
 ///
-/// The weights are `[ceil(K * bits / 8), N]` bytes, each with the values of neighbouring rows from its lowest bits up. Only
-/// whole bytes may be signed. After the epilogue's inputs come the scales and the zero points, which broadcast to
+/// The weights are `[ceil(K * bits / 8), N]` bytes, each with the values of neighbouring rows from its lowest bits up.
+/// Only whole bytes may be signed. After the epilogue's inputs come the scales and the zero points, which broadcast to
 /// `[ceil(K / rows), N]`. Zero points are floats, or else bytes that hold them as the weights hold their rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BlockQuant {

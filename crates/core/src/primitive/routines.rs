@@ -20,6 +20,7 @@ pub enum Routine {
     /// `rate * (value - key * state)` stands for the value. The outputs are each query times its step's state,
     /// `[.., T, G, E]`, and the last state `[.., D, E]`.
     ///
-    /// Older programs have one output `[.., T * G + D, E]` instead, with the rows of the former and then those of the latter.
+    /// Older programs have one output `[.., T * G + D, E]` instead, with the rows of the former and then those of the
+    /// latter.
     LinearAttention,
 }
