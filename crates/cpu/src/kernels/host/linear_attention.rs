@@ -109,12 +109,17 @@ unsafe impl CpuKernel for LinearAttention {
 #[cfg(test)]
 #[allow(unsafe_code)]
 mod tests {
+    use std::sync::Arc;
+
     use tenstow_core::memory::MemoryRange;
     use tenstow_core::primitive::{Primitive, Routine};
-    use tenstow_core::{Backend, DType, Memory, Operand};
+    use tenstow_core::{DType, Operand};
 
     use super::*;
-    use crate::{CpuBackend, Isa};
+    use crate::cells::ByteCells;
+    use crate::context::Cpu;
+    use crate::simd::Isa;
+    use crate::threads::ThreadPool;
 
     /// Runs two heads, with `G = 2`, `D = 3` and `E = 5`, into outputs of the given shapes.
     fn run(steps: usize, outputs: &[&[usize]]) -> Result<Vec<Vec<f32>>> {
@@ -125,15 +130,19 @@ mod tests {
         let (inputs, outputs) = operands.split_at(inputs.len());
         let launch = Launch { primitive: &Primitive::Host(Routine::LinearAttention), inputs, outputs, dims: &[] };
         launch.check()?;
-        let kernel = CpuBackend::new(Isa::available()[0], 1).prepare(launch)?;
+        let kernel = LinearAttention::new(launch)?;
+        let cpu = Cpu { isa: Isa::available()[0], threads: Arc::new(ThreadPool::new(1)), allows_winograd: true };
 
         let values = |len: usize| (0..len).map(|index| ((index + len) as f32).sin()).collect::<Vec<_>>();
         let mut memory: Vec<_> = operands.iter().map(|operand| values(operand.layout.len())).collect();
-        let mut scratch = values(kernel.scratch_bytes().div_ceil(4));
-        let range = |floats: &mut Vec<f32>| MemoryRange::of_host(bytemuck::cast_slice_mut::<f32, u8>(floats));
-        let ranges: Vec<_> = memory.iter_mut().map(range).collect();
-        // SAFETY: each range is a separate, initialised vector of the size that the launch needs.
-        unsafe { kernel.launch(Memory { operands: &ranges, scratch: range(&mut scratch), ..Memory::default() }) }?;
+        let mut scratch = values(16);
+        let cells = |floats: &mut Vec<f32>| {
+            let range = MemoryRange::of_host(bytemuck::cast_slice_mut::<f32, u8>(floats));
+            // SAFETY: each vector outlives the run, and nothing else touches it meanwhile.
+            unsafe { ByteCells::new(range) }
+        };
+        let all: Vec<_> = memory.iter_mut().map(cells).collect();
+        cpu.run(&kernel, &all[..inputs.len()], &all[inputs.len()..], cells(&mut scratch))?;
         Ok(memory.split_off(inputs.len()))
     }
 
