@@ -43,8 +43,8 @@ pub struct StandIn {
 
 impl StandIn {
     pub fn take() -> Self {
-        static TURN: Mutex<()> = Mutex::new(());
-        let _alone = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        static LOCK: Mutex<()> = Mutex::new(());
+        let _alone = LOCK.lock().unwrap_or_else(PoisonError::into_inner);
         Self { _alone, before: (Self::count("stand_in_faults"), Self::count("stand_in_objects")) }
     }
 

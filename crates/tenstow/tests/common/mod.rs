@@ -3,7 +3,6 @@
 #![allow(dead_code, unused_imports, unsafe_code)]
 
 pub mod coherence;
-pub mod drivers;
 pub mod gpus;
 mod models;
 pub mod networks;
