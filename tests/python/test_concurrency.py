@@ -60,11 +60,11 @@ def test_another_thread_runs_python_and_stops_a_run_that_would_not_end(tmp_path)
 
 
 @contextlib.contextmanager
-def endless_run(session):
+def endless_run(session, length=4):
     """Starts a run that never ends, and gives a function that stops it."""
     options = tenstow.RunOptions()
     with ThreadPoolExecutor() as threads:
-        run = threads.submit(session.run, None, {"n": 1 << 60, "x": noise(4)}, options)
+        run = threads.submit(session.run, None, {"n": 1 << 60, "x": noise(length)}, options)
 
         def stop():
             options.terminate = True
@@ -93,6 +93,20 @@ def test_a_run_that_can_never_fit_is_refused_without_waiting_for_others(tmp_path
     other = tenstow.InferenceSession(build(tmp_path, "y = Neg(x)", {"x": noise(4)}), device=session.device)
     with ThreadPoolExecutor() as threads, endless_run(session):
         assert isinstance(threads.submit(other.run, None, {"x": noise(1 << 20)}).exception(60), tenstow.OutOfMemory)
+
+
+def test_terminate_stops_a_run_that_waits_for_memory(tmp_path):
+    looping = {"n": np.array(1), "x": noise(1 << 19)}
+    session = tenstow.InferenceSession(build(tmp_path, LOOP, looping), memory_limit="7MiB")
+    inputs, options = {"x": noise(3 << 19)}, tenstow.RunOptions()
+    other = tenstow.InferenceSession(build(tmp_path, "y = Neg(x)", inputs), device=session.device)
+    with ThreadPoolExecutor() as threads, endless_run(session, 1 << 19):
+        waiting = threads.submit(other.run, None, inputs, options)
+        with pytest.raises(TimeoutError):
+            waiting.result(0.5)
+        options.terminate = True
+        assert isinstance(waiting.exception(60), tenstow.Cancelled)
+    np.testing.assert_array_equal(other.run(None, inputs)[0], -inputs["x"])
 
 
 def test_a_child_that_is_forked_amid_runs_can_run(tmp_path):

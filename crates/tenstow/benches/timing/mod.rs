@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-/// The median time of one call of each, in seconds. They take turns, so that a drifting machine hits both alike.
+/// The median time of one call of each, in seconds. The calls alternate, so that a drifting machine hits both alike.
 pub fn race(calls: usize, mut ours: impl FnMut(usize), mut peer: impl FnMut(usize)) -> [f64; 2] {
     fn time(calls: usize, action: &mut impl FnMut(usize)) -> f64 {
         let start = Instant::now();

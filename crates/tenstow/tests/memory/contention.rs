@@ -1,21 +1,47 @@
 //! Threads that share a limit. None is refused memory that another is about to give up.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Instant;
 
 use tenstow::{Device, Model, Session, SharedTensor, ops};
 
 use crate::common::{FLOAT, Onnx};
-use crate::{MIB, alone, assert_close, cpu, decoder, floats, language_model, logits, outer_product, run_square};
+use crate::gates::{Job, PATIENCE};
+use crate::{
+    MIB, alone, assert_close, cpu, decoder, floats, language_model, logits, outer_product, run_square, serial_cpu,
+};
 
-/// Calls `own` at once when `is_under_way` shows that `other` has begun on a second thread, or else when that has ended.
-fn during<T>(other: impl FnOnce() + Send, is_under_way: impl Fn() -> bool, own: impl FnOnce() -> T) -> T {
+/// Allocates `bytes` as soon as `is_under_way` shows that `free` has begun on a second thread, which must succeed.
+/// Says whether `free` had still not returned by then. Freeing has no span at which a [`Job`] could pause.
+fn allocates_during(
+    device: &Device,
+    bytes: usize,
+    free: impl FnOnce() + Send,
+    is_under_way: impl Fn() -> bool,
+) -> bool {
+    let has_returned = AtomicBool::new(false);
     std::thread::scope(|scope| {
-        let other = scope.spawn(other);
-        while !is_under_way() && !other.is_finished() {
+        let freeing = scope.spawn(|| {
+            free();
+            has_returned.store(true, SeqCst);
+        });
+        while !is_under_way() && !freeing.is_finished() {
             std::hint::spin_loop();
         }
-        own()
+        let overlaps = !has_returned.load(SeqCst);
+        device.pool().alloc(bytes).unwrap();
+        overlaps
     })
+}
+
+/// Repeats `attempt` until it has said five times that its threads overlapped, and fails if they never do.
+#[track_caller]
+fn repeat_until_overlapped(mut attempt: impl FnMut() -> bool) {
+    let (start, mut overlaps) = (Instant::now(), 0);
+    while overlaps < 5 && start.elapsed() < PATIENCE {
+        overlaps += usize::from(attempt());
+    }
+    assert!(overlaps > 0, "the threads never overlapped");
 }
 
 fn in_use(device: &Device) -> usize {
@@ -23,13 +49,15 @@ fn in_use(device: &Device) -> usize {
 }
 
 #[test]
-fn two_models_take_turns_with_memory_that_only_one_fits() {
+fn two_models_share_memory_that_only_one_fits() {
     let (_alone, device) = (alone(), cpu(100 * MIB));
     let mut sessions = [(); 2].map(|()| outer_product(&device).session().unwrap());
     let expected = floats(&run_square(&mut sessions[0], MIB).unwrap());
     let run = |session: &mut Session| assert_eq!(floats(&run_square(session, 60 * MIB).unwrap()), expected);
-    (0..4).for_each(|turn| run(&mut sessions[turn % 2]));
-    std::thread::scope(|scope| sessions.iter_mut().for_each(|own| drop(scope.spawn(|| (0..4).for_each(|_| run(own))))));
+    (0..4).for_each(|index| run(&mut sessions[index % 2]));
+    std::thread::scope(|scope| {
+        sessions.iter_mut().for_each(|session| drop(scope.spawn(|| (0..4).for_each(|_| run(session)))))
+    });
     assert!(device.memory().peak_bytes <= 100 * MIB);
 }
 
@@ -47,7 +75,7 @@ fn eight_threads_share_one_tight_limit() {
             let (model, requests, expected) = (&models[thread % 2], &requests, &expected);
             scope.spawn(move || {
                 let mut session = model.session().unwrap();
-                for request in (thread..thread + 12).map(|turn| turn % requests.len()) {
+                for request in (thread..thread + 12).map(|index| index % requests.len()) {
                     assert_close(&logits(&mut session, &requests[request]).unwrap(), &expected[request]);
                 }
             });
@@ -81,23 +109,28 @@ fn runs_of_several_regions_that_each_fit_all_finish() {
 
 #[test]
 fn a_run_waits_for_a_session_that_is_loading_its_weights() {
-    let (_alone, bytes, device) = (alone(), language_model(), cpu(12 * MIB));
+    let (_alone, device) = (alone(), serial_cpu(12 * MIB));
     let mut running = outer_product(&device).session().unwrap();
-    for _ in 0..5 {
-        running.trim().unwrap();
-        let model = Model::from_bytes(bytes.clone(), &device).unwrap();
-        let load = || drop(model.session().unwrap());
-        during(load, || in_use(&device) > 9 * MIB, || run_square(&mut running, 6 * MIB)).unwrap();
-    }
+    let (model, watched) = (Model::from_bytes(language_model(), &device).unwrap(), device.clone());
+    std::thread::scope(|scope| {
+        let loading = Job::paused(scope, move |_| in_use(&watched) > 9 * MIB, || model.session());
+        let run = Job::waiting(scope, || run_square(&mut running, 6 * MIB));
+        loading.finish().unwrap();
+        run.finish().unwrap();
+    });
 }
 
 #[test]
 fn a_cache_waits_for_the_run_that_holds_its_room() {
-    let (_alone, device) = (alone(), cpu(100 * MIB));
+    let (_alone, device) = (alone(), serial_cpu(100 * MIB));
     let mut running = outer_product(&device).session().unwrap();
     let mut keeping = Model::from_bytes(decoder(), &device).unwrap().session().unwrap();
-    let run = || drop(run_square(&mut running, 60 * MIB).unwrap());
-    during(run, || in_use(&device) > 60 * MIB, || keeping.keep_cache(1, 60 * MIB / 128)).unwrap();
+    std::thread::scope(|scope| {
+        let run = Job::holding(scope, || run_square(&mut running, 60 * MIB));
+        let keep = Job::waiting(scope, || keeping.keep_cache(1, 60 * MIB / 128));
+        run.finish().unwrap();
+        keep.finish().unwrap();
+    });
 }
 
 #[test]
@@ -108,34 +141,36 @@ fn memory_that_is_on_its_way_back_is_not_refused() {
         [&drop, &|mut session| session.trim().unwrap(), &|_session| device.trim(), &|_session| {
             drop(device.pool().alloc(45 * MIB).unwrap())
         }];
-    for give_up in ways.iter().cycle().take(20) {
-        let mut session = model.session().unwrap();
-        run_square(&mut session, 60 * MIB).unwrap();
-        during(|| give_up(session), || in_use(&device) < 60 * MIB, || device.pool().alloc(45 * MIB)).unwrap();
+    for give_up in ways {
+        repeat_until_overlapped(|| {
+            let mut session = model.session().unwrap();
+            run_square(&mut session, 60 * MIB).unwrap();
+            allocates_during(&device, 45 * MIB, || give_up(session), || in_use(&device) < 60 * MIB)
+        });
     }
-    for _ in 0..5 {
+    repeat_until_overlapped(|| {
         drop(SharedTensor::from_slice(&device, &vec![1u8; 60 * MIB], &[60 * MIB]).unwrap());
         let has_begun = AtomicBool::new(false);
         let trim = || {
-            has_begun.store(true, Relaxed);
+            has_begun.store(true, SeqCst);
             device.pool().trim();
         };
-        during(trim, || has_begun.load(Relaxed), || device.pool().alloc(45 * MIB)).unwrap();
-    }
+        allocates_during(&device, 45 * MIB, trim, || has_begun.load(SeqCst))
+    });
 }
 
 #[test]
 fn the_weights_of_a_model_that_is_being_dropped_are_not_refused() {
     let (_alone, bytes, device) = (alone(), language_model(), cpu(12 * MIB));
-    for _ in 0..5 {
+    repeat_until_overlapped(|| {
         let session = Model::from_bytes(bytes.clone(), &device).unwrap().session().unwrap();
         let loaded = in_use(&device);
-        during(|| drop(session), || in_use(&device) < loaded, || device.pool().alloc(11 * MIB)).unwrap();
-    }
+        allocates_during(&device, 11 * MIB, || drop(session), || in_use(&device) < loaded)
+    });
 }
 
 #[test]
-fn eager_operations_take_turns_with_memory_that_only_one_fits() {
+fn eager_operations_share_memory_that_only_one_fits() {
     let (_alone, device, length) = (alone(), cpu(8 * MIB), 3 * MIB / 4);
     let x = SharedTensor::from_slice(&device, &vec![2.0f32; length], &[length]).unwrap();
     let norm = || floats(&ops::blas::nrm2(&device, &x).unwrap());

@@ -3,6 +3,8 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod contention;
+mod gates;
+mod leases;
 
 use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
@@ -12,10 +14,10 @@ use tenstow::{Device, ErrorKind, Input, Model, Outputs, Result, Session, SharedT
 
 const MIB: usize = 1 << 20;
 
-/// Some tests look at the whole process's memory, so they take turns.
+/// Some tests look at the whole process's memory, so only one test runs at a time.
 fn alone() -> MutexGuard<'static, ()> {
-    static TURN: Mutex<()> = Mutex::new(());
-    TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+    static LOCK: Mutex<()> = Mutex::new(());
+    LOCK.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
 }
 
 fn resident_bytes() -> usize {
@@ -26,6 +28,11 @@ fn resident_bytes() -> usize {
 
 fn cpu(limit: usize) -> Device {
     Device::builder("cpu").threads(2).memory_limit(limit).open().unwrap()
+}
+
+/// A CPU without worker threads, as a [`gates::Job`] needs.
+fn serial_cpu(limit: usize) -> Device {
+    Device::builder("cpu").threads(1).memory_limit(limit).open().unwrap()
 }
 
 fn floats(tensor: &SharedTensor) -> Vec<f32> {
