@@ -65,7 +65,7 @@ struct Progress {
 
 /// A job on its own thread. Dropping this resumes it, so that a test which fails also ends.
 ///
-/// Its device must have no worker threads, or waiting for those would look like waiting for memory.
+/// The job counts as waiting when its thread stays asleep, so a CPU that it runs on should have no worker threads.
 pub struct Job<'scope, T> {
     thread: ScopedJoinHandle<'scope, T>,
     /// The file in which Linux gives the state of the thread.

@@ -67,6 +67,38 @@ fn a_run_that_starts_again_holds_nothing_meanwhile() {
 }
 
 #[test]
+fn a_run_that_starts_again_gives_up_the_copies_of_its_inputs() {
+    let (_alone, device) = (alone(), Device::builder("opencl").memory_limit(LIMIT).open().unwrap());
+    let nodes = "
+        most = ReduceMax ballast
+        found = NonZero most
+        count = Size found
+        scale = Cast count to=1
+        scaled = Mul x scale
+        column = Transpose x
+        product = Mul scaled column";
+    let model = Onnx::default().input("x", FLOAT, &[1, -1]).input("ballast", FLOAT, &[-1]).nodes(nodes);
+    let mut restarting = Model::from_bytes(model.finish(&["product"]), &device).unwrap().session().unwrap();
+    let mut large = outer_product(&device).session().unwrap();
+    // The copy of these 8 MiB fits beside `HELD` or beside the output, but not beside both or beside `LARGE_ARENA`.
+    let ballast = vec![1.0f32; 2 * MIB];
+    let inputs = [inputs()[0], ("ballast", Input::from_slice(&ballast, &[2 * MIB]))];
+    let mut run = || restarting.__run_then(&inputs, |_| Ok(()));
+    // A thread that is building kernels can look as if it were waiting for memory, so they are built first.
+    run().unwrap();
+    run_square(&mut large, LARGE_ARENA).unwrap();
+    scope(|scope| {
+        let holder = holder(scope, &device);
+        let restarting = Job::holding(scope, run);
+        let large = Job::waiting(scope, || run_square(&mut large, LARGE_ARENA));
+        restarting.resume_until_waiting();
+        holder.finish();
+        large.finish().unwrap();
+        restarting.finish().unwrap();
+    });
+}
+
+#[test]
 fn a_run_that_starts_again_counts_its_launches_once() {
     let (_alone, device) = (alone(), serial_cpu(LIMIT));
     let profile = |session: &mut Session| {
