@@ -101,6 +101,8 @@ def test_terminate_stops_a_run_that_waits_for_memory(tmp_path):
     inputs, options = {"x": noise(3 << 19)}, tenstow.RunOptions()
     other = tenstow.InferenceSession(build(tmp_path, "y = Neg(x)", inputs), device=session.device)
     with ThreadPoolExecutor() as threads, endless_run(session, 1 << 19):
+        while session.device.memory().peak_bytes < looping["x"].nbytes:
+            time.sleep(0.01)
         waiting = threads.submit(other.run, None, inputs, options)
         with pytest.raises(TimeoutError):
             waiting.result(0.5)

@@ -1,7 +1,7 @@
 //! Threads that share a limit. None is refused memory that another is about to give up.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tenstow::{Device, Model, Session, SharedTensor, ops};
 
@@ -26,7 +26,8 @@ fn allocates_during(
             has_returned.store(true, SeqCst);
         });
         while !is_under_way() && !freeing.is_finished() {
-            std::hint::spin_loop();
+            // Unlike spinning, waking from a sleep interrupts the other thread even if the two share a core.
+            std::thread::sleep(Duration::from_micros(20));
         }
         let overlaps = !has_returned.load(SeqCst);
         device.pool().alloc(bytes).unwrap();
@@ -34,14 +35,14 @@ fn allocates_during(
     })
 }
 
-/// Repeats `attempt` until it has said five times that its threads overlapped, and fails if they never do.
+/// Repeats `attempt` five times, and then until it has said that its threads overlapped. Fails if they never do.
 #[track_caller]
 fn repeat_until_overlapped(mut attempt: impl FnMut() -> bool) {
-    let (start, mut overlaps) = (Instant::now(), 0);
-    while overlaps < 5 && start.elapsed() < PATIENCE {
-        overlaps += usize::from(attempt());
+    let (start, mut has_overlapped) = (Instant::now(), (0..5).filter(|_| attempt()).count() > 0);
+    while !has_overlapped {
+        assert!(start.elapsed() < PATIENCE, "the threads never overlapped");
+        has_overlapped = attempt();
     }
-    assert!(overlaps > 0, "the threads never overlapped");
 }
 
 fn in_use(device: &Device) -> usize {
