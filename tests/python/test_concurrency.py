@@ -88,6 +88,17 @@ def test_a_reservation_serves_later_runs_whichever_earlier_run_ends_last(tmp_pat
     assert session.run(None, large) == [expected]
 
 
+def test_threads_share_a_reservation_that_leaves_no_room_for_a_second_arena(tmp_path):
+    large = {"x": noise(8192, 64)}
+    model = build(tmp_path, "p = MatMul(x, w) y = ReduceMax(p)", large, {"w": noise(64, 1024)})
+    session = tenstow.InferenceSession(model, memory_limit="48MiB")
+    assert session.plan(large).peak_bytes > 32 << 20
+    session.reserve(large)
+    expected = session.run(None, large)
+    with ThreadPoolExecutor(3) as threads:
+        assert all(got == expected for got in threads.map(lambda _: session.run(None, large), range(9)))
+
+
 def test_a_run_that_can_never_fit_is_refused_without_waiting_for_others(tmp_path):
     session = tenstow.InferenceSession(build(tmp_path, LOOP, {"n": np.array(1), "x": noise(4)}), memory_limit="2MiB")
     other = tenstow.InferenceSession(build(tmp_path, "y = Neg(x)", {"x": noise(4)}), device=session.device)
@@ -95,7 +106,8 @@ def test_a_run_that_can_never_fit_is_refused_without_waiting_for_others(tmp_path
         assert isinstance(threads.submit(other.run, None, {"x": noise(1 << 20)}).exception(60), tenstow.OutOfMemory)
 
 
-def test_terminate_stops_a_run_that_waits_for_memory(tmp_path):
+@pytest.mark.parametrize("is_behind_another", [False, True])
+def test_terminate_stops_a_run_that_waits_for_memory(tmp_path, is_behind_another):
     looping = {"n": np.array(1), "x": noise(1 << 19)}
     session = tenstow.InferenceSession(build(tmp_path, LOOP, looping), memory_limit="7MiB")
     inputs, options = {"x": noise(3 << 19)}, tenstow.RunOptions()
@@ -103,6 +115,10 @@ def test_terminate_stops_a_run_that_waits_for_memory(tmp_path):
     with ThreadPoolExecutor() as threads, endless_run(session, 1 << 19):
         while session.device.memory().peak_bytes < looping["x"].nbytes:
             time.sleep(0.01)
+        if is_behind_another:
+            # That one has the first session, so the next run opens a spare.
+            with pytest.raises(TimeoutError):
+                threads.submit(other.run, None, inputs).result(0.5)
         waiting = threads.submit(other.run, None, inputs, options)
         with pytest.raises(TimeoutError):
             waiting.result(0.5)

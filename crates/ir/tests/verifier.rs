@@ -4,9 +4,9 @@ use tenstow_core::primitive::Primitive;
 use tenstow_core::{DType, ErrorKind, MAX_OPERANDS, Scope};
 use tenstow_ir::bytecode::Instruction::{self, *};
 use tenstow_ir::bytecode::{Axis, Executable, HostFallback, InputSpec, KvCacheSpec, OutputSpec};
-use tenstow_ir::bytecode::{PlaceId, ReturnValue, Route, StorageRegister};
+use tenstow_ir::bytecode::{MAX_RANK, PlaceId, ReturnValue, Route, StorageRegister};
 use tenstow_ir::expr::{Entry, Function};
-use tenstow_ir::{Expr, MAX_RANK, verify};
+use tenstow_ir::{Expr, verify};
 
 /// The verifier does not look at weights, so these programs describe theirs as `()`.
 type Program = Executable<()>;

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, TryLockError};
 
 use pyo3::prelude::*;
-use tenstow::{Result, Session, SharedTensor, TensorInfo};
+use tenstow::{ErrorKind, Result, Session, SharedTensor, TensorInfo};
 use tenstow_core::{error, lock};
 
 use crate::array::Array;
@@ -102,11 +103,13 @@ pub struct Runner {
     device: tenstow::Device,
     /// The session that holds what was reserved. A run takes it whenever it is free.
     first: Mutex<Session>,
+    /// Whether the first session may hold a reservation.
+    is_reserved: AtomicBool,
     spares: Mutex<Vec<Session>>,
 }
 
 impl Runner {
-    fn in_session<T>(&self, work: impl FnOnce(&mut Session) -> Result<T>) -> Result<T> {
+    fn in_session<T>(&self, work: impl Fn(&mut Session) -> Result<T>) -> Result<T> {
         match self.first.try_lock() {
             Ok(mut first) => return work(&mut first),
             Err(TryLockError::Poisoned(first)) => return work(&mut first.into_inner()),
@@ -116,7 +119,13 @@ impl Runner {
         let mut session = spare.map_or_else(|| self.model.session(), Ok)?;
         let outcome = work(&mut session);
         lock(&self.spares).push(session);
-        outcome
+        match outcome {
+            // A reserved arena is never evicted, so a run that has no room beside it needs that very session.
+            Err(error) if error.kind() == ErrorKind::OverLimit && self.is_reserved.load(Relaxed) => {
+                work(&mut lock(&self.first))
+            }
+            outcome => outcome,
+        }
     }
 
     /// Runs the model, and converts the outputs at the `wanted` positions, of which none comes twice.
@@ -152,7 +161,13 @@ impl Runner {
     #[new]
     fn new(py: Python<'_>, model: &Model) -> PyResult<Self> {
         let (first, spares) = (Mutex::new(detached(py, || model.model.session())?), Mutex::default());
-        Ok(Self { model: model.model.clone(), device: model.device.clone(), first, spares })
+        Ok(Self {
+            model: model.model.clone(),
+            device: model.device.clone(),
+            first,
+            is_reserved: AtomicBool::new(false),
+            spares,
+        })
     }
 
     fn run(
@@ -181,13 +196,19 @@ impl Runner {
 
     fn reserve(&self, py: Python<'_>, feeds: Vec<Feed<'_>>) -> PyResult<()> {
         let inputs = Inputs::new(feeds)?;
-        detached(py, || inputs.lend(|inputs| lock(&self.first).reserve_for(inputs)).map(drop))
+        let reserve = |inputs: &[(&str, tenstow::Input<'_>)]| {
+            let mut first = lock(&self.first);
+            self.is_reserved.store(true, Relaxed);
+            first.reserve_for(inputs).map(drop)
+        };
+        detached(py, || inputs.lend(reserve))
     }
 
     fn trim(&self, py: Python<'_>) -> PyResult<()> {
         detached(py, || {
             lock(&self.spares).clear();
-            lock(&self.first).trim()
+            let mut first = lock(&self.first);
+            first.trim().map(|()| self.is_reserved.store(false, Relaxed))
         })
     }
 }

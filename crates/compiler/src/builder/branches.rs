@@ -93,7 +93,7 @@ impl Builder<'_> {
             {
                 let elements =
                     merge(self, [first, second], if a.dtype.is_integer() { Range::Any } else { Range::of(a.dtype) });
-                self.frame().known.insert(variable.buffer, elements);
+                self.scope().known.insert(variable.buffer, elements);
             }
             joined.tensors.push(variable);
         }

@@ -1,4 +1,4 @@
-//! Frames, which are the builder's lexical scopes. What it knows inside a branch or a loop's body holds only there.
+//! The builder's lexical scopes. What it knows inside a branch or a loop's body holds only there.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -14,12 +14,12 @@ const MAX_NESTED: usize = 64;
 
 /// The whole graph, one arm of a branch, or a loop's body.
 #[derive(Default)]
-pub(super) struct Frame {
-    /// The frame's basic blocks so far, without those of the frames inside it.
+pub(super) struct LexicalScope {
+    /// The lexical scope's basic blocks so far, without those of the lexical scopes inside it.
     basic_blocks: Vec<BasicBlockId>,
     first_node: usize,
     pub first_buffer: BufferId,
-    /// The equalities of the enclosing frame.
+    /// The equalities of the enclosing lexical scope.
     outer_equalities: Equalities,
     /// The sizes that are checked to be zero.
     pub checked: HashSet<Dim>,
@@ -27,12 +27,12 @@ pub(super) struct Frame {
     pub known: HashMap<BufferId, Vec<Dim>>,
 }
 
-impl Frame {
+impl LexicalScope {
     pub fn outermost() -> Self {
         Self { basic_blocks: vec![BasicBlockId::new(0)], ..Self::default() }
     }
 
-    /// The first of the frame's basic blocks in which `size` is known.
+    /// The first of the lexical scope's basic blocks in which `size` is known.
     pub fn first_to_know(&self, size: &Dim) -> BasicBlockId {
         let position = self.basic_blocks.partition_point(|&basic_block| basic_block.index() < size.known_from());
         self.basic_blocks[position.min(self.basic_blocks.len() - 1)]
@@ -40,9 +40,9 @@ impl Frame {
 }
 
 impl Builder<'_> {
-    /// The innermost frame.
-    pub(super) fn frame(&mut self) -> &mut Frame {
-        self.frames.last_mut().expect("there is always a frame")
+    /// The innermost lexical scope.
+    pub(super) fn scope(&mut self) -> &mut LexicalScope {
+        self.scopes.last_mut().expect("there is always a scope")
     }
 
     /// The basic block that is being built.
@@ -72,19 +72,19 @@ impl Builder<'_> {
         let goes_on = matches!(jump, Jump::None | Jump::EndIf | Jump::Repeat);
         self.graph.terminators.push(Terminator { name: Arc::clone(&self.name), arguments, sizes, jump });
         let basic_block = self.basic_block();
-        self.frame().basic_blocks.extend(goes_on.then_some(basic_block));
+        self.scope().basic_blocks.extend(goes_on.then_some(basic_block));
         basic_block - 1
     }
 
-    /// Has `build` add a frame that starts with the present basic block.
+    /// Has `build` add a lexical scope that starts with the present basic block.
     pub(super) fn inside<T>(&mut self, build: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        ensure!(self.frames.len() <= MAX_NESTED, TooLarge, "branches and loops nest more than {MAX_NESTED} deep");
-        self.frames.push(Frame {
+        ensure!(self.scopes.len() <= MAX_NESTED, TooLarge, "branches and loops nest more than {MAX_NESTED} deep");
+        self.scopes.push(LexicalScope {
             basic_blocks: vec![self.basic_block()],
             first_node: self.graph.nodes.len(),
             first_buffer: self.graph.buffers.next_idx(),
             outer_equalities: self.equalities.clone(),
-            ..Frame::default()
+            ..LexicalScope::default()
         });
         let name = Arc::clone(&self.name);
         let result = build(self);
@@ -93,17 +93,17 @@ impl Builder<'_> {
         result
     }
 
-    /// Applies what the innermost frame has learnt to all of it, and then forgets that.
+    /// Applies what the innermost lexical scope has learnt to all of it, and then forgets that.
     pub(super) fn close_frame(&mut self) {
-        let frame = self.frames.pop().expect("there is always a frame");
-        let mut equalities = std::mem::replace(&mut self.equalities, frame.outer_equalities);
+        let scope = self.scopes.pop().expect("there is always a scope");
+        let mut equalities = std::mem::replace(&mut self.equalities, scope.outer_equalities);
         if equalities.count() > self.equalities.count() {
             let mut simplify = |dim: &Dim| equalities.simplify(dim);
-            let nodes = self.graph.nodes[frame.first_node..].iter_mut();
+            let nodes = self.graph.nodes[scope.first_node..].iter_mut();
             let operands = nodes.flat_map(Node::operands_mut);
             let outputs = self.graph.outputs.iter_mut().map(|output| &mut output.tensor);
             operands.chain(outputs).for_each(|tensor| tensor.view = tensor.view.map_dims(&mut simplify));
-            let buffers = self.graph.buffers[frame.first_buffer..].iter_mut();
+            let buffers = self.graph.buffers[scope.first_buffer..].iter_mut();
             buffers.flat_map(|buffer| &mut buffer.shape).for_each(|dim| *dim = simplify(dim));
         }
     }
@@ -116,7 +116,7 @@ impl Builder<'_> {
             self.graph.nodes.truncate(nodes);
             self.graph.checks.truncate(checks);
             self.graph.terminators.truncate(basic_block.index());
-            self.frame().basic_blocks.retain(|&kept| kept <= basic_block);
+            self.scope().basic_blocks.retain(|&kept| kept <= basic_block);
         }
         result
     }

@@ -79,7 +79,7 @@ impl<'a> Builder<'a> {
             let made = self.attempt(|graph| {
                 let open = graph.open_loop(&carried, trips, proceeds)?;
                 let closing = graph.inside(|graph| {
-                    graph.frame().known.insert(open.state[0].buffer, vec![open.count.1.clone()]);
+                    graph.scope().known.insert(open.state[0].buffer, vec![open.count.1.clone()]);
                     let name = graph.name.clone();
                     let mut iteration = body(graph, &open.state[0], &open.state[1..])?;
                     graph.name = name;

@@ -5,8 +5,8 @@ mod derived;
 mod elementwise;
 mod fold;
 mod formula;
-mod frames;
 mod indexing;
+mod lexical_scopes;
 mod loops;
 mod matmul;
 mod quantized;
@@ -27,7 +27,7 @@ use std::sync::Arc;
 
 pub use branches::Arm;
 pub use formula::{Arithmetic, Formula};
-use frames::Frame;
+use lexical_scopes::LexicalScope;
 pub use loops::Iteration;
 pub use quantized::Quantized;
 pub(crate) use quantized::dequantization;
@@ -48,8 +48,8 @@ pub struct Builder<'a> {
     /// A CPU back end, which computes small constants.
     evaluator: &'a dyn Backend,
     equalities: Equalities,
-    /// The frames that are open, outermost first.
-    frames: Vec<Frame>,
+    /// The lexical scopes that are open, outermost first.
+    scopes: Vec<LexicalScope>,
     /// The buffers that have become an output or a variable.
     given_away: HashSet<BufferId>,
     /// The nodes that write each buffer that is short enough to be read as sizes.
@@ -69,7 +69,7 @@ impl<'a> Builder<'a> {
             graph,
             evaluator,
             equalities,
-            frames: vec![Frame::outermost()],
+            scopes: vec![LexicalScope::outermost()],
             given_away,
             short_writers,
             products,
@@ -176,10 +176,10 @@ impl<'a> Builder<'a> {
             let fill = |text: String, value: &Dim| text.replacen("{}", &value.to_string(), 1);
             bail!(InvalidModel, "{}", values.iter().fold(message.to_owned(), fill));
         }
-        if !zero.is(0) && !self.frames.iter().any(|frame| frame.checked.contains(&zero)) {
-            self.frame().checked.insert(zero.clone());
-            // It is tested as early as it can be, so all of the frame that knows its sizes may rely on it.
-            let (node, basic_block) = (Arc::clone(&self.name), self.frame().first_to_know(&zero));
+        if !zero.is(0) && !self.scopes.iter().any(|scope| scope.checked.contains(&zero)) {
+            self.scope().checked.insert(zero.clone());
+            // It is tested as early as it can be, so all of the lexical scope that knows its sizes may rely on it.
+            let (node, basic_block) = (Arc::clone(&self.name), self.scope().first_to_know(&zero));
             self.graph.checks.push(Check { zero, node, message: message.into(), values: values.to_vec(), basic_block });
         }
         Ok(())
@@ -284,9 +284,9 @@ impl<'a> Builder<'a> {
         self.graph.is_computed(tensor) && view == View::dense(&view.shape) && view.len() == len
     }
 
-    /// The elements of `tensor`, densely, in a buffer that the present frame can give away.
+    /// The elements of `tensor`, densely, in a buffer that the present lexical scope can give away.
     fn exclusive(&mut self, tensor: &Tensor) -> Result<Tensor> {
-        let is_local = tensor.buffer >= self.frame().first_buffer;
+        let is_local = tensor.buffer >= self.scope().first_buffer;
         match is_local && self.is_all_of_its_buffer(tensor) && self.given_away.insert(tensor.buffer) {
             true => Ok(self.refresh(tensor)),
             false => self.dense_copy(tensor),

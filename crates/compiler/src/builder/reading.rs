@@ -86,30 +86,30 @@ impl Builder<'_> {
 
     /// All the elements of a short buffer that is not a constant.
     fn contents(&mut self, buffer: BufferId, search: Search) -> Result<Option<Vec<Dim>>> {
-        if let Some(known) = self.frames.iter().find_map(|frame| frame.known.get(&buffer)) {
+        if let Some(known) = self.scopes.iter().find_map(|scope| scope.known.get(&buffer)) {
             return Ok(Some(known.clone()));
         }
         let Buffer { contents, dtype, shape, .. } = &self.graph.buffers[buffer];
         let (Some(len), range) = (readable_len(shape), Range::of(*dtype)) else { return Ok(None) };
         let first = SymbolId::new(self.graph.symbols);
-        let (elements, frame) = match contents {
+        let (elements, scope) = match contents {
             Contents::Input(_) if search.may_read => {
                 self.graph.symbols += len;
                 self.graph.read_inputs.push((buffer, first));
                 ((0..len).map(|element| Symbol { index: first + element, known_from: 0, range }.into()).collect(), 0)
             }
             _ => match self.work_back(buffer, len, search)? {
-                Some(elements) => (elements, self.frames.len() - 1),
+                Some(elements) => (elements, self.scopes.len() - 1),
                 None if search.may_read => {
                     let to = Target::Symbols(self.graph.symbols.into());
                     let elements = (0..len).map(|_| self.symbol(range).1).collect::<Vec<_>>();
                     self.terminate(vec![BlockArgument { from: buffer, to }], Vec::new(), Jump::None);
-                    (elements, self.frames.len() - 1)
+                    (elements, self.scopes.len() - 1)
                 }
                 None => return Ok(None),
             },
         };
-        self.frames[frame].known.insert(buffer, Vec::clone(&elements));
+        self.scopes[scope].known.insert(buffer, Vec::clone(&elements));
         Ok(Some(elements))
     }
 

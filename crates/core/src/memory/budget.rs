@@ -47,8 +47,8 @@ impl Budget {
 
     /// Waits for the sole right to take bytes and to free evictable memory.
     ///
-    /// Whatever frees evictable memory, in a trim or a drop too, holds this lock until the bytes have been given back.
-    /// So an allocation never sees memory that is half way out, and is never refused because of it.
+    /// Whatever frees evictable memory outside a run, in a trim or a drop too, holds this lock until the bytes have been
+    /// given back. So an allocation never sees that memory half way out, and is never refused because of it.
     pub fn lock(&self) -> LockedBudget<'_> {
         LockedBudget { budget: self, owners: lock(&self.owners) }
     }

@@ -8,13 +8,13 @@ mod attention;
 mod conv;
 mod copy;
 mod generate;
-mod host;
 mod index;
 mod int8_gemm;
 mod map;
 mod matmul;
 mod operands;
 mod reduce;
+mod routines;
 
 use tenstow_core::primitive::Primitive;
 use tenstow_core::{DType, Launch, Result};
@@ -37,7 +37,7 @@ pub fn prepare(cpu: &Cpu, launch: Launch<'_>) -> Result<Box<dyn CpuKernel>> {
         &Primitive::Sort { descending } => Box::new(index::Sort::new(descending, launch)),
         &Primitive::Scatter { batch_axes, combine } => Box::new(index::Scatter::new(batch_axes, combine, launch)?),
         Primitive::Blend => Box::new(index::Blend::new(launch)),
-        &Primitive::Host(routine) => host::prepare(routine, launch)?,
+        &Primitive::Host(routine) => routines::prepare(routine, launch)?,
         &Primitive::Gather { batch_axes } => Box::new(index::Gather::new(batch_axes, launch)),
         Primitive::IntegerGemm(settings) => Box::new(int8_gemm::Int8Product::new(cpu, settings, launch)?),
         Primitive::MatMul(_) if !is_f32 => Box::new(matmul::GenericMatMul::new(launch)?),

@@ -2,7 +2,7 @@
 
 use std::thread::{Scope, scope};
 
-use tenstow::{Device, ErrorKind, Input, Model, Outputs, Result, Session};
+use tenstow::{Device, ErrorKind, Input, Model, Outputs, Result, Session, SharedTensor};
 
 use crate::common::{FLOAT, Onnx};
 use crate::gates::Job;
@@ -95,6 +95,23 @@ fn a_run_that_starts_again_gives_up_the_copies_of_its_inputs() {
         holder.finish();
         large.finish().unwrap();
         restarting.finish().unwrap();
+    });
+}
+
+#[test]
+fn a_run_that_fits_because_its_inputs_are_one_tensor_waits() {
+    let (_alone, device) = (alone(), Device::builder("opencl").memory_limit(LIMIT).open().unwrap());
+    let model = Onnx::default().input("a", FLOAT, &[-1]).input("b", FLOAT, &[-1]).nodes("sum = Add a b");
+    let mut session = Model::from_bytes(model.finish(&["sum"]), &device).unwrap().session().unwrap();
+    // The limit holds these 9 MiB twice, but not three times.
+    let length = 9 * MIB / 4;
+    let tensor = SharedTensor::from_slice(&device, &vec![1.0f32; length], &[length]).unwrap();
+    let mut run = || session.run(&[("a", Input::from(&tensor)), ("b", Input::from(&tensor))]).map(drop);
+    run().unwrap();
+    scope(|scope| {
+        let (holder, waiting) = (holder(scope, &device), Job::waiting(scope, run));
+        holder.finish();
+        waiting.finish().unwrap();
     });
 }
 

@@ -157,7 +157,11 @@ impl Binder<'_> {
         let is_whole = matches!(location, Location::KvCache(_)) || byte_size(*dtype, &shape)? == *bytes;
         let is_new = self.binding.outputs.iter().all(|other| other.location != *location);
         let fits = is_whole && is_new && *dtype == self.module.executable().outputs[id].dtype && texture.is_none();
-        ensure!(fits, InvalidModel, "output {id} does not fit its storage");
+        // The session reads the new length of a KV cache from the shape of its output.
+        let mut kv_caches = self.env.kv_caches.iter_enumerated().filter(|(_, layout)| layout.spec.output == id);
+        let is_kept =
+            kv_caches.all(|(cache, layout)| *location == Location::KvCache(cache) && layout.pitched(&shape).is_ok());
+        ensure!(fits && is_kept, InvalidModel, "output {id} does not fit its storage");
         if self.live[storage].take().is_some() {
             *location = Location::Output(id);
         }

@@ -132,7 +132,7 @@ pub(crate) enum Selection {
     /// A slice that is known when the region is bound, which may be the whole weight.
     Slice(Weight),
     /// The rows of a table that `indices` pick. Unless those are on the host, they are first copied to `host_indices`.
-    Rows { rows: Rows, indices: StorageId, host_indices: StorageId },
+    Rows { rows: Box<Rows>, indices: StorageId, host_indices: StorageId },
 }
 
 impl Work {

@@ -15,7 +15,7 @@ use crate::module::Module;
 const MAX_PER_REGION: usize = 8;
 
 #[derive(Default)]
-pub(crate) struct RecentBindings {
+pub(crate) struct BindingCache {
     /// The bindings of each region, by its first instruction. The most recently used is first.
     regions: BTreeMap<InstructionId, Vec<Arc<Binding>>>,
     /// How many bindings have been made, which gives each its serial number.
@@ -23,7 +23,7 @@ pub(crate) struct RecentBindings {
     registers: Registers,
 }
 
-impl RecentBindings {
+impl BindingCache {
     pub fn clear(&mut self) {
         self.regions.clear();
     }

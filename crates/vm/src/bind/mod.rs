@@ -3,15 +3,15 @@
 //!
 //! An instruction that runs inside a region gets its arm in [`binder`]. [`launch`] checks and prepares each launch, by way
 //! of [`streaming`] if a weight is not resident and of [`host_fallback`] if the device does not support it. [`arena`] then
-//! assigns the offsets, and [`recent`] keeps the result for later runs.
+//! assigns the offsets, and [`cache`] keeps the result for later runs.
 
 mod arena;
 mod binder;
 mod binding;
+mod cache;
 mod host_fallback;
 mod kv_layout;
 mod launch;
-mod recent;
 mod registers;
 mod streaming;
 
@@ -19,5 +19,5 @@ pub(crate) use binder::Env;
 pub(crate) use binding::{
     Binding, DevicePart, Extent, ImageId, Location, Selection, SlotId, Step, StorageId, WeightRead, Work,
 };
+pub(crate) use cache::BindingCache;
 pub(crate) use kv_layout::{KvCacheId, KvLayout};
-pub(crate) use recent::RecentBindings;

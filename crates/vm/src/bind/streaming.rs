@@ -84,7 +84,7 @@ impl<'a> Binder<'a> {
         // A packed table is the transpose of a matmul's weight.
         let is_packed = table_view.packing != Packing::Strided;
         let layout = if is_packed { table.layout.select_axes([1, 0]) } else { table_view.layout.clone() };
-        let rows = Rows::new(Weight { layout, packing: Packing::Strided, ..table.clone() }, index_view);
+        let rows = Box::new(Rows::new(Weight { layout, packing: Packing::Strided, ..table.clone() }, index_view));
         let Storage { device, bytes: index_bytes, .. } = self.binding.storages[indices];
         let (shape, dtype) = (&result.layout.shape, result.dtype);
         let picked = self.begin_life(Storage::in_arena(device, dtype, byte_size(dtype, shape)?), None);

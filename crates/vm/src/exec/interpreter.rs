@@ -14,7 +14,7 @@ use super::effects::{Effects, ReadSource, ReadyRegion};
 use super::frame::Frame;
 use super::kv_cache::KvCaches;
 use super::workspace::{ArenaPolicy, LockedWorkspace, Workspace};
-use crate::bind::{Binding, Location, RecentBindings};
+use crate::bind::{Binding, BindingCache, Location};
 use crate::module::{Loaded, Module};
 use crate::weights::{Residency, SliceSize};
 
@@ -23,7 +23,7 @@ pub(crate) struct Interpreter {
     pub workspace: Workspace,
     residency: Arc<Residency>,
     frame: Frame,
-    bindings: RecentBindings,
+    bindings: BindingCache,
     /// Slices stay minimal once a run has had no room for large ones.
     slices: SliceSize,
 }
@@ -35,7 +35,7 @@ impl Interpreter {
             workspace: Workspace::new(&residency.pools, policy),
             residency: Arc::clone(residency),
             frame: Frame::new(module.executable()),
-            bindings: RecentBindings::default(),
+            bindings: BindingCache::default(),
             slices: SliceSize::Large,
         }
     }
@@ -98,7 +98,7 @@ pub(super) struct Run<'a, E: Effects> {
     pub residency: &'a Residency,
     pub workspace: LockedWorkspace<'a>,
     pub frame: &'a mut Frame,
-    pub bindings: &'a mut RecentBindings,
+    pub bindings: &'a mut BindingCache,
     pub slices: &'a mut SliceSize,
     pub stage: Stage,
 }

@@ -14,6 +14,7 @@ use tenstow_core::{Device, DeviceId, ErrorKind, PerDevice, Result, ensure, text}
 use self::dry_run::{DryRun, Observed, TensorBlock};
 pub(crate) use self::report::describe_step;
 pub use self::report::{ArenaAllocation, Fallback, Plan};
+pub(crate) use self::request::InputCopies;
 use self::request::PlanRequest;
 pub use self::request::PlannedInput;
 use crate::exec::{ArenaPolicy, Arguments, Interpreter};
@@ -44,7 +45,7 @@ enum Mode {
 /// One plan for each device, for a run whose inputs start on the host and whose outputs are read there. Inputs whose
 /// shape is fixed may be left out. If the run does not fit the devices' limits, this is the plan that needs least.
 pub fn plan<'a>(module: &Module, inputs: impl IntoIterator<Item = PlannedInput<'a>>) -> Result<PerDevice<Plan>> {
-    let request = PlanRequest { counts_host_copies: true, ..PlanRequest::new(module, inputs)? };
+    let request = PlanRequest { copies: InputCopies::HostAndUploads, ..PlanRequest::new(module, inputs)? };
     let unlimited = dry_run(&request, Mode::Unlimited)?;
     let least = tighten(&request, least_of_extremes(&request, &unlimited)?);
     let has_limits = !module.residency.pools.limited.is_empty();
@@ -57,9 +58,9 @@ pub fn plan<'a>(module: &Module, inputs: impl IntoIterator<Item = PlannedInput<'
     Ok(plans)
 }
 
-/// Refuses a run that cannot fit its devices' limits even alone and with borrowed inputs.
-pub(crate) fn require_room(module: &Module, arguments: &Arguments) -> Result<()> {
-    let request = PlanRequest::for_shapes(module, arguments.clone());
+/// Refuses a run that cannot fit its devices' limits even alone, counting these `copies` of its inputs.
+pub(crate) fn require_room(module: &Module, arguments: &Arguments, copies: InputCopies) -> Result<()> {
+    let request = PlanRequest { copies, ..PlanRequest::for_shapes(module, arguments.clone()) };
     let limit = |device: &Device| device.pool().budget().limit().unwrap_or(usize::MAX);
     let mut least = least_of_extremes(&request, &dry_run(&request, Mode::Unlimited)?)?;
     if limit(&module.devices()[FIRST]) < least[FIRST].peak_bytes {
@@ -88,7 +89,8 @@ pub(crate) fn reserve<'a>(
 ) -> Result<bool> {
     let (request, pools) = (PlanRequest::new(module, inputs)?, &module.residency.pools);
     let has_kv_caches = !interpreter.kv_caches().layouts.is_empty();
-    let before_waiting = || if has_kv_caches { Ok(()) } else { require_room(module, &request.arguments) };
+    let before_waiting =
+        || if has_kv_caches { Ok(()) } else { require_room(module, &request.arguments, request.copies) };
     let mut lease_request = module.lease_request(&pools.limited);
     lease_request.before_waiting = Some(&before_waiting);
     lease_request.run(|lease| {
@@ -143,7 +145,8 @@ fn dry_run(request: &PlanRequest<'_>, mode: Mode) -> Result<Plans> {
         let mut effects = DryRun::new(module, pools, &request.data);
         interpreter.run(module, &request.arguments, lease, &mut effects).map(|exact| (exact, effects))
     })?;
-    let elsewhere = outputs.iter().filter(|output| output.device != host && request.counts_host_copies);
+    let elsewhere =
+        outputs.iter().filter(|output| output.device != host && request.copies == InputCopies::HostAndUploads);
     let download = |output: &TensorBlock| {
         Ok(TensorBlock { device: host, block: pools[host].reserve(output.block.range().bytes)? })
     };

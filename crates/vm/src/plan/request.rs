@@ -26,19 +26,34 @@ impl<'a> PlannedInput<'a> {
     }
 }
 
+/// Which copies of the inputs a dry run counts.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum InputCopies {
+    /// No copy is counted, which gives a lower bound.
+    None,
+    /// The inputs are borrowed on the host, and only their copies on other devices are counted.
+    Uploads,
+    /// The inputs start as tensors on the host, and the outputs end there too.
+    HostAndUploads,
+}
+
 /// A module with the inputs of a dry run.
 pub(super) struct PlanRequest<'a> {
     pub module: &'a Module,
     pub arguments: Arguments,
     pub data: InputData<'a>,
-    /// Whether the inputs start as tensors on the host, and the outputs end there. If not, the inputs are borrowed.
-    pub counts_host_copies: bool,
+    pub copies: InputCopies,
 }
 
 impl<'a> PlanRequest<'a> {
     /// A request for borrowed inputs whose data is unknown.
     pub fn for_shapes(module: &'a Module, arguments: Arguments) -> Self {
-        Self { module, arguments, data: vec![None; module.executable().inputs.len()].into(), counts_host_copies: false }
+        Self {
+            module,
+            arguments,
+            data: vec![None; module.executable().inputs.len()].into(),
+            copies: InputCopies::Uploads,
+        }
     }
 
     /// A request for borrowed `inputs`. Those whose shape is fixed may be left out.
@@ -55,16 +70,19 @@ impl<'a> PlanRequest<'a> {
 
     /// Blocks for the caller's tensors on the host, if the request counts them.
     pub fn reserve_host_inputs(&self, pools: &Pools) -> Result<Vec<TensorBlock>> {
-        let inputs = self.module.executable().inputs.indices().filter(|_| self.counts_host_copies);
+        let inputs = self.module.executable().inputs.indices().filter(|_| self.copies == InputCopies::HostAndUploads);
         inputs.map(|input| self.reserve_input(pools, input, self.module.devices().host())).collect()
     }
 
-    /// Blocks for the copies of the inputs on the other devices that read them.
+    /// Blocks for the copies of the inputs on the other devices that read them, if the request counts them.
     pub fn reserve_uploads(&self, pools: &Pools) -> Result<Vec<TensorBlock>> {
         let copies = self.module.readers.iter_enumerated().flat_map(|(input, readers)| {
             readers.iter().filter(|&&device| device != self.module.devices().host()).map(move |&device| (input, device))
         });
-        copies.map(|(input, device)| self.reserve_input(pools, input, device)).collect()
+        copies
+            .filter(|_| self.copies != InputCopies::None)
+            .map(|(input, device)| self.reserve_input(pools, input, device))
+            .collect()
     }
 
     fn reserve_input(&self, pools: &Pools, input: InputId, device: DeviceId) -> Result<TensorBlock> {

@@ -1,11 +1,11 @@
-//! Real runs. A [`Session`] takes the caller's tensors and asks for a lease, [`execution`] gives the interpreter its
-//! effects, and [`launch`] carries out each step of a binding on its device.
+//! Real runs. A [`Session`] takes the caller's tensors and asks for a lease, [`real_run`] gives the interpreter its
+//! effects, and [`steps`] carries out each step of a binding on its device.
 
-mod execution;
 mod inputs;
-mod launch;
+mod real_run;
 mod session;
+mod steps;
 
-pub use execution::{Timing, Usage};
 pub use inputs::Input;
+pub use real_run::{Timing, Usage};
 pub use session::Session;

@@ -13,7 +13,7 @@ use tenstow_core::{Result, SharedTensor, WithContext, byte_size, text};
 use tenstow_ir::bytecode::{Instruction, InstructionId, OutputId};
 
 use super::inputs::InputMemory;
-use super::launch::Launcher;
+use super::steps::Launcher;
 use crate::bind::{Binding, Step};
 use crate::exec::{ArenaPolicy, Arguments, Effects, LockedWorkspace, ReadSource, ReadyRegion};
 use crate::module::Module;
@@ -100,7 +100,7 @@ impl<'a, T> OutputTensors<'a, T> {
 
 /// One real run. The ranges of its inputs are live and unchanging for as long as it exists, except that the run itself
 /// may update its output in place.
-pub(super) struct Execution<'a, T> {
+pub(super) struct RealRun<'a, T> {
     pub module: &'a Module,
     pub arguments: &'a Arguments,
     pub state: &'a mut RunState,
@@ -109,7 +109,7 @@ pub(super) struct Execution<'a, T> {
     pub cancellation: &'a Cancellation,
 }
 
-impl<T> Effects for Execution<'_, T> {
+impl<T> Effects for RealRun<'_, T> {
     fn proceeds(&mut self) -> Result<bool> {
         self.cancellation.check().map(|()| true)
     }
@@ -211,7 +211,7 @@ impl<T> Effects for Execution<'_, T> {
     }
 }
 
-impl<T> Execution<'_, T> {
+impl<T> RealRun<'_, T> {
     fn run_step(&mut self, region: ReadyRegion<'_, '_>, step: &Step) -> Result<()> {
         self.cancellation.check()?;
         let (module, RunState { inputs, outputs, .. }) = (self.module, &*self.state);

@@ -6,12 +6,11 @@ use tenstow_core::memory::{Cancellation, LeaseRequest};
 use tenstow_core::{DeviceId, Result, SharedTensor};
 use tenstow_ir::bytecode::InputId;
 
-use super::execution::{Execution, OutputTensors, RunState, Timing, Usage};
 use super::inputs::{self, Input};
+use super::real_run::{OutputTensors, RealRun, RunState, Timing, Usage};
 use crate::exec::{ArenaPolicy, Arguments, Interpreter, KvCaches};
 use crate::module::Module;
-use crate::plan::{self, PlannedInput};
-use crate::weights::Fill;
+use crate::plan::{self, InputCopies, PlannedInput};
 
 /// The state that one thread needs to run a module: its arenas, its KV caches, and the bindings of recent shapes.
 pub struct Session {
@@ -41,11 +40,7 @@ impl Session {
 
     fn with_policy(module: &Arc<Module>, policy: ArenaPolicy) -> Result<Self> {
         let (residency, budgets) = (&module.residency, &module.residency.pools.limited);
-        // Loading takes a lease, so that a run which falls short meanwhile waits until it can evict these weights.
-        budgets.request().run(|lease| {
-            lease.start();
-            residency.fill(&module.weights, Fill::AllOrNone)
-        })?;
+        residency.preload(&module.weights)?;
         Ok(Self {
             module: Arc::clone(module),
             interpreter: Interpreter::new(module, residency, policy),
@@ -113,6 +108,8 @@ impl Session {
 
     /// Does a [run](Session::run), and calls `deliver` with its outputs before its lease ends. Other runs then wait for the
     /// memory of the outputs that `deliver` frees, instead of being refused because of it.
+    ///
+    /// `deliver` must take no memory under a limit: if that were refused, the whole run would be repeated.
     pub fn run_then<'a, T, R>(
         &mut self,
         inputs: impl IntoIterator<Item = (&'a str, Input<'a>)> + Clone,
@@ -128,8 +125,9 @@ impl Session {
 
         let Self { module, interpreter, policy, arguments, input_order, state, cancellation, .. } = self;
         let has_kv_caches = !interpreter.kv_caches().layouts.is_empty();
-        // A plan knows nothing of KV caches, and a program of several regions has been planned already.
-        let before_waiting = || plan::require_room(module, arguments);
+        // This check must refuse only what could not run alone. It counts no input, since tensors may share their memory
+        // or be the output. A plan knows nothing of KV caches, and a program of several regions has been planned already.
+        let before_waiting = || plan::require_room(module, arguments, InputCopies::None);
         let request = LeaseRequest {
             cancellation: Some(cancellation),
             before_waiting: (!has_kv_caches && !module.has_regions).then_some(&before_waiting),
@@ -144,8 +142,8 @@ impl Session {
                 let outputs = OutputTensors::new(outputs, unwrap, state.inputs.updated_output.is_some(), *policy);
                 let timings = timings.as_deref_mut();
                 // The ranges of the inputs have just been set from borrows that last for this call.
-                let mut execution = Execution { module, arguments, state, outputs, timings, cancellation };
-                interpreter.run(module, arguments, lease, &mut execution)
+                let mut real_run = RealRun { module, arguments, state, outputs, timings, cancellation };
+                interpreter.run(module, arguments, lease, &mut real_run)
             });
             state.inputs.release();
             outcome?;
@@ -154,7 +152,8 @@ impl Session {
         })
     }
 
-    /// Checks the inputs, and refuses a run whose first region could fit, and run, before a later one is refused.
+    /// Checks the inputs. A program of several regions is also planned, so that it is refused before its first region
+    /// runs if a later one cannot fit.
     fn accept<'a>(
         &mut self,
         inputs: impl IntoIterator<Item = (&'a str, Input<'a>)>,
@@ -164,7 +163,7 @@ impl Session {
         inputs::accept(module, interpreter.kv_caches(), inputs, output, arguments, input_order)?;
         let is_limited = !module.residency.pools.limited.is_empty();
         if is_limited && module.has_regions && known_to_fit.as_ref() != Some(arguments) {
-            plan::require_room(module, arguments)?;
+            plan::require_room(module, arguments, InputCopies::Uploads)?;
             *known_to_fit = Some(arguments.clone());
         }
         Ok(())

@@ -27,10 +27,10 @@ impl Launcher<'_, '_> {
     pub unsafe fn launch(&self, step: &Step) -> Result<()> {
         let (binding, device) = (self.region.binding, &self.module.devices()[step.device]);
         if device.pool().poisons() {
-            // SAFETY: the lives of these storages start here, so the binder gives their bytes to nothing else.
-            binding.allocated[step.allocated.clone()]
-                .iter()
-                .try_for_each(|&storage| unsafe { self.poison(storage) })?;
+            for &storage in &binding.allocated[step.allocated.clone()] {
+                // SAFETY: the life of the storage starts here, so the binder gives its bytes to nothing else.
+                unsafe { self.poison(storage) }?;
+            }
         }
         // SAFETY: the binder keeps live storages apart and refuses overlapping operands, the verifier lets no step write
         // an input or a weight, the compiler orders writes before reads, and the workspace is this run's alone.

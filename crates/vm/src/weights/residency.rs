@@ -3,6 +3,7 @@
 //! Without a limit all are resident, from the first session on. Under one, the first so many chunks of each device are:
 //! runs fill what room there is, and the budget evicts the last chunk while no run has the weights pinned.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use smallvec::SmallVec;
@@ -78,7 +79,8 @@ impl Evict for ResidentChunks {
     fn evict(&self) -> bool {
         let Ok(mut chunks) = self.chunks.try_write() else { return false };
         // A run unpins the weights between its regions, and does not wait for its kernels first.
-        self.pool.drain().is_ok() && chunks.ranges.pop().is_some() && chunks.blocks.pop().is_some()
+        let is_evicted = !chunks.ranges.is_empty() && self.pool.drain().is_ok();
+        is_evicted && chunks.ranges.pop().is_some() && chunks.blocks.pop().is_some()
     }
 }
 
@@ -97,10 +99,11 @@ pub(crate) struct Residency {
     pub pools: Pools,
     devices: PerDevice<Arc<ResidentChunks>>,
     loading: Loading,
+    is_preloaded: AtomicBool,
 }
 
 impl Residency {
-    /// No weight is resident at first.
+    /// A residency in which no weight is resident yet.
     pub fn new(pools: Pools, loading: Loading) -> Self {
         let empty = |pool: &Arc<Pool>| {
             let resident = Arc::new(ResidentChunks { pool: Arc::clone(pool), chunks: RwLock::default() });
@@ -109,7 +112,7 @@ impl Residency {
             }
             resident
         };
-        Self { devices: pools.all.iter().map(empty).collect(), pools, loading }
+        Self { devices: pools.all.iter().map(empty).collect(), pools, loading, is_preloaded: AtomicBool::new(false) }
     }
 
     /// What is resident now. Until the weights are [pinned](Residency::pin), any allocation may evict some.
@@ -124,6 +127,23 @@ impl Residency {
     pub fn pin(&self, snapshot: &ResidencySnapshot) -> Option<PinnedWeights<'_>> {
         let pinned = PinnedWeights(self.devices.iter().map(|resident| resident.read()).collect());
         pinned.0.iter().zip(&snapshot.counts).all(|(chunks, &count)| chunks.ranges.len() >= count).then_some(pinned)
+    }
+
+    /// Loads the weights for a new session, if they all fit.
+    ///
+    /// Under a limit only the first session does that. Runs load whatever fits anyway, and unlike this they can be
+    /// cancelled while they wait.
+    pub fn preload(&self, weights: &Weights) -> Result<()> {
+        if !self.pools.limited.is_empty() && self.is_preloaded.load(Relaxed) {
+            return Ok(());
+        }
+        // Loading takes a lease, so that a run which falls short meanwhile waits until it can evict these weights.
+        self.pools.limited.request().run(|lease| {
+            lease.start();
+            self.fill(weights, Fill::AllOrNone)
+        })?;
+        self.is_preloaded.store(true, Relaxed);
+        Ok(())
     }
 
     /// Loads missing chunks into the room that is free, and says whether it loaded any.

@@ -140,6 +140,11 @@ impl Assembler {
         self.0.code[branch] = Instruction::If { condition, otherwise: self.0.code.next_idx() };
     }
 
+    /// Declares the output to be the input with something appended.
+    pub fn declare_kv_cache(&mut self) {
+        self.0.kv_caches.push(tenstow_ir::bytecode::KvCacheSpec { input: 0.into(), output: 0.into(), axis: 0 });
+    }
+
     /// Ends the program by returning a storage of `length` elements, and loads it on a new device.
     pub fn ret(mut self, storage: StorageRegister, length: usize) -> Loaded {
         let value = ReturnValue { storage, sizes: vec![self.fixed(length as i64)], rank: self.fixed(1) };
@@ -172,6 +177,13 @@ impl Loaded {
             None,
         )?;
         Ok(outputs[0].read(self.device.global())?.as_slice()?.to_vec())
+    }
+
+    /// Runs the program on an empty KV cache of this capacity, and returns how many positions that then holds.
+    pub fn run_with_kv_cache(&mut self, capacity: usize) -> Result<usize> {
+        self.session.keep_kv_caches(1, capacity)?;
+        self.session.run([], &mut [SharedTensor::new(DType::F32, &[])], |tensor| tensor, None)?;
+        Ok(self.session.kv_length())
     }
 
     /// How many kernels the last run launched.

@@ -182,3 +182,15 @@ fn a_failed_check_refuses_the_input_before_any_launch_and_leaves_the_session_wor
         assert_eq!(program.run(4).unwrap(), times(-1.0, 4));
     }
 }
+
+#[test]
+fn a_kv_cache_cannot_be_returned_with_a_shape_that_it_has_no_room_for() {
+    let returning = |length| {
+        let mut code = Assembler::new();
+        code.declare_kv_cache();
+        let present = code.alloc(2);
+        code.ret(present, length).run_with_kv_cache(4)
+    };
+    assert_eq!(returning(2).unwrap(), 2);
+    assert!(returning(5).unwrap_err().to_string().ends_with("output 0 does not fit its storage"));
+}

@@ -8,8 +8,8 @@
 //! 3. The lease ends when the job returns. By then all its memory is free, evictable or the caller's.
 //!
 //! A job that has started never waits for memory, which rules out deadlock. If it needs more, as for a size that depends
-//! on data, and there is none, it is called again from the beginning under an exclusive lease. So `OverLimit` is returned
-//! only from a call that no other run overlapped, and a refusal does not depend on timing.
+//! on data, and there is none, it is called again from the beginning under an exclusive lease. So a job is refused only
+//! if it has failed alone, or if its request shows that it would. Timing does not decide that.
 
 #[cfg(test)]
 mod model_check;

@@ -1,4 +1,4 @@
-//! The rare operations that only the host runs.
+//! Routines: the rare operations that no other back end has.
 
 mod determinant;
 mod fourier;
