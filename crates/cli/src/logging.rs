@@ -16,6 +16,8 @@ pub fn start() -> bool {
         return false;
     };
     let lines = tracing_subscriber::fmt::layer().with_writer(io::stderr).with_target(false).log_internal_errors(false);
+    // Colours would otherwise come on whenever another crate of the build enables that feature.
+    let lines = lines.with_ansi(false);
     let filter = Targets::new().with_default(level).with_target(PROGRESS, LevelFilter::OFF);
     let _ = tracing_subscriber::registry().with(lines.with_span_events(FmtSpan::CLOSE)).with(filter).try_init();
     true

@@ -18,8 +18,8 @@ fn step(
 ) -> Result<[Duration; 2]> {
     let (token, mask, shape) = ([position as i64], vec![1i64; position + 1], [1, position + 1]);
     let one = Input::from_slice(&token, &[1, 1]);
-    let own = [("input_ids", one), ("position_ids", one), ("attention_mask", Input::from_slice(&mask, &shape))];
-    let (inputs, start) = ([&own, past].concat(), Instant::now());
+    let present = [("input_ids", one), ("position_ids", one), ("attention_mask", Input::from_slice(&mask, &shape))];
+    let (inputs, start) = ([&present, past].concat(), Instant::now());
     let kernels: Duration = session.profile(&inputs, outputs)?.iter().map(|time| time.duration).sum();
     Ok([kernels, start.elapsed() - kernels])
 }

@@ -70,9 +70,9 @@ fn a_tensor_past_the_image_limit_alone_becomes_a_buffer_for_that_run() {
     for (height, width) in [(4, 39), (4, 40), (4, 41), (79, 4), (80, 4), (81, 4), (4, 39), (200, 200)] {
         let [got, _, want] = sessions.each_mut().map(|session| run_on_image(session, [1, 3, height, width]).unwrap());
         assert_close(&got[0], &want[0]);
-        let [own, all] = [&sessions[0], &sessions[1]].map(|session| session.usage()[0].texture_bytes);
-        assert_eq!(own < all, height > LIMIT || 2 * width > LIMIT, "{height} by {width}");
-        assert!(own > 0, "the weights still fit");
+        let [limited, all] = [&sessions[0], &sessions[1]].map(|session| session.usage()[0].texture_bytes);
+        assert_eq!(limited < all, height > LIMIT || 2 * width > LIMIT, "{height} by {width}");
+        assert!(limited > 0, "the weights still fit");
     }
     let mut without = session_on(cnn(), &textured().texture_limit(0).open().unwrap());
     assert_close(

@@ -25,8 +25,8 @@ fn known(device: &Device, dtype: DType, shape: &[usize]) -> Known {
 
 impl Known {
     fn at(&self, index: &[usize]) -> f64 {
-        let (shape, own) = (self.tensor.shape(), &index[index.len() - self.tensor.shape().len()..]);
-        self.values[shape.iter().zip(own).fold(0, |position, (&size, &at)| position * size + at % size)]
+        let (shape, trailing) = (self.tensor.shape(), &index[index.len() - self.tensor.shape().len()..]);
+        self.values[shape.iter().zip(trailing).fold(0, |position, (&size, &at)| position * size + at % size)]
     }
 }
 
@@ -188,8 +188,11 @@ fn windows() {
             .collect()
     };
     check(&device, ops::conv(&device, &x.tensor, &weights.tensor, &window), &[2, 4, 5, 7], |at| {
-        let channel = |own: usize| {
-            taps(at, at[1] / 2 * 3 + own).iter().map(|&(i, j, x)| x * weights.at(&[at[1], own, i, j])).sum::<f64>()
+        let channel = |in_group: usize| {
+            taps(at, at[1] / 2 * 3 + in_group)
+                .iter()
+                .map(|&(i, j, x)| x * weights.at(&[at[1], in_group, i, j]))
+                .sum::<f64>()
         };
         (0..3).map(channel).sum()
     });

@@ -39,7 +39,7 @@ struct Axis {
 struct Window([Axis; 2]);
 
 impl Window {
-    /// One that differs on its two axes in every way.
+    /// A window that differs on its two axes in every way.
     fn uneven(input: usize) -> Self {
         Self([
             Axis { input, size: 3, stride: 2, dilation: 1, padding: [1, 1] },
@@ -89,9 +89,9 @@ impl Window {
         let is_depthwise = groups > 1 && [channels, features] == [groups; 2];
         let operation = if is_depthwise { "depthwise+bias+residual+relu" } else { "conv+bias+residual+relu" };
         check_on(targets, (operation, true), [&x, &weights, &bias, &residual], body, &shape, |at| {
-            let channel = |own: usize| {
-                let taps = self.taps(&x, at, at[1] / (features / groups) * each + own);
-                taps.iter().map(|&([i, j], x)| x * weights.at(&[at[1], own, i, j])).sum::<f64>()
+            let channel = |in_group: usize| {
+                let taps = self.taps(&x, at, at[1] / (features / groups) * each + in_group);
+                taps.iter().map(|&([i, j], x)| x * weights.at(&[at[1], in_group, i, j])).sum::<f64>()
             };
             ((0..each).map(channel).sum::<f64>() + bias.at(at) + residual.at(at)).max(0.0)
         });

@@ -1,4 +1,4 @@
-//! The synchronisation that the pool is built on. `tests/thread_pool.rs` has a model checker's version of each item.
+//! The synchronisation that the pool is built on. `tests/thread_pool/sync.rs` has a model checker's version of each item.
 
 pub use std::sync::Mutex;
 pub use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};

@@ -52,7 +52,7 @@ impl Expected {
     fn serving(&self, place: usize) -> u8 {
         match self.current & 1 << place {
             0 if place == 0 => self.current & PINNED,
-            own => own,
+            current => current,
         }
     }
 

@@ -39,7 +39,7 @@ fn floats(tensor: &SharedTensor) -> Vec<f32> {
     tensor.read(&Device::cpu()).unwrap().as_slice().unwrap().to_vec()
 }
 
-/// Its arena is `n * n` floats for an input of `n`, and its output is 10.
+/// A model whose arena is `n * n` floats for an input of `n`, and whose output is 10.
 fn outer_product(device: &Device) -> Model {
     let nodes = "
         column = Transpose x

@@ -55,7 +55,7 @@ pub struct Fallback {
 pub struct ArenaAllocation {
     /// The node of the model that first writes the allocation.
     pub node: Arc<str>,
-    /// That node's primitive with what was fused into it, or `scratch`.
+    /// The primitive that first writes the allocation, with what was fused into it, or `scratch`.
     pub operation: String,
     /// The type of the allocation's elements.
     pub dtype: DType,
