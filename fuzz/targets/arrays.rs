@@ -5,6 +5,8 @@
 #[allow(dead_code)]
 #[path = "../../crates/cli/src/files/mod.rs"]
 mod files;
+#[path = "../../crates/cli/src/out_of_memory.rs"]
+mod out_of_memory;
 
 use std::io::Cursor;
 
