@@ -59,7 +59,7 @@ impl<'a, E: Effects> Run<'a, E> {
         self.effects.reset_outputs(binding);
         self.workspace.fit(binding)?;
         self.frame.reserve_slots(binding, &self.residency.pools)?;
-        self.effects.reserve_outputs(binding)
+        self.effects.reserve_outputs(binding, self.workspace.policy())
     }
 }
 

@@ -5,7 +5,7 @@ use tenstow_core::{DeviceId, Result};
 use tenstow_ir::bytecode::{InputId, OutputId};
 
 use super::frame::Frame;
-use super::workspace::LockedWorkspace;
+use super::workspace::{ArenaPolicy, LockedWorkspace};
 use crate::bind::Binding;
 use crate::weights::PinnedWeights;
 
@@ -43,7 +43,7 @@ pub(crate) trait Effects {
     fn reset_outputs(&mut self, binding: &Binding);
 
     /// Gets memory for the outputs that the region writes. It may be called again after a failure.
-    fn reserve_outputs(&mut self, binding: &Binding) -> Result<()>;
+    fn reserve_outputs(&mut self, binding: &Binding, policy: ArenaPolicy) -> Result<()>;
 
     /// Queues the steps of a region.
     fn execute(&mut self, region: ReadyRegion<'_, '_>) -> Result<()>;

@@ -9,7 +9,7 @@ use tenstow_ir::bytecode::{HostFallback, InputId, OutputId};
 
 use super::report::{ArenaAllocation, Fallback, arena_allocations};
 use crate::bind::{Binding, StorageId, Work};
-use crate::exec::{Effects, LockedWorkspace, ReadSource, ReadyRegion};
+use crate::exec::{ArenaPolicy, Effects, LockedWorkspace, ReadSource, ReadyRegion};
 use crate::module::Module;
 use crate::pools::Pools;
 
@@ -102,7 +102,7 @@ impl Effects for DryRun<'_> {
         self.release_outputs();
     }
 
-    fn reserve_outputs(&mut self, binding: &Binding) -> Result<()> {
+    fn reserve_outputs(&mut self, binding: &Binding, _: ArenaPolicy) -> Result<()> {
         let outputs = self.module.executable().outputs.iter().zip(&binding.outputs);
         for (spec, output) in outputs.filter(|(_, output)| output.is_fresh()) {
             let (pool, bytes) = (&self.pools[output.device], byte_size(spec.dtype, &output.shape)?);

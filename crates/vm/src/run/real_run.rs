@@ -75,22 +75,15 @@ impl RunState {
 pub(super) struct OutputTensors<'a, T> {
     tensors: &'a mut [T],
     unwrap: fn(&mut T) -> &mut SharedTensor,
-    /// Whether cached blocks go before an output raises the pool's peak. For eager operations the cache is worth more.
-    keeps_peak_low: bool,
     /// Whether the run has discarded their data.
     are_reset: bool,
 }
 
 impl<'a, T> OutputTensors<'a, T> {
     /// If the only output `is_updated` where it lies, it keeps its memory and its data, so it is left out.
-    pub fn new(
-        tensors: &'a mut [T],
-        unwrap: fn(&mut T) -> &mut SharedTensor,
-        is_updated: bool,
-        policy: ArenaPolicy,
-    ) -> Self {
+    pub fn new(tensors: &'a mut [T], unwrap: fn(&mut T) -> &mut SharedTensor, is_updated: bool) -> Self {
         let tensors = if is_updated { &mut [] } else { tensors };
-        Self { tensors, unwrap, keeps_peak_low: policy != ArenaPolicy::PerRun, are_reset: false }
+        Self { tensors, unwrap, are_reset: false }
     }
 
     fn iter_mut(&mut self) -> impl Iterator<Item = &mut SharedTensor> {
@@ -160,8 +153,9 @@ impl<T> Effects for RealRun<'_, T> {
         }
     }
 
-    fn reserve_outputs(&mut self, binding: &Binding) -> Result<()> {
-        let keeps_peak_low = self.outputs.keeps_peak_low;
+    fn reserve_outputs(&mut self, binding: &Binding, policy: ArenaPolicy) -> Result<()> {
+        // Cached blocks go before an output raises the pool's peak, except for eager operations, which reuse them.
+        let keeps_peak_low = policy != ArenaPolicy::PerRun;
         let outputs = self.outputs.iter_mut().zip(binding.outputs.iter_enumerated());
         for (tensor, (id, output)) in outputs.filter(|(_, (_, output))| output.is_fresh()) {
             let subject = || format!("no room for output '{}'", self.module.executable().outputs[id].name);

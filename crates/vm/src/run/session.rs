@@ -16,7 +16,6 @@ use crate::plan::{self, InputCopies, PlannedInput};
 pub struct Session {
     module: Arc<Module>,
     interpreter: Interpreter,
-    policy: ArenaPolicy,
     arguments: Arguments,
     /// Which of the program's inputs each of the caller's is.
     input_order: Vec<InputId>,
@@ -44,7 +43,6 @@ impl Session {
         Ok(Self {
             module: Arc::clone(module),
             interpreter: Interpreter::new(module, residency, policy),
-            policy,
             arguments: Arguments::new(module.executable()),
             input_order: Vec::new(),
             state: RunState::new(module),
@@ -123,7 +121,7 @@ impl Session {
         self.state.reset();
         self.accept(inputs.clone(), outputs.first_mut().map(|first| &*unwrap(first)))?;
 
-        let Self { module, interpreter, policy, arguments, input_order, state, cancellation, .. } = self;
+        let Self { module, interpreter, arguments, input_order, state, cancellation, .. } = self;
         let has_kv_caches = !interpreter.kv_caches().layouts.is_empty();
         // This check must refuse only what could not run alone. It counts no input, since tensors may share their memory
         // or be the output. A plan knows nothing of KV caches, and a program of several regions has been planned already.
@@ -139,7 +137,7 @@ impl Session {
             timings.iter_mut().for_each(|timings| timings.clear());
             let data = input_order.iter().copied().zip(inputs.clone().into_iter().map(|(_, input)| input));
             let outcome = state.inputs.bring(module, data, outputs.first_mut().map(unwrap)).and_then(|()| {
-                let outputs = OutputTensors::new(outputs, unwrap, state.inputs.updated_output.is_some(), *policy);
+                let outputs = OutputTensors::new(outputs, unwrap, state.inputs.updated_output.is_some());
                 let timings = timings.as_deref_mut();
                 // The ranges of the inputs have just been set from borrows that last for this call.
                 let mut real_run = RealRun { module, arguments, state, outputs, timings, cancellation };
