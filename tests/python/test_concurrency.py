@@ -106,6 +106,18 @@ def test_a_run_that_can_never_fit_is_refused_without_waiting_for_others(tmp_path
         assert isinstance(threads.submit(other.run, None, {"x": noise(1 << 20)}).exception(60), tenstow.OutOfMemory)
 
 
+def test_a_run_that_can_never_fit_does_not_wait_for_the_reserved_session(tmp_path):
+    small = {"n": np.array(1), "x": noise(4)}
+    # The softmax comes before the trip count is read, so the plan shows that a long input cannot fit.
+    body = "s = Softmax(x) f = Cast<to=1>(n) a = Add(s, f) k = ReduceMax<keepdims=0>(a) m = Cast<to=7>(k) "
+    body += LOOP.replace("(n, ", "(m, ")
+    session = tenstow.InferenceSession(build(tmp_path, body, small), memory_limit="2MiB")
+    session.reserve(small)
+    with ThreadPoolExecutor() as threads, endless_run(session):
+        refused = threads.submit(session.run, None, {"n": np.array(1), "x": noise(1 << 20)})
+        assert isinstance(refused.exception(60), tenstow.OutOfMemory)
+
+
 @pytest.mark.parametrize("is_behind_another", [False, True])
 def test_terminate_stops_a_run_that_waits_for_memory(tmp_path, is_behind_another):
     looping = {"n": np.array(1), "x": noise(1 << 19)}

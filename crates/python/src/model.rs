@@ -109,7 +109,7 @@ pub struct Runner {
 }
 
 impl Runner {
-    fn in_session<T>(&self, work: impl Fn(&mut Session) -> Result<T>) -> Result<T> {
+    fn in_session<T>(&self, inputs: &Inputs, work: impl Fn(&mut Session) -> Result<T>) -> Result<T> {
         match self.first.try_lock() {
             Ok(mut first) => return work(&mut first),
             Err(TryLockError::Poisoned(first)) => return work(&mut first.into_inner()),
@@ -121,11 +121,21 @@ impl Runner {
         lock(&self.spares).push(session);
         match outcome {
             // A reserved arena is never evicted, so a run that has no room beside it needs that very session.
-            Err(error) if error.kind() == ErrorKind::OverLimit && self.is_reserved.load(Relaxed) => {
+            Err(error)
+                if error.kind() == ErrorKind::OverLimit && self.is_reserved.load(Relaxed) && self.can_fit(inputs) =>
+            {
                 work(&mut lock(&self.first))
             }
             outcome => outcome,
         }
+    }
+
+    /// Whether a run on `inputs` fits the limit at all, so that waiting for the first session is not in vain.
+    fn can_fit(&self, inputs: &Inputs) -> bool {
+        let (plan, limit) = (inputs.lend(|inputs| self.model.plan_for(inputs)), self.device.memory().limit_bytes);
+        // The inputs may be borrowed, or be on the device already.
+        let least = |device: &tenstow::DevicePlan| device.minimum_limit_bytes.saturating_sub(device.input_bytes);
+        plan.is_ok_and(|plan| Some(least(&plan.devices[0])) <= limit)
     }
 
     /// Runs the model, and converts the outputs at the `wanted` positions, of which none comes twice.
@@ -152,7 +162,7 @@ impl Runner {
             stop.into_iter().zip(watch).for_each(|(stop, watch)| stop.release(watch));
             outputs
         };
-        detached(py, || self.in_session(run))
+        detached(py, || self.in_session(&inputs, run))
     }
 }
 
