@@ -1,7 +1,7 @@
 //! Recognises `softmax(Q K' * scale + mask) V`, wherever the scale was applied.
 
 use tenstow_core::DType;
-use tenstow_core::primitive::{Binary, Primitive, Unary};
+use tenstow_core::primitive::{Binary, Masking, Primitive, Unary};
 
 use super::patterns::{Argument, Matcher, Simple, rewrite_nodes};
 use crate::graph::{Graph, Node, Tensor};
@@ -35,7 +35,12 @@ fn recognise(matcher: Matcher<'_>, node: &Node) -> Option<Node> {
         let scale = (scale * query_scale * key_scale) as f32;
         let inputs = [queries, keys, values.clone()].into_iter().chain(mask.cloned()).collect();
         Some(Node {
-            primitive: Primitive::Attention { scale, zero_nan_rows: guarded.is_some() },
+            primitive: Primitive::Attention {
+                scale,
+                zero_nan_rows: guarded.is_some(),
+                softcap: 0.0,
+                masking: Masking::default(),
+            },
             inputs,
             ..node.clone()
         })

@@ -1,5 +1,6 @@
 //! The few operations that reach a back end. Every operator of a model is lowered to these.
 
+mod attention;
 mod launch;
 mod overlap;
 mod program;
@@ -9,6 +10,7 @@ mod routines;
 mod signature;
 mod views;
 
+pub use attention::{KV_SCALE_BYTES, MaskInputs, Masking, kv_features};
 pub use launch::{Launch, MAX_OPERANDS, Operand, Packing};
 pub use program::{Binary, Op, Program, Step, Unary};
 pub use quantized::{BlockQuant, IntegerGemm};
@@ -94,14 +96,24 @@ pub enum Primitive {
     },
     /// Scales the last axis, whose elements are adjacent in the input, to unit variance.
     Normalize(Normalization),
-    /// `softmax(Q K' * scale + mask) V`, from Q `[.., L, D]`, K `[.., S, D]`, V `[.., S, E]` and an optional mask
-    /// `[.., L, S]`. All axes but D and E broadcast; V gives S.
+    /// `softmax(Q K' * scale + bias) V`, from Q `[.., L, D]`, K `[.., S, D]`, V `[.., S, E]`, an optional bias
+    /// `[.., L, S]`, and the [other operands](MaskInputs) of its masking. All axes but D and E broadcast, so the heads of
+    /// a group share their keys and values along an axis; V gives S. K and V may be [rows of a KV cache](kv_features).
     Attention {
         /// The factor on the scores.
         scale: f32,
         /// Whether a row whose softmax is NaN, as when all of it is masked, gives zeros.
         zero_nan_rows: bool,
+        /// If this is above zero, a scaled score becomes `softcap * tanh(score / softcap)` before the bias is added.
+        softcap: f32,
+        /// The scores that are hidden, after the bias has been added.
+        masking: Masking,
     },
+    /// Makes the [rows of a KV cache](kv_features) `[.., S, R]` from past rows `[.., P, R]` of the same type, new
+    /// `float32` rows `[.., L, D]`, and optional `int64` starts that broadcast to `[.., 1, 1]` and are otherwise P. The
+    /// output has the past rows before its start, the new rows from there, and zeros in any others. A start that leaves
+    /// the new rows no room is an error. The past rows may be the first P of the output, which then cost nothing.
+    KvAppend,
     /// A rare operation, which every device but the host declines.
     Host(Routine),
 }
@@ -132,6 +144,7 @@ impl Primitive {
             Self::Softmax { .. } => "softmax",
             Self::Normalize(_) => "normalize",
             Self::Attention { .. } => "attention",
+            Self::KvAppend => "kv_append",
         }
     }
 
@@ -145,7 +158,7 @@ impl Primitive {
         match self {
             Self::Map(_) | Self::Copy | Self::Reduce { .. } | Self::Cumulative { .. } => OutputRule::Any,
             Self::Sort { .. } | Self::Scatter { .. } | Self::Blend => OutputRule::Any,
-            Self::Gather { .. } | Self::Attention { .. } => OutputRule::Any,
+            Self::Gather { .. } | Self::Attention { .. } | Self::KvAppend => OutputRule::Any,
             Self::MatMul(_) | Self::Softmax { .. } | Self::Normalize(_) => OutputRule::AdjacentRows,
             Self::BlockQuantMatMul(..) | Self::IntegerGemm(IntegerGemm { window: None, .. }) => {
                 OutputRule::AdjacentRows
@@ -156,11 +169,11 @@ impl Primitive {
         }
     }
 
-    /// Whether the first output may be the very view that input `index` is.
+    /// Whether the first output may be the very view that input `index` is, or for `KvAppend` start with that view.
     pub fn may_overwrite(&self, index: usize) -> bool {
         match self {
             Self::Map(_) => true,
-            Self::Softmax { .. } | Self::Normalize(_) | Self::Scatter { .. } => index == 0,
+            Self::Softmax { .. } | Self::Normalize(_) | Self::Scatter { .. } | Self::KvAppend => index == 0,
             _ => self.epilogue().is_some_and(|epilogue| epilogue.residual_input() == Some(index)),
         }
     }

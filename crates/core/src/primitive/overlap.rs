@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::Launch;
+use super::{Launch, Primitive};
 use crate::{Layout, Result, ensure};
 
 /// The search for a common element gives up, and assumes that there is one, after this many guesses.
@@ -22,7 +22,7 @@ impl Launch<'_> {
                 let is_in_place = is_input
                     && written == self.inputs.len()
                     && self.primitive.may_overwrite(position)
-                    && other.layout.same_elements(&output.layout);
+                    && other.layout.same_elements(&self.overwritten());
                 ensure!(
                     other.dtype == output.dtype && (is_in_place || !overlap(&other.layout, &output.layout)),
                     InvalidModel,
@@ -37,6 +37,15 @@ impl Launch<'_> {
             }
         }
         Ok(())
+    }
+
+    /// The part of the first output that an input may be.
+    fn overwritten(&self) -> Layout {
+        let output = &self.output().layout;
+        match (self.primitive, &self.inputs[0].layout.shape[..]) {
+            (Primitive::KvAppend, &[.., past, _]) => output.narrow(output.rank() - 2, 0..past),
+            _ => output.clone(),
+        }
     }
 }
 

@@ -1,7 +1,8 @@
 //! What each primitive asks of its operands. The compiler keeps to it; a program from a file has to be held to it.
 
 use super::{
-    Activation, Binary, Epilogue, IntegerGemm, Op, OutputRule, Primitive, Program, Reduction, Routine, Window,
+    Activation, Binary, Epilogue, IntegerGemm, MaskInputs, Op, OutputRule, Primitive, Program, Reduction, Routine,
+    Window, kv_features,
 };
 use crate::{DType, Launch, Layout, Operand, Packing, Result, Scalar, ensure};
 
@@ -112,11 +113,32 @@ impl Launch<'_> {
                 let count = usize::from(settings.scale) + usize::from(settings.shift);
                 self.has_rows(input) && vectors.len() == count && vectors.iter().all(|operand| is_vector(operand, out))
             }
-            (Primitive::Attention { .. }, [queries, keys, values, mask @ ..]) => {
-                let is_typed = self.inputs.iter().chain([output]).all(is_f32);
-                is_typed
-                    && mask.len() < 2
+            (Primitive::Attention { masking, .. }, [queries, keys, values, ..]) => {
+                let MaskInputs { bias, flags, offsets, lengths } = masking.inputs(self.inputs.len())?;
+                let types = [(bias, DType::F32), (flags, DType::Bool), (offsets, DType::I64), (lengths, DType::I64)];
+                let features = |rows: &Operand| kv_features(rows.dtype, *shape(rows).last()?);
+                [queries, output].into_iter().all(is_f32)
+                    && types.iter().all(|&(input, dtype)| input.is_none_or(|input| self.inputs[input].dtype == dtype))
+                    && features(keys).and(features(values)).is_some()
+                    && self.dims.len() < 2
                     && [queries, keys, values, output].iter().all(|operand| operand.layout.rank() >= 2)
+            }
+            (Primitive::KvAppend, [past, new, starts @ ..]) => {
+                let ((batch, &[total, width]), (past_batch, &[before, past_width]), (new_batch, &[count, features])) =
+                    (out.split_last_chunk()?, shape(past).split_last_chunk()?, shape(new).split_last_chunk()?);
+                let has_room = match starts {
+                    [] => before + count <= total,
+                    [starts] => {
+                        starts.dtype == DType::I64 && broadcasts(starts, &[batch, &[1, 1]].concat()) && before <= total
+                    }
+                    _ => false,
+                };
+                let has_rows = past_width == width && kv_features(output.dtype, width) == Some(features);
+                past.dtype == output.dtype
+                    && is_f32(new)
+                    && [past_batch, new_batch] == [batch; 2]
+                    && has_rows
+                    && has_room
             }
             (&Primitive::Host(routine), inputs) => fits_routine(routine, inputs, self.outputs)?,
             _ => false,

@@ -106,7 +106,8 @@ impl Backend for GpuBackend {
             Primitive::Conv(window, epilogue) => windows::conv(window, *epilogue, launch),
             Primitive::DepthwiseConv(window, epilogue) => windows::depthwise(window, *epilogue, launch),
             Primitive::Pool(window, pooling) => windows::pool(window, *pooling, launch),
-            &Primitive::Attention { scale, zero_nan_rows } => attention::attention(scale, zero_nan_rows, launch)?,
+            Primitive::KvAppend => bail!(Unsupported, "a GPU cannot append to a KV cache"),
+            &Primitive::Attention { scale, zero_nan_rows, .. } => attention::attention(scale, zero_nan_rows, launch)?,
         };
         self.sequence_of(vec![call], launch)
     }

@@ -93,6 +93,7 @@ records! {
     Window { axes }
     WindowAxis { size, stride, dilation }
     Normalization { epsilon, center, scale, shift }
+    Masking { before, after, flags, offsets, lengths, fill, replaces }
     BlockQuant { bits, rows }
     IntegerGemm { window, scales, epilogue }
 }
@@ -145,8 +146,9 @@ choices! {
         16 Pool(window, pooling),
         17 Softmax { log },
         18 Normalize(settings),
-        19 Attention { scale, zero_nan_rows },
+        19 Attention { scale, zero_nan_rows; softcap, masking },
         20 Host(routine),
+        21 KvAppend,
     }
     Op { 0 Input(input), 1 Constant(value), 2 Cast(a), 3 Unary(op, a), 4 Binary(op, a, b), 5 Select(condition, a, b) }
     Scalar { 0 Float(value), 1 Int(value) }
