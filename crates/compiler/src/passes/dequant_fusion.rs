@@ -79,7 +79,7 @@ fn quantized_weights(matcher: Matcher<'_>, node: &Node) -> Option<Node> {
         ),
         None if window.is_none() => (
             Primitive::BlockQuantMatMul(
-                BlockQuant { bits: 8, rows: weights.shape()[0].fixed()? as usize },
+                BlockQuant { bits: 8, rows: weights.shape()[0].fixed()? as usize, int8_lhs: false },
                 Epilogue::default(),
             ),
             vec![node.inputs[0].clone(), weights, scales, zeros],

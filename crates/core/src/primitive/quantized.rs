@@ -33,6 +33,8 @@ pub struct BlockQuant {
     pub bits: usize,
     /// The rows that share a scale and a zero point. They fill whole bytes.
     pub rows: usize,
+    /// Whether a back end may quantise the LHS to 8 bits, with a scale for each block, and multiply integers.
+    pub int8_lhs: bool,
 }
 
 impl BlockQuant {

@@ -94,7 +94,7 @@ records! {
     WindowAxis { size, stride, dilation }
     Normalization { epsilon, center, scale, shift }
     Masking { before, after, flags, offsets, lengths, fill, replaces }
-    BlockQuant { bits, rows }
+    BlockQuant { bits, rows; int8_lhs }
     IntegerGemm { window, scales, epilogue }
 }
 

@@ -161,6 +161,7 @@ fn matmul_n_bits(node: &mut Node<'_, '_>) -> Result<Tensor> {
         Some(zeros) => by_column(&zeros, if zeros.dtype().is_float() { count } else { bytes(count) })?,
         None => node.graph.scalar(DType::F32, 1 << (bits - 1))?,
     };
-    let blocks = BlockQuant { bits: bits as usize, rows: block_size as usize };
+    let int8_lhs = node.int("accuracy_level", 0) == 4;
+    let blocks = BlockQuant { bits: bits as usize, rows: block_size as usize, int8_lhs };
     node.graph.blocked_matmul(&a, blocks, [&weights, &scales, &zeros]).and_then(|product| plus_bias(node, product, 5))
 }
