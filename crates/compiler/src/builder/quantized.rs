@@ -1,7 +1,7 @@
 //! Quantisation, and products of quantised factors.
 
 use tenstow_core::primitive::{Binary, BlockQuant, Epilogue, IntegerGemm, Op, Primitive, Program, Unary};
-use tenstow_core::{DType, Result, bail, ensure};
+use tenstow_core::{DType, Result, Scalar, bail, ensure};
 use tenstow_ir::dim::Dim;
 
 use super::{Builder, WindowParams};
@@ -41,6 +41,17 @@ impl Builder<'_> {
         let shape = self.broadcast_shapes(inputs.iter().map(Tensor::shape))?;
         let view = self.layout_after(&inputs[..1], &shape);
         self.compute(Primitive::Map(dequantization(values.dtype)), inputs, DType::F32, view)
+    }
+
+    /// The values of `bits` bits in each of `bytes`, from its lowest bits up, along a new last axis.
+    pub fn unpack(&mut self, bytes: &Tensor, bits: usize) -> Result<Tensor> {
+        let bytes = bytes.insert_axis(bytes.rank());
+        if bits == 8 {
+            return Ok(bytes);
+        }
+        let shifts = self.literal(bytes.dtype, &[8 / bits], (0..8).step_by(bits).map(Scalar::Int))?;
+        let shifted = self.binary(Binary::ShiftRight, &bytes, &shifts)?;
+        self.binary_with(Binary::And, &shifted, (1i64 << bits) - 1)
     }
 
     /// The integers nearest to `steps`, plus `zero`, in the type of `zero` and held to its range.

@@ -8,7 +8,7 @@ use tenstow_ir::dim::Dim;
 use super::normalization::per_channel;
 use super::window::sliding;
 use crate::file::tensors::dtype_of;
-use crate::lower::node::Node;
+use crate::lower::node::{Node, resolve_axis};
 use crate::lower::operator::{Operator, many, one};
 
 pub(super) const TYPES: &str = "Integers of 8 bits or more; no 8-bit floats";
@@ -41,13 +41,25 @@ fn asked_type(node: &Node<'_, '_>, name: &str) -> Result<Option<DType>> {
 /// Shapes `x`, its scale and its zero point to broadcast together, and returns them in that order. Block quantisation
 /// may add an axis to all three.
 fn line_up(node: &mut Node<'_, '_>, x: &Tensor, parameters: [Tensor; 2]) -> Result<[Tensor; 3]> {
-    let (block, mut shaped) = (node.int("block_size", 0), x.clone());
+    let (axis, block) = (node.int("axis", 1), node.int("block_size", 0));
+    line_up_along(node, x, parameters, axis, block)
+}
+
+/// [Lines up](line_up) parameters that change along `axis`: every `block` elements, or as a vector if `block` is 0.
+pub(super) fn line_up_along(
+    node: &mut Node<'_, '_>,
+    x: &Tensor,
+    parameters: [Tensor; 2],
+    axis: i64,
+    block: i64,
+) -> Result<[Tensor; 3]> {
+    let mut shaped = x.clone();
     ensure!(block >= 0, InvalidModel, "its block_size is {block}");
     let mut each = |parameter: Tensor| {
         if parameter.shape().iter().all(|size| size.is(1)) {
             return Ok(parameter.permute([]));
         }
-        let (axis, rank) = (node.axis(1, x.rank())?, if block == 0 { 1 } else { x.rank() });
+        let (axis, rank) = (resolve_axis(axis, x.rank())?, if block == 0 { 1 } else { x.rank() });
         let shape = text::shape(parameter.shape());
         ensure!(parameter.rank() == rank, InvalidModel, "a scale or zero point needs rank {rank}, but is {shape}");
         if block == 0 {
