@@ -88,13 +88,16 @@ pub struct Memory<'a> {
 pub struct BadIndex {
     /// One more than the launch's number.
     pub step: u32,
-    /// The size of the axis.
+    /// The size of the axis, or [`BadIndex::START`] plus the last start at which new rows fit a KV cache.
     pub size: u32,
     /// The index.
     pub index: i64,
 }
 
 impl BadIndex {
+    /// The bit of `size` which says that the index is the start of new rows in a KV cache.
+    pub const START: u32 = 1 << 31;
+
     /// The position that `index` means on an axis of `size`, where a negative one counts from the end.
     #[inline]
     pub fn resolve(index: i64, size: usize) -> Result<usize> {
@@ -106,6 +109,19 @@ impl BadIndex {
     pub fn error(index: i64, size: usize) -> Error {
         let range = if size == 0 { "none".into() } else { format!("0 to {}, or -{size} to -1", size - 1) };
         error!(InvalidInput, "index {index} is out of range for an axis of size {size} (expected {range})")
+    }
+
+    /// The error for new rows of a KV cache that start at `start`, where they fit up to a start of `last`.
+    pub fn start_error(start: i64, last: usize) -> Error {
+        error!(InvalidInput, "new rows cannot start at position {start} of the KV cache (expected 0 to {last})")
+    }
+
+    /// The error that a device has reported.
+    pub fn to_error(self) -> Error {
+        match self.size.checked_sub(Self::START) {
+            Some(last) => Self::start_error(self.index, last as usize),
+            None => Self::error(self.index, self.size as usize),
+        }
     }
 }
 

@@ -53,6 +53,21 @@ pub fn quick_targets() -> &'static [Target] {
     &TARGETS[..TARGETS.iter().take_while(|(name, _)| name != "buffers").count().max(1)]
 }
 
+/// The CPU with each instruction set and each of these numbers of threads, unless the run is for a simulated device.
+pub fn cpus(threads: &[usize]) -> Vec<(String, Device)> {
+    let cpu = |isa: Isa, threads: usize| {
+        let device = Device::new(CpuBackend::new(isa, threads).into_hardware(), DeviceOptions::default());
+        (format!("{} with {threads} threads", isa.name()), device)
+    };
+    let isas = Isa::available().into_iter().filter(|_| SMALL.is_none());
+    isas.flat_map(|isa| threads.iter().map(move |&threads| cpu(isa, threads))).collect()
+}
+
+/// The GPUs, for kernels that use neither textures nor cuBLAS.
+pub fn gpus() -> Vec<(String, Device)> {
+    Vec::new()
+}
+
 fn is_stand_in() -> bool {
     SMALL.as_deref() == Some("cuda")
 }

@@ -3,9 +3,12 @@
 //! For a simulated device, `TENSTOW_TEST_SMALL=buffers` or `textures` runs only that target, without the large sizes.
 //! `cuda` runs on two cards of the stand-in driver. `TENSTOW_TEST_DEVICE=cuda` runs all sizes on a real card.
 
+mod attention;
 #[path = "../common/mod.rs"]
 mod common;
 mod harness;
+mod kv_append;
+mod launches;
 mod windows;
 
 use tenstow_compiler::{Builder, Tensor};

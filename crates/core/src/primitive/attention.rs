@@ -47,7 +47,15 @@ pub struct MaskInputs {
     pub lengths: Option<usize>,
 }
 
+/// A bias or a fill below this outweighs any score: no score is taken to be as much as half its size.
+pub const MASKED: f32 = -1e30;
+
 impl Masking {
+    /// A number that no hidden score exceeds, unless that depends on the score.
+    pub fn ceiling(&self) -> Option<f32> {
+        if self.replaces { Some(self.fill) } else { (self.fill < MASKED).then_some(self.fill / 2.0) }
+    }
+
     /// The positions of the optional operands in a launch with `count` inputs, if that count is possible.
     pub fn inputs(&self, count: usize) -> Option<MaskInputs> {
         let announced = [self.flags, self.offsets, self.lengths].into_iter().filter(|&is_there| is_there).count();

@@ -10,7 +10,7 @@ mod routines;
 mod signature;
 mod views;
 
-pub use attention::{KV_SCALE_BYTES, MaskInputs, Masking, kv_features};
+pub use attention::{KV_SCALE_BYTES, MASKED, MaskInputs, Masking, kv_features};
 pub use launch::{Launch, MAX_OPERANDS, Operand, Packing};
 pub use program::{Binary, Op, Program, Step, Unary};
 pub use quantized::{BlockQuant, IntegerGemm};

@@ -129,7 +129,9 @@ impl Launch<'_> {
                 let has_room = match starts {
                     [] => before + count <= total,
                     [starts] => {
-                        starts.dtype == DType::I64 && broadcasts(starts, &[batch, &[1, 1]].concat()) && before <= total
+                        starts.dtype == DType::I64
+                            && broadcasts(starts, &[batch, &[1, 1]].concat())
+                            && before.max(count) <= total
                     }
                     _ => false,
                 };

@@ -1,6 +1,7 @@
 //! A launch's operands, taken apart in the way that every back end needs.
 
-use crate::{Launch, Layout, Packing, Result, Shape};
+use super::{KV_SCALE_BYTES, Masking};
+use crate::{DType, Launch, Layout, Operand, Packing, Result, Shape};
 
 /// `view` broadcast to `[batch.., rows, columns]`.
 fn matrices(view: &Layout, batch: &[usize], rows: usize, columns: usize) -> Result<Layout> {
@@ -22,30 +23,53 @@ pub fn matmul_views(launch: Launch<'_>) -> Result<[Layout; 4]> {
     ])
 }
 
-/// The inputs of one [`Attention`](super::Primitive::Attention), broadcast to the output's batch.
+/// The inputs of one [`Attention`](super::Primitive::Attention), broadcast to the output's batch. An optional one
+/// comes with its position among the inputs.
 pub struct AttentionViews {
     /// The queries, `[.., L, D]`.
     pub queries: Layout,
-    /// The keys, `[.., S, D]`.
+    /// The keys, `[.., S, D]`. The scale of an `int8` row lies past the end of the view's row.
     pub keys: Layout,
-    /// The values, `[.., S, E]`.
+    /// The values, `[.., S, E]`, with scales as for the keys.
     pub values: Layout,
-    /// The mask, `[.., L, S]`.
-    pub mask: Option<Layout>,
+    /// The bias, `[.., L, S]`.
+    pub bias: Option<(usize, Layout)>,
+    /// The flags, `[.., L, S]`.
+    pub flags: Option<(usize, Layout)>,
+    /// The offsets, `[.., 1, 1]`.
+    pub offsets: Option<(usize, Layout)>,
+    /// The lengths, `[.., 1, 1]`.
+    pub lengths: Option<(usize, Layout)>,
+    /// The position of the first query among the keys, unless there are offsets.
+    pub offset: i64,
 }
 
 impl AttentionViews {
-    /// The views for a launch.
-    pub fn new(launch: Launch<'_>) -> Result<Self> {
+    /// The views for a launch with this masking.
+    pub fn new(masking: &Masking, launch: Launch<'_>) -> Result<Self> {
         let (batch, &[length, features]) =
             launch.output().layout.shape.split_last_chunk().expect("attention has two axes");
-        let [queries, keys, values] = [0, 1, 2].map(|input| &launch.inputs[input].layout);
+        let [queries, values] = [0, 2].map(|input| &launch.inputs[input].layout);
         let (depth, key_count) = (queries.shape[queries.rank() - 1], values.shape[values.rank() - 2]);
+        let kv_rows = |rows: &Operand, features: usize| {
+            let scale = if rows.dtype == DType::I8 { KV_SCALE_BYTES } else { 0 };
+            Result::Ok(matrices(&rows.layout, batch, key_count, features + scale)?.narrow(batch.len() + 1, 0..features))
+        };
+        let optional = |input: Option<usize>, rows, columns| {
+            let view =
+                |input: usize| Result::Ok((input, matrices(&launch.inputs[input].layout, batch, rows, columns)?));
+            input.map(view).transpose()
+        };
+        let inputs = masking.inputs(launch.inputs.len()).expect("attention has the inputs of its masking");
         Ok(Self {
             queries: matrices(queries, batch, length, depth)?,
-            keys: matrices(keys, batch, key_count, depth)?,
-            values: matrices(values, batch, key_count, features)?,
-            mask: launch.inputs.get(3).map(|mask| matrices(&mask.layout, batch, length, key_count)).transpose()?,
+            keys: kv_rows(&launch.inputs[1], depth)?,
+            values: kv_rows(&launch.inputs[2], features)?,
+            bias: optional(inputs.bias, length, key_count)?,
+            flags: optional(inputs.flags, length, key_count)?,
+            offsets: optional(inputs.offsets, 1, 1)?,
+            lengths: optional(inputs.lengths, 1, 1)?,
+            offset: launch.dims.first().copied().unwrap_or(0),
         })
     }
 }

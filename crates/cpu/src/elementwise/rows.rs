@@ -4,7 +4,7 @@ use fearless_simd::prelude::*;
 use tenstow_core::primitive::Normalization;
 
 use crate::cells::Floats;
-use crate::simd::lanes::{fold, load_some, map, splat, total};
+use crate::simd::lanes::{fold, map, total};
 use crate::simd::math::exp_of_negative;
 use crate::simd::{Isa, inlined, vectorized};
 
@@ -57,13 +57,4 @@ fn normalize_on<S: Simd>(simd: S, settings: Normalization, row: Floats<'_>, vect
         (false, true) => map(simd, [row, first], to, inlined!(|[x, b]: [S::f32s; 2]| unit(x) + b)),
         (false, false) => map(simd, [row], to, inlined!(|[x]: [S::f32s; 1]| unit(x))),
     }
-}
-
-#[inline(always)]
-pub fn dot<S: Simd>(simd: S, left: Floats<'_>, right: Floats<'_>) -> f32 {
-    let mut sum = splat(simd, 0.0);
-    for (left, right) in left.chunks(S::f32s::LEN).zip(right.chunks(S::f32s::LEN)) {
-        sum = load_some(simd, left, 0.0).mul_add(load_some(simd, right, 0.0), sum);
-    }
-    sum.reduce_sum()
 }

@@ -41,7 +41,7 @@ pub fn prepare(cpu: &Cpu, launch: Launch<'_>) -> Result<Box<dyn CpuKernel>> {
         &Primitive::Gather { batch_axes } => Box::new(index::Gather::new(batch_axes, launch)),
         Primitive::IntegerGemm(settings) => Box::new(int8_gemm::Int8Product::new(cpu, settings, launch)?),
         Primitive::MatMul(_) if !is_f32 => Box::new(matmul::GenericMatMul::new(launch)?),
-        Primitive::KvAppend => tenstow_core::bail!(Unsupported, "the CPU cannot append to a KV cache"),
+        Primitive::KvAppend => Box::new(attention::KvAppend::new(launch)?),
         primitive if !is_f32 => {
             tenstow_core::bail!(Unsupported, "the CPU has no {} for {}", primitive.name(), launch.output().dtype)
         }
@@ -52,8 +52,8 @@ pub fn prepare(cpu: &Cpu, launch: Launch<'_>) -> Result<Box<dyn CpuKernel>> {
         Primitive::Pool(window, pooling) => Box::new(conv::DepthwisePool::new(cpu, window, Some(*pooling), launch)?),
         &Primitive::Softmax { log } => Box::new(reduce::Softmax::new(log, launch)?),
         &Primitive::Normalize(settings) => Box::new(reduce::Normalize::new(settings, launch)?),
-        &Primitive::Attention { scale, zero_nan_rows, .. } => {
-            Box::new(attention::Attention::new(cpu, scale, zero_nan_rows, launch)?)
+        &Primitive::Attention { scale, zero_nan_rows, softcap, masking } => {
+            attention::prepare(cpu, attention::Scoring { scale, zero_nan_rows, softcap, masking }, launch)?
         }
     })
 }

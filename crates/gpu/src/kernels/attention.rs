@@ -11,7 +11,8 @@ const MAX_TILED_HEAD_SIZE: usize = 64;
 
 pub fn attention(scale: f32, zero_nan_rows: bool, launch: Launch<'_>) -> Result<KernelCall> {
     let out = &launch.output().layout;
-    let (AttentionViews { queries, keys, values, mask }, row_axis) = (AttentionViews::new(launch)?, out.rank() - 2);
+    let AttentionViews { queries, keys, values, bias, .. } = AttentionViews::new(&Default::default(), launch)?;
+    let (mask, row_axis) = (bias.map(|(_, view)| view), out.rank() - 2);
     let [length, features, key_count, head_size] =
         [out.shape[row_axis], out.shape[row_axis + 1], keys.shape[row_axis], keys.shape[row_axis + 1]];
     let mask = mask.unwrap_or_else(|| out.clone());

@@ -68,6 +68,12 @@ impl Backend for GpuBackend {
             _ if matches!(primitive, Primitive::IntegerGemm(_)) => {
                 Some("only the CPU multiplies 8-bit integers".into())
             }
+            _ if matches!(primitive, Primitive::KvAppend)
+                || matches!(primitive, Primitive::Attention { softcap, masking, .. }
+                    if *softcap > 0.0 || *masking != Default::default() || dtypes.iter().any(|&dtype| dtype != DType::F32)) =>
+            {
+                Some("only the CPU has masks and KV caches".into())
+            }
             _ if computes_doubles && !self.0.compiler.has_doubles() => Some("the device has no float64".into()),
             ..=MAX_AXES => None,
             _ => Some(format!("GPU kernels take up to {MAX_AXES} axes, and this has {rank}")),

@@ -257,7 +257,7 @@ impl<T> RealRun<'_, T> {
                 self.module.devices()[device].copy_to_host(workspace[device].report(), MemoryRange::of_host(bytes))
             }?;
             if let Some(instruction) = (report.step as usize).checked_sub(1) {
-                return Err(self.explain(instruction.into(), &BadIndex::error(report.index, report.size as usize)));
+                return Err(self.explain(instruction.into(), &report.to_error()));
             }
         }
         Ok(())

@@ -1,0 +1,330 @@
+//! Attention for many queries, on the GEMM microkernel.
+//!
+//! A task takes a few panels of a group's rows through the keys, a cache block at a time, with an online softmax. It
+//! works on the transposes, `S' = K Q'` and `O' = V' P'`, so that the keys and values are LHS operands, which need no
+//! padding, and so that each query has its own SIMD lane, which makes the softmax plain vertical arithmetic.
+
+use std::cell::Cell;
+use std::ops::Range;
+
+use fearless_simd::prelude::*;
+use tenstow_core::{DType, Result};
+
+use super::groups::{Group, Groups};
+use super::scoring::{Scoring, is_outweighed, weights, within};
+use crate::cells::{self, ByteCells, Floats, load, store};
+use crate::context::{Context, Cpu, CpuKernel};
+use crate::gemm::{Microkernel, TILE_ROWS};
+use crate::simd::lanes::{fold, map, splat};
+use crate::simd::{Isa, MAX_LANES, inlined, vectorized};
+use crate::threads::even_part;
+use crate::view::{Grid, Matrix};
+
+/// The most keys in a cache block; their scores stay in the first-level cache.
+const KEY_BLOCK: usize = 96;
+/// The most rows in a task. They share the cost of bringing each block of keys and values into cache.
+const QUERY_BLOCK: usize = 128;
+
+pub struct PanelAttention {
+    scoring: Scoring,
+    groups: Groups,
+    /// The rows in a panel.
+    width: usize,
+    /// The tasks for each group.
+    parts: usize,
+}
+
+impl PanelAttention {
+    pub fn new(cpu: &Cpu, scoring: Scoring, groups: Groups) -> Self {
+        let (rows, width) = (groups.rows(), cpu.isa.panel_width_for(groups.rows()));
+        // Converting keys and values costs more than copying them, so more rows share it.
+        let most_rows = if groups.dtypes == [DType::F32; 2] { QUERY_BLOCK } else { 2 * QUERY_BLOCK };
+        let shared_out = (4 * cpu.threads.count()).div_ceil(groups.count()).max(rows.div_ceil(most_rows));
+        Self { scoring, groups, width, parts: shared_out.min(rows.div_ceil(width)) }
+    }
+
+    /// The floats in each part of a [`Task`]'s scratch.
+    fn scratch_parts(&self) -> [usize; 7] {
+        let Self { scoring, groups, width, parts } = self;
+        let ([head_size, features], keys) = (groups.features(), groups.key_count().min(KEY_BLOCK));
+        let panels = groups.rows().div_ceil(*width).div_ceil(*parts);
+        let copied = groups.dtypes.map(|dtype| if panels > 2 || dtype != DType::F32 { keys } else { 0 });
+        let block_if = |is_needed: bool| if is_needed { keys * width } else { 0 };
+        let staged = if groups.heads > 1 { width * keys.max(head_size).max(features) } else { 0 };
+        [
+            panels * width * (head_size + features + 2),
+            keys * width,
+            copied[0] * head_size,
+            copied[1] * features,
+            block_if(groups.has_bias() && scoring.is_capped()),
+            block_if(scoring.masking.flags),
+            staged.max(block_if(scoring.masking.flags)),
+        ]
+        .map(|floats| floats.next_multiple_of(MAX_LANES))
+    }
+
+    fn attend(&self, isa: Isa, group: Group<'_>, rows: Range<usize>, scratch: ByteCells<'_>) {
+        let ([head_size, features], width, band) = (self.groups.features(), self.width, group.band);
+        let [states, scores, keys, values, bias, flags, staging] =
+            scratch.split(self.scratch_parts().map(|floats| floats * size_of::<f32>())).map(ByteCells::of::<f32>);
+        let panels = rows.clone().step_by(width).zip(states.chunks(width * (head_size + features + 2)));
+        let panels = panels
+            .map(|(first, cells)| Panel::new(isa, cells, first..rows.end.min(first + width), head_size, features));
+        let task = Task { isa, scoring: &self.scoring, group, scores, keys, values, bias, flags, staging };
+        for panel in panels.clone() {
+            task.group.queries.pack(isa, &panel.rows, &(0..head_size), staging, panel.queries);
+            vectorized!(isa, |simd| panel.start(simd, self.scoring.scale));
+        }
+        for range in blocks(band.keys_of(&rows)) {
+            let block = task.block(range);
+            panels.clone().for_each(|panel| task.visit(&panel, &block, band.keys_of(&panel.rows)));
+        }
+        for panel in panels {
+            task.visit_outside(&panel);
+            vectorized!(isa, |simd| panel.finish(simd, self.scoring.zero_nan_rows || band.length == 0));
+            task.group.out.unpack(isa, &panel.rows, staging, panel.totals);
+        }
+    }
+}
+
+/// Cuts keys into cache blocks of nearly equal numbers of whole tiles.
+fn blocks(keys: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    let count = keys.len().div_ceil(KEY_BLOCK);
+    (0..count).map(move |block| {
+        let tiles = even_part(keys.len().div_ceil(TILE_ROWS), block, count);
+        keys.start + tiles.start * TILE_ROWS..keys.end.min(keys.start + tiles.end * TILE_ROWS)
+    })
+}
+
+/// A cache block of keys and values.
+struct Block<'a> {
+    range: Range<usize>,
+    keys: Matrix<'a>,
+    values: Matrix<'a>,
+}
+
+/// A group, and the scratch through which its blocks pass.
+struct Task<'a> {
+    isa: Isa,
+    scoring: &'a Scoring,
+    group: Group<'a>,
+    scores: Floats<'a>,
+    keys: Floats<'a>,
+    values: Floats<'a>,
+    bias: Floats<'a>,
+    flags: Floats<'a>,
+    /// Rows on their way to or from a panel.
+    staging: Floats<'a>,
+}
+
+impl<'a> Task<'a> {
+    fn block(&self, range: Range<usize>) -> Block<'a> {
+        let keys = self.group.keys.block(&range).floats(self.isa, self.keys);
+        Block { keys, values: self.group.values.block(&range).floats(self.isa, self.values), range }
+    }
+
+    /// Takes a panel through those of a block's keys that are among `wanted`.
+    fn visit(&self, panel: &Panel<'_>, block: &Block<'_>, wanted: Range<usize>) {
+        let (Self { isa, scoring, group, .. }, rows, width) = (self, &panel.rows, panel.max.len());
+        let (isa, part) = (*isa, within(wanted, &block.range));
+        let keys = &(block.range.start + part.start..block.range.start + part.end);
+        // Most blocks of a mask for padding change nothing.
+        let bias = group.bias.filter(|bias| !(bias.repeats() && bias.all(rows, keys, |bias| bias == 0.0)));
+        let flags = group.flags.filter(|flags| !flags.all(rows, keys, |flag| flag != 0));
+        let hides = flags.is_some() || !group.band.covers(rows, keys);
+        let lowers_only = !hides || (!scoring.masking.replaces && scoring.masking.fill <= 0.0);
+        let is_masked = || {
+            let max = panel.least_max();
+            bias.is_some_and(|bias| lowers_only && bias.all(rows, keys, |bias| Scoring::bias_masks(bias, max)))
+                || flags.is_some_and(|flags| self.ignores_hidden(panel) && flags.all(rows, keys, |flag| flag == 0))
+        };
+        if keys.is_empty() || ((bias.is_some() || flags.is_some()) && is_masked()) {
+            return;
+        }
+
+        let transposed = |cells| Grid::rows(keys.len(), width, width).over(cells, 0);
+        let (scores, adds_later) = (transposed(self.scores), bias.is_some() && scoring.is_capped());
+        if let Some(bias) = bias {
+            bias.pack(isa, rows, keys, self.staging, if adds_later { transposed(self.bias) } else { scores });
+        }
+        if let Some(flags) = flags {
+            let staged = Grid::rows(rows.len(), keys.len(), keys.len()).over(self.staging, 0);
+            flags.read(isa, rows, keys, staged);
+            staged.transposed().pack(isa, self.flags, width);
+        }
+        let [block_keys, block_values] =
+            [block.keys, block.values].map(|all| all.block(part.clone(), 0..all.grid.columns));
+        multiply(isa, block_keys, panel.queries.cells, scores, bias.is_some() && !adds_later);
+        if hides || scoring.is_capped() {
+            vectorized!(isa, |simd| for (line, key) in keys.clone().enumerate() {
+                let bias = adds_later.then(|| transposed(self.bias).row(line));
+                let flags = flags.map(|_| transposed(self.flags).row(line));
+                scoring.adjust(simd, scores.row(line), bias, flags, within(group.band.rows_of(key), rows));
+            });
+        }
+        vectorized!(isa, |simd| panel.absorb(simd, scores));
+        multiply(isa, block_values.transposed(), self.scores, panel.totals, true);
+    }
+
+    /// Whether no hidden key could have weight in any row of a panel, whatever its score.
+    fn ignores_hidden(&self, panel: &Panel<'_>) -> bool {
+        self.scoring.masking.ceiling().is_some_and(|ceiling| is_outweighed(ceiling, panel.least_max()))
+    }
+
+    /// Takes a panel through the keys outside its band, where a finite fill leaves them any weight.
+    fn visit_outside(&self, panel: &Panel<'_>) {
+        let Self { isa, scoring, group, .. } = self;
+        let outside = group.band.outside(&panel.rows);
+        if outside.iter().all(Range::is_empty) || self.ignores_hidden(panel) {
+            return;
+        }
+        let reach = vectorized!(*isa, |simd| panel.reach(simd));
+        for range in outside.into_iter().flat_map(blocks) {
+            // A mild fill, such as -10,000, hides a key only if its score is not huge. Bounding that is cheap.
+            let keys = group.keys.block(&range).floats(*isa, self.keys);
+            let ceiling = reach * vectorized!(*isa, |simd| largest_size(simd, keys)) + scoring.masking.fill;
+            let max = panel.least_max();
+            let is_light = |bias: f32| is_outweighed(ceiling + bias, max);
+            let is_light = || group.bias.map_or(is_light(0.0), |bias| bias.all(&panel.rows, &range, is_light));
+            if scoring.masking.replaces || !is_light() {
+                self.visit(panel, &self.block(range.clone()), range);
+            }
+        }
+    }
+}
+
+/// The largest absolute value in a matrix.
+#[inline(always)]
+fn largest_size<S: Simd>(simd: S, matrix: Matrix<'_>) -> f32 {
+    let Grid { rows, columns, column_stride, .. } = matrix.grid;
+    if column_stride != 1 || columns == 0 {
+        let cells =
+            (0..rows).flat_map(|row| (0..columns).map(move |column| &matrix.cells[matrix.position(row, column)]));
+        return cells.fold(0.0, |most, cell| cell.get().abs().max(most));
+    }
+    let mut most = splat(simd, 0.0);
+    for row in 0..rows {
+        let [a, b, c, d] =
+            fold(simd, matrix.row(row), 0.0, 0.0, inlined!(|most: S::f32s, x: S::f32s| most.max(x.abs())));
+        most = most.max(a.max(b).max(c.max(d)));
+    }
+    most.reduce_max()
+}
+
+/// Computes `out = lhs * panel`, or `out += lhs * panel`, where the panel is as wide as `out`.
+fn multiply(isa: Isa, lhs: Matrix<'_>, panel: Floats<'_>, out: Matrix<'_>, accumulate: bool) {
+    Microkernel { addend: accumulate.then_some(out), ..Microkernel::new(lhs, panel, out.grid.columns, out) }.run(isa);
+}
+
+/// The online softmax of some rows of a group over the keys so far, with one lane for each row.
+struct Panel<'a> {
+    rows: Range<usize>,
+    /// The transposed queries, times the scale.
+    queries: Matrix<'a>,
+    /// The largest score.
+    max: Floats<'a>,
+    /// The sum of the weights, relative to the largest score.
+    sums: Floats<'a>,
+    /// The weighted sum of the values, relative to the largest score, with a row for each feature.
+    totals: Matrix<'a>,
+}
+
+impl<'a> Panel<'a> {
+    fn new(isa: Isa, cells: Floats<'a>, rows: Range<usize>, head_size: usize, features: usize) -> Self {
+        let width = rows.len().next_multiple_of(isa.tile_lanes());
+        let (queries, cells) = cells.split_at(head_size * width);
+        let (totals, cells) = cells.split_at(features * width);
+        let [queries, totals] = [(queries, head_size), (totals, features)]
+            .map(|(cells, rows)| Grid::rows(rows, width, width).over(cells, 0));
+        Self { rows, queries, max: &cells[..width], sums: &cells[width..2 * width], totals }
+    }
+
+    #[inline(always)]
+    fn start<S: Simd>(&self, simd: S, scale: f32) {
+        map(simd, [self.queries.cells], self.queries.cells, inlined!(|[x]: [S::f32s; 1]| x * scale));
+        cells::fill(self.max, f32::NEG_INFINITY);
+        cells::fill(self.sums, 0.0);
+        cells::fill(self.totals.cells, 0.0);
+    }
+
+    /// The least of the rows' largest scores.
+    fn least_max(&self) -> f32 {
+        self.max[..self.rows.len()].iter().map(Cell::get).fold(f32::INFINITY, f32::min)
+    }
+
+    /// The most that a row can score against a key with no feature beyond 1 either way.
+    #[inline(always)]
+    fn reach<S: Simd>(&self, simd: S) -> f32 {
+        let mut most = splat(simd, 0.0);
+        for lane in (0..self.max.len()).step_by(S::f32s::LEN) {
+            let mut sum = splat(simd, 0.0);
+            for row in self.queries.cells.chunks_exact(self.max.len()) {
+                sum += load(simd, &row[lane..]).abs();
+            }
+            most = most.max(sum);
+        }
+        most.reduce_max()
+    }
+
+    /// Turns a block of scores into weights, and rescales what came before to the new largest score.
+    #[inline(always)]
+    fn absorb<S: Simd>(&self, simd: S, scores: Matrix<'_>) {
+        let width = self.max.len();
+        let block = &scores.cells[..scores.grid.rows * width];
+        for lane in (0..width).step_by(S::f32s::LEN) {
+            let before = load(simd, &self.max[lane..]);
+            let (mut max, mut other) = (before, before);
+            for row in block.chunks_exact(width) {
+                (max, other) = (other, max.max(load(simd, &row[lane..])));
+            }
+            let max = max.max(other);
+            store::<S>(max, &self.max[lane..]);
+            let correction = weights(simd, before, max);
+            let mut sum = load(simd, &self.sums[lane..]) * correction;
+            for row in block.chunks_exact(width) {
+                let weight = weights(simd, load(simd, &row[lane..]), max);
+                store::<S>(weight, &row[lane..]);
+                sum += weight;
+            }
+            store::<S>(sum, &self.sums[lane..]);
+            for row in self.totals.cells.chunks_exact(width) {
+                store::<S>(load(simd, &row[lane..]) * correction, &row[lane..]);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn finish<S: Simd>(&self, simd: S, zero_nan_rows: bool) {
+        for lane in (0..self.sums.len()).step_by(S::f32s::LEN) {
+            let sum = load(simd, &self.sums[lane..]);
+            let (factor, valid) = (splat(simd, 1.0) / sum, sum.simd_gt(0.0));
+            let otherwise = splat(simd, if zero_nan_rows { 0.0 } else { f32::NAN });
+            for row in self.totals.cells.chunks_exact(self.sums.len()) {
+                store::<S>(valid.select(load(simd, &row[lane..]) * factor, otherwise), &row[lane..]);
+            }
+        }
+    }
+}
+
+// SAFETY: a task writes the output rows of its own queries, and its thread's scratch.
+#[allow(unsafe_code)]
+unsafe impl CpuKernel for PanelAttention {
+    fn scratch_per_thread(&self) -> usize {
+        size_of::<f32>() * self.scratch_parts().iter().sum::<usize>()
+    }
+
+    fn run(&self, context: &Context<'_>) -> Result<()> {
+        let (Self { groups, width, parts, .. }, rows, isa) = (self, self.groups.rows(), context.isa);
+        let vectors = rows.div_ceil(*parts).div_ceil(isa.lanes());
+        let cycles = (vectors * groups.features().iter().sum::<usize>()).saturating_mul(groups.key_count()) / 2;
+        context.parallel_for(groups.count() * parts, cycles, |context, items, thread| {
+            for item in items {
+                // Under a causal mask the last queries take longest. They go first, so that short tasks even out the end.
+                let panels = even_part(rows.div_ceil(*width), parts - 1 - item % parts, *parts);
+                let rows = panels.start * width..rows.min(panels.end * width);
+                self.attend(isa, groups.get(context, item / parts), rows, context.thread_scratch(thread));
+            }
+        });
+        Ok(())
+    }
+}
