@@ -21,8 +21,9 @@ pub use builder::{
     Arithmetic, Arm, Builder, ConvTransposeParams, Formula, Iteration, Padding, Quantized, WindowParams,
 };
 pub use graph::{Graph, Tensor};
-use tenstow_core::Devices;
+use tenstow_core::{Devices, Result};
 use tenstow_ir::bytecode::Executable;
+use tenstow_ir::decoder::CacheType;
 
 /// Which optimisations run. Tests turn them off to get a reference.
 #[derive(Clone, Copy, Debug)]
@@ -43,4 +44,11 @@ impl Default for Options {
 pub fn compile(mut graph: Graph, devices: &Devices, options: Options) -> Executable {
     passes::run(&mut graph, devices, options);
     emit::emit(graph, devices, options)
+}
+
+/// Compiles a language model for one sequence. The program returns only the last position's logits and its KV caches, which
+/// have the type `cache` unless more than attention reads them.
+pub fn compile_decoder(mut graph: Graph, devices: &Devices, cache: CacheType) -> Result<Executable> {
+    passes::run_for_decoder(&mut graph, devices, cache)?;
+    Ok(emit::emit(graph, devices, Options::default()))
 }

@@ -12,6 +12,17 @@ pub fn list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
+/// Joins the first few items with commas, and counts the others. A language model has hundreds of inputs.
+pub fn brief_list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+    const MOST: usize = 6;
+    const SHOWN: usize = 3;
+    let items: Vec<T> = items.into_iter().collect();
+    match items.len() {
+        ..=MOST => list(items),
+        count => format!("{} and {} more", list(&items[..SHOWN]), count - SHOWN),
+    }
+}
+
 /// `text` with its control characters written as `\n` or `\u{1b}`. Names come from files, and must neither break a line
 /// nor steer a terminal.
 pub fn printable(text: &str) -> String {

@@ -149,7 +149,7 @@ impl<'a, W> Verifier<'a, W> {
         let loads_input = |load: &Instruction| matches!(*load, Instruction::LoadInput { input: id, .. } if id == input);
         let is_read = code[..self.entry].iter().any(loads_input);
         let grows = inputs[input].axes.get(axis).and_then(Axis::symbol).is_some();
-        let is_one_region = !code.iter().any(|any| matches!(any, Instruction::EndRegion | Instruction::Move { .. }));
+        let is_one_region = !code.iter().any(|any| matches!(any, Instruction::EndRegion));
         ensure!(
             is_read && grows && is_one_region && inputs[input].dtype == outputs[output].dtype,
             InvalidModel,

@@ -17,7 +17,7 @@
 //! # Ok::<(), tenstow::Error>(())
 //! ```
 //!
-//! [`Model`] and [`Session`] run ONNX models. [`SharedTensor`], [`Pool`] and [`ops`] are the same memory and kernels as
+//! [`Model`] and [`Session`] run ONNX models, and [`Decoder`] language models. [`SharedTensor`], [`Pool`] and [`ops`] are the same memory and kernels as
 //! a library.
 //!
 //! # Your own kernels
@@ -53,6 +53,7 @@
 //!
 //! All but `ndarray` are on by default.
 
+mod decoder;
 mod device;
 mod guards;
 mod input;
@@ -67,6 +68,7 @@ mod pool;
 mod session;
 mod tensor;
 
+pub use decoder::{Decoder, DecoderBuilder, DecoderPlan};
 pub use device::{Device, DeviceBuilder, DeviceInfo, MemoryStats};
 pub use guards::{ReadGuard, ReadWriteGuard, WriteOnlyGuard};
 pub use half::{bf16, f16};
@@ -78,3 +80,4 @@ pub use session::{CancelHandle, NodeTime, Outputs, Session, Usage};
 pub use tensor::SharedTensor;
 pub use tenstow_core::memory::{PoolStats, Raw};
 pub use tenstow_core::{DType, Element, Error, ErrorKind, Metadata, Result, Traffic};
+pub use tenstow_ir::decoder::CacheType;

@@ -4,15 +4,14 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use tenstow_compiler::{Options, compile};
+use tenstow_compiler::{Graph, Options};
 use tenstow_core::{DType, Destination, Devices, Metadata, Result, WithContext, ensure};
 use tenstow_cpu::{CpuBackend, Isa};
-use tenstow_ir::bytecode::{Axis, InputSpec, OutputSpec};
+use tenstow_ir::bytecode::{Axis, Executable, InputSpec, OutputSpec};
 use tenstow_onnx::OnnxFile;
 use tenstow_vm::{Module, PlannedInput, stow};
 
-use crate::plan::Allocations;
-use crate::{Device, DevicePlan, Fallback, Input, Plan, Session};
+use crate::{Device, Input, Plan, Session};
 
 /// A compiled model on a device. It is cheap to clone, and all its clones and sessions share one copy of the weights.
 #[derive(Clone)]
@@ -37,12 +36,21 @@ impl Model {
     /// weights on each.
     pub fn load_split(path: impl AsRef<Path>, devices: &[&Device]) -> Result<Self> {
         ensure!(!devices.is_empty(), InvalidInput, "a model needs at least one device");
-        let (path, devices) = (path.as_ref(), crate::device::with_host(devices));
+        Self::load_with(path.as_ref(), devices, compile_whole)
+    }
+
+    /// Opens the `.stow` file at `path`, or imports the ONNX file there and has `compile` make its program.
+    pub(crate) fn load_with(
+        path: &Path,
+        devices: &[&Device],
+        compile: impl FnOnce(Graph, &Devices) -> Result<Executable>,
+    ) -> Result<Self> {
+        let devices = crate::device::with_host(devices);
         let _span = tracing::info_span!("load", ?path).entered();
         if stow::is_stow(path) {
             return Ok(Self { module: Arc::new(stow::open(path, &devices)?), source: None });
         }
-        let module = Arc::new(import(OnnxFile::open(path)?, &devices)?);
+        let module = Arc::new(import(OnnxFile::open(path)?, &devices, compile)?);
         Ok(Self { module, source: path.canonicalize().ok().map(Into::into) })
     }
 
@@ -52,7 +60,7 @@ impl Model {
         let _span = tracing::info_span!("load").entered();
         let module = match bytes.starts_with(&stow::MAGIC) {
             true => stow::from_bytes(bytes, &devices),
-            false => import(OnnxFile::from_bytes(bytes)?, &devices),
+            false => import(OnnxFile::from_bytes(bytes)?, &devices, compile_whole),
         };
         Ok(Self { module: Arc::new(module?), source: None })
     }
@@ -141,30 +149,7 @@ impl Model {
 
     fn plan_inputs<'a>(&self, inputs: impl Iterator<Item = PlannedInput<'a>>) -> Result<Plan> {
         let _span = tracing::debug_span!("plan").entered();
-        let fallback = |tenstow_vm::Fallback { node, reason, copied_bytes }| Fallback {
-            node: (*node).into(),
-            reason,
-            copied_bytes,
-        };
-        let public = |(plan, device): (tenstow_vm::Plan, &tenstow_core::Device)| DevicePlan {
-            name: device.name().into(),
-            peak_bytes: plan.peak_bytes,
-            weight_bytes: plan.weight_bytes,
-            streamed_bytes: plan.streamed_bytes,
-            texture_bytes: plan.texture_bytes,
-            arena_bytes: plan.arena_bytes,
-            arena_floor_bytes: plan.arena_floor_bytes,
-            input_bytes: plan.input_bytes,
-            output_bytes: plan.output_bytes,
-            minimum_limit_bytes: plan.minimum_limit_bytes,
-            fallbacks: plan.fallbacks.into_iter().map(fallback).collect(),
-            allocations: Allocations(plan.allocations),
-        };
-        let plans = tenstow_vm::plan(&self.module, inputs)?;
-        Ok(Plan {
-            exact: plans[0].exact,
-            devices: plans.into_iter().zip(self.module.devices().all()).map(public).collect(),
-        })
+        Ok(Plan::new(tenstow_vm::plan(&self.module, inputs)?, self.module.devices()))
     }
 
     /// A session in which to run the model. Make one for each thread.
@@ -178,9 +163,17 @@ impl Model {
     }
 }
 
-fn import(file: OnnxFile, devices: &Devices) -> Result<Module> {
+fn compile_whole(graph: Graph, devices: &Devices) -> Result<Executable> {
+    Ok(tenstow_compiler::compile(graph, devices, Options::default()))
+}
+
+fn import(
+    file: OnnxFile,
+    devices: &Devices,
+    compile: impl FnOnce(Graph, &Devices) -> Result<Executable>,
+) -> Result<Module> {
     let graph = tracing::info_span!("import").in_scope(|| file.import(&CpuBackend::new(Isa::available()[0], 1)))?;
-    Module::new(tracing::info_span!("optimise").in_scope(|| compile(graph, devices, Options::default())), devices)
+    Module::new(tracing::info_span!("optimise").in_scope(|| compile(graph, devices))?, devices)
 }
 
 impl fmt::Debug for Model {

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use tenstow_core::{Devices, PerDevice};
+
 /// The memory of one run, from [`Model::plan`](crate::Model::plan).
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -14,6 +16,31 @@ pub struct Plan {
     pub exact: bool,
     /// One entry for each device that the model was loaded on, and then one for their host unless it is among them.
     pub devices: Vec<DevicePlan>,
+}
+
+impl Plan {
+    pub(crate) fn new(plans: PerDevice<tenstow_vm::Plan>, devices: &Devices) -> Self {
+        let fallback = |tenstow_vm::Fallback { node, reason, copied_bytes }| Fallback {
+            node: (*node).into(),
+            reason,
+            copied_bytes,
+        };
+        let public = |(plan, device): (tenstow_vm::Plan, &tenstow_core::Device)| DevicePlan {
+            name: device.name().into(),
+            peak_bytes: plan.peak_bytes,
+            weight_bytes: plan.weight_bytes,
+            streamed_bytes: plan.streamed_bytes,
+            texture_bytes: plan.texture_bytes,
+            arena_bytes: plan.arena_bytes,
+            arena_floor_bytes: plan.arena_floor_bytes,
+            input_bytes: plan.input_bytes,
+            output_bytes: plan.output_bytes,
+            minimum_limit_bytes: plan.minimum_limit_bytes,
+            fallbacks: plan.fallbacks.into_iter().map(fallback).collect(),
+            allocations: Allocations(plan.allocations),
+        };
+        Self { exact: plans[0].exact, devices: plans.into_iter().zip(devices.all()).map(public).collect() }
+    }
 }
 
 /// One device's part of a [`Plan`].
@@ -42,7 +69,7 @@ pub struct DevicePlan {
     pub minimum_limit_bytes: usize,
     /// The nodes that the device cannot run.
     pub fallbacks: Vec<Fallback>,
-    pub(crate) allocations: Allocations,
+    allocations: Allocations,
 }
 
 impl DevicePlan {
@@ -54,7 +81,7 @@ impl DevicePlan {
 }
 
 #[derive(Clone)]
-pub(crate) struct Allocations(pub Vec<tenstow_vm::ArenaAllocation>);
+struct Allocations(Vec<tenstow_vm::ArenaAllocation>);
 
 impl fmt::Debug for Allocations {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

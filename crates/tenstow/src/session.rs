@@ -160,9 +160,9 @@ impl fmt::Debug for Session {
     }
 }
 
-/// Stops the runs of one [`Session`].
+/// Stops the runs of one [`Session`], or the feeds of one [`Decoder`](crate::Decoder).
 #[derive(Clone)]
-pub struct CancelHandle(Arc<Cancellation>);
+pub struct CancelHandle(pub(crate) Arc<Cancellation>);
 
 impl fmt::Debug for CancelHandle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

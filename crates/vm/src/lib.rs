@@ -12,6 +12,7 @@
 //! | `exec` | Walks from region to region, and gets each its memory | An instruction that runs between regions; a rule for evicting arenas |
 //! | `plan` | Drives `exec` as a dry run, and reports its memory | A figure of the plan |
 //! | `run` | Drives `exec` on real tensors, under a lease | A new kind of step |
+//! | `decoder` | Feeds a language model tokens, and fits its context into the limits | A kind of input that a decoder fills |
 //!
 //! The instructions are declared in `tenstow-ir`. Kernels are the back ends': the VM knows them only through
 //! [`Backend`](tenstow_core::Backend).
@@ -19,6 +20,7 @@
 //! This crate is internal to Tenstow and has no stable API; use the `tenstow` crate.
 
 mod bind;
+mod decoder;
 mod exec;
 mod module;
 mod plan;
@@ -27,6 +29,7 @@ mod run;
 pub mod stow;
 mod weights;
 
+pub use decoder::{Decoder, DecoderPlan, decoder_cache, plan_decoder};
 pub use module::Module;
 pub use plan::{ArenaAllocation, Fallback, Plan, PlannedInput, plan};
 pub use run::{Input, Session, Timing, Usage};

@@ -6,11 +6,12 @@ use std::collections::HashMap;
 use tenstow_core::primitive::{OutputRule, Primitive};
 use tenstow_ir::bytecode::{Axis, KvCacheSpec};
 
-use crate::graph::{BufferId, Contents, Graph, Node, View};
+use crate::graph::{BufferId, Contents, Graph, Node, Terminator, View};
 
 pub(crate) fn find(graph: &Graph) -> Vec<KvCacheSpec> {
     let mut users: HashMap<BufferId, Vec<&Node>> = HashMap::new();
-    for node in graph.nodes.iter().filter(|_| graph.terminators.is_empty()) {
+    let is_one_region = !graph.terminators.iter().any(Terminator::ends_region);
+    for node in graph.nodes.iter().filter(|_| is_one_region) {
         node.operands().for_each(|tensor| users.entry(tensor.buffer).or_default().push(node));
     }
     let mut kv_caches: Vec<KvCacheSpec> = Vec::new();
@@ -26,18 +27,20 @@ fn kv_cache(graph: &Graph, users: &HashMap<BufferId, Vec<&Node>>, output: usize)
     let whole = &graph.outputs[output].tensor;
     let writes_start = |node: &&&Node| node.outputs().any(|part| part.buffer == whole.buffer && part.view.offset.is(0));
     let [first] = users.get(&whole.buffer)?.iter().filter(writes_start).collect::<Vec<_>>()[..] else { return None };
-    let (Primitive::Copy, [past]) = (&first.primitive, &first.inputs[..]) else { return None };
+    let past = first.inputs.first()?;
     let Contents::Input(input) = graph.buffers[past.buffer].contents else { return None };
-
-    let (axes, rank) = (&graph.inputs[input].axes, whole.rank());
-    let [axis] =
-        (0..rank.min(past.rank())).filter(|&axis| past.shape()[axis] != whole.shape()[axis]).collect::<Vec<_>>()[..]
+    let (axes, dense) = (&graph.inputs[input].axes, View::dense(&graph.buffers[past.buffer].shape));
+    let grows = |&axis: &usize| dense.shape[axis] != whole.shape()[axis];
+    let [axis] = (0..whole.rank()).filter(|_| dense.rank() == whole.rank()).filter(grows).collect::<Vec<_>>()[..]
     else {
         return None;
     };
-    let is_prefix = past.shape() == graph.buffers[past.buffer].shape
-        && past.view == View::dense(past.shape())
-        && first.output == whole.narrow(axis, &0.into(), &past.shape()[axis]);
+    let as_rows = |view: View| whole.viewed(view).move_axis(axis, whole.rank() - 2).view;
+    let is_prefix = match first.primitive {
+        Primitive::Copy => past.view == dense && first.output == whole.narrow(axis, &0.into(), &dense.shape[axis]),
+        Primitive::KvAppend => past.view == as_rows(dense) && first.output.view == as_rows(whole.view.clone()),
+        _ => false,
+    };
     // A KV cache has gaps, so whatever touches it must take any strides.
     let is_strided = |node: &&Node| match node.primitive.output_rule() {
         OutputRule::Any | OutputRule::AdjacentRows => {

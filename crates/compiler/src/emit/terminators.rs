@@ -29,9 +29,7 @@ impl Emitter<'_> {
         if let Jump::Loop { stacks, .. } = &terminator.jump {
             stacks.iter().for_each(|&stack| self.start_stack(stack));
         }
-        // A binding holds for one set of sizes. So it cannot reach past a read, and must not count a loop's iterations.
-        let reads = terminator.arguments.iter().any(|argument| matches!(argument.to, Target::Symbols(_)));
-        if reads || matches!(terminator.jump, Jump::Loop { .. } | Jump::Repeat) {
+        if terminator.ends_region() {
             self.code.push(Instruction::EndRegion);
         }
         for BlockArgument { from: buffer, to } in &terminator.arguments {

@@ -56,6 +56,28 @@ pub(crate) enum Jump {
     Repeat,
 }
 
+impl Terminator {
+    /// Whether the code after the terminator is another region. A binding holds for one set of sizes, so it cannot reach
+    /// past a read, and must not count a loop's iterations.
+    pub fn ends_region(&self) -> bool {
+        let reads = self.arguments.iter().any(|argument| matches!(argument.to, Target::Symbols(_)));
+        reads || matches!(self.jump, Jump::Loop { .. } | Jump::Repeat)
+    }
+
+    /// The sizes that the terminator evaluates.
+    pub fn dims_mut(&mut self) -> impl Iterator<Item = &mut Dim> {
+        let rows = self.arguments.iter_mut().filter_map(|argument| match &mut argument.to {
+            Target::Stack { expected_rows, .. } => Some(expected_rows),
+            _ => None,
+        });
+        let condition = match &mut self.jump {
+            Jump::If(condition) | Jump::Loop { condition, .. } => Some(condition),
+            _ => None,
+        };
+        rows.chain(self.sizes.iter_mut().map(|(_, size)| size)).chain(condition)
+    }
+}
+
 impl BlockArgument {
     /// The variable that receives the argument, unless symbols do.
     pub fn variable(&self) -> Option<BufferId> {

@@ -11,7 +11,7 @@ pub(crate) use control_flow::{BasicBlockId, BlockArgument, Jump, Target, Termina
 pub use tensor::Tensor;
 pub(crate) use tensor::{Buffer, BufferId, Contents};
 use tenstow_core::index::IndexVec;
-use tenstow_core::primitive::Primitive;
+use tenstow_core::primitive::{Op, Primitive, Program, Step as ProgramStep};
 use tenstow_core::{DType, Source};
 use tenstow_ir::bytecode::{HostFallback, InputId, InputSpec, PlaceId};
 use tenstow_ir::dim::{Dim, SymbolId};
@@ -136,6 +136,21 @@ impl Graph {
         a.view == b.view && self.is_whole(a) && self.is_whole(b)
     }
 
+    /// The buffer of an input.
+    pub(crate) fn input_buffer(&self, input: InputId) -> BufferId {
+        let holds = |buffer: &Buffer| matches!(buffer.contents, Contents::Input(id) if id == input);
+        self.buffers.position(holds).expect("each input has a buffer")
+    }
+
+    /// For each buffer, whether it is an output or the argument of a terminator.
+    pub(crate) fn given_away(&self) -> IndexVec<BufferId, bool> {
+        let mut is_given_away = self.per_buffer(false);
+        let arguments =
+            self.terminators.iter().flat_map(|terminator| &terminator.arguments).map(|argument| argument.from);
+        arguments.chain(self.outputs.iter().map(|output| output.tensor.buffer)).for_each(|id| is_given_away[id] = true);
+        is_given_away
+    }
+
     pub(crate) fn source(&self, tensor: &Tensor) -> Option<&Arc<dyn Source>> {
         match &self.buffers[tensor.buffer].contents {
             Contents::Constant(source) => Some(source),
@@ -174,6 +189,35 @@ impl Graph {
             basic_block,
         };
         (id, node)
+    }
+
+    /// A node that writes `input` to a new dense buffer as `float32`, on behalf of the node called `name`.
+    pub(crate) fn cast_to_f32(&mut self, input: Tensor, name: &Arc<str>, basic_block: BasicBlockId) -> Node {
+        let (dtype, shape) = (DType::F32, input.shape().to_vec());
+        let output = Tensor { buffer: self.buffers.next_idx(), dtype, view: View::dense(&shape) };
+        self.buffers.push(Buffer { contents: Contents::Computed, dtype, shape, place: self.place(&input) });
+        let steps = vec![ProgramStep { op: Op::Input(0), dtype: input.dtype }, ProgramStep { op: Op::Cast(0), dtype }];
+        Node {
+            name: Arc::clone(name),
+            primitive: if input.dtype == dtype { Primitive::Copy } else { Primitive::Map(Program { steps }) },
+            inputs: vec![input],
+            output,
+            more_outputs: Vec::new(),
+            dims: Vec::new(),
+            changes_place: false,
+            basic_block,
+        }
+    }
+
+    /// Replaces every size in the graph.
+    pub(crate) fn map_dims(&mut self, mut rewrite: impl FnMut(&Dim) -> Dim) {
+        self.tensors_mut().for_each(|tensor| tensor.view = tensor.view.map_dims(&mut rewrite));
+        let shapes = self.buffers.iter_mut().flat_map(|buffer| &mut buffer.shape);
+        let arguments = self.nodes.iter_mut().flat_map(|node| &mut node.dims);
+        let checks = self.checks.iter_mut().flat_map(|check| check.values.iter_mut().chain([&mut check.zero]));
+        let ranks = self.outputs.iter_mut().map(|output| &mut output.rank);
+        let control = self.terminators.iter_mut().flat_map(Terminator::dims_mut);
+        shapes.chain(arguments).chain(checks).chain(ranks).chain(control).for_each(|dim| *dim = rewrite(dim));
     }
 
     pub(crate) fn tensors_mut(&mut self) -> impl Iterator<Item = &mut Tensor> {

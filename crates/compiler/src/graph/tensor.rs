@@ -34,7 +34,7 @@ pub(crate) struct Buffer {
 }
 
 /// A view of a buffer. Reshaping, transposing, slicing and expanding make new views and no nodes.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Tensor {
     pub(crate) buffer: BufferId,
     pub(crate) dtype: DType,

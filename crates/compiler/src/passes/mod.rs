@@ -3,8 +3,10 @@
 
 mod activations;
 mod attention;
+mod common_subexpressions;
 mod copy_propagation;
 mod dead_code;
+mod decoder;
 mod dequant_fusion;
 mod destination_passing;
 mod epilogues;
@@ -18,11 +20,28 @@ mod powers;
 mod rounding;
 mod scopes;
 
-use tenstow_core::Devices;
+use tenstow_core::{Devices, Result};
+use tenstow_ir::decoder::{CacheType, DecoderInputs};
 
 use crate::{Graph, Options};
 
 pub(crate) fn run(graph: &mut Graph, devices: &Devices, options: Options) {
+    fuse(graph, options);
+    assign_memory(graph, devices, options);
+}
+
+/// Runs the passes, and between them fits a language model to decoding.
+pub(crate) fn run_for_decoder(graph: &mut Graph, devices: &Devices, cache: CacheType) -> Result<()> {
+    let inputs = DecoderInputs::find(&graph.inputs)?;
+    decoder::fix_batch(graph, &inputs);
+    fuse(graph, Options::default());
+    decoder::fix_outputs(graph, &inputs, cache)?;
+    assign_memory(graph, devices, Options::default());
+    Ok(())
+}
+
+/// The passes that decide what is computed.
+fn fuse(graph: &mut Graph, options: Options) {
     // Patterns come first, while each elementwise node is still a single operation.
     let fusions = [
         half_floats::run,
@@ -34,12 +53,19 @@ pub(crate) fn run(graph: &mut Graph, devices: &Devices, options: Options) {
         epilogues::run,
         powers::run,
         fuse_maps::run,
-        destination_passing::run,
+        common_subexpressions::run,
     ];
     dead_code::run(graph);
     for pass in fusions.into_iter().filter(|_| options.fuse) {
         pass(graph);
         dead_code::run(graph);
+    }
+}
+
+/// The passes that decide where each result is written.
+fn assign_memory(graph: &mut Graph, devices: &Devices, options: Options) {
+    if options.fuse {
+        destination_passing::run(graph);
     }
     placement::run(graph, devices);
     scopes::run(graph, devices);

@@ -30,6 +30,7 @@ pub(super) fn assign_offsets(binding: &mut Binding, temporaries: &[Temporary], d
     let Binding { storages, devices: parts, .. } = binding;
     for ((id, device), part) in devices.all().iter_enumerated().zip(parts) {
         let alignment = device.pool().driver().limits().alignment;
+        part.arena.clear();
         let (mut textures, mut lifetimes) = (Vec::new(), Vec::new());
         for &temporary in temporaries {
             let storage = &storages[temporary.storage];

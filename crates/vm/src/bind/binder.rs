@@ -5,12 +5,15 @@ use tenstow_core::memory::{Image, Texture};
 use tenstow_core::{DType, DeviceId, Layout, MAX_OPERANDS, Result, Shape, WithContext};
 use tenstow_core::{bail, byte_size, ensure, error};
 use tenstow_ir::Expr;
-use tenstow_ir::bytecode::{InputId, Instruction, InstructionId, PlaceId, ReturnValue, StorageRegister, WeightId};
+use tenstow_ir::bytecode::{
+    InputId, Instruction, InstructionId, OutputId, PlaceId, ReturnValue, StorageRegister, WeightId,
+};
 use tenstow_ir::expr::Evaluator;
 
 use super::arena::{Temporary, assign_offsets};
 use super::binding::{Binding, DevicePart, Extent, Location, Output, Slot, Step, Storage, StorageId, Work};
-use super::kv_layout::{KvCacheId, KvLayout, Pitched};
+use super::growth::{Growth, GrowthRecorder};
+use super::kv_layout::{KvCacheId, KvLayout};
 use super::registers::{Content, Registers};
 use crate::module::{Loaded, Module};
 use crate::weights::{ResidencySnapshot, WeightSlot};
@@ -24,14 +27,20 @@ pub(crate) struct Env<'a> {
     pub residency: &'a ResidencySnapshot,
 }
 
+impl Env<'_> {
+    pub fn reborrow(&mut self) -> Env<'_> {
+        Env { sizes: self.sizes, ..*self }
+    }
+}
+
 pub(super) struct Binder<'a> {
     pub module: &'a Module,
     pub binding: Binding,
-    /// The storages that lie in KV caches.
-    pub pitched: Vec<(StorageId, Pitched)>,
+    pub env: Env<'a>,
+    /// What has been noted of how the binding can grow, unless that is not wanted or not possible.
+    pub recorder: Option<GrowthRecorder>,
     /// The operands that have been made for the next launch.
     pub tensors: [Option<(StorageId, Layout)>; MAX_OPERANDS],
-    env: Env<'a>,
     registers: &'a mut Registers,
     /// For each storage, its life so far if this region has allocated it and not yet killed it.
     live: IndexVec<StorageId, Option<Temporary>>,
@@ -39,41 +48,44 @@ pub(super) struct Binder<'a> {
     temporaries: Vec<Temporary>,
 }
 
-/// Binds the region that starts at `start`.
-pub(super) fn bind<'a>(
-    module: &'a Module,
-    start: InstructionId,
-    env: Env<'a>,
-    registers: &'a mut Registers,
-) -> Result<Binding> {
-    env.sizes.begin();
-    registers.reset(module.executable().storage_registers);
-    let devices = module.devices().map(|_| DevicePart::default());
-    let binding = Binding { devices, residency: env.residency.clone(), ..Binding::default() };
-    let (pitched, tensors, live, temporaries) = Default::default();
-    let mut binder = Binder { module, binding, pitched, tensors, env, registers, live, temporaries };
-    binder.follow(start)?;
-    binder.give_slots_to_survivors()?;
-    let Binder { mut binding, temporaries, env, .. } = binder;
-    binding.symbols = env.sizes.consulted().to_vec();
-    assign_offsets(&mut binding, &temporaries, module.devices())?;
-    Ok(binding)
-}
+impl<'a> Binder<'a> {
+    /// A binder that goes on with `binding`, which is empty unless it is to [grow](Binder::grow).
+    pub fn new(module: &'a Module, binding: Binding, env: Env<'a>, registers: &'a mut Registers) -> Self {
+        env.sizes.begin();
+        binding.sets.iter().for_each(|&(symbol, value)| env.sizes.set(symbol, value));
+        let (recorder, tensors, live, temporaries) = Default::default();
+        Self { module, binding, env, recorder, tensors, registers, live, temporaries }
+    }
 
-impl Binder<'_> {
+    /// Binds the region that starts at `start`. With a `recorder`, it also finds how the binding can grow.
+    pub fn bind(mut self, start: InstructionId, recorder: Option<GrowthRecorder>) -> Result<(Binding, Option<Growth>)> {
+        self.registers.reset(self.module.executable().storage_registers);
+        self.binding.devices = self.module.devices().map(|_| DevicePart::default());
+        (self.binding.residency, self.recorder) = (self.env.residency.clone(), recorder);
+        self.follow(start)?;
+        self.give_slots_to_survivors()?;
+        let Self { module, mut binding, temporaries, env, recorder, .. } = self;
+        binding.symbols = env.sizes.consulted().to_vec();
+        assign_offsets(&mut binding, &temporaries, module.devices())?;
+        Ok((binding, recorder.and_then(|recorder| recorder.finish(temporaries))))
+    }
+
     /// Binds each instruction on the path that the present sizes choose, up to the end of the region.
     fn follow(&mut self, mut next: InstructionId) -> Result<()> {
         loop {
             let (id, instruction) = (next, &self.module.executable().code[next]);
             next += 1;
             match instruction {
-                Instruction::If { condition, otherwise } if self.value(*condition) == 0 => next = *otherwise,
+                Instruction::If { condition, otherwise } if self.is_zero(*condition) => next = *otherwise,
                 Instruction::Goto(target) if *target > id => next = *target,
                 Instruction::EndRegion => {
                     self.binding.next = Some(next);
                     return Ok(());
                 }
-                Instruction::Ret(values) => return values.iter().try_for_each(|value| self.add_output(value)),
+                Instruction::Ret(values) => {
+                    self.note_return(id);
+                    return values.iter().try_for_each(|value| self.add_output(value));
+                }
                 _ => self.instruction(id, instruction)?,
             }
         }
@@ -81,29 +93,31 @@ impl Binder<'_> {
 
     fn instruction(&mut self, id: InstructionId, instruction: &Instruction) -> Result<()> {
         match instruction {
-            Instruction::Check { zero, node, message, values } if self.value(*zero) != 0 => {
+            Instruction::Check { zero, node, message, values } if !self.is_zero(*zero) => {
                 let fill = |text: String, &value: &Expr| text.replacen("{}", &self.value(value).to_string(), 1);
                 bail!(InvalidInput, "{node}: {}", values.iter().fold(message.clone(), fill));
             }
             Instruction::Check { .. } | Instruction::If { .. } => {}
             Instruction::AllocStorage { to, dtype, shape, place } => {
                 let storage = self.alloc_storage(*to, *dtype, shape, *place)?;
+                self.note_allocation(storage, id, shape);
                 self.registers.set(*to, Some(storage));
             }
             Instruction::AllocTensor { to, storage, shape, strides, offset } => {
-                let strides = strides.iter().map(|&stride| self.value(stride) as isize).collect();
-                let layout = Layout { shape: self.shape(shape)?, strides, offset: self.value(*offset) as usize };
+                let layout = self.layout(shape, strides, *offset)?;
                 self.tensors[to.index()] = Some((self.storage(*storage)?, layout));
             }
-            Instruction::Launch { primitive, inputs, output, more_outputs, dims, node, .. } => {
-                let registers = inputs.iter().chain([output]).chain(more_outputs);
-                if let Some(mut launch) = self.take_operands(id, primitive, registers, inputs.len())? {
-                    launch.dims = dims.iter().map(|&dim| self.value(dim)).collect();
+            Instruction::Launch { inputs, output, more_outputs, node, .. } => {
+                let (storages, layouts) = self.take_tensors(id, inputs.iter().chain([output]).chain(more_outputs))?;
+                let (noted, first_step) = (self.recorder.is_some().then(|| storages.clone()), self.binding.steps.len());
+                if let Some(launch) = self.size_launch(id, storages, layouts)? {
                     self.add_launch(launch).context(|| node)?;
                 }
+                noted.into_iter().for_each(|storages| self.note_launch(id, storages, first_step));
             }
             Instruction::DeviceCopy { from, to, node, .. } => {
                 let (from, to) = (self.storage(*from)?, self.storage(*to)?);
+                self.note_fixed([].into_iter(), &[from, to]);
                 self.add_copy(id, from, to).context(|| node)?;
             }
             Instruction::Kill(register) => self.kill(*register)?,
@@ -114,6 +128,7 @@ impl Binder<'_> {
                 self.registers.set(*to, Some(storage));
             }
             Instruction::SetDims(values) => {
+                self.note_fixed(values.iter().map(|&(_, value)| value), &[]);
                 let values: Vec<_> = values.iter().map(|&(symbol, value)| (symbol, self.value(value))).collect();
                 values.iter().for_each(|&(symbol, value)| self.env.sizes.set(symbol, value));
                 self.binding.sets.extend(values);
@@ -150,23 +165,35 @@ impl Binder<'_> {
         Ok(())
     }
 
-    fn add_output(&mut self, ReturnValue { storage, sizes, rank }: &ReturnValue) -> Result<()> {
-        let (absent, storage) = (sizes.len().saturating_sub(self.value(*rank) as usize), self.storage(*storage)?);
-        let (shape, id) = (self.shape(&sizes[absent..])?, self.binding.outputs.next_idx());
-        let Storage { location, device, dtype, bytes, texture, .. } = &mut self.binding.storages[storage];
-        let is_whole = matches!(location, Location::KvCache(_)) || byte_size(*dtype, &shape)? == *bytes;
+    fn add_output(&mut self, value: &ReturnValue) -> Result<()> {
+        let (storage, id) = (self.storage(value.storage)?, self.binding.outputs.next_idx());
+        let shape = self.output_shape(id, storage, value)?;
+        let Storage { location, device, .. } = &mut self.binding.storages[storage];
         let is_new = self.binding.outputs.iter().all(|other| other.location != *location);
-        let fits = is_whole && is_new && *dtype == self.module.executable().outputs[id].dtype && texture.is_none();
-        // The session reads the new length of a KV cache from the shape of its output.
-        let mut kv_caches = self.env.kv_caches.iter_enumerated().filter(|(_, layout)| layout.spec.output == id);
-        let is_kept =
-            kv_caches.all(|(cache, layout)| *location == Location::KvCache(cache) && layout.pitched(&shape).is_ok());
-        ensure!(fits && is_kept, InvalidModel, "output {id} does not fit its storage");
+        ensure!(is_new, InvalidModel, "output {id} does not fit its storage");
         if self.live[storage].take().is_some() {
             *location = Location::Output(id);
         }
-        self.binding.outputs.push(Output { device: *device, shape, location: *location });
+        self.binding.outputs.push(Output { storage, device: *device, shape, location: *location });
         Ok(())
+    }
+
+    /// The shape of an output, if that fits the storage from which it is returned.
+    pub fn output_shape(&mut self, id: OutputId, storage: StorageId, value: &ReturnValue) -> Result<Shape> {
+        let absent = value.sizes.len().saturating_sub(self.value(value.rank) as usize);
+        let shape = self.shape(&value.sizes[absent..])?;
+        let Storage { location, dtype, bytes, texture, pitched, .. } = self.binding.storages[storage];
+        let is_whole = match location {
+            // The session reads the new length of a KV cache from the shape of its output.
+            Location::KvCache(kv_cache) => {
+                let layout = &self.env.kv_caches[kv_cache];
+                layout.spec.output == id && layout.pitched(&shape).ok() == pitched
+            }
+            _ => byte_size(dtype, &shape)? == bytes && self.env.kv_caches.iter().all(|layout| layout.spec.output != id),
+        };
+        let fits = is_whole && dtype == self.module.executable().outputs[id].dtype && texture.is_none();
+        ensure!(fits, InvalidModel, "output {id} does not fit its storage");
+        Ok(shape)
     }
 
     /// Gives each storage that outlives the region a block of its own.
@@ -217,13 +244,20 @@ impl Binder<'_> {
     }
 
     fn add_input(&mut self, input: InputId, device: DeviceId) -> Result<StorageId> {
-        let spec = &self.module.executable().inputs[input];
-        let (dtype, shape) = (spec.dtype, spec.shape(|symbol| self.env.sizes.consult(symbol)));
-        if let Some(kv_cache) = self.env.kv_caches.position(|layout| layout.spec.input == input) {
-            return self.add_kv_storage(kv_cache, dtype, &shape);
-        }
-        let bytes = byte_size(dtype, &shape)?;
-        Ok(self.add_storage(Storage::at(Location::Input(input), Extent { device, dtype, bytes })))
+        let (dtype, shape) = (self.module.executable().inputs[input].dtype, self.input_shape(input));
+        let storage = match self.env.kv_caches.position(|layout| layout.spec.input == input) {
+            Some(kv_cache) => self.add_kv_storage(kv_cache, dtype, &shape)?,
+            None => {
+                let bytes = byte_size(dtype, &shape)?;
+                self.add_storage(Storage::at(Location::Input(input), Extent { device, dtype, bytes }))
+            }
+        };
+        self.note_input(storage, input);
+        Ok(storage)
+    }
+
+    pub fn input_shape(&mut self, input: InputId) -> Shape {
+        self.module.executable().inputs[input].shape(|symbol| self.env.sizes.consult(symbol))
     }
 
     /// Adds the storage that an earlier region left in `register`, if there is one.
@@ -238,9 +272,7 @@ impl Binder<'_> {
     fn add_kv_storage(&mut self, kv_cache: KvCacheId, dtype: DType, shape: &[usize]) -> Result<StorageId> {
         let layout = &self.env.kv_caches[kv_cache];
         let (pitched, extent) = (layout.pitched(shape)?, Extent { device: layout.device, dtype, bytes: layout.bytes });
-        let storage = self.add_storage(Storage::at(Location::KvCache(kv_cache), extent));
-        self.pitched.push((storage, pitched));
-        Ok(storage)
+        Ok(self.add_storage(Storage { pitched: Some(pitched), ..Storage::at(Location::KvCache(kv_cache), extent) }))
     }
 
     fn add_storage(&mut self, storage: Storage) -> StorageId {
@@ -268,11 +300,23 @@ impl Binder<'_> {
         steps.push(Step { work, device, instruction, allocated, output_shape });
     }
 
-    fn value(&mut self, expression: Expr) -> i64 {
+    /// Evaluates a check or a condition.
+    fn is_zero(&mut self, test: Expr) -> bool {
+        let is_zero = self.value(test) == 0;
+        self.note_test(test, is_zero);
+        is_zero
+    }
+
+    pub fn layout(&mut self, shape: &[Expr], strides: &[Expr], offset: Expr) -> Result<Layout> {
+        let strides = strides.iter().map(|&stride| self.value(stride) as isize).collect();
+        Ok(Layout { shape: self.shape(shape)?, strides, offset: self.value(offset) as usize })
+    }
+
+    pub fn value(&mut self, expression: Expr) -> i64 {
         self.env.sizes.value(&self.module.executable().expressions, expression)
     }
 
-    fn shape(&mut self, sizes: &[Expr]) -> Result<Shape> {
+    pub fn shape(&mut self, sizes: &[Expr]) -> Result<Shape> {
         let size =
             |value: i64| usize::try_from(value).map_err(|_| error!(InvalidInput, "an axis would have size {value}"));
         sizes.iter().map(|&expression| size(self.value(expression))).collect()

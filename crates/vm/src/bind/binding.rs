@@ -1,6 +1,7 @@
 //! What the binder makes: everything about a region that depends only on sizes.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use tenstow_alloc::Lifetime;
 use tenstow_core::index::IndexVec;
@@ -9,7 +10,7 @@ use tenstow_core::{DType, DeviceId, Kernel, Packing, PerDevice, Shape, Weight};
 use tenstow_ir::bytecode::{InputId, InstructionId, OutputId, StorageRegister, WeightId};
 use tenstow_ir::dim::SymbolId;
 
-use super::kv_layout::KvCacheId;
+use super::kv_layout::{KvCacheId, Pitched};
 use crate::weights::{ChunkId, ResidencySnapshot, Rows};
 
 tenstow_core::index_types! {
@@ -49,12 +50,14 @@ pub(crate) struct Storage {
     pub dtype: DType,
     pub packing: Packing,
     pub texture: Option<Texture>,
+    /// How the storage lies in its KV cache, if it is in one.
+    pub pitched: Option<Pitched>,
 }
 
 impl Storage {
     /// A plain buffer at the start of `location`.
     pub fn at(location: Location, Extent { device, dtype, bytes }: Extent) -> Self {
-        Self { location, device, offset: 0, bytes, dtype, packing: Packing::Strided, texture: None }
+        Self { location, device, offset: 0, bytes, dtype, packing: Packing::Strided, texture: None, pitched: None }
     }
 
     /// A plain buffer in the arena, whose offset is assigned later.
@@ -86,6 +89,7 @@ pub(crate) struct Slot {
 
 /// One output of a region that returns.
 pub(crate) struct Output {
+    pub storage: StorageId,
     pub device: DeviceId,
     pub shape: Shape,
     /// `Location::Output`, unless an earlier region wrote the output or it is a KV cache.
@@ -110,7 +114,7 @@ pub(crate) struct ImageNeed {
 /// What a step does.
 pub(crate) enum Work {
     /// Launches a kernel, whose `operands` are `input_count` inputs and then its outputs.
-    Kernel { kernel: Box<dyn Kernel>, operands: Vec<StorageId>, input_count: usize, scratch: StorageId },
+    Kernel { kernel: Arc<dyn Kernel>, operands: Vec<StorageId>, input_count: usize, scratch: StorageId },
     /// Copies a whole storage between the host and the step's device, in either direction.
     Transfer { from: StorageId, to: StorageId },
     /// Reads from a weight that is not resident.

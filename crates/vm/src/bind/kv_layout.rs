@@ -47,8 +47,8 @@ impl KvLayout {
 }
 
 /// A pitched layout: a dense tensor `[outer, length, inner]` inside `[outer, capacity, inner]`.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Pitched {
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Pitched {
     /// The elements of one row that are in use: `length * inner`.
     used: usize,
     /// The distance between rows: `capacity * inner`.

@@ -1,8 +1,10 @@
 //! Checks the operands of a launch, has its back end prepare a kernel, and adds the step.
 
+use std::sync::Arc;
+
 use tenstow_core::primitive::Primitive;
-use tenstow_core::{DType, Launch, Layout, Operand, Result, bail, byte_size, ensure, error};
-use tenstow_ir::bytecode::{InstructionId, TensorRegister};
+use tenstow_core::{DType, Kernel, Launch, Layout, Operand, Result, byte_size, ensure, error};
+use tenstow_ir::bytecode::{Instruction, InstructionId, TensorRegister};
 
 use super::binder::Binder;
 use super::binding::{Location, Storage, StorageId, Work};
@@ -35,27 +37,35 @@ impl SizedLaunch<'_> {
     }
 }
 
-impl Binder<'_> {
-    /// Takes the tensors in `registers` as the operands of a launch, whose `dims` are still empty. Returns `None` if the
-    /// launch writes nothing.
-    pub fn take_operands<'p, 'r>(
+impl<'a> Binder<'a> {
+    /// Takes the tensors in `registers`, as their storages and their views.
+    pub fn take_tensors<'r>(
         &mut self,
         instruction: InstructionId,
-        primitive: &'p Primitive,
         registers: impl Iterator<Item = &'r TensorRegister>,
-        input_count: usize,
-    ) -> Result<Option<SizedLaunch<'p>>> {
+    ) -> Result<(Vec<StorageId>, Vec<Layout>)> {
         let tensors = registers.map(|register| self.tensors[register.index()].take());
-        let Some((storages, layouts)) = tensors.collect::<Option<(Vec<_>, Vec<_>)>>() else {
-            bail!(InvalidModel, "instruction {instruction} lacks an operand");
+        tensors.collect::<Option<_>>().ok_or_else(|| error!(InvalidModel, "instruction {instruction} lacks an operand"))
+    }
+
+    /// The launch of an instruction on these views of these storages, unless it writes nothing.
+    pub fn size_launch(
+        &mut self,
+        instruction: InstructionId,
+        storages: Vec<StorageId>,
+        layouts: Vec<Layout>,
+    ) -> Result<Option<SizedLaunch<'a>>> {
+        let Instruction::Launch { primitive, inputs, dims, .. } = &self.module.executable().code[instruction] else {
+            unreachable!("the instruction is a launch")
         };
         // Nothing is read for an empty result, so its inputs may be views of empty storages.
-        if layouts[input_count..].iter().all(Layout::is_empty) {
+        if layouts[inputs.len()..].iter().all(Layout::is_empty) {
             return Ok(None);
         }
         let operands = storages.iter().zip(layouts).map(|(&storage, layout)| self.operand(storage, layout));
         let operands = operands.collect::<Result<_>>()?;
-        Ok(Some(SizedLaunch { instruction, primitive, operands, storages, input_count, dims: Vec::new() }))
+        let dims = dims.iter().map(|&dim| self.value(dim)).collect();
+        Ok(Some(SizedLaunch { instruction, primitive, operands, storages, input_count: inputs.len(), dims }))
     }
 
     /// Adds the steps of a launch of the program.
@@ -96,33 +106,48 @@ impl Binder<'_> {
 
     /// Adds the steps of a launch that runs on the device of its operands.
     pub fn launch_on_device(&mut self, launch: SizedLaunch<'_>) -> Result<()> {
-        // Debug builds hold the compiler to the same contract as a file.
+        self.check_signature(&launch)?;
+        let streams = launch.storages.iter().any(|&storage| self.streamed(storage).is_some());
+        if streams { self.launch_streaming(launch) } else { self.add_kernel(launch) }
+    }
+
+    /// Holds a launch of a file to its primitive's contract. Debug builds hold the compiler to the same.
+    pub fn check_signature(&self, launch: &SizedLaunch<'_>) -> Result<()> {
         if cfg!(debug_assertions) || matches!(self.module.origin, Origin::File { .. }) {
             let device = |storage: &StorageId| self.binding.storages[*storage].device;
             let is_on_one = launch.storages.iter().all(|storage| device(storage) == device(&launch.storages[0]));
             ensure!(is_on_one, InvalidModel, "its operands are on several devices");
             launch.as_launch().check()?;
         }
-        let streams = launch.storages.iter().any(|&storage| self.streamed(storage).is_some());
-        if streams { self.launch_streaming(launch) } else { self.add_kernel(launch) }
+        Ok(())
+    }
+
+    /// Whether two storages are the same memory, as the input and the output of a KV cache are.
+    pub fn share_memory(&self, a: StorageId, b: StorageId) -> bool {
+        let [first, second] = [a, b].map(|storage| self.binding.storages[storage].location);
+        a == b || matches!(first, Location::KvCache(_)) && first == second
+    }
+
+    /// The kernel of a launch whose operands are all in memory, unless it has nothing to do.
+    pub fn prepare_kernel(&self, sized: &SizedLaunch<'_>) -> Result<Option<Arc<dyn Kernel>>> {
+        let launch = sized.as_launch();
+        let share_memory = |a: usize, b: usize| self.share_memory(sized.storages[a], sized.storages[b]);
+        // The past positions of a KV cache already are where the program would copy them.
+        let is_there = *launch.primitive == Primitive::Copy
+            && share_memory(0, 1)
+            && launch.inputs[0].layout.same_elements(&launch.output().layout);
+        if is_there || launch.outputs.iter().all(|output| output.layout.is_empty()) {
+            return Ok(None);
+        }
+        launch.check_overlap(share_memory)?;
+        let device = self.binding.storages[sized.storages[sized.input_count]].device;
+        self.module.devices()[device].backend().prepare(launch).map(|kernel| Some(kernel.into()))
     }
 
     /// Adds the step of a launch whose operands are all in memory.
     pub fn add_kernel(&mut self, sized: SizedLaunch<'_>) -> Result<()> {
-        let launch = sized.as_launch();
-        let location = |operand: usize| self.binding.storages[sized.storages[operand]].location;
-        let share_kv_cache = |a, b| matches!(location(a), Location::KvCache(_)) && location(a) == location(b);
-        // The past positions of a KV cache already are where the program would copy them.
-        let is_there = *launch.primitive == Primitive::Copy
-            && share_kv_cache(0, 1)
-            && launch.inputs[0].layout.same_elements(&launch.output().layout);
-        if is_there || launch.outputs.iter().all(|output| output.layout.is_empty()) {
-            return Ok(());
-        }
-        launch.check_overlap(|a, b| sized.storages[a] == sized.storages[b] || share_kv_cache(a, b))?;
-
-        let device = self.binding.storages[sized.storages[sized.input_count]].device;
-        let kernel = self.module.devices()[device].backend().prepare(launch)?;
+        let Some(kernel) = self.prepare_kernel(&sized)? else { return Ok(()) };
+        let (launch, device) = (sized.as_launch(), self.binding.storages[sized.storages[sized.input_count]].device);
         let shape = launch.output().layout.shape.clone();
         self.binding.devices[device].launches += 1;
         self.binding.devices[device].needs_report |= kernel.reports_later();
@@ -135,11 +160,11 @@ impl Binder<'_> {
 
     /// A view of a storage as a kernel sees it, if it lies inside the storage.
     fn operand(&self, storage: StorageId, mut layout: Layout) -> Result<Operand> {
-        let Storage { dtype, packing, bytes, texture, .. } = self.binding.storages[storage];
+        let Storage { dtype, packing, bytes, texture, pitched, .. } = self.binding.storages[storage];
         if byte_size(dtype, &layout.shape)? == 0 {
             layout.offset = 0;
         }
-        if let Some((_, pitched)) = self.pitched.iter().find(|(id, _)| *id == storage) {
+        if let Some(pitched) = pitched {
             layout = pitched
                 .apply(&layout)
                 .ok_or_else(|| error!(Unsupported, "the model reads its cache as if it had no gaps"))?;

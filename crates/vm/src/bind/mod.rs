@@ -3,12 +3,13 @@
 //!
 //! An instruction that runs inside a region gets its arm in [`binder`]. [`launch`] checks and prepares each launch, by way
 //! of [`streaming`] if a weight is not resident and of [`host_fallback`] if the device does not support it. [`arena`] then
-//! assigns the offsets, and [`cache`] keeps the result for later runs.
+//! assigns the offsets, and [`cache`] keeps the result for later runs. [`growth`] adapts that result as the KV caches grow.
 
 mod arena;
 mod binder;
 mod binding;
 mod cache;
+mod growth;
 mod host_fallback;
 mod kv_layout;
 mod launch;

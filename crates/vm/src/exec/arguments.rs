@@ -37,14 +37,25 @@ impl Arguments {
                 InvalidInput,
                 "'{name}' is a weight of the model, and cannot be replaced, although the file lists it as an input"
             );
-            let names = text::list(specs.iter().map(|spec| format!("'{}'", spec.name)));
+            let names = text::brief_list(specs.iter().map(|spec| format!("'{}'", spec.name)));
             bail!(
                 InvalidInput,
                 "the model has no input '{name}'; it takes {}",
                 if specs.is_empty() { "none" } else { &names }
             );
         };
-        let spec = &specs[index];
+        self.accept_at(program, index, dtype, shape).map(|()| index)
+    }
+
+    /// Takes the input at a position among the program's.
+    pub fn accept_at(
+        &mut self,
+        program: &Executable,
+        index: InputId,
+        dtype: Option<DType>,
+        shape: &[usize],
+    ) -> Result<()> {
+        let spec @ InputSpec { name, .. } = &program.inputs[index];
         ensure!(!self.given[index], InvalidInput, "input '{name}' was given twice");
         let dtype = dtype.unwrap_or(spec.dtype);
         ensure!(dtype == spec.dtype, InvalidInput, "input '{name}' must be {}, but it is {dtype}", spec.dtype);
@@ -72,7 +83,7 @@ impl Arguments {
             }
         }
         self.given[index] = true;
-        Ok(index)
+        Ok(())
     }
 
     /// Refuses a call that lacks an input for which `required` holds.
@@ -82,8 +93,8 @@ impl Arguments {
             |(spec, _): (&InputSpec, _)| format!("'{}' ({} {})", spec.name, spec.dtype, text::shape(&spec.axes));
         match missing().count() {
             0 => Ok(()),
-            1 => bail!(InvalidInput, "input {} is missing", text::list(missing().map(describe))),
-            _ => bail!(InvalidInput, "inputs {} are missing", text::list(missing().map(describe))),
+            1 => bail!(InvalidInput, "input {} is missing", text::brief_list(missing().map(describe))),
+            _ => bail!(InvalidInput, "inputs {} are missing", text::brief_list(missing().map(describe))),
         }
     }
 
@@ -97,7 +108,7 @@ impl Arguments {
         let inputs = program.inputs.iter().map(|spec| format!("'{}' {}", spec.name, text::shape(self.shape(spec))));
         match program.inputs.is_empty() {
             true => "the model cannot run".into(),
-            false => format!("the model cannot run on {}", text::list(inputs)),
+            false => format!("the model cannot run on {}", text::brief_list(inputs)),
         }
     }
 }

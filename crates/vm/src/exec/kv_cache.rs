@@ -3,10 +3,20 @@
 use tenstow_core::index::IndexVec;
 use tenstow_core::memory::Block;
 use tenstow_core::{Result, Shape, WithContext, byte_size, ensure};
-use tenstow_ir::bytecode::{InputId, Instruction, OutputId};
+use tenstow_ir::bytecode::{Executable, InputId, Instruction, KvCacheSpec, OutputId};
 
 use crate::bind::{KvCacheId, KvLayout};
 use crate::module::Module;
+use crate::pools::Pools;
+
+/// The shape of a KV cache that holds `length` positions. An axis that is dynamic in its output too has size `batch`.
+pub(crate) fn full_kv_shape(program: &Executable, spec: KvCacheSpec, batch: usize, length: usize) -> Shape {
+    let mut shape = program.inputs[spec.input].shape(|_| batch as i64);
+    // Some exporters leave the head size of the input dynamic.
+    shape.iter_mut().zip(&program.outputs[spec.output].shape).for_each(|(size, fixed)| *size = fixed.unwrap_or(*size));
+    shape[spec.axis] = length;
+    shape
+}
 
 #[derive(Default)]
 pub(crate) struct KvCaches {
@@ -19,7 +29,7 @@ pub(crate) struct KvCaches {
 impl KvCaches {
     /// Allocates the program's KV caches, empty, with room for `capacity` positions. Their other dynamic axes have
     /// size `batch`.
-    pub fn new(module: &Module, batch: usize, capacity: usize) -> Result<Self> {
+    pub fn new(module: &Module, pools: &Pools, batch: usize, capacity: usize) -> Result<Self> {
         let (program, mut caches) = (module.executable(), Self::default());
         ensure!(
             !program.kv_caches.is_empty(),
@@ -29,9 +39,8 @@ impl KvCaches {
         let Some(Instruction::Ret(returned)) = program.code.last() else { unreachable!("a program ends by returning") };
         for &spec in &program.kv_caches {
             let (input, device) = (&program.inputs[spec.input], module.readers[spec.input][0]);
-            let mut full = input.shape(|_| batch as i64);
-            full[spec.axis] = capacity;
-            let block = byte_size(input.dtype, &full).and_then(|bytes| module.devices()[device].pool().alloc(bytes));
+            let full = full_kv_shape(program, spec, batch, capacity);
+            let block = byte_size(input.dtype, &full).and_then(|bytes| pools[device].alloc(bytes));
             let block = block.context(|| format!("no room to keep '{}'", input.name))?;
             let (register, bytes) = (returned[spec.output.index()].storage, block.range().bytes);
             caches.layouts.push(KvLayout { spec, device, register, full, bytes });

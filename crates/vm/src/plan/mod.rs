@@ -14,10 +14,9 @@ use tenstow_core::{Device, DeviceId, ErrorKind, PerDevice, Result, ensure, text}
 use self::dry_run::{DryRun, Observed, TensorBlock};
 pub(crate) use self::report::describe_step;
 pub use self::report::{ArenaAllocation, Fallback, Plan};
-pub(crate) use self::request::InputCopies;
-use self::request::PlanRequest;
 pub use self::request::PlannedInput;
-use crate::exec::{ArenaPolicy, Arguments, Interpreter};
+pub(crate) use self::request::{InputCopies, PlanRequest};
+use crate::exec::{ArenaPolicy, Arguments, Interpreter, KvCaches};
 use crate::module::Module;
 use crate::pools::Pools;
 use crate::weights::{Fill, Loading, Residency};
@@ -45,17 +44,27 @@ enum Mode {
 /// One plan for each device, for a run whose inputs start on the host and whose outputs are read there. Inputs whose
 /// shape is fixed may be left out. If the run does not fit the devices' limits, this is the plan that needs least.
 pub fn plan<'a>(module: &Module, inputs: impl IntoIterator<Item = PlannedInput<'a>>) -> Result<PerDevice<Plan>> {
-    let request = PlanRequest { copies: InputCopies::HostAndUploads, ..PlanRequest::new(module, inputs)? };
-    let unlimited = dry_run(&request, Mode::Unlimited)?;
-    let least = tighten(&request, least_of_extremes(&request, &unlimited)?);
-    let has_limits = !module.residency.pools.limited.is_empty();
-    let mut plans = match has_limits.then(|| dry_run(&request, Mode::Limited)) {
-        None => unlimited,
-        Some(Err(error)) if error.kind() == ErrorKind::OverLimit => least.clone(),
-        Some(plans) => plans?,
+    plan_request(&PlanRequest { copies: InputCopies::HostAndUploads, ..PlanRequest::new(module, inputs)? })
+}
+
+/// The [plans](plan) for a request.
+pub(crate) fn plan_request(request: &PlanRequest<'_>) -> Result<Plans> {
+    let unlimited = dry_run(request, Mode::Unlimited)?;
+    let least = tighten(request, least_of_extremes(request, &unlimited)?);
+    let mut plans = match request.module.residency.pools.limited.is_empty() {
+        true => unlimited,
+        false => within_limits(request)?.unwrap_or_else(|| least.clone()),
     };
     plans.iter_mut().zip(least).for_each(|(plan, least)| plan.minimum_limit_bytes = least.peak_bytes);
     Ok(plans)
+}
+
+/// The plans for a request under its devices' limits, if it fits them.
+pub(crate) fn within_limits(request: &PlanRequest<'_>) -> Result<Option<Plans>> {
+    match dry_run(request, Mode::Limited) {
+        Err(error) if error.kind() == ErrorKind::OverLimit => Ok(None),
+        plans => plans.map(Some),
+    }
 }
 
 /// Refuses a run that cannot fit its devices' limits even alone, counting these `copies` of its inputs.
@@ -82,12 +91,8 @@ pub(crate) fn require_room(module: &Module, arguments: &Arguments, copies: Input
 
 /// Has `interpreter` get the real memory for a run on such inputs, and keep its arenas. Says whether that covers the
 /// whole run.
-pub(crate) fn reserve<'a>(
-    module: &Module,
-    interpreter: &mut Interpreter,
-    inputs: impl IntoIterator<Item = PlannedInput<'a>>,
-) -> Result<bool> {
-    let (request, pools) = (PlanRequest::new(module, inputs)?, &module.residency.pools);
+pub(crate) fn reserve(interpreter: &mut Interpreter, request: &PlanRequest<'_>) -> Result<bool> {
+    let (module, pools) = (request.module, &request.module.residency.pools);
     let has_kv_caches = !interpreter.kv_caches().layouts.is_empty();
     let before_waiting =
         || if has_kv_caches { Ok(()) } else { require_room(module, &request.arguments, request.copies) };
@@ -139,14 +144,17 @@ fn dry_run(request: &PlanRequest<'_>, mode: Mode) -> Result<Plans> {
     let (pools, mut interpreter) = (&residency.pools, Interpreter::new(module, &residency, policy));
 
     let mut inputs = request.reserve_host_inputs(pools)?;
+    if let Some(capacity) = request.kv_capacity {
+        interpreter.replace_kv_caches(|| KvCaches::new(module, pools, 1, capacity))?;
+    }
     residency.fill(&module.weights, Fill::AllOrNone)?;
     inputs.extend(request.reserve_uploads(pools)?);
     let (exact, DryRun { mut outputs, observed, .. }) = module.lease_request(&pools.limited).run(|lease| {
         let mut effects = DryRun::new(module, pools, &request.data);
         interpreter.run(module, &request.arguments, lease, &mut effects).map(|exact| (exact, effects))
     })?;
-    let elsewhere =
-        outputs.iter().filter(|output| output.device != host && request.copies == InputCopies::HostAndUploads);
+    let downloads = matches!(request.copies, InputCopies::UploadsAndDownloads | InputCopies::HostAndUploads);
+    let elsewhere = outputs.iter().filter(|output| output.device != host && downloads);
     let download = |output: &TensorBlock| {
         Ok(TensorBlock { device: host, block: pools[host].reserve(output.block.range().bytes)? })
     };

@@ -33,16 +33,20 @@ pub(crate) enum InputCopies {
     None,
     /// The inputs are borrowed on the host, and only their copies on other devices are counted.
     Uploads,
+    /// The inputs are borrowed on the host, and the outputs end there.
+    UploadsAndDownloads,
     /// The inputs start as tensors on the host, and the outputs end there too.
     HostAndUploads,
 }
 
 /// A module with the inputs of a dry run.
-pub(super) struct PlanRequest<'a> {
+pub(crate) struct PlanRequest<'a> {
     pub module: &'a Module,
     pub arguments: Arguments,
-    pub data: InputData<'a>,
-    pub copies: InputCopies,
+    pub(super) data: InputData<'a>,
+    pub(super) copies: InputCopies,
+    /// The positions that the KV caches have room for, if they are kept, for one sequence.
+    pub kv_capacity: Option<usize>,
 }
 
 impl<'a> PlanRequest<'a> {
@@ -53,6 +57,16 @@ impl<'a> PlanRequest<'a> {
             arguments,
             data: vec![None; module.executable().inputs.len()].into(),
             copies: InputCopies::Uploads,
+            kv_capacity: None,
+        }
+    }
+
+    /// A request for a decoder's run, whose KV caches have room for `context` positions.
+    pub fn for_decoder(module: &'a Module, arguments: Arguments, context: usize) -> Self {
+        Self {
+            copies: InputCopies::UploadsAndDownloads,
+            kv_capacity: Some(context),
+            ..Self::for_shapes(module, arguments)
         }
     }
 
@@ -69,18 +83,21 @@ impl<'a> PlanRequest<'a> {
     }
 
     /// Blocks for the caller's tensors on the host, if the request counts them.
-    pub fn reserve_host_inputs(&self, pools: &Pools) -> Result<Vec<TensorBlock>> {
+    pub(super) fn reserve_host_inputs(&self, pools: &Pools) -> Result<Vec<TensorBlock>> {
         let inputs = self.module.executable().inputs.indices().filter(|_| self.copies == InputCopies::HostAndUploads);
         inputs.map(|input| self.reserve_input(pools, input, self.module.devices().host())).collect()
     }
 
     /// Blocks for the copies of the inputs on the other devices that read them, if the request counts them.
-    pub fn reserve_uploads(&self, pools: &Pools) -> Result<Vec<TensorBlock>> {
+    pub(super) fn reserve_uploads(&self, pools: &Pools) -> Result<Vec<TensorBlock>> {
         let copies = self.module.readers.iter_enumerated().flat_map(|(input, readers)| {
             readers.iter().filter(|&&device| device != self.module.devices().host()).map(move |&device| (input, device))
         });
+        let is_kept = |input| {
+            self.kv_capacity.is_some() && self.module.executable().kv_caches.iter().any(|spec| spec.input == input)
+        };
         copies
-            .filter(|_| self.copies != InputCopies::None)
+            .filter(|&(input, _)| self.copies != InputCopies::None && !is_kept(input))
             .map(|(input, device)| self.reserve_input(pools, input, device))
             .collect()
     }

@@ -54,7 +54,7 @@ pub(super) fn accept<'a>(
     arguments.clear();
     order.clear();
     for (input, shape) in kv_caches.inputs() {
-        arguments.accept(program, &program.inputs[input].name, None, &shape)?;
+        arguments.accept_at(program, input, None, &shape)?;
     }
     for (name, input) in inputs {
         let is_kv_cache = kv_caches.layouts.iter().any(|layout| program.inputs[layout.spec.input].name == name);

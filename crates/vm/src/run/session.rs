@@ -10,7 +10,7 @@ use super::inputs::{self, Input};
 use super::real_run::{OutputTensors, RealRun, RunState, Timing, Usage};
 use crate::exec::{ArenaPolicy, Arguments, Interpreter, KvCaches};
 use crate::module::Module;
-use crate::plan::{self, InputCopies, PlannedInput};
+use crate::plan::{self, InputCopies, PlanRequest, PlannedInput};
 
 /// The state that one thread needs to run a module: its arenas, its KV caches, and the bindings of recent shapes.
 pub struct Session {
@@ -38,9 +38,23 @@ impl Session {
     }
 
     fn with_policy(module: &Arc<Module>, policy: ArenaPolicy) -> Result<Self> {
+        module.residency.preload(&module.weights).map(|()| Self::without_memory(module, policy))
+    }
+
+    /// A session that has all the memory for a decoder's largest run, and keeps it. The KV caches come first, so that no
+    /// weight is read only to be evicted.
+    pub(crate) fn for_decoder(module: &Arc<Module>, largest: &PlanRequest<'_>) -> Result<Self> {
+        let mut session = Self::without_memory(module, ArenaPolicy::Evictable);
+        session.keep_kv_caches(1, largest.kv_capacity.expect("a decoder keeps its KV caches"))?;
+        // The system gives a page only when it is first written.
+        session.interpreter.kv_caches_mut().blocks.iter_mut().try_for_each(|block| block.fill(&[0]))?;
+        module.residency.preload(&module.weights)?;
+        plan::reserve(&mut session.interpreter, largest).map(|_| session)
+    }
+
+    fn without_memory(module: &Arc<Module>, policy: ArenaPolicy) -> Self {
         let (residency, budgets) = (&module.residency, &module.residency.pools.limited);
-        residency.preload(&module.weights)?;
-        Ok(Self {
+        Self {
             module: Arc::clone(module),
             interpreter: Interpreter::new(module, residency, policy),
             arguments: Arguments::new(module.executable()),
@@ -48,12 +62,12 @@ impl Session {
             state: RunState::new(module),
             known_to_fit: None,
             cancellation: Arc::new(Cancellation::new(budgets)),
-        })
+        }
     }
 
     /// Gets the memory for a run on such inputs, and keeps the arenas from then on. Says whether that covers the whole run.
     pub fn reserve<'a>(&mut self, inputs: impl IntoIterator<Item = PlannedInput<'a>>) -> Result<bool> {
-        plan::reserve(&self.module, &mut self.interpreter, inputs)
+        plan::reserve(&mut self.interpreter, &PlanRequest::new(&self.module, inputs)?)
     }
 
     /// Frees the arenas, reserved or not, and what the devices' pools have cached.
@@ -66,8 +80,9 @@ impl Session {
 
     /// Keeps the program's [KV caches](tenstow_ir::bytecode::KvCacheSpec) from now on, empty at first.
     pub fn keep_kv_caches(&mut self, batch: usize, capacity: usize) -> Result<()> {
-        let request = self.module.residency.pools.limited.request();
-        self.interpreter.replace_kv_caches(|| request.run(|_| KvCaches::new(&self.module, batch, capacity)))
+        let (module, pools) = (&self.module, &self.module.residency.pools);
+        self.interpreter
+            .replace_kv_caches(|| pools.limited.request().run(|_| KvCaches::new(module, pools, batch, capacity)))
     }
 
     /// How many positions the longest KV cache holds.
@@ -113,11 +128,23 @@ impl Session {
         inputs: impl IntoIterator<Item = (&'a str, Input<'a>)> + Clone,
         outputs: &mut [T],
         unwrap: fn(&mut T) -> &mut SharedTensor,
+        timings: Option<&mut Vec<Timing>>,
+        deliver: impl FnMut(&mut [T]) -> Result<R>,
+    ) -> Result<R> {
+        self.cancellation.clear();
+        self.run_unless_cancelled(inputs, outputs, unwrap, timings, deliver)
+    }
+
+    /// Does [`Session::run_then`] as one of several runs, which a cancellation between two of them stops too.
+    pub(crate) fn run_unless_cancelled<'a, T, R>(
+        &mut self,
+        inputs: impl IntoIterator<Item = (&'a str, Input<'a>)> + Clone,
+        outputs: &mut [T],
+        unwrap: fn(&mut T) -> &mut SharedTensor,
         mut timings: Option<&mut Vec<Timing>>,
         mut deliver: impl FnMut(&mut [T]) -> Result<R>,
     ) -> Result<R> {
         assert_eq!(outputs.len(), self.module.executable().outputs.len());
-        self.cancellation.clear();
         self.state.reset();
         self.accept(inputs.clone(), outputs.first_mut().map(|first| &*unwrap(first)))?;
 

@@ -1,0 +1,152 @@
+//! What a language model takes and returns, and the inputs that a decoder makes for it.
+
+use tenstow_core::primitive::Primitive;
+use tenstow_core::{DType, MAX_OPERANDS, Result, Scalar, Shape, bail, ensure, error};
+use tenstow_ir::bytecode::{Axis, Executable, InputId, Instruction};
+use tenstow_ir::decoder::{CacheType, DecoderInputs, Role, find_logits};
+use tenstow_ir::expr::Entry;
+
+use crate::exec::{Arguments, full_kv_shape};
+use crate::module::{Loaded, Module};
+use crate::plan::PlanRequest;
+use crate::run::Input;
+
+pub(super) struct Interface {
+    inputs: DecoderInputs,
+    /// The position of the logits among the outputs.
+    pub logits: usize,
+    pub vocabulary: usize,
+    pub cache: CacheType,
+    /// The most tokens that the model takes in one run.
+    pub longest_piece: usize,
+    /// How many positions the model has angles or embeddings for.
+    pub positions: usize,
+}
+
+impl Interface {
+    pub fn of(module: &Module) -> Result<Self> {
+        let program = module.executable();
+        let inputs = DecoderInputs::find(&program.inputs)?;
+        inputs.require_caches(&program.inputs, program.kv_caches.iter().map(|spec| spec.input))?;
+        let is_kv_cache = |output: usize| program.kv_caches.iter().any(|spec| spec.output == output);
+        let logits = find_logits(program.outputs.iter().map(|spec| &spec.name[..]), is_kv_cache)?;
+        let spec = &program.outputs[logits];
+        let (DType::F32, Some(&Some(vocabulary @ 1..))) = (spec.dtype, spec.shape.last()) else {
+            bail!(Unsupported, "its output '{}' is no float32 logits; compile the model as a decoder", spec.name);
+        };
+        let dtype = program.inputs[program.kv_caches[0].input].dtype;
+        let cache = [CacheType::F32, CacheType::F16, CacheType::Int8].into_iter().find(|cache| cache.dtype() == dtype);
+        let cache = cache.ok_or_else(|| error!(Unsupported, "a decoder cannot keep a KV cache of {dtype}"))?;
+        let is_single = program.inputs[inputs.tokens].axes.last() == Some(&Axis::Fixed(1));
+        let positions = position_tables(module, &inputs).min().unwrap_or(usize::MAX);
+        Ok(Self { inputs, logits, vocabulary, cache, longest_piece: if is_single { 1 } else { usize::MAX }, positions })
+    }
+
+    /// The context that a decoder has when `context` is asked for.
+    pub fn clamp(&self, context: usize) -> Result<usize> {
+        ensure!(context > 0, InvalidInput, "the context must have room for at least one token");
+        Ok(context.min(self.positions))
+    }
+
+    /// The request for the largest run: the `piece` of tokens that fills the context.
+    pub fn request<'a>(&self, module: &'a Module, context: usize, piece: usize) -> Result<PlanRequest<'a>> {
+        let (program, past) = (module.executable(), context - piece);
+        let mut arguments = Arguments::new(program);
+        for &spec in &program.kv_caches {
+            arguments.accept_at(program, spec.input, None, &full_kv_shape(program, spec, 1, past))?;
+        }
+        for &(input, role) in &self.inputs.roles {
+            arguments.accept_at(program, input, None, &shape(program, input, role, past, piece))?;
+        }
+        Ok(PlanRequest::for_decoder(module, arguments, context))
+    }
+}
+
+/// The number of rows in each table of weights that is looked up by position: by an input of positions itself, or by the
+/// operator that appends to a KV cache.
+fn position_tables(module: &Module, inputs: &DecoderInputs) -> impl Iterator<Item = usize> {
+    let program = module.executable();
+    let appends =
+        program.code.iter().filter(|any| matches!(any, Instruction::Launch { primitive: Primitive::KvAppend, .. }));
+    let appends: Vec<_> = appends.filter_map(Instruction::node).collect();
+    let mut operands = [(None, None); MAX_OPERANDS];
+    program.code.iter().filter_map(move |instruction| match instruction {
+        Instruction::AllocTensor { to, storage, shape, .. } => {
+            operands[to.index()] = (module.loaded[*storage], shape.first().map(|&rows| program.expressions[rows]));
+            None
+        }
+        Instruction::Launch { primitive: Primitive::Gather { batch_axes: 0 }, node, .. } => {
+            let [(Some(Loaded::Weight(_)), Some(Entry::Fixed(rows @ 1..))), (indices, _), ..] = operands else { return None };
+            let are_positions = matches!(indices, Some(Loaded::Input { input, .. }) if inputs.roles.contains(&(input, Role::Positions)));
+            (are_positions || appends.contains(&node)).then_some(rows as usize)
+        }
+        _ => None,
+    })
+}
+
+/// The shape of an input when `count` tokens follow `past` others.
+fn shape(program: &Executable, input: InputId, role: Role, past: usize, count: usize) -> Shape {
+    let mut shape = program.inputs[input].shape(|_| 1);
+    *shape.last_mut().expect("an input with a role has an axis") =
+        if role == Role::Mask { past + count } else { count };
+    shape
+}
+
+/// The data of one input that a decoder makes.
+struct Filled {
+    input: InputId,
+    role: Role,
+    dtype: DType,
+    shape: Shape,
+    /// The elements, in words so that they are aligned for any type.
+    words: Vec<u64>,
+    /// The bytes of `words` that hold elements.
+    bytes: usize,
+}
+
+/// The tokens, masks and positions of a run. Their memory is reused from run to run.
+pub(super) struct FilledInputs {
+    inputs: Vec<Filled>,
+    /// The elements that are being added to one input.
+    encoded: Vec<u8>,
+}
+
+impl FilledInputs {
+    pub fn new(program: &Executable, interface: &Interface) -> Self {
+        let empty = |&(input, role): &(InputId, Role)| {
+            let (dtype, shape) = (program.inputs[input].dtype, shape(program, input, role, 0, 0));
+            Filled { input, role, dtype, shape, words: Vec::new(), bytes: 0 }
+        };
+        Self { inputs: interface.inputs.roles.iter().map(empty).collect(), encoded: Vec::new() }
+    }
+
+    /// Makes the inputs for `tokens` that follow `past` others.
+    pub fn fill(&mut self, past: usize, tokens: &[u32]) {
+        for Filled { role, dtype, shape, words, bytes, .. } in &mut self.inputs {
+            let (length, others) = shape.split_last_mut().expect("an input with a role has an axis");
+            *length = if *role == Role::Mask { past + tokens.len() } else { tokens.len() };
+            let count = *length * others.iter().product::<usize>();
+            // A mask is all ones, so it is only ever lengthened.
+            let kept = if *role == Role::Mask { count.min(*bytes / dtype.size()) } else { 0 };
+            self.encoded.clear();
+            for index in kept..count {
+                let value = match role {
+                    Role::Tokens => tokens[index] as usize,
+                    Role::Mask => 1,
+                    Role::Positions => past + index % *length,
+                };
+                Scalar::Int(value as i128).write(*dtype, &mut self.encoded);
+            }
+            *bytes = count * dtype.size();
+            words.resize(bytes.div_ceil(size_of::<u64>()), 0);
+            bytemuck::cast_slice_mut(words)[kept * dtype.size()..*bytes].copy_from_slice(&self.encoded);
+        }
+    }
+
+    /// The inputs as a run takes them.
+    pub fn named<'a>(&'a self, program: &'a Executable) -> impl Iterator<Item = (&'a str, Input<'a>)> + Clone {
+        self.inputs.iter().map(|Filled { input, dtype, shape, words, bytes, .. }| {
+            (&program.inputs[*input].name[..], Input::Host(*dtype, &bytemuck::cast_slice(words)[..*bytes], shape))
+        })
+    }
+}

@@ -1,0 +1,117 @@
+//! Fits a decoder into its devices' limits: how many tokens one run takes, and how long the context can be.
+
+use tenstow_core::{DeviceId, Error, ErrorKind, PerDevice, Result, byte_size, text};
+use tenstow_ir::bytecode::KvCacheSpec;
+use tenstow_ir::decoder::CacheType;
+
+use super::interface::Interface;
+use crate::exec::full_kv_shape;
+use crate::module::Module;
+use crate::plan::{self, Plan};
+
+/// The most tokens in one run. Longer pieces read the weights less often, but their activations leave the processor's caches.
+const LONGEST_PIECE: usize = 256;
+/// A piece is shortened down to this to keep weights resident, and further only if nothing else fits.
+const SHORT_PIECE: usize = 64;
+/// The search for the longest context ends here, for a model that has no bound of its own.
+const LONGEST_CONTEXT: usize = 1 << 24;
+
+/// The memory of a decoder.
+pub struct DecoderPlan {
+    /// The most tokens that the decoder holds.
+    pub context: usize,
+    /// The type of the KV caches.
+    pub cache: CacheType,
+    /// The size of the KV caches.
+    pub cache_bytes: usize,
+    /// The most tokens in one run.
+    pub piece: usize,
+    /// Whether the decoder fits its devices' limits.
+    pub fits: bool,
+    /// The longest context that fits, if a device has a limit.
+    pub longest_context: Option<usize>,
+    /// The plan of the largest run, on each device.
+    pub devices: PerDevice<Plan>,
+}
+
+/// The memory of a decoder with room for `context` tokens, or for as many as the model has positions.
+pub fn plan_decoder(module: &Module, context: usize) -> Result<DecoderPlan> {
+    let interface = &Interface::of(module)?;
+    let context = interface.clamp(context)?;
+    let piece = piece(module, interface, context)?;
+    let mut devices = plan::plan_request(&interface.request(module, context, piece.unwrap_or(1))?)?;
+    // Under the least limit, a prompt goes one token at a time.
+    for (plan, least) in devices.iter_mut().zip(plan::plan_request(&interface.request(module, context, 1)?)?) {
+        plan.minimum_limit_bytes = least.minimum_limit_bytes;
+    }
+    Ok(DecoderPlan {
+        context,
+        cache: interface.cache,
+        cache_bytes: cache_bytes(module, context)?,
+        piece: piece.unwrap_or(1),
+        fits: piece.is_some(),
+        longest_context: is_limited(module).then(|| longest_context(module, interface)),
+        devices,
+    })
+}
+
+/// The most tokens that one run is to take. If not even one fits, the error says why, and what would.
+pub(super) fn piece_or_refusal(module: &Module, interface: &Interface, context: usize) -> Result<usize> {
+    if let Some(piece) = piece(module, interface, context)? {
+        return Ok(piece);
+    }
+    let DecoderPlan { cache, cache_bytes, longest_context, devices, .. } = plan_decoder(module, context)?;
+    let limit = |device: DeviceId| module.devices()[device].pool().budget().limit().unwrap_or(usize::MAX);
+    let excess = |(device, plan): &(DeviceId, &Plan)| plan.minimum_limit_bytes.saturating_sub(limit(*device));
+    let (device, plan) = devices.iter_enumerated().max_by_key(excess).expect("there is a device");
+    let cause = format!(
+        "a context of {context} needs {} on {}, but the limit is {}",
+        text::exact_size(plan.minimum_limit_bytes),
+        module.devices()[device].name(),
+        text::size(limit(device))
+    );
+    let advice = match longest_context {
+        Some(longest @ 1..) => format!("The longest context that fits is {longest}."),
+        _ => "No context fits this limit.".into(),
+    };
+    let share = format!("The {cache} KV cache takes {}.", text::size(cache_bytes));
+    Err(Error::new(ErrorKind::OverLimit, cause).with_lines([format!("{share} {advice}")]))
+}
+
+/// The most tokens that one run is to take, or `None` if not even one fits.
+fn piece(module: &Module, interface: &Interface, context: usize) -> Result<Option<usize>> {
+    let longest = LONGEST_PIECE.min(interface.longest_piece).min(context);
+    if !is_limited(module) {
+        return Ok(Some(longest));
+    }
+    for piece in std::iter::successors(Some(longest), |&piece| (piece > 1).then_some(piece / 2)) {
+        let Some(plans) = plan::within_limits(&interface.request(module, context, piece)?)? else { continue };
+        // The arena takes room from the weights, which every token would then have to stream.
+        if piece <= SHORT_PIECE || plans.iter().all(|plan| plan.streamed_bytes == 0) {
+            return Ok(Some(piece));
+        }
+    }
+    Ok(None)
+}
+
+/// The longest context that fits, by bisection. It is zero if none does.
+fn longest_context(module: &Module, interface: &Interface) -> usize {
+    let fits = |context| interface.request(module, context, 1).and_then(|request| plan::within_limits(&request));
+    let (mut fitting, mut too_long) = (0, LONGEST_CONTEXT.min(interface.positions) + 1);
+    while too_long - fitting > 1 {
+        let middle = fitting.midpoint(too_long);
+        *if matches!(fits(middle), Ok(Some(_))) { &mut fitting } else { &mut too_long } = middle;
+    }
+    fitting
+}
+
+fn cache_bytes(module: &Module, context: usize) -> Result<usize> {
+    let program = module.executable();
+    let size =
+        |&spec: &KvCacheSpec| byte_size(program.inputs[spec.input].dtype, &full_kv_shape(program, spec, 1, context));
+    program.kv_caches.iter().map(size).try_fold(0usize, |sum, bytes| Ok(sum.saturating_add(bytes?)))
+}
+
+fn is_limited(module: &Module) -> bool {
+    !module.residency.pools.limited.is_empty()
+}
