@@ -18,9 +18,10 @@ mod graph;
 mod passes;
 
 pub use builder::{
-    Arithmetic, Arm, Builder, ConvTransposeParams, Formula, Iteration, Padding, Quantized, WindowParams,
+    Arithmetic, Arm, AttentionParams, Builder, ConvTransposeParams, Formula, Iteration, Padding, Quantized,
+    WindowParams,
 };
-pub use graph::{Graph, Tensor};
+pub use graph::{AttentionMask, Graph, QueryOffset, Tensor};
 use tenstow_core::{Devices, Result};
 use tenstow_ir::bytecode::Executable;
 use tenstow_ir::decoder::CacheType;

@@ -1,5 +1,6 @@
 //! Lowers operators to primitives as they are added, choosing layouts and folding small constants on the way.
 
+mod attention;
 mod branches;
 mod derived;
 mod elementwise;
@@ -25,6 +26,7 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::sync::Arc;
 
+pub use attention::AttentionParams;
 pub use branches::Arm;
 pub use formula::{Arithmetic, Formula};
 use lexical_scopes::LexicalScope;
@@ -58,13 +60,16 @@ pub struct Builder<'a> {
     products: HashSet<BufferId>,
     /// For each constant that is derived from others, the length of the longest chain of derivations that leads to it.
     derivations: HashMap<BufferId, usize>,
+    /// The literals of a few bytes, by their type, shape and bytes. Equal ones are one tensor, so that the nodes which
+    /// read them can be found to be equal.
+    literals: HashMap<(DType, Vec<usize>, Vec<u8>), Tensor>,
     name: Arc<str>,
 }
 
 impl<'a> Builder<'a> {
     /// An empty graph. `evaluator` must run on host memory.
     pub fn new(evaluator: &'a dyn Backend) -> Self {
-        let (graph, equalities, given_away, short_writers, products, derivations) = Default::default();
+        let (graph, equalities, given_away, short_writers, products, derivations, literals) = Default::default();
         Self {
             graph,
             evaluator,
@@ -74,6 +79,7 @@ impl<'a> Builder<'a> {
             short_writers,
             products,
             derivations,
+            literals,
             name: "".into(),
         }
     }
@@ -145,7 +151,13 @@ impl<'a> Builder<'a> {
         let mut bytes = Vec::new();
         values.into_iter().for_each(|value| value.write(dtype, &mut bytes));
         assert_eq!(bytes.len(), byte_size(dtype, shape)?);
-        self.constant(dtype, shape, Arc::new(bytes))
+        let key = (bytes.len() <= size_of::<u64>()).then(|| (dtype, shape.to_vec(), bytes.clone()));
+        if let Some(known) = key.as_ref().and_then(|key| self.literals.get(key)) {
+            return Ok(known.clone());
+        }
+        let literal = self.constant(dtype, shape, Arc::new(bytes))?;
+        self.literals.extend(key.map(|key| (key, literal.clone())));
+        Ok(literal)
     }
 
     /// A constant of rank 0.

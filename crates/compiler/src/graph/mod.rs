@@ -1,5 +1,6 @@
 //! The compiler's form of a model: primitives over views of buffers, in the order in which they run.
 
+mod attention;
 mod control_flow;
 mod tensor;
 mod view;
@@ -7,6 +8,7 @@ mod view;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+pub use attention::{AttentionMask, QueryOffset};
 pub(crate) use control_flow::{BasicBlockId, BlockArgument, Jump, Target, Terminator};
 pub use tensor::Tensor;
 pub(crate) use tensor::{Buffer, BufferId, Contents};

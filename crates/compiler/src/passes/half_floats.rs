@@ -13,7 +13,7 @@ use tenstow_core::{DType, Result, Scalar, Source};
 use tenstow_ir::dim::Dim;
 
 use super::patterns::cast_of;
-use super::rounding::{can_widen, observed};
+use super::rounding::{can_widen, observed, reads_either_width};
 use crate::analysis::uses::Uses;
 use crate::graph::{Buffer, BufferId, Contents, Graph, Node, Tensor, View};
 
@@ -29,7 +29,8 @@ pub(super) fn run(graph: &mut Graph) {
     let nodes = std::mem::take(&mut graph.nodes);
     let mut pass = Promotion { graph, uses: &uses, observed, wide_buffers: HashMap::new(), casts: HashMap::new() };
     for mut node in nodes {
-        for input in node.inputs.iter_mut().filter(|input| input.dtype == DType::F32) {
+        let takes_both = reads_either_width(&node.primitive);
+        for input in node.inputs.iter_mut().filter(|input| input.dtype == DType::F32 || takes_both) {
             *input = pass.wide_version(input).unwrap_or_else(|| input.clone());
         }
         match (cast_of(&node).cloned(), node.output.dtype) {

@@ -51,7 +51,8 @@ pub(super) fn observed(graph: &Graph, uses: &Uses) -> IndexVec<BufferId, bool> {
             // A model that widens a tensor can compare it with what the other readers got. If there are none, as for
             // PyTorch's attention scores, rounding would only keep the tensor from fusing.
             let may_disagree = (is_explicit || exposure.decides) && !uses.is_only_read(input);
-            exposure.is_observed |= input.dtype.is_half() && (may_disagree || !is_alone || !can_widen(&node.primitive));
+            let can_read_wide = is_alone && can_widen(&node.primitive) || reads_either_width(&node.primitive);
+            exposure.is_observed |= input.dtype.is_half() && (may_disagree || !can_read_wide);
             exposures[input.buffer].add(exposure);
         }
     }
@@ -61,6 +62,11 @@ pub(super) fn observed(graph: &Graph, uses: &Uses) -> IndexVec<BufferId, bool> {
 /// Whether a primitive on half floats can work on `float32` instead.
 pub(super) fn can_widen(primitive: &Primitive) -> bool {
     matches!(primitive, Primitive::Map(_) | Primitive::Copy | Primitive::Reduce { .. } | Primitive::Cumulative { .. })
+}
+
+/// Whether a primitive takes `float32` wherever it takes half floats, with no other change.
+pub(super) fn reads_either_width(primitive: &Primitive) -> bool {
+    matches!(primitive, Primitive::Attention { .. })
 }
 
 /// The exposure that `node` gives each of its inputs, from that of its `result`.

@@ -1,6 +1,6 @@
 //! One node's inputs and attributes, as its lowering sees them.
 
-use std::ops::RangeFrom;
+use std::ops::RangeBounds;
 
 use tenstow_compiler::{Builder, Tensor};
 use tenstow_core::{DType, Result, bail, ensure, error};
@@ -33,12 +33,12 @@ impl<'a> Node<'a, '_> {
     }
 
     /// Refuses the node if it sets any attribute in `flags`, or has any input in the range `inputs`.
-    pub fn refuse(&self, flags: &[&str], inputs: RangeFrom<usize>) -> Result<()> {
+    pub fn refuse(&self, flags: &[&str], inputs: impl RangeBounds<usize>) -> Result<()> {
         if let Some(flag) = flags.iter().find(|flag| self.flag(flag)) {
             bail!(Unsupported, "the attribute {flag} is not supported");
         }
-        match self.proto.input.iter().skip(inputs.start).find(|name| !name.is_empty()) {
-            Some(name) => bail!(Unsupported, "its input '{name}' is not supported"),
+        match self.proto.input.iter().enumerate().find(|(index, name)| inputs.contains(index) && !name.is_empty()) {
+            Some((_, name)) => bail!(Unsupported, "its input '{name}' is not supported"),
             None => Ok(()),
         }
     }

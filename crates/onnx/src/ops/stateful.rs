@@ -5,7 +5,7 @@ use tenstow_core::primitive::Unary;
 use tenstow_core::{DType, Result, bail, ensure};
 use tenstow_ir::dim::Dim;
 
-use super::attention::split_heads;
+use super::attention::heads::split_heads;
 use super::normalization::per_channel;
 use crate::lower::node::Node;
 use crate::lower::operator::{Operator, many};

@@ -1,37 +1,18 @@
-//! The attention operators that ONNX Runtime's optimiser and model builder write.
+//! `Attention` and `MultiHeadAttention`, as ONNX Runtime's optimiser and model builder write them.
 
-use tenstow_compiler::{Arithmetic, Formula, Tensor};
+use tenstow_compiler::{Arithmetic, AttentionMask, Formula, QueryOffset, Tensor};
 use tenstow_core::{DType, Result, bail, ensure};
 use tenstow_ir::dim::Dim;
 
 use crate::lower::node::Node;
-use crate::lower::operator::{Operator, many, one};
-use crate::ops::attention::{Mask, append_to_past, attend, join_heads, key_distance, split_heads};
-use crate::ops::padding::to_size;
-use crate::ops::rotary::{rotate, rotated_pairs};
+use crate::lower::operator::{Operator, many};
+use crate::ops::attention::heads::{append_to_past, join_heads, split_heads, split_qkv};
+use crate::ops::attention::scores::{Attention, as_bias};
 
 pub(crate) const OPERATORS: &[Operator] = &[
     many("Attention", projected_attention).microsoft().limits("No shared cache buffer, and no `do_rotary`"),
-    many("GroupQueryAttention", group_query_attention)
-        .microsoft()
-        .limits("No quantised or sliding cache, head sinks, norm weights or `query_seqlens`"),
     many("MultiHeadAttention", multi_head_attention).microsoft().limits("No packed inputs, and no shared cache buffer"),
-    one("RotaryEmbedding", rotary_embedding).microsoft().limits("No packed batches"),
 ];
-
-/// Splits the last axis of `x` into queries, keys and values of the given `sizes`.
-fn split_qkv(node: &mut Node<'_, '_>, x: &Tensor, sizes: [Dim; 3]) -> Result<[Tensor; 3]> {
-    let Some(whole) = x.shape().last() else { bail!(InvalidModel, "a scalar holds no queries, keys and values") };
-    let (starts, least) =
-        ([Dim::ZERO, sizes[0].clone(), &sizes[0] + &sizes[1]], sizes[0].at_most(&sizes[1]).at_most(&sizes[2]));
-    node.graph.require_at_least(&least, &Dim::ZERO, "a part would have size {}, which is less than {}")?;
-    node.graph.require_equal(
-        whole,
-        &(&starts[2] + &sizes[2]),
-        "it has {} features, but queries, keys and values need {}",
-    )?;
-    Ok([0, 1, 2].map(|part| x.narrow(x.rank() - 1, &starts[part], &sizes[part])))
-}
 
 /// Flags the keys that are not padding, from a key padding mask in any of ONNX Runtime's forms.
 fn unpadded(node: &mut Node<'_, '_>, padding: &Tensor, batch: &Dim, total: &Dim) -> Result<Formula> {
@@ -52,31 +33,45 @@ fn unpadded(node: &mut Node<'_, '_>, padding: &Tensor, batch: &Dim, total: &Dim)
     })
 }
 
-/// Builds the mask from the node's key padding mask, its attention bias and its attribute `unidirectional`. The first
-/// `past` keys come from the KV cache.
-fn mask_of(
-    node: &mut Node<'_, '_>,
-    queries: &Tensor,
-    keys: &Tensor,
-    past: &Dim,
-    padding_input: usize,
-    bias_input: usize,
-) -> Result<Mask> {
-    let (mut mask, mut hiding) = (Mask::default(), None);
-    let wide = if queries.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
+/// `padding`, which has only flags and a bias, under a causal mask for `length` queries that follow `past` of `total`
+/// keys. A later key gets the lowest number instead of what its flag would give it, and then its bias.
+fn causal(node: &mut Node<'_, '_>, padding: AttentionMask, [length, past, total]: [&Dim; 3]) -> Result<AttentionMask> {
+    let offset = QueryOffset::Size(past.clone());
+    let band = AttentionMask { after: Some(0), offset, fill: f32::MIN, ..AttentionMask::default() };
+    let Some(flags) = padding.flags else { return Ok(AttentionMask { bias: padding.bias, ..band }) };
+    let filtered = node.graph.eval(flags.choose(0, f64::from(padding.fill)).to(DType::F32))?;
+    let band = AttentionMask { bias: Some(filtered), replaces: true, ..band };
+    let Some(bias) = padding.bias else { return Ok(band) };
+    let whole = as_bias(node, &band, length, total)?.expect("there is a bias");
+    Ok(AttentionMask { bias: Some(node.graph.eval(whole + bias.to(DType::F32))?), ..AttentionMask::default() })
+}
+
+/// Attention under the key padding mask in input `padding_input`, the attention bias and the attribute `unidirectional`.
+/// The last `new_keys` of the keys are not from the KV cache.
+fn attend(node: &mut Node<'_, '_>, heads: [&Tensor; 3], new_keys: &Dim, padding_input: usize) -> Result<Tensor> {
+    let [queries, keys, values] = heads;
+    let (length, total) = (&queries.shape()[2], &keys.shape()[2]);
+    let fill = node.float("mask_filter_value", -10_000.0) as f32;
+    let mut mask = AttentionMask { bias: node.optional(5)?, fill, ..AttentionMask::default() };
     if let Some(padding) = node.optional(padding_input)? {
-        let counts = unpadded(node, &padding, &queries.shape()[0], &keys.shape()[2])?;
-        hiding = Some(counts.choose(0, node.float("mask_filter_value", -10_000.0)).to(wide));
+        mask.flags =
+            Some(unpadded(node, &padding, &queries.shape()[0], total).and_then(|flags| node.graph.eval(flags))?);
     }
-    if node.flag("unidirectional") {
-        // The last query sees every key, even if there are more new keys than queries.
-        let length = &queries.shape()[2];
-        let is_last = node.graph.iota(length)?.insert_axis(1).equals(length - 1);
-        let is_seen = key_distance(node, queries, keys, past)?.below(1) | is_last;
-        hiding = Some(is_seen.choose(hiding.unwrap_or(0.into()), f64::from(f32::MIN)).to(wide));
+    let (is_causal, past) = (node.flag("unidirectional"), total - new_keys);
+    if !is_causal || node.graph.simplify(&(length - new_keys)).is_nonnegative() {
+        let mask = if is_causal { causal(node, mask, [length, &past, total])? } else { mask };
+        return Attention::new(node, heads, mask)?.result(node, true);
     }
-    hiding.into_iter().chain(node.optional(bias_input)?.map(|bias| bias.to(wide))).for_each(|part| mask.add(part));
-    Ok(mask)
+    // The last query sees every key, even if there are more new keys than queries.
+    let (last, mut parts) = ((length - 1).at_least(&Dim::ZERO), Vec::new());
+    let scores = [&queries.shape()[..3], std::slice::from_ref(total)].concat();
+    for (first, count, is_causal) in [(Dim::ZERO, last.clone(), true), (last.clone(), length - &last, false)] {
+        let rows = |part: &Tensor| node.graph.broadcast_to(part, &scores).map(|part| part.narrow(2, &first, &count));
+        let mask = mask.clone().try_map(rows)?;
+        let mask = if is_causal { causal(node, mask, [&count, &past, total])? } else { mask };
+        parts.push(Attention::new(node, [&queries.narrow(2, &first, &count), keys, values], mask)?.result(node, true)?);
+    }
+    node.graph.concat(&parts, 2)
 }
 
 /// Lowers `com.microsoft.Attention`, which projects its input to queries, keys and values itself.
@@ -104,8 +99,7 @@ fn projected_attention(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
         })?;
         (keys, values, present) = (both.at(0, 0), both.at(0, 1), Some(both));
     }
-    let mask = mask_of(node, &queries, &keys, &(&keys.shape()[2] - &queries.shape()[2]), 3, 5)?;
-    let result = attend(node, [&queries, &keys, &values], mask)?.result;
+    let result = attend(node, [&queries, &keys, &values], &queries.shape()[2], 3)?;
     Ok([join_heads(node, &result, &x)?].into_iter().chain(present).collect())
 }
 
@@ -128,144 +122,6 @@ fn multi_head_attention(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
         heads.push(split_heads(node, &biased, node.int("num_heads", 0))?);
     }
     let (keys, values) = (append_to_past(node, 6, heads[1].clone())?, append_to_past(node, 7, heads[2].clone())?);
-    let mask = mask_of(node, &heads[0], &keys, &(&keys.shape()[2] - &heads[1].shape()[2]), 4, 5)?;
-    let result = attend(node, [&heads[0], &keys, &values], mask)?.result;
+    let result = attend(node, [&heads[0], &keys, &values], &heads[1].shape()[2], 4)?;
     Ok(vec![join_heads(node, &result, &inputs[0])?, keys, values])
-}
-
-/// The queries, keys and values of `GroupQueryAttention`, split into heads. All three may be packed into the first
-/// input.
-fn grouped_heads(node: &mut Node<'_, '_>) -> Result<[Tensor; 3]> {
-    let (x, counts) = (node.input(0)?, ["num_heads", "kv_num_heads", "kv_num_heads"].map(|name| node.int(name, 0)));
-    ensure!(x.rank() == 3, InvalidModel, "its input must have rank 3, not {}", x.rank());
-    let parts = match node.has_input(1) {
-        true => node.first()?,
-        false => {
-            let head_size = x.shape()[2].floor_div(&(Dim::of(counts[1]) * 2 + counts[0]));
-            split_qkv(node, &x, counts.map(|count| &head_size * count))?
-        }
-    };
-    let [queries, keys, values] = [0, 1, 2].map(|part| split_heads(node, &parts[part], counts[part]));
-    Ok([queries?, keys?, values?])
-}
-
-/// Where the new tokens of a `GroupQueryAttention` node go in the KV cache. Each sequence has its own length.
-struct Tokens {
-    /// The length of the longest sequence, with its new tokens.
-    total: Dim,
-    /// The number of new tokens in each sequence, `L`.
-    length: Dim,
-    /// Each sequence's length with its new tokens, as `[B, 1]`.
-    ends: Tensor,
-    /// Each sequence's length without its new tokens, as `[B, 1]`.
-    pasts: Tensor,
-    /// Each new token's slot in the KV cache, as `[B, L]`.
-    slots: Tensor,
-}
-
-impl Tokens {
-    /// The position by which each new token is rotated: from the input `position_ids`, or else the token's slot.
-    fn rotary_positions(&self, node: &mut Node<'_, '_>) -> Result<Tensor> {
-        let Some(given) = node.optional(9)? else { return Ok(self.slots.clone()) };
-        let given = node.graph.broadcast_to(&given, self.slots.shape())?;
-        // The positions of a first prompt count up from the very first that is given.
-        let first = [0, 1]
-            .into_iter()
-            .fold(given.clone(), |given, axis| given.narrow(axis, &Dim::ZERO, &given.shape()[axis].at_most(&Dim::ONE)));
-        let first = node.graph.broadcast_to(&first, self.slots.shape())?;
-        node.graph.eval(Formula::from(&self.total).equals(&self.length).choose(first + &self.slots, given))
-    }
-
-    /// Writes the keys or values `new` into their slots of the KV cache in input `input`, which grows if it must.
-    fn update_kv_cache(&self, node: &mut Node<'_, '_>, input: usize, new: &Tensor) -> Result<Tensor> {
-        let past = node.optional(input)?.unwrap_or_else(|| new.narrow(2, &Dim::ZERO, &Dim::ZERO));
-        ensure!(past.rank() == 4, InvalidModel, "a cache must have rank 4, not {}", past.rank());
-        // A KV cache may have unused slots, and what they hold must reach no output.
-        let is_used = node.graph.iota(&past.shape()[2])?.along(2, 4).below(self.pasts.insert_axis(1).insert_axis(1));
-        let past =
-            node.graph.eval(is_used.choose(&past, 0)).and_then(|used| node.graph.broadcast_to(&used, past.shape()))?;
-        let room = to_size(node, &past, 2, &self.total.at_least(&past.shape()[2]), 0.0)?;
-        let slots = node.graph.broadcast_to(&self.slots.insert_axis(1), &new.shape()[..3])?;
-        node.graph.scatter_tuples([&room, &slots.insert_axis(3), new], 2, None)
-    }
-
-    /// The mask from each sequence's length, the attributes `causal` and `local_window_size`, and the input bias.
-    fn mask(&self, node: &mut Node<'_, '_>, queries: &Tensor, keys: &Tensor) -> Result<Mask> {
-        let ahead = key_distance(node, queries, keys, self.pasts.insert_axis(1).insert_axis(1))?;
-        let mut mask = Mask::default();
-        mask.allow_only(node.graph.iota(&self.total)?.below(self.ends.insert_axis(1).insert_axis(1)));
-        if node.int("causal", 1) != 0 {
-            mask.allow_only(ahead.below(1));
-        }
-        // The window of a token in the padding can miss every key.
-        if let window @ 0.. = node.int("local_window_size", -1) {
-            mask.allow_only(ahead.above(-window));
-            mask.zeroes_hidden_rows = true;
-        }
-        if let Some(bias) = node.optional(10)? {
-            mask.add(bias);
-            mask.zeroes_hidden_rows = true;
-        }
-        Ok(mask)
-    }
-}
-
-fn group_query_attention(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
-    node.refuse(&["kv_cache_bit_width", "sliding_window_cache", "qk_output"], 11..)?;
-    ensure!(node.int("smooth_softmax", 0) != 1, Unsupported, "smooth_softmax is not supported");
-    let ([mut queries, mut keys, values], total) = (grouped_heads(node)?, node.dim(6)?);
-    let [batch, _, length, _] = &queries.shape().to_vec()[..] else { unreachable!("heads have four axes") };
-    node.graph.require_at_least(&total, length, "its total length is {}, but it has {} new tokens")?;
-    let ends = node.input(5).and_then(|last| node.graph.reshape(&last, &[batch.clone(), Dim::ONE]))?;
-    let ends = node.graph.eval(ends.to(DType::I64) + 1)?;
-    // A first prompt may be padded on the right, and then ends before its last token.
-    let pasts = node.graph.eval((&ends - length).at_least(0))?;
-    let slots = node.graph.iota(length).and_then(|token| node.graph.eval(&pasts + token))?;
-    let tokens = Tokens { total, length: length.clone(), ends, pasts, slots };
-    if node.flag("do_rotary") {
-        let positions = tokens.rotary_positions(node)?;
-        let (angles, interleaved) = (packed_angles_at(node, 7, &positions)?, node.flag("rotary_interleaved"));
-        (queries, keys) =
-            (rotate(node, &queries, angles.clone(), interleaved)?, rotate(node, &keys, angles, interleaved)?);
-    }
-    let [keys, values] = [(3, keys), (4, values)].map(|(input, new)| tokens.update_kv_cache(node, input, &new));
-    let present = [keys?, values?];
-    let [keys, values] = present.each_ref().map(|kv_cache| kv_cache.narrow(2, &Dim::ZERO, &tokens.total));
-    let mask = tokens.mask(node, &queries, &keys)?;
-    let (result, like) = (attend(node, [&queries, &keys, &values], mask)?.result, node.input(0)?);
-    Ok([join_heads(node, &result, &like)?].into_iter().chain(present).collect())
-}
-
-/// Gathers the rows at `positions` from the tables of cosines and sines, which are inputs `first` and `first + 1`. ONNX
-/// Runtime reads a table as rows of just the pairs that it rotates, however wide the table is.
-fn packed_angles_at(node: &mut Node<'_, '_>, first: usize, positions: &Tensor) -> Result<[Tensor; 2]> {
-    let [cosines, sines] = [first, first + 1].map(|input| {
-        let table = node.input(input)?;
-        let [rows, width] = table.shape() else {
-            bail!(InvalidModel, "a cache of angles must have rank 2, not {}", table.rank());
-        };
-        let pairs = rotated_pairs(node, width)?;
-        let used = node.graph.flatten_from(&table, 0)?.narrow(0, &Dim::ZERO, &(rows * &pairs));
-        node.graph.gather(&used.split_axis(0, rows, &pairs), positions, 0)
-    });
-    Ok([cosines?, sines?])
-}
-
-fn rotary_embedding(node: &mut Node<'_, '_>) -> Result<Tensor> {
-    node.refuse(&["is_packed_batching"], 4..)?;
-    let [x, mut positions, cosines] = node.first()?;
-    let heads = match (x.shape(), node.int("num_heads", 0), cosines.shape()) {
-        ([batch, length, width], 0, [_, pairs]) => {
-            let shape = [batch.clone(), length.clone(), width.floor_div(&(pairs * 2)), pairs * 2];
-            node.graph.reshape(&x, &shape)?.move_axis(2, 1)
-        }
-        (_, count, _) => split_heads(node, &x, count)?,
-    };
-    // A single position is that of the first token.
-    if positions.rank() < 2 {
-        let (first, tokens) = (node.scalar(1)?, node.graph.iota(&heads.shape()[2])?);
-        positions = node.graph.eval(tokens.insert_axis(0) + first)?;
-    }
-    let angles = packed_angles_at(node, 2, &positions)?;
-    rotate(node, &heads, angles, node.flag("interleaved")).and_then(|rotated| join_heads(node, &rotated, &x))
 }

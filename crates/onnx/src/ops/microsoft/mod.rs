@@ -2,4 +2,6 @@
 //! of the standard operators.
 
 pub(super) mod attention;
+pub(super) mod group_query;
 pub(super) mod quantized;
+pub(super) mod rotary;
