@@ -60,7 +60,7 @@ def python() -> Iterator[str]:
             yield from (f"{name}.{member.name} = {member.value}" for member in item)
             continue
         fields = {field.name for field in dataclasses.fields(item)} if dataclasses.is_dataclass(item) else set()
-        protocols = set() if fields else {"__init__", "__array__", "__dlpack__", "__dlpack_device__"}
+        protocols = set() if fields else {"__init__", "__len__", "__array__", "__dlpack__", "__dlpack_device__"}
         for member in sorted(key for key in fields | set(vars(item)) if key in protocols or key[0] != "_"):
             value = getattr(item, member, None)
             yield f"{name}.{member}{signature(value) if callable(value) else ''}"

@@ -10,6 +10,7 @@ import os as _os
 
 from tenstow import _native
 from tenstow import capi as capi
+from tenstow._decoder import Decoder
 from tenstow._device import Device, MemoryStats, Traffic, list_devices
 from tenstow._errors import (
     Cancelled,
@@ -43,6 +44,7 @@ from tenstow._tensor import Tensor
 __version__: str = _native.VERSION
 __all__ = [
     "Cancelled",
+    "Decoder",
     "Device",
     "DeviceError",
     "DevicePlan",

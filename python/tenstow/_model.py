@@ -3,7 +3,8 @@
 import errno
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -94,8 +95,15 @@ def _load(source: Source, device: Device) -> _native.Model:
         return _native.Model.from_bytes(bytes(source), device._native)
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"expected the path or the bytes of a model, but got a {type(source).__name__}")
+    with opening(source) as path:
+        return _native.Model.load(path, device._native)
+
+
+@contextmanager
+def opening(source: str | os.PathLike[str]) -> Iterator[str]:
+    """Gives the path as the native module takes it, and turns the error for a missing file into `NoSuchFile`."""
     try:
-        return _native.Model.load(os.fsdecode(source), device._native)
+        yield os.fsdecode(source)
     except FileError as cause:
         if os.path.exists(source):
             raise

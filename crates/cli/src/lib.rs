@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `arguments` | The grammar of the command line |
 //! | `commands` | One module for each command. Each returns a `Report` |
+//! | `model_folder` | Finds the model in a folder, and reads the files beside it |
 //! | `inputs` | Gathers a model's inputs from files and flags, and checks and converts them |
 //! | `files` | The formats of tensor files |
 //! | `report` | A command's result, as text and as JSON |
@@ -19,6 +20,7 @@ mod commands;
 mod files;
 mod inputs;
 pub mod logging;
+pub mod model_folder;
 mod out_of_memory;
 mod progress;
 mod report;

@@ -35,6 +35,11 @@ impl Array {
         Ok(Self { dtype: tensor.dtype(), shape: tensor.shape().to_vec(), address, _owner: Box::new(tensor) })
     }
 
+    pub fn vector(mut values: Vec<f32>) -> Self {
+        let address = values.as_mut_ptr().expose_provenance();
+        Self { dtype: DType::F32, shape: vec![values.len()], address, _owner: Box::new(values) }
+    }
+
     /// Copies a tensor out of its budget. NumPy has no `bfloat16`, so that is widened.
     pub fn copy_of(tensor: &SharedTensor, host: &Device) -> Result<Self> {
         let (guard, is_widened) = (tensor.read(host)?, tensor.dtype() == DType::BF16);

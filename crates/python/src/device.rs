@@ -2,7 +2,7 @@
 
 use pyo3::prelude::*;
 
-use crate::detached;
+use crate::detach::detached;
 use crate::errors::InvalidInput;
 
 #[pyclass(frozen)]

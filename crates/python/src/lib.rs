@@ -3,6 +3,8 @@
 //! This crate is internal to Tenstow and has no stable API.
 
 mod array;
+mod decoder;
+mod detach;
 mod device;
 mod dlpack;
 mod errors;
@@ -23,6 +25,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         array::Array,
+        decoder::Decoder,
         device::{Device, list_devices, parse_size},
         fork::{after_fork_in_child, after_fork_in_parent, before_fork},
         model::{Model, Runner},
@@ -43,14 +46,4 @@ mod _native {
     fn main(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
         py.detach(|| tenstow_cli::main(arguments))
     }
-}
-
-/// Does `work` without the interpreter's lock. A fork waits for it, and even a panic comes back as an ordinary exception.
-fn detached<T: Send>(py: Python<'_>, work: impl FnOnce() -> tenstow::Result<T> + Send) -> PyResult<T> {
-    let ticket = fork::Ticket::take(py);
-    let outcome = py.detach(|| {
-        let _ticket = ticket;
-        std::panic::catch_unwind(std::panic::AssertUnwindSafe(work))
-    });
-    outcome.map_err(errors::from_panic)?.map_err(errors::raise)
 }

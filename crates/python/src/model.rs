@@ -10,7 +10,7 @@ use tenstow::{ErrorKind, Result, Session, SharedTensor, TensorInfo};
 use tenstow_core::{error, lock};
 
 use crate::array::Array;
-use crate::detached;
+use crate::detach::detached;
 use crate::device::Device;
 use crate::inputs::{Feed, Inputs};
 use crate::stop::Stop;
@@ -157,7 +157,7 @@ impl Runner {
             wanted.iter().map(take).collect()
         };
         let run = |session: &mut Session| {
-            let watch = stop.map(|stop| stop.watch(session)).transpose()?;
+            let watch = stop.map(|stop| stop.watch(session.cancel_handle())).transpose()?;
             let outputs = inputs.lend(|inputs| session.__run_then(inputs, select));
             stop.into_iter().zip(watch).for_each(|(stop, watch)| stop.release(watch));
             outputs

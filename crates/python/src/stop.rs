@@ -1,10 +1,10 @@
-//! The flag behind `RunOptions.terminate`.
+//! The flag behind `RunOptions.terminate`, with which Ctrl-C also stops a decoder.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, Weak};
 
 use pyo3::prelude::*;
-use tenstow::{CancelHandle, Result, Session};
+use tenstow::{CancelHandle, Result};
 use tenstow_core::{ensure, lock};
 
 #[pyclass(frozen)]
@@ -15,9 +15,9 @@ pub struct Stop {
 }
 
 impl Stop {
-    /// Lets the flag stop `session` for as long as the result lives.
-    pub fn watch(&self, session: &Session) -> Result<Arc<CancelHandle>> {
-        let (handle, mut runs) = (Arc::new(session.cancel_handle()), lock(&self.runs));
+    /// Lets the flag cancel `handle` for as long as the result lives.
+    pub fn watch(&self, handle: CancelHandle) -> Result<Arc<CancelHandle>> {
+        let (handle, mut runs) = (Arc::new(handle), lock(&self.runs));
         ensure!(!self.is_set.load(SeqCst), Cancelled, "the run was cancelled");
         runs.retain(|run| run.strong_count() > 0);
         runs.push(Arc::downgrade(&handle));
@@ -43,11 +43,11 @@ impl Stop {
         Self::default()
     }
 
-    fn get(&self) -> bool {
+    pub fn get(&self) -> bool {
         self.is_set.load(SeqCst)
     }
 
-    fn set(&self, py: Python<'_>, wanted: bool) {
+    pub fn set(&self, py: Python<'_>, wanted: bool) {
         self.is_set.store(wanted, SeqCst);
         // A run that is only just starting does not see a cancellation yet.
         while self.get() && self.cancel_runs() {

@@ -9,9 +9,10 @@ use pyo3::prelude::*;
 use tenstow::{Input, Raw, Result, SharedTensor};
 
 use crate::array::Array;
+use crate::detach::detached;
 use crate::device::Device;
+use crate::dlpack;
 use crate::inputs::{Borrowed, dtype_named};
-use crate::{detached, dlpack};
 
 #[pyclass(frozen)]
 pub struct Tensor {

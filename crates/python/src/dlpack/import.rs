@@ -10,8 +10,9 @@ use super::{
     CPU, CUDA, DLDevice, DLManagedTensor, DLManagedTensorVersioned, DLTensor, UNVERSIONED_NAME, VERSIONED_NAME,
     device_of,
 };
+use crate::detach::detached;
 use crate::errors::{InvalidInput, raise};
-use crate::{detached, inputs};
+use crate::inputs;
 
 /// Another library's tensor, which is known to be dense and within the device's reach.
 struct Foreign {
