@@ -18,5 +18,9 @@ def test_it_runs_a_model_without_importing_numpy():
     assert "numpy" not in done.stderr
 
 
+def test_it_can_generate_text():
+    assert "tokenizer.json" in command("generate", ".", "--prompt", "Hi").stderr
+
+
 def test_it_passes_on_the_exit_status():
     assert [command(*arguments).returncode for arguments in (["inspect", "absent.onnx"], ["--bogus"])] == [1, 2]

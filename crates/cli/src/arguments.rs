@@ -3,9 +3,12 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
-use tenstow::{Device, Model, Result};
+use tenstow::{CacheType, Decoder, DecoderBuilder, Device, Model, Result};
 use tenstow_core::{ensure, text};
+
+use crate::model_folder;
 
 /// Runs ONNX models, and says beforehand how much memory they need.
 #[derive(Parser)]
@@ -32,6 +35,9 @@ pub enum Command {
     Plan(Plan),
     /// Write a model as a .stow file, which starts at once
     Compile(Compile),
+    /// Answer a prompt with a language model, or chat with it
+    #[cfg(feature = "generate")]
+    Generate(Generate),
     /// Print a script that completes these commands in a shell
     Completions {
         /// The shell
@@ -78,6 +84,12 @@ pub struct Bench {
 pub struct Plan {
     #[command(flatten)]
     pub job: Job,
+    /// Plan a language model as a decoder that holds this many tokens, in place of inputs
+    #[arg(long, value_name = "N", value_parser = token_count, conflicts_with_all = ["bundle", "singles", "shapes"])]
+    pub context: Option<usize>,
+    /// The type of the decoder's KV cache [default: f16]
+    #[arg(long, value_name = "TYPE", value_parser = cache_type(), requires = "context")]
+    pub cache: Option<CacheType>,
     /// Also draw the plan, as one self-contained page
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
@@ -90,6 +102,41 @@ pub struct Compile {
     /// The file to write
     #[arg(short, long, value_name = "OUT.stow")]
     pub output: PathBuf,
+    /// Write a language model as a decoder runs it, for any context
+    #[arg(long)]
+    pub decoder: bool,
+    /// The type of the decoder's KV cache [default: f16]
+    #[arg(long, value_name = "TYPE", value_parser = cache_type(), requires = "decoder")]
+    pub cache: Option<CacheType>,
+}
+
+#[cfg(feature = "generate")]
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Generate {
+    /// The text to answer; without it, each line of standard input is a turn of a chat
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub prompt: Option<String>,
+    /// The most tokens in a reply
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = token_count)]
+    pub max_tokens: usize,
+    /// How freely tokens are drawn; 0 always takes the likeliest
+    #[arg(long, value_name = "T", default_value_t = 0.0, value_parser = number_up_to(100.0))]
+    pub temperature: f32,
+    /// Draw only from the likeliest tokens that together have this probability
+    #[arg(long, value_name = "P", default_value_t = 1.0, value_parser = number_up_to(1.0))]
+    pub top_p: f32,
+    /// Make the draws repeat
+    #[arg(long, value_name = "N")]
+    pub seed: Option<u64>,
+    /// The most tokens that the model holds [default: the prompt and the reply, or 4096 in a chat]
+    #[arg(long, value_name = "N", value_parser = token_count)]
+    pub context: Option<usize>,
+    /// The type of the KV cache [default: f16]
+    #[arg(long, value_name = "TYPE", value_parser = cache_type())]
+    pub cache: Option<CacheType>,
+    #[command(flatten)]
+    pub target: Target,
 }
 
 /// A model with inputs, of which some may be only shapes.
@@ -107,7 +154,7 @@ pub struct Job {
 /// A model, and where it runs.
 #[derive(Args)]
 pub struct Target {
-    /// An .onnx or .stow file
+    /// An .onnx or .stow file, or a folder that holds one
     pub model: PathBuf,
     /// One of those that `tenstow devices` lists; several, with commas, split the model by layers
     #[arg(long, default_value = "cpu", value_delimiter = ',')]
@@ -149,9 +196,26 @@ impl Target {
         Ok(devices)
     }
 
+    /// The file of the model, which may have been named by its folder.
+    pub fn model_file(&self) -> Result<PathBuf> {
+        model_folder::model_file(&self.model)
+    }
+
+    /// The model as a decoder, which runs on the first of the devices.
+    pub fn decoder(&self, context: usize, cache: Option<CacheType>) -> Result<DecoderBuilder> {
+        ensure!(
+            self.device.len() == 1,
+            Unsupported,
+            "a decoder runs on one device, but {} are named",
+            self.device.len()
+        );
+        let builder = Decoder::builder(self.model_file()?, context);
+        Ok(cache.into_iter().fold(builder, DecoderBuilder::cache))
+    }
+
     /// Loads the model onto those of `devices` that `--device` names.
     pub fn load(&self, devices: &[Device]) -> Result<Model> {
-        Model::load_split(&self.model, &devices.iter().take(self.device.len()).collect::<Vec<_>>())
+        Model::load_split(self.model_file()?, &devices.iter().take(self.device.len()).collect::<Vec<_>>())
     }
 
     /// The memory limit of the device at this position; a host that was not named has none.
@@ -183,6 +247,22 @@ pub struct InputFiles {
     /// One input; repeat the flag for more
     #[arg(short = 'i', long = "input", allow_hyphen_values = true, value_name = "NAME=FILE.npy")]
     pub singles: Vec<OsString>,
+}
+
+fn token_count(text: &str) -> Result<usize, &'static str> {
+    text.parse().ok().filter(|&count| count > 0).ok_or("expected a number of tokens, from 1 on")
+}
+
+fn cache_type() -> impl TypedValueParser<Value = CacheType> {
+    PossibleValuesParser::new(["f32", "f16", "int8"]).try_map(|name| name.parse::<CacheType>())
+}
+
+#[cfg(feature = "generate")]
+fn number_up_to(most: f32) -> impl Fn(&str) -> Result<f32, String> + Clone {
+    move |text| {
+        let number = text.parse().ok().filter(|number| (0.0..=most).contains(number));
+        number.ok_or_else(|| format!("expected a number from 0 to {most}"))
+    }
 }
 
 fn named_shape(text: &str) -> Result<(String, Vec<usize>), String> {

@@ -3,7 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `arguments` | The grammar of the command line |
-//! | `commands` | One module for each command. Each returns a `Report` |
+//! | `commands` | One module for each command. Each returns a `Report`, but for `generate`, which prints as it goes |
 //! | `model_folder` | Finds the model in a folder, and reads the files beside it |
 //! | `inputs` | Gathers a model's inputs from files and flags, and checks and converts them |
 //! | `files` | The formats of tensor files |
@@ -11,7 +11,7 @@
 //! | `logging`, `progress` | The `tracing` subscribers for `TENSTOW_LOG` and for progress bars |
 //! | `out_of_memory` | The global allocator, which turns an exhausted heap into a message |
 //!
-//! A new command is a variant in `arguments`, a module in `commands`, and an arm of `run` here.
+//! A new command is a variant in `arguments`, a module in `commands`, and an arm of `execute` here.
 //!
 //! This crate's library is internal to Tenstow and has no stable API; use the `tenstow` crate.
 
@@ -32,6 +32,7 @@ use clap::Parser;
 use tenstow_core::text;
 
 use crate::arguments::{Cli, Command};
+use crate::report::Failure;
 
 /// Runs the command line `arguments`, whose first is the program's name, and returns the exit status.
 pub fn main(arguments: impl IntoIterator<Item = OsString>) -> u8 {
@@ -53,22 +54,28 @@ fn run(cli: &Cli) -> u8 {
     if !logging::start() && io::stderr().is_terminal() {
         progress::start();
     }
-    let report = match &cli.command {
-        Command::Devices => Ok(commands::devices::run()),
-        Command::Inspect(arguments) => commands::inspect::run(arguments),
-        Command::Run(arguments) => commands::run::run(arguments),
-        Command::Bench(arguments) => commands::bench::run(arguments),
-        Command::Plan(arguments) => commands::plan::run(arguments),
-        Command::Compile(arguments) => commands::compile::run(arguments),
-        Command::Completions { shell } => Ok(commands::completions::run(*shell)),
-    };
-    let failure = match report.map(|report| report.print(cli.json)) {
-        Ok(Ok(())) => return 0,
+    let failure = match execute(cli) {
+        Ok(()) => return 0,
         // The reader has seen enough, as `head` does.
-        Ok(Err(cause)) if cause.kind() == io::ErrorKind::BrokenPipe => return 0,
-        Ok(Err(cause)) => format!("cannot write the report: {cause}"),
-        Err(error) => error.to_string(),
+        Err(Failure::Output(cause)) if cause.kind() == io::ErrorKind::BrokenPipe => return 0,
+        Err(Failure::Output(cause)) => format!("cannot write the report: {cause}"),
+        Err(Failure::Work(error)) => error.to_string(),
     };
     let _ = writeln!(io::stderr(), "error: {failure}");
     1
+}
+
+fn execute(cli: &Cli) -> Result<(), Failure> {
+    let report = match &cli.command {
+        Command::Devices => commands::devices::run(),
+        Command::Inspect(arguments) => commands::inspect::run(arguments)?,
+        Command::Run(arguments) => commands::run::run(arguments)?,
+        Command::Bench(arguments) => commands::bench::run(arguments)?,
+        Command::Plan(arguments) => commands::plan::run(arguments)?,
+        Command::Compile(arguments) => commands::compile::run(arguments)?,
+        #[cfg(feature = "generate")]
+        Command::Generate(arguments) => return commands::generate::run(arguments, cli.json),
+        Command::Completions { shell } => commands::completions::run(*shell),
+    };
+    Ok(report.print(cli.json)?)
 }

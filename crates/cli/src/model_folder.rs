@@ -45,6 +45,16 @@ fn models_in(folder: &Path) -> Result<Vec<PathBuf>> {
 pub(crate) struct ModelFolder(PathBuf);
 
 impl ModelFolder {
+    /// The folder of the model `file`: the one that it lies in, or the one above a Hugging Face `onnx` folder.
+    #[cfg(feature = "generate")]
+    pub fn of(file: &Path) -> Self {
+        // Links are not followed, since those of Hugging Face's cache lead out of the folder.
+        let file = std::path::absolute(file).unwrap_or_else(|_| file.into());
+        let own = file.parent().unwrap_or(&file);
+        let above = own.parent().filter(|_| own.ends_with(SUBFOLDER) && !own.join("tokenizer.json").exists());
+        Self(above.unwrap_or(own).into())
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.0.join(name)
     }

@@ -90,6 +90,7 @@ impl<S: Subscriber> tracing_subscriber::Layer<S> for Watcher {
             "weights" => "loading weights",
             "save" => "writing",
             "build" => "compiling kernels",
+            "prompt" => "reading the prompt",
             "bench" => "timing",
             "profile" => "profiling",
             _ => "running",

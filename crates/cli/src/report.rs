@@ -22,6 +22,25 @@ impl Report {
     }
 }
 
+/// Why a command ended early.
+pub enum Failure {
+    Work(tenstow::Error),
+    /// Standard output could not be written.
+    Output(io::Error),
+}
+
+impl From<tenstow::Error> for Failure {
+    fn from(error: tenstow::Error) -> Self {
+        Self::Work(error)
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(cause: io::Error) -> Self {
+        Self::Output(cause)
+    }
+}
+
 /// Formats a type and a shape, such as `int64 [?, 128]`.
 pub fn signature(info: &TensorInfo) -> String {
     let sizes = info.shape.iter().map(|size| size.map_or("?".into(), |size| size.to_string()));

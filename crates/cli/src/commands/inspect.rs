@@ -42,7 +42,7 @@ impl Origin {
 
 pub fn run(arguments: &Inspect) -> Result<Report> {
     let model = arguments.target.load(&arguments.target.open_devices()?)?;
-    let Origin { opsets, operators } = Origin::of(&arguments.target.model, &model)?;
+    let Origin { opsets, operators } = Origin::of(&arguments.target.model_file()?, &model)?;
     let Metadata { producer_name, producer_version, properties, .. } = model.metadata();
     let producer = format!("{producer_name} {producer_version}").trim().to_owned();
 

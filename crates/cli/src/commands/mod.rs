@@ -4,6 +4,8 @@ pub mod bench;
 pub mod compile;
 pub mod completions;
 pub mod devices;
+#[cfg(feature = "generate")]
+pub mod generate;
 pub mod inspect;
 mod loaded;
 pub mod plan;

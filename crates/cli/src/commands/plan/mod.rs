@@ -1,46 +1,76 @@
 //! `tenstow plan`.
 
+mod decoder;
 mod page;
 mod summary;
 
 use std::io::Write;
 
 use serde_json::{Value, json};
-use tenstow::{DevicePlan, Fallback, Result};
-use tenstow_core::{Destination, text};
+use tenstow::{Device, DevicePlan, Fallback, Result};
+use tenstow_core::{Destination, error, text};
 use tenstow_vm::ArenaAllocation;
 
 use self::summary::{INEXACT, Summary, contents};
-use crate::arguments::Plan;
+use crate::arguments::{Job, Plan};
 use crate::inputs;
 use crate::report::{Report, table};
 
-pub fn run(Plan { job, html }: &Plan) -> Result<Report> {
+pub fn run(Plan { job, context, cache, html }: &Plan) -> Result<Report> {
     let file = html.as_deref().map(Destination::new).transpose()?;
-    let model = job.target.load(&job.target.open_devices()?)?;
-    let arrays = inputs::read(&job.files, &model.inputs())?;
-    let from_files = arrays.iter().map(|array| (&array.name[..], &array.shape[..]));
-    let shapes: Vec<_> = from_files.chain(job.shapes.iter().map(|(name, shape)| (&name[..], &shape[..]))).collect();
-    let plan = inputs::plan(&model, &arrays, &job.shapes)?;
+    let devices = job.target.open_devices()?;
+    let decoder = context.map(|context| job.target.decoder(context, *cache)?.plan(&devices[0])).transpose()?;
+    let (plan, subject) = match decoder.as_ref().zip(*context) {
+        Some((decoder, wanted)) => (decoder.memory.clone(), decoder::subject(decoder, wanted)),
+        None => plan_run(job, &devices)?,
+    };
 
-    let devices = plan.devices.iter().enumerate();
-    let summaries: Vec<_> =
-        devices.map(|(position, device)| Summary::new(device, job.target.limit_of(position))).collect();
+    let summary = |(position, device)| {
+        Summary::new(device, job.target.limit_of(position), decoder.as_ref().filter(|_| position == 0))
+    };
+    let summaries: Vec<_> = plan.devices.iter().enumerate().map(summary).collect();
     if let Some(file) = file {
         let title = job.target.model.to_string_lossy();
-        file.write(|mut file| file.write_all(page::draw(&title, &shapes, plan.exact, &summaries).as_bytes()))?;
+        file.write(|mut file| file.write_all(page::draw(&title, &subject, plan.exact, &summaries).as_bytes()))?;
     }
     let mut sections: Vec<_> = summaries.iter().map(tables).collect();
     sections.extend((!plan.exact).then(|| format!("{INEXACT}\n")));
-    let json = json!({"exact": plan.exact, "devices": summaries.iter().map(entry).collect::<Vec<_>>()});
+    let mut json = json!({"exact": plan.exact, "devices": summaries.iter().map(entry).collect::<Vec<_>>()});
+    if let Some(decoder) = &decoder {
+        sections.insert(0, format!("{subject}\n"));
+        decoder::add_keys(decoder, &mut json);
+    }
     Ok(Report { text: sections.join("\n"), json })
+}
+
+/// The plan of one run, and a list of the inputs that it is for.
+fn plan_run(job: &Job, devices: &[Device]) -> Result<(tenstow::Plan, String)> {
+    let model = job.target.load(devices)?;
+    let arrays = inputs::read(&job.files, &model.inputs())?;
+    let given = arrays.len() + job.shapes.len();
+    let is_decoder = || job.target.decoder(1, None).and_then(|decoder| decoder.plan(&devices[0])).is_ok();
+    let plan = inputs::plan(&model, &arrays, &job.shapes).map_err(|refusal| {
+        let advice = format!(
+            "{} is a decoder, whose memory depends on how many tokens it holds; in place of shapes, give --context N",
+            job.target.model.display()
+        );
+        match given {
+            _ if given >= model.inputs().len() || !is_decoder() => refusal,
+            0 => error!(InvalidInput, "{advice}"),
+            _ => refusal.with_lines([advice]),
+        }
+    })?;
+    let from_files = arrays.iter().map(|array| (&array.name, &array.shape));
+    let shapes = from_files.chain(job.shapes.iter().map(|(name, shape)| (name, shape)));
+    Ok((plan, text::list(shapes.map(|(name, shape)| format!("{name} {}", text::shape(shape))))))
 }
 
 fn tables(summary: &Summary<'_>) -> String {
     let rows = summary.parts().into_iter().chain(summary.totals());
     let rows = rows.map(|row| [format!("  {}", row.label), text::size(row.bytes), row.note]);
     let mut lines = format!("{}\n{}", summary.headline(), table("<><", rows));
-    if !summary.largest.is_empty() {
+    // What a decoder needs is decided by its context, and nobody chooses its tensors.
+    if !summary.largest.is_empty() && summary.decoder.is_none() {
         let row = |allocation: &&ArenaAllocation| {
             let size = text::size(allocation.lifetime.bytes);
             ["".into(), size, contents(allocation), allocation.operation.clone(), (*allocation.node).into()]

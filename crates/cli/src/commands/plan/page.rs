@@ -21,16 +21,15 @@ fn table_row<const N: usize>(cells: [String; N]) -> String {
     format!("<tr>{}</tr>\n", cells.map(|cell| format!("<td>{cell}</td>")).concat())
 }
 
-pub fn draw(title: &str, shapes: &[(&str, &[usize])], is_exact: bool, devices: &[Summary<'_>]) -> String {
-    let inputs = text::list(shapes.iter().map(|(name, shape)| format!("{name} {}", text::shape(*shape))));
-    let (title, inputs, caveat) = (escape(title), escape(&inputs), if is_exact { "" } else { INEXACT });
+pub fn draw(title: &str, subject: &str, is_exact: bool, devices: &[Summary<'_>]) -> String {
+    let (title, subject, caveat) = (escape(title), escape(subject), if is_exact { "" } else { INEXACT });
     let (style, script) = (include_str!("page.css"), include_str!("page.js"));
     let sections: String = devices.iter().map(section).collect();
     format!(
         "<!DOCTYPE html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
         <meta name=\"viewport\" content=\"width=device-width\">\n\
         <title>Memory plan of {title}</title>\n<style>\n{style}</style>\n\
-        <h1>{title}</h1>\n<p>{inputs}</p>\n<p>{caveat}</p>\n{sections}<script>\n{script}</script>\n</html>\n"
+        <h1>{title}</h1>\n<p>{subject}</p>\n<p>{caveat}</p>\n{sections}<script>\n{script}</script>\n</html>\n"
     )
 }
 

@@ -1,6 +1,6 @@
 //! What the tables and the page both say about a device.
 
-use tenstow::{DevicePlan, Fallback};
+use tenstow::{DecoderPlan, DevicePlan, Fallback};
 use tenstow_core::text;
 use tenstow_vm::ArenaAllocation;
 
@@ -12,6 +12,8 @@ pub const INEXACT: &str =
 pub struct Summary<'a> {
     pub plan: &'a DevicePlan,
     limit: Option<usize>,
+    /// The decoder that keeps its KV cache on this device.
+    pub decoder: Option<&'a DecoderPlan>,
     /// The number of steps over which the arena is used.
     pub steps: usize,
     /// The first step at which the most bytes are live.
@@ -41,7 +43,7 @@ pub fn contents(allocation: &ArenaAllocation) -> String {
 }
 
 impl<'a> Summary<'a> {
-    pub fn new(plan: &'a DevicePlan, limit: Option<usize>) -> Self {
+    pub fn new(plan: &'a DevicePlan, limit: Option<usize>, decoder: Option<&'a DecoderPlan>) -> Self {
         let steps = plan.__allocations().iter().map(|allocation| allocation.lifetime.last + 1).max().unwrap_or(0);
         let mut changes = vec![0isize; steps + 1];
         for ArenaAllocation { lifetime, .. } in plan.__allocations() {
@@ -58,7 +60,7 @@ impl<'a> Summary<'a> {
         let live_count = largest.len();
         largest.sort_by_key(|allocation| std::cmp::Reverse(allocation.lifetime.bytes));
         largest.truncate(MAX_LISTED);
-        Self { plan, limit, steps, fullest_step, largest, live_count }
+        Self { plan, limit, decoder, steps, fullest_step, largest, live_count }
     }
 
     /// The answer to "will it fit?".
@@ -80,6 +82,10 @@ impl<'a> Summary<'a> {
             row("inputs", plan.input_bytes, ""),
             row("outputs", plan.output_bytes, ""),
         ];
+        if let Some(DecoderPlan { context, cache, cache_bytes, piece, .. }) = self.decoder {
+            parts[1].note = format!("for a prompt, whose tokens run {piece} at a time");
+            parts.insert(1, row("KV cache", *cache_bytes, format!("{context} tokens in {cache}")));
+        }
         let rest = parts.iter().fold(plan.peak_bytes, |rest, part| rest.saturating_sub(part.bytes));
         parts.push(row("other", rest, "rounding, staging, and tensors outside the arena"));
         parts.retain(|part| part.bytes > 0);
