@@ -35,7 +35,9 @@ def command(*arguments, isa="", cwd=None):
 
 
 INSTRUCTION_SETS = [
-    isa for isa in ("avx512", "avx512f", "avx2", "neon", "portable") if f"({isa})" in command("devices", isa=isa).stdout
+    isa
+    for isa in ("avx512", "avx512vnni", "avx512f", "avxvnni", "avx2", "neondot", "neon", "portable")
+    if f"({isa})" in command("devices", isa=isa).stdout
 ]
 
 

@@ -25,6 +25,11 @@ CASES = {
         {"i": ints(5, -1, 70).reshape(3, 1)},
         {"w": noise(3, 3000, 100)},
     ),
+    "runs of rows in a small table": (
+        "y = Gather(w, i)",
+        {"i": ints(7, 8, 9, 9, 3, 2, -2, -1, 0, 1)},
+        {"w": noise(4000, 32)},
+    ),
     "part of a constant": (
         "part = Slice(w, start, end) y = Add(x, part)",
         {"x": noise(2, 100)},
@@ -65,6 +70,12 @@ def test_the_least_limit_works_and_is_tight(tenstow, tmp_path, case, device):
     tenstow.report("bench", *job, "--memory-limit", least, "--runs", 1)
     if least:
         assert f"needs {least} bytes" in tenstow.refusal("run", *job, "--memory-limit", least - 1)
+
+
+def test_only_the_rows_of_a_small_table_are_read(tenstow, tmp_path):
+    body, inputs, weights = CASES["runs of rows in a small table"]
+    plan = tenstow.report("plan", build(tmp_path, body, inputs, weights), "--inputs", tenstow.save(inputs))
+    assert plan["devices"][0]["minimum_limit_bytes"] < weights["w"].nbytes / 2
 
 
 @pytest.mark.parametrize("limit", [0, 1])

@@ -34,7 +34,7 @@ def work(seeds, options, pipe):
         except tenstow.Error:
             return False
 
-    isas = list(filter(has, ("avx512", "avx512f", "avx2", "neon", "portable")))
+    isas = list(filter(has, ("avx512", "avx512vnni", "avx512f", "avxvnni", "avx2", "neondot", "neon", "portable")))
     for seed in seeds:
         signal.alarm(options.timeout)
         try:

@@ -28,14 +28,18 @@ impl Weight {
         if let (Packing::Panels { width, .. }, Some(columns)) = (self.packing, shape.last_mut()) {
             *columns = columns.next_multiple_of(width);
         }
+        if let [.., rows, _] = &mut shape[..] {
+            *rows = rows.next_multiple_of(self.packing.adjacent_rows(self.dtype));
+        }
         byte_size(self.dtype, &shape)
     }
 }
 
 /// The kernels of one device.
 pub trait Backend: Send + Sync {
-    /// The arrangement that suits a constant of this type and shape as the second input of `primitive`.
-    fn packing(&self, primitive: &Primitive, dtype: DType, shape: &[usize]) -> Packing;
+    /// The arrangement that suits a constant of this type and shape as the input of `primitive` at `position`. That is
+    /// its weights, or the scales or zero points of block-quantised ones.
+    fn packing(&self, primitive: &Primitive, position: usize, dtype: DType, shape: &[usize]) -> Packing;
 
     /// Why the device cannot run `primitive` on operands of these types and up to this rank, if it cannot.
     fn declines(&self, _primitive: &Primitive, _dtypes: &[DType], _rank: usize) -> Option<String> {

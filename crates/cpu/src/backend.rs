@@ -12,6 +12,7 @@ use tenstow_core::{
 
 use crate::cells::ByteCells;
 use crate::context::{Cpu, CpuKernel};
+use crate::gemm::{BlockMethod, FloatMicrokernel, Int8Microkernel, Microkernel};
 use crate::kernels;
 use crate::load::{self, Load};
 use crate::simd::Isa;
@@ -54,16 +55,23 @@ impl CpuBackend {
 }
 
 impl Backend for CpuBackend {
-    fn packing(&self, primitive: &Primitive, dtype: DType, shape: &[usize]) -> Packing {
-        let batch_axes = match primitive {
-            Primitive::Conv(..) | Primitive::IntegerGemm(IntegerGemm { window: Some(_), .. }) => 1,
-            Primitive::MatMul(_) | Primitive::BlockQuantMatMul(..) | Primitive::IntegerGemm(_) if shape.len() == 2 => 0,
-            _ => return Packing::Strided,
-        };
-        if dtype.size() > 4 || shape.contains(&0) {
-            return Packing::Strided;
+    fn packing(&self, primitive: &Primitive, position: usize, dtype: DType, shape: &[usize]) -> Packing {
+        let (isa, columns) = (self.cpu.isa, shape[shape.len() - 1]);
+        match primitive {
+            _ if dtype.size() > 4 || shape.contains(&0) => Packing::Strided,
+            Primitive::Conv(..) => FloatMicrokernel::packing(isa, columns, 1),
+            Primitive::IntegerGemm(IntegerGemm { window: Some(_), .. }) => Int8Microkernel::packing(isa, columns, 1),
+            _ if shape.len() != 2 => Packing::Strided,
+            Primitive::MatMul(_) => FloatMicrokernel::packing(isa, columns, 0),
+            Primitive::IntegerGemm(_) => Int8Microkernel::packing(isa, columns, 0),
+            &Primitive::BlockQuantMatMul(blocks, _) => match BlockMethod::packing(isa, blocks, columns) {
+                Packing::Panels { width, batch_axes, .. } if position != 1 => {
+                    Packing::Panels { width, batch_axes, interleaved: false }
+                }
+                of_weights => of_weights,
+            },
+            _ => Packing::Strided,
         }
-        Packing::Panels { width: self.cpu.isa.panel_width_for(shape[shape.len() - 1]), batch_axes }
     }
 
     fn prepare(&self, launch: Launch<'_>) -> Result<Box<dyn Kernel>> {
@@ -146,7 +154,7 @@ mod tests {
 
     #[test]
     fn only_subnormal_weights_in_the_panels_of_the_cpu_are_flushed() {
-        let panels = |width| Packing::Panels { width, batch_axes: 0 };
+        let panels = |width| Packing::Panels { width, batch_axes: 0, interleaved: false };
         for isa in Isa::available() {
             let kept = !subnormals::are_flushed(isa);
             // A single panel is read straight into its place, and several through the staging.

@@ -11,11 +11,14 @@ use crate::simd::Isa;
 use crate::view::Tiles;
 
 const CHUNK_BYTES: usize = 256 << 10;
+/// The least to which chunks are cut so that every thread has some.
+const MIN_CHUNK_BYTES: usize = 32 << 10;
 
 /// Loads each weight into the output at the same position, with the scratch as staging.
 pub struct Load<'a>(pub &'a [Weight]);
 
 /// Part of one weight, as two views of one shape.
+#[derive(Clone)]
 struct Chunk {
     weight: usize,
     /// The view of the weight's storage.
@@ -46,13 +49,14 @@ pub fn staging_per_thread(weights: &[Weight]) -> usize {
 unsafe impl CpuKernel for Load<'_> {
     fn run(&self, context: &Context<'_>) -> Result<()> {
         let (Self(weights), mut chunks) = (self, Vec::new());
+        let bytes: usize = context.outputs.iter().map(|output| output.len()).sum();
+        let most = (bytes / (4 * context.thread_count())).clamp(MIN_CHUNK_BYTES, CHUNK_BYTES);
         for (index, weight) in weights.iter().enumerate().filter(|(_, weight)| !weight.layout.is_empty()) {
             for chunk in arrange(index, weight, context.outputs[index]) {
-                cut(chunk, weight.dtype.size(), &mut chunks);
+                cut(chunk, weight.dtype.size(), most, &mut chunks);
             }
         }
         let failure = OnceLock::new();
-        let bytes: usize = context.outputs.iter().map(|output| output.len()).sum();
         context.parallel_for(chunks.len(), bytes / chunks.len().max(1), |context, range, thread| {
             for chunk in chunks[range].iter().take_while(|_| failure.get().is_none()) {
                 let (weight, output) = (&weights[chunk.weight], context.outputs[chunk.weight]);
@@ -66,48 +70,58 @@ unsafe impl CpuKernel for Load<'_> {
     }
 }
 
-/// Returns the chunks whose copies make up a weight, and zeroes the panels that have padding.
+/// Returns the chunks whose copies make up a weight, and zeroes the padding of its panels.
 fn arrange(index: usize, weight: &Weight, output: ByteCells<'_>) -> Vec<Chunk> {
     let source = &weight.layout;
-    let Packing::Panels { width, batch_axes } = weight.packing else {
+    let Packing::Panels { width, batch_axes, .. } = weight.packing else {
         return vec![Chunk { weight: index, to: Layout::dense(&source.shape), from: source.clone() }];
     };
-    let last = source.rank() - 1;
-    let (full, rest) = (source.shape[last] / width, source.shape[last] % width);
+    let (last, group) = (source.rank() - 1, weight.packing.adjacent_rows(weight.dtype));
     let mut from = source.clone();
+    // Each axis that is cut into parts: its size, the axis that counts the parts, and the axis within one.
+    let mut splits = vec![(source.shape[last], batch_axes, last + 1)];
     from.shape[last] = width;
-    from.shape.insert(batch_axes, full + usize::from(rest > 0));
+    from.shape.insert(batch_axes, source.shape[last].div_ceil(width));
     from.strides.insert(batch_axes, source.strides[last] * width as isize);
+    if group > 1 {
+        splits.push((source.shape[last - 1], last, last + 2));
+        (from.shape[last], from.strides[last]) =
+            (from.shape[last].div_ceil(group), from.strides[last] * group as isize);
+        from.shape.push(group);
+        from.strides.push(source.strides[last - 1]);
+    }
     let whole = Chunk { weight: index, to: Layout::dense(&from.shape), from };
 
-    let mut chunks = vec![whole.narrow(batch_axes, 0..full)];
-    if rest > 0 {
-        let partial = whole.narrow(batch_axes, full..full + 1);
-        let (starts, size) = (partial.to.select_axes(0..batch_axes), weight.dtype.size());
-        for batch in 0..starts.len() {
-            let panel = output.part(starts.position(batch) * size, partial.to.len() / starts.len() * size);
-            fill(panel.of::<u8>(), 0);
-        }
-        chunks.push(partial.narrow(last + 1, 0..rest));
+    let padded = splits.into_iter().filter(|&(size, _, within)| size % whole.to.shape[within] > 0);
+    let mut chunks = vec![whole.clone()];
+    for (size, parts, within) in padded {
+        let (full, rest) = (size / whole.to.shape[within], size % whole.to.shape[within]);
+        let starts = whole.to.narrow(parts, full..full + 1).select_axes(0..parts);
+        let [element, part] = [1, whole.to.strides[parts] as usize].map(|count| count * weight.dtype.size());
+        (0..starts.len()).for_each(|start| fill(output.part(starts.position(start) * element, part).of::<u8>(), 0));
+        let split =
+            |chunk: &Chunk| [chunk.narrow(parts, 0..full), chunk.narrow(parts, full..full + 1).narrow(within, 0..rest)];
+        chunks = chunks.iter().flat_map(split).collect();
     }
     chunks.retain(|chunk| !chunk.to.is_empty());
     chunks
 }
 
-/// Cuts a chunk along the source's outermost axis until the bytes that each part spans there fit the staging.
-fn cut(chunk: Chunk, size: usize, chunks: &mut Vec<Chunk>) {
+/// Cuts a chunk along the source's outermost axis until each part spans at most `most` bytes there.
+fn cut(chunk: Chunk, size: usize, most: usize, chunks: &mut Vec<Chunk>) {
     let from = &chunk.from;
     let long_axes = (0..from.rank()).filter(|&axis| from.shape[axis] > 1);
     let outermost = long_axes.max_by_key(|&axis| from.strides[axis].unsigned_abs());
-    let Some(axis) = outermost.filter(|_| span_bytes(from, size) > CHUNK_BYTES) else {
+    let Some(axis) = outermost.filter(|_| span_bytes(from, size) > most) else {
         return chunks.push(chunk);
     };
-    let room = CHUNK_BYTES.saturating_sub(span_bytes(&from.narrow(axis, 0..1), size));
+    let room = most.saturating_sub(span_bytes(&from.narrow(axis, 0..1), size));
     let step = room / (from.strides[axis].unsigned_abs() * size) + 1;
     // Whole vectors transpose faster.
     let step = if step > 16 { step - step % 16 } else { step };
     for start in (0..from.shape[axis]).step_by(step) {
-        cut(chunk.narrow(axis, start..from.shape[axis].min(start + step)), size, chunks);
+        // A single panel or row is cut further only to fit the staging, since narrow parts transpose slowly.
+        cut(chunk.narrow(axis, start..from.shape[axis].min(start + step)), size, CHUNK_BYTES, chunks);
     }
 }
 
@@ -131,7 +145,24 @@ fn transfer(isa: Isa, weight: &Weight, chunk: &Chunk, output: ByteCells<'_>, sta
         return Ok(());
     }
     from.offset -= span.start;
+    let ([to, from], size) = as_words([to.clone(), from.clone()], size).map_or(([to, from], size), |words| (words, 4));
     let tiles = Tiles::for_copy(to, from);
     (0..tiles.count()).for_each(|tile| tiles.copy(isa, tile, size, (output, 0), (staging, 0)));
     Ok(())
+}
+
+/// The same views with elements of 32 bits, which transpose as vectors, if their last axis is such a word in both.
+fn as_words(views: [Layout; 2], size: usize) -> Option<[Layout; 2]> {
+    let [to, from] = views.map(|view| {
+        let (last, per_word) = (view.rank() - 1, 4 / size);
+        let is_aligned = |count: usize| count.is_multiple_of(per_word);
+        let is_word = (view.shape[last], view.strides[last]) == (per_word, 1) && is_aligned(view.offset);
+        let mut words = view.select_axes(0..last);
+        (is_word && words.strides.iter().all(|stride| is_aligned(stride.unsigned_abs()))).then(|| {
+            words.offset /= per_word;
+            words.strides.iter_mut().for_each(|stride| *stride /= per_word as isize);
+            words
+        })
+    });
+    Some([to?, from?])
 }

@@ -53,6 +53,7 @@ impl Executable {
                 let weight = &self.weights[*weight];
                 let packing = match weight.packing {
                     Packing::Strided => String::new(),
+                    Packing::Panels { width, interleaved: true, .. } => format!(" in interleaved panels of {width}"),
                     Packing::Panels { width, .. } => format!(" in panels of {width}"),
                 };
                 format!(

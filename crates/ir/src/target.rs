@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use tenstow_core::primitive::{Epilogue, Primitive};
+use tenstow_core::primitive::Primitive;
 use tenstow_core::{DType, Device, DeviceId, Devices, Layout, Packing, Scope};
 
 use crate::bytecode::HostFallback;
@@ -33,31 +33,53 @@ pub struct PackedWeight {
     pub axis_order: Option<[usize; 2]>,
 }
 
-impl WeightUse<'_> {
+impl<'a> WeightUse<'a> {
     /// How `device` wants the weight packed, or `None` if the launch reads it where it lies.
     ///
-    /// `is_matmul_weight` says whether a view of the weight is also the packed RHS of a matmul. A tied embedding table
-    /// is gathered from that copy, so that the device holds it once.
-    pub fn packing(self, device: &Device, is_matmul_weight: impl FnOnce(&Layout) -> bool) -> Option<PackedWeight> {
+    /// `product_of` gives the primitive and the position of a use that [can be tied](Self::can_be_tied), if a view of
+    /// the weight has one. A tied embedding table is gathered from that use's copy, so that the device holds it once.
+    /// That serves only a gather of whole rows.
+    pub fn packing(
+        self,
+        device: &Device,
+        product_of: impl FnOnce(&Layout) -> Option<(&'a Primitive, usize)>,
+    ) -> Option<PackedWeight> {
         let Self { primitive, position, dtype, view } = self;
         if *primitive == (Primitive::Gather { batch_axes: 0 }) && position == 0 && view.rank() == 2 {
-            let transposed = Some(view.select_axes([1, 0])).filter(|transposed| is_matmul_weight(transposed))?;
-            let matmul = &Primitive::MatMul(Epilogue::default());
-            let packed = WeightUse { primitive: matmul, position: 1, dtype, view: &transposed }.as_rhs(device)?;
-            return Some(PackedWeight { axis_order: Some([1, 0]), ..packed });
+            let transposed = view.select_axes([1, 0]);
+            let (primitive, position) = product_of(&transposed)?;
+            let packed = WeightUse { primitive, position, dtype, view: &transposed }.in_product(device)?;
+            let has_whole_words = view.shape[1].is_multiple_of(packed.packing.adjacent_rows(dtype));
+            return has_whole_words.then_some(PackedWeight { axis_order: Some([1, 0]), ..packed });
         }
-        self.as_rhs(device)
+        self.in_product(device)
     }
 
-    /// The packing of the RHS of a matmul or a convolution, or `None` for any other operand.
-    fn as_rhs(self, device: &Device) -> Option<PackedWeight> {
+    /// Whether a gather can share the copy of this use, which is a matrix on the right of a matmul.
+    pub fn can_be_tied(self) -> bool {
+        let is_matmul = matches!(self.primitive, Primitive::MatMul(_) | Primitive::BlockQuantMatMul(..));
+        is_matmul && self.view.rank() == 2 && (self.position == 1 || self.is_block_parameter())
+    }
+
+    /// Whether the weight is the scales or the zero points of block-quantised weights, and varies along both axes.
+    fn is_block_parameter(self) -> bool {
+        let Primitive::BlockQuantMatMul(_, epilogue) = self.primitive else { return false };
+        let varies = self.view.shape.iter().all(|&size| size > 1) && !self.view.strides.contains(&0);
+        self.position >= 2 + usize::from(epilogue.bias) + usize::from(epilogue.residual)
+            && self.view.rank() == 2
+            && varies
+    }
+
+    /// The packing of the RHS of a matmul or a convolution or of its block parameters, or `None` for any other operand.
+    fn in_product(self, device: &Device) -> Option<PackedWeight> {
         let Self { primitive, position, dtype, view } = self;
-        if position != 1 || primitive.epilogue().is_none() || view.rank() < 2 {
+        let is_rhs = position == 1 && primitive.epilogue().is_some() && view.rank() >= 2;
+        if !is_rhs && !self.is_block_parameter() {
             return None;
         }
-        let packing = device.backend().packing(primitive, dtype, &view.shape);
-        // A matmul takes any strides. The other primitives need their weights dense, even where they are not packed.
-        if packing == Packing::Strided && matches!(primitive, Primitive::MatMul(_)) {
+        let packing = device.backend().packing(primitive, position, dtype, &view.shape);
+        // A matmul and block parameters take any strides. Other weights must be dense, even where they are not packed.
+        if packing == Packing::Strided && (!is_rhs || matches!(primitive, Primitive::MatMul(_))) {
             return None;
         }
         let is_image = matches!(primitive, Primitive::Conv(..) | Primitive::DepthwiseConv(..))

@@ -73,7 +73,11 @@ def block_quantized_product(g, rows, depth, columns):
     scales = g.new([columns * blocks], F32, 1, low=0.01, high=0.03)
     zeros = g.new([columns * -(-blocks * bits // 8)], U8, 1, low=0, high=256) if g.maybe() else None
     x = g.varied([*rows, depth], F32, 0.05)
-    return g.op("ms:MatMulNBits", x, packed, scales, zeros, K=depth, N=columns, bits=bits, block_size=block)
+    settings = {"K": depth, "N": columns, "bits": bits, "block_size": block}
+    if g.maybe():
+        # Signs lose nothing in 8 bits, so no rounding can fall on the other side of a tie.
+        x, settings["accuracy_level"] = g.op("Sign", x), 4
+    return g.op("ms:MatMulNBits", x, packed, scales, zeros, **settings)
 
 
 def quantized_conv(g):

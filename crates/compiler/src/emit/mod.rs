@@ -4,10 +4,11 @@
 mod operands;
 mod terminators;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use tenstow_core::index::IndexVec;
+use tenstow_core::primitive::Primitive;
 use tenstow_core::{DeviceId, Devices, Layout, Packing, Scope, Weight};
 use tenstow_ir::bytecode::{
     Executable, InputId, Instruction, OutputSpec, ReturnValue, Route, StorageRegister, TensorRegister,
@@ -48,8 +49,8 @@ struct Emitter<'a> {
     open_jumps: Vec<usize>,
     weights: Vec<Weight>,
     loaded: HashMap<WeightKey, StorageRegister>,
-    /// The matrices that some matmul takes as its packed weight.
-    matmul_weights: HashSet<HeldView>,
+    /// The constant matrices on the right of matmuls, each with the first primitive and position that take it.
+    matmul_weights: HashMap<HeldView, (Primitive, usize)>,
     /// For each computed buffer, its register once it has one.
     storages: IndexVec<BufferId, Option<StorageRegister>>,
     registers: usize,
@@ -99,7 +100,7 @@ impl<'a> Emitter<'a> {
             open_jumps: Vec::new(),
             weights: Vec::new(),
             loaded: HashMap::new(),
-            matmul_weights: HashSet::new(),
+            matmul_weights: HashMap::new(),
             storages: graph.per_buffer(None),
             registers: 0,
         }

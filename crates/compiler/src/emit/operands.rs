@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use tenstow_core::primitive::Primitive;
 use tenstow_core::{DeviceId, Layout, Packing, Scope, Weight};
 use tenstow_ir::bytecode::{Instruction, PlaceId, StorageRegister};
 use tenstow_ir::target::{PackedWeight, WeightUse};
@@ -11,15 +10,19 @@ use super::{Emitter, HeldView, WeightKey};
 use crate::graph::{BufferId, Contents, Node, Tensor, View};
 
 impl Emitter<'_> {
-    /// Notes the matrices that matmuls take packed, so that a look-up in a tied embedding can share them.
+    /// Notes the constant matrices that matmuls take, so that a look-up in a tied embedding can share them.
     pub(super) fn find_matmul_weights(&mut self) {
-        for node in self.graph.nodes.iter().filter(|node| matches!(node.primitive, Primitive::MatMul(_))) {
-            let (buffer, device) = (node.inputs[1].buffer, self.graph.place(&node.output).device);
-            self.matmul_weights.extend(self.packed(node, 1).map(|packed| HeldView {
-                buffer,
-                layout: packed.held,
-                device,
-            }));
+        for node in self.graph.nodes.iter().filter(|node| node.primitive.epilogue().is_some()) {
+            let device = self.graph.place(&node.output).device;
+            for (position, tensor) in node.inputs.iter().enumerate() {
+                let Some(layout) = self.graph.source(tensor).and_then(|_| tensor.view.fixed()) else { continue };
+                if (WeightUse { primitive: &node.primitive, position, dtype: tensor.dtype, view: &layout })
+                    .can_be_tied()
+                {
+                    let held = HeldView { buffer: tensor.buffer, layout, device };
+                    self.matmul_weights.entry(held).or_insert_with(|| (node.primitive.clone(), position));
+                }
+            }
         }
     }
 
@@ -41,14 +44,14 @@ impl Emitter<'_> {
     fn packed(&self, node: &Node, position: usize) -> Option<PackedWeight> {
         let (tensor, device) = (node.inputs.get(position)?, self.graph.place(&node.output).device);
         self.graph.source(tensor)?;
-        let is_matmul_weight = |view: &Layout| {
-            // A gather from panels can pick only whole rows.
-            node.inputs[1].shape().last().is_some_and(|tuple| tuple.is(1))
-                && self.matmul_weights.contains(&HeldView { buffer: tensor.buffer, layout: view.clone(), device })
+        let product_of = |view: &Layout| {
+            let picks_rows = node.inputs[1].shape().last().is_some_and(|tuple| tuple.is(1));
+            let product = self.matmul_weights.get(&HeldView { buffer: tensor.buffer, layout: view.clone(), device });
+            product.filter(|_| picks_rows).map(|(primitive, position)| (primitive, *position))
         };
         let weight =
             WeightUse { primitive: &node.primitive, position, dtype: tensor.dtype, view: &tensor.view.fixed()? };
-        weight.packing(&self.devices[device], is_matmul_weight)
+        weight.packing(&self.devices[device], product_of)
     }
 
     /// The register of a whole buffer. An input or a constant is brought to `device`.

@@ -19,7 +19,17 @@ pub enum Packing {
         width: usize,
         /// The number of axes in `B..`.
         batch_axes: usize,
+        /// Whether `K..` is one axis, whose neighbouring rows share words of 32 bits. With `g` of them to a word, a
+        /// panel is `[ceil(K / g), width, g]`, with zeros after the last row.
+        interleaved: bool,
     },
+}
+
+impl Packing {
+    /// How many neighbouring rows of a column lie side by side, if the elements are of `dtype`.
+    pub fn adjacent_rows(self, dtype: DType) -> usize {
+        if matches!(self, Self::Panels { interleaved: true, .. }) { (4 / dtype.size()).max(1) } else { 1 }
+    }
 }
 
 /// The type and layout of one operand of a launch.

@@ -83,7 +83,7 @@ pub struct GatherViews {
     /// The distance between the indices of one look-up.
     pub index_stride: usize,
     /// If the table is the transpose of a packed matmul weight, the width of its panels. Row `i` then starts at
-    /// `i / width * width * length + i % width`.
+    /// `i / width * width * length + i % width * g`, where `g` is its [adjacent rows](Packing::adjacent_rows).
     pub panel_width: Option<usize>,
     /// One slice of the output and of the table, from where it starts.
     pub slice: [Layout; 2],
@@ -110,7 +110,15 @@ impl GatherViews {
         let mut slice = [(output, outer), (table, inner)]
             .map(|(view, first)| Layout { offset: 0, ..view.select_axes(first..view.rank()) });
         let panel_width = if let Packing::Panels { width, .. } = launch.inputs[0].packing { Some(width) } else { None };
-        panel_width.into_iter().for_each(|width| slice[1].strides[0] = width as isize);
+        if let Some(width) = panel_width {
+            let group = launch.inputs[0].packing.adjacent_rows(launch.inputs[0].dtype);
+            let (shape, step) = ([slice[0].len() / group, group], slice[0].strides[0]);
+            slice = [[step * group as isize, step], [(width * group) as isize, 1]].map(|strides| Layout {
+                shape: shape[..].into(),
+                strides: strides[..].into(),
+                offset: 0,
+            });
+        }
         Self {
             starts,
             indexed: table.select_axes(batch_axes..inner),

@@ -37,6 +37,7 @@ pub struct Blocking {
     pub width: usize,
     pub k_block: usize,
     count: usize,
+    tile_rows: usize,
     row_blocks: usize,
     panel_groups: usize,
     threaded: bool,
@@ -76,6 +77,12 @@ impl Blocking {
         whole.cut(cpu, (4 * LHS_BLOCK / whole.k_block).max(4 * TILE_ROWS), shape.k / 2, usize::MAX)
     }
 
+    /// Cuts GEMMs whose LHS each task quantises over the whole of K, for tiles of `tile_rows`.
+    pub fn for_block_int8(cpu: &Cpu, shape: GemmShape, tile_rows: usize) -> Self {
+        let whole = Self { tile_rows, ..Self::whole(shape, shape.k.max(1)) };
+        whole.cut(cpu, (3 * LHS_BLOCK / whole.k_block).max(6 * TILE_ROWS), shape.k, usize::MAX)
+    }
+
     /// Cuts the GEMMs of Winograd's method. Their rows are tiles, each with `point_k` transformed inputs at each of
     /// `points` points.
     pub fn for_winograd(cpu: &Cpu, shape: GemmShape, points: usize, point_k: usize) -> Self {
@@ -94,18 +101,29 @@ impl Blocking {
     }
 
     fn whole(GemmShape { count, rows, k, columns, width }: GemmShape, k_block: usize) -> Self {
-        Self { rows, k, columns, width, k_block, count, row_blocks: 1, panel_groups: 1, threaded: false }
+        Self {
+            rows,
+            k,
+            columns,
+            width,
+            k_block,
+            count,
+            tile_rows: TILE_ROWS,
+            row_blocks: 1,
+            panel_groups: 1,
+            threaded: false,
+        }
     }
 
     /// Cuts into blocks of about `max_rows` rows at most, and further for the threads. Each element of the output takes
     /// `multiplications`.
     fn cut(self, cpu: &Cpu, max_rows: usize, multiplications: usize, max_tasks: usize) -> Self {
         let (Self { rows, columns, count, .. }, threads) = (self, cpu.threads.count());
-        let (tiles, panels) = (rows.div_ceil(TILE_ROWS), columns.div_ceil(self.width));
+        let (tiles, panels) = (rows.div_ceil(self.tile_rows), columns.div_ceil(self.width));
         let work =
             [count, rows.max(TILE_ROWS), multiplications + 8, columns].into_iter().fold(1, usize::saturating_mul);
         let tasks = cpu.threads.tasks_for(work / (2 * cpu.isa.tile_lanes())).min(max_tasks);
-        let mut row_blocks = tiles.div_ceil(max_rows.min(MAX_ROWS).div_ceil(TILE_ROWS));
+        let mut row_blocks = tiles.div_ceil(max_rows.min(MAX_ROWS).div_ceil(self.tile_rows));
         // Where the tensors outweigh the weights, each thread keeps to its own rows, as it did in the layer before.
         let are_weights_small = rows.saturating_mul(self.k + columns) > self.k * columns;
         if are_weights_small && count == 1 && tasks >= threads && tiles >= 4 * threads {
@@ -126,8 +144,8 @@ impl Blocking {
         let last_rows = |context: &Context<'a>, thread| -> &'a Cell<usize> { &context.thread_scratch(thread).of()[0] };
         let job = |context: &Context<'a>, index: usize, thread| {
             let (row_block, group) = (index / self.panel_groups, index % self.panel_groups);
-            let tiles = even_part(self.rows.div_ceil(TILE_ROWS), row_block % self.row_blocks, self.row_blocks);
-            let rows = tiles.start * TILE_ROWS..self.rows.min(tiles.end * TILE_ROWS);
+            let tiles = even_part(self.rows.div_ceil(self.tile_rows), row_block % self.row_blocks, self.row_blocks);
+            let rows = tiles.start * self.tile_rows..self.rows.min(tiles.end * self.tile_rows);
             let panels = even_part(self.columns.div_ceil(self.width), group, self.panel_groups);
             let same_rows = last_rows(context, thread).replace(row_block) == row_block;
             let (task, scratch) =
@@ -146,7 +164,7 @@ impl Blocking {
 
     /// The most rows in a task.
     pub fn max_rows(&self) -> usize {
-        self.rows.min(self.rows.div_ceil(TILE_ROWS).div_ceil(self.row_blocks) * TILE_ROWS)
+        self.rows.min(self.rows.div_ceil(self.tile_rows).div_ceil(self.row_blocks) * self.tile_rows)
     }
 
     /// The columns of one panel.

@@ -3,10 +3,11 @@
 use std::cell::Cell;
 use std::ops::Range;
 
+use tenstow_core::DType;
 use tenstow_core::primitive::{Activation, Binary};
 
-use super::{Blocking, GemmOutput, Lhs, Microkernel, Rhs, Task};
-use crate::cells::{self, Floats, as_cells};
+use super::{Blocking, FloatMicrokernel, GemmOutput, Lhs, Microkernel, Rhs, Task, gemv};
+use crate::cells::{self, ByteCells, Floats, as_cells};
 use crate::elementwise::{ComputeType, activate, subnormals};
 use crate::simd::{Isa, MAX_PANEL_WIDTH};
 use crate::view::Matrix;
@@ -18,7 +19,7 @@ pub struct Gemm<'a> {
     pub blocking: &'a Blocking,
     pub rhs: Rhs<'a>,
     pub output: GemmOutput<'a>,
-    /// The thread's scratch for a cache block of the RHS, of the size that [`Rhs::scratch_bytes`] gives.
+    /// The thread's scratch for a cache block of the RHS, or for quantised rows of the LHS.
     pub scratch: Floats<'a>,
 }
 
@@ -71,12 +72,12 @@ impl<'a> Gemm<'a> {
                     (false, false) => (task.panels.start, ks.end),
                     (false, true) => (panel + 1, 0),
                 };
-                let microkernel = Microkernel {
+                let microkernel = FloatMicrokernel {
                     bias: bias.filter(|_| first),
                     addend: if first { residual } else { Some(out) },
                     clamp,
                     upcoming: self.stored(next_panel, next_start..next_start + k_block),
-                    ..Microkernel::new(lhs, self.rhs_block(panel, ks.clone()), width, out)
+                    ..FloatMicrokernel::new(lhs, self.rhs_block(panel, ks.clone()), width, out)
                 };
                 microkernel.run(self.isa);
                 activate(self.isa, function, out);
@@ -86,17 +87,20 @@ impl<'a> Gemm<'a> {
 
     /// Computes the task's part of the output for a strided LHS, by GEMV if it has a single row.
     pub fn multiply(&self, lhs: Matrix<'_>, task: &Task) {
-        if lhs.grid.rows > 1 || lhs.grid.column_stride != 1 || matches!(self.rhs, Rhs::Strided(_)) {
-            return self.run(&|ks| lhs.block(task.rows.clone(), ks).into(), task);
+        match self.rhs {
+            Rhs::Packed(dtype, bytes) if lhs.grid.rows == 1 && lhs.grid.column_stride == 1 => {
+                self.gemv(lhs.row(0), dtype, bytes, task);
+            }
+            _ => self.run(&|ks| lhs.block(task.rows.clone(), ks).into(), task),
         }
-        self.gemv(lhs.row(0), task);
     }
 
-    fn gemv(&self, row: Floats<'_>, task: &Task) {
+    fn gemv(&self, row: Floats<'_>, dtype: DType, panels: ByteCells<'_>, task: &Task) {
         let (mut sums, mut bias_buffer) = ([0.0; MAX_PANEL_WIDTH], [0.0; MAX_PANEL_WIDTH]);
         let sums = &as_cells(&mut sums)[..self.blocking.width];
+        let panel_bytes = row.len() * sums.len() * dtype.size();
         for panel in task.panels.clone() {
-            self.rhs.gemv(self.isa, self.blocking, self.scratch, panel, row, sums);
+            gemv::multiply(self.isa, row, dtype, panels.part(panel * panel_bytes, panel_bytes), sums);
             let GemmOutput { bias, residual, out, .. } = self.panel_output(0..1, panel, &mut bias_buffer);
             let sums = &sums[..out.grid.columns];
             for addend in bias.into_iter().chain(residual.map(|residual| residual.row(0))) {

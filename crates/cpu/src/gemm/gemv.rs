@@ -41,7 +41,7 @@ pub fn fits<S: Native>(_: S, vectors: usize) -> bool {
 
 /// How many of four rows of sums, each of `vectors`, can stay in registers.
 #[inline(always)]
-pub fn rows_of_sums<S: Native>(vectors: usize) -> usize {
+fn rows_of_sums<S: Native>(vectors: usize) -> usize {
     if vectors > S::PANEL_VECTORS { S::MAX_VECTORS / vectors } else { 4 }
 }
 

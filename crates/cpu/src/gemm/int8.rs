@@ -1,8 +1,7 @@
 //! Exact GEMM of 8-bit integers.
 //!
 //! Both sides are packed into *quads*, the four bytes along K that [`Native::dot`] takes in a lane, the LHS unsigned
-//! and the RHS signed. They go through the same microkernel as floats. Zero points are taken off afterwards, through
-//! the sums of rows and columns.
+//! and the RHS signed. Zero points are taken off afterwards, through the sums of rows and columns.
 //!
 //! AVX2's fastest product saturates on pairs of large weights. A row of quads that has such a pair is split into two
 //! halves, which cannot. The second half is a *fix-up row*, and goes after the other rows.
@@ -12,7 +11,8 @@ use std::cell::Cell;
 use fearless_simd::prelude::*;
 
 use super::gemv::{PREFETCH_DISTANCE, by_vectors};
-use super::{Blocking, GemmOutput, Microkernel};
+use super::microkernel::ByteProducts;
+use super::{Blocking, GemmOutput, Int8Microkernel, Microkernel};
 use crate::cells::{ByteCells, Floats, load, load_rows, store};
 use crate::elementwise::activate;
 use crate::simd::lanes::{load_some, splat, store_some};
@@ -103,8 +103,8 @@ impl<'a> Int8Gemm<'a> {
         let sums = Grid::rows(rows, width, width).over(self.sums, 0);
         let next = panel.matrix.cells.get(panel.matrix.offset + self.k * width..).unwrap_or_default();
         let upcoming = &next[..next.len().min(self.k * width)];
-        Microkernel { upcoming, ..Microkernel::new(lhs, &self.rhs[width..], width, sums) }
-            .run_int8(isa, &self.fixup_columns[..fixups]);
+        let fixup_columns = &self.fixup_columns[..fixups];
+        Int8Microkernel { lhs, rhs: &self.rhs[width..], fixup_columns, out: sums, upcoming }.run(isa);
 
         scaling.lhs_zero += if lhs_signed { 128 } else { 0 };
         scaling.rhs_zeros.iter_mut().for_each(|zero| *zero -= if panel.signed { 0 } else { 128 });
@@ -117,7 +117,7 @@ impl<'a> Int8Gemm<'a> {
     #[allow(clippy::needless_range_loop)]
     fn pack_rhs<S: Native, const V: usize>(&self, simd: S, Int8Matrix { matrix, signed }: Int8Matrix<'_>) -> usize {
         let (lanes, width) = (S::f32s::LEN, V * S::f32s::LEN);
-        let (column_sums, packed) = self.rhs.split_at(width);
+        let ((column_sums, packed), saturates) = (self.rhs.split_at(width), ByteProducts::of(self.isa).saturate);
         let (mut sums, mut fixups) = ([S::i32s::splat(simd, 0); V], 0);
         let mut pack = inlined!(|rows: &[Cell<u8>], index: usize| {
             // Parts past the last row stay zero.
@@ -130,9 +130,11 @@ impl<'a> Int8Gemm<'a> {
                 }
                 quads[vector] = word ^ flip;
                 sums[vector] = simd.dot(sums[vector], S::i32s::splat(simd, ONES), quads[vector]);
-                largest = largest.max(quads[vector].bitcast::<S::i8s>().pairwise_widening_add().abs());
+                if saturates {
+                    largest = largest.max(quads[vector].bitcast::<S::i8s>().pairwise_widening_add().abs());
+                }
             }
-            if S::PAIRS_SATURATE && largest.simd_gt(128).any_true() {
+            if saturates && largest.simd_gt(128).any_true() {
                 for vector in 0..V {
                     let bytes = quads[vector].bitcast::<S::i8s>();
                     store::<S>((bytes >> 1).bitcast(), &packed[(self.quads + fixups) * width + vector * lanes..]);

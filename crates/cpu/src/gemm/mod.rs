@@ -6,12 +6,13 @@
 //! | Module | Holds |
 //! |---|---|
 //! | `blocking` | The cut into tasks and cache blocks |
-//! | `float`, `int8` | The loops of one task, for each kind of sum |
-//! | `lhs`, `rhs`, `epilogue` | The forms of the operands |
+//! | `float`, `int8`, `block_gemm` | The loops of one task, for each kind of product |
+//! | `lhs`, `quantized_lhs`, `rhs`, `epilogue` | The forms of the operands |
 //! | `block_quant` | One weight format. A new one goes beside it, as a variant of [`Rhs`] |
-//! | `microkernel` | Several rows times one panel, in registers |
-//! | `gemv` | A single row times one panel |
+//! | `microkernel` | Several rows times one panel, in registers. Each [`Microkernel`] has its own tile and packing |
+//! | `gemv` | A single row times one panel of floats |
 
+mod block_gemm;
 mod block_quant;
 mod blocking;
 mod epilogue;
@@ -20,13 +21,15 @@ mod gemv;
 mod int8;
 mod lhs;
 mod microkernel;
+mod quantized_lhs;
 mod rhs;
 
+pub use block_gemm::BlockMethod;
 pub use block_quant::{BlockQuantRhs, Parameter};
 pub use blocking::{Blocking, GemmShape, Task};
 pub use epilogue::GemmOutput;
 pub use float::Gemm;
 pub use int8::{Int8Gemm, Int8Matrix, Scaling};
 pub use lhs::{IndirectLhs, Lhs};
-pub use microkernel::{Microkernel, TILE_ROWS};
+pub use microkernel::{FloatMicrokernel, Int8Microkernel, Microkernel, TILE_ROWS};
 pub use rhs::Rhs;

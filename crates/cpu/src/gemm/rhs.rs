@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use tenstow_core::{DType, Operand, Packing};
 
-use super::{BlockQuantRhs, Blocking, gemv};
+use super::{BlockQuantRhs, Blocking};
 use crate::cells::{ByteCells, Floats};
 use crate::elementwise::convert;
 use crate::simd::Isa;
@@ -66,25 +66,5 @@ impl<'a> Rhs<'a> {
             }
         }
         scratch
-    }
-
-    /// Sets `sums`, which is as wide as a panel, to `row` times that panel.
-    pub(super) fn gemv(
-        self,
-        isa: Isa,
-        blocking: &Blocking,
-        scratch: Floats<'a>,
-        panel: usize,
-        row: Floats<'_>,
-        sums: Floats<'_>,
-    ) {
-        match self {
-            Self::Packed(dtype, bytes) => {
-                let length = row.len() * sums.len() * dtype.size();
-                gemv::multiply(isa, row, dtype, bytes.part(panel * length, length), sums);
-            }
-            Self::BlockQuant(quantized) => quantized.gemv(isa, blocking, scratch, panel, row, sums),
-            Self::Strided(_) => unreachable!("a strided RHS is packed block by block"),
-        }
     }
 }

@@ -45,8 +45,8 @@ pub fn prepare(cpu: &Cpu, launch: Launch<'_>) -> Result<Box<dyn CpuKernel>> {
         primitive if !is_f32 => {
             tenstow_core::bail!(Unsupported, "the CPU has no {} for {}", primitive.name(), launch.output().dtype)
         }
-        Primitive::MatMul(_) => Box::new(matmul::MatMul::new(cpu, None, launch)?),
-        &Primitive::BlockQuantMatMul(blocks, _) => Box::new(matmul::MatMul::new(cpu, Some(blocks), launch)?),
+        Primitive::MatMul(_) => Box::new(matmul::MatMul::new(cpu, launch)?),
+        &Primitive::BlockQuantMatMul(blocks, _) => Box::new(matmul::BlockQuantMatMul::new(cpu, blocks, launch)?),
         Primitive::Conv(window, _) => Box::new(conv::Conv::new(cpu, window, launch)?),
         Primitive::DepthwiseConv(window, _) => Box::new(conv::DepthwisePool::new(cpu, window, None, launch)?),
         Primitive::Pool(window, pooling) => Box::new(conv::DepthwisePool::new(cpu, window, Some(*pooling), launch)?),

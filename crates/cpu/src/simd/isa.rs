@@ -16,12 +16,19 @@ pub const MAX_PANEL_WIDTH: usize = 64;
 pub enum Isa {
     #[cfg(target_arch = "x86_64")]
     Avx512(fearless_simd::Avx512),
-    /// The AVX-512 of Skylake and Cascade Lake, which `fearless_simd` passes over. The microkernel uses it, and all
-    /// else uses AVX2.
+    /// The AVX-512 of Cascade Lake, which `fearless_simd` passes over. Microkernels use it, and all else uses AVX2.
+    #[cfg(target_arch = "x86_64")]
+    Avx512Vnni(fearless_simd::Avx2, super::Avx512Vnni),
+    /// The same without dot products of bytes, as on Skylake.
     #[cfg(target_arch = "x86_64")]
     Avx512F(fearless_simd::Avx2, super::Avx512F),
+    /// AVX2 with dot products of bytes.
+    #[cfg(target_arch = "x86_64")]
+    AvxVnni(fearless_simd::Avx2, super::AvxVnni),
     #[cfg(target_arch = "x86_64")]
     Avx2(fearless_simd::Avx2),
+    #[cfg(target_arch = "aarch64")]
+    NeonDot(fearless_simd::Neon, super::NeonDot),
     #[cfg(target_arch = "aarch64")]
     Neon(fearless_simd::Neon),
     Portable(Portable),
@@ -47,12 +54,18 @@ impl Isa {
         #[cfg(target_arch = "x86_64")]
         let found = [
             level.as_avx512().map(Self::Avx512),
+            level.as_avx2().zip(super::Avx512Vnni::detect()).map(|(rest, tiles)| Self::Avx512Vnni(rest, tiles)),
             level.as_avx2().zip(super::Avx512F::detect()).map(|(rest, tiles)| Self::Avx512F(rest, tiles)),
+            level.as_avx2().and_then(super::AvxVnni::detect).map(|tiles| Self::AvxVnni(tiles.base(), tiles)),
             level.as_avx2().map(Self::Avx2),
             level.as_sse2().map(Self::Portable),
         ];
         #[cfg(target_arch = "aarch64")]
-        let found = [level.as_neon().map(Self::Neon), Some(Self::Portable(Portable::new()))];
+        let found = [
+            level.as_neon().and_then(super::NeonDot::detect).map(|tiles| Self::NeonDot(tiles.base(), tiles)),
+            level.as_neon().map(Self::Neon),
+            Some(Self::Portable(Portable::new())),
+        ];
         #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
         let found = [Some(level).map(|_| Self::Portable(Portable::new()))];
         found.into_iter().flatten().collect()
@@ -105,9 +118,15 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(simd) => of("avx512", simd),
             #[cfg(target_arch = "x86_64")]
+            Self::Avx512Vnni(..) => Facts { name: "avx512vnni", lanes: 8, tile_lanes: 16, panel_vectors: 4 },
+            #[cfg(target_arch = "x86_64")]
             Self::Avx512F(..) => Facts { name: "avx512f", lanes: 8, tile_lanes: 16, panel_vectors: 4 },
             #[cfg(target_arch = "x86_64")]
+            Self::AvxVnni(simd, _) => of("avxvnni", simd),
+            #[cfg(target_arch = "x86_64")]
             Self::Avx2(simd) => of("avx2", simd),
+            #[cfg(target_arch = "aarch64")]
+            Self::NeonDot(simd, _) => of("neondot", simd),
             #[cfg(target_arch = "aarch64")]
             Self::Neon(simd) => of("neon", simd),
             Self::Portable(simd) => of("portable", simd),

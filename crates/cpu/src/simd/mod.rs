@@ -3,8 +3,7 @@
 //! [`vectorized`] compiles a body for each instruction set and runs the one that an [`Isa`] holds. An instruction that
 //! `fearless_simd` lacks becomes a method of [`Native`].
 
-#[cfg(target_arch = "x86_64")]
-mod avx512f;
+mod extensions;
 mod isa;
 pub mod lanes;
 pub mod math;
@@ -12,9 +11,11 @@ mod native;
 mod partial;
 mod prefetch;
 
+#[cfg(target_arch = "aarch64")]
+pub use extensions::NeonDot;
 #[cfg(target_arch = "x86_64")]
-pub use avx512f::Avx512F;
-pub use isa::{Isa, MAX_LANES, MAX_PANEL_WIDTH};
+pub use extensions::{Avx512F, Avx512Vnni, AvxVnni};
+pub use isa::{Isa, MAX_LANES, MAX_PANEL_WIDTH, Portable};
 pub use native::Native;
 pub use prefetch::prefetch;
 
@@ -26,11 +27,14 @@ macro_rules! vectorized {
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Isa::Avx512($simd) => $crate::simd::vectorized!(@on $simd, $body),
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Isa::Avx2($simd) | $crate::simd::Isa::Avx512F($simd, _) => {
+            $crate::simd::Isa::Avx512Vnni($simd, _)
+            | $crate::simd::Isa::Avx512F($simd, _)
+            | $crate::simd::Isa::AvxVnni($simd, _)
+            | $crate::simd::Isa::Avx2($simd) => $crate::simd::vectorized!(@on $simd, $body),
+            #[cfg(target_arch = "aarch64")]
+            $crate::simd::Isa::NeonDot($simd, _) | $crate::simd::Isa::Neon($simd) => {
                 $crate::simd::vectorized!(@on $simd, $body)
             }
-            #[cfg(target_arch = "aarch64")]
-            $crate::simd::Isa::Neon($simd) => $crate::simd::vectorized!(@on $simd, $body),
             $crate::simd::Isa::Portable($simd) => $crate::simd::vectorized!(@on $simd, $body),
         }
     };

@@ -11,12 +11,11 @@ pub trait Native: Simd {
     /// The most vectors across a panel. It exceeds `PANEL_VECTORS` where a wider instruction set may run the
     /// microkernel.
     const MAX_VECTORS: usize = Self::PANEL_VECTORS;
-    /// Whether [`Native::dot`] saturates unless each pair of adjacent signed bytes sums to at most 128 either way.
-    const PAIRS_SATURATE: bool = false;
     /// Whether `mul_add` is one operation, so that its product cannot overflow by itself.
     const HAS_FMA: bool = true;
 
     /// Adds to each lane the four products of its unsigned bytes and its signed bytes, as VNNI's `vpdpbusd` does.
+    /// On AVX2 it can saturate unless each pair of adjacent signed bytes sums to at most 128 either way.
     #[inline(always)]
     fn dot(self, sums: Self::i32s, unsigned: Self::i32s, signed: Self::i32s) -> Self::i32s {
         let (unsigned, signed) = (unsigned.bitcast::<Self::u16s>(), signed.bitcast::<Self::i16s>());
@@ -87,7 +86,6 @@ mod x86 {
     impl Native for Avx2 {
         const PANEL_VECTORS: usize = 2;
         const MAX_VECTORS: usize = 8;
-        const PAIRS_SATURATE: bool = true;
 
         #[inline(always)]
         fn dot(self, sums: Self::i32s, unsigned: Self::i32s, signed: Self::i32s) -> Self::i32s {

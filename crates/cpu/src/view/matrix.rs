@@ -155,6 +155,24 @@ impl<'a, T: Copy> Matrix<'a, T> {
         }
     }
 
+    /// Transposes `N` long columns into dense rows, as when a picture's colours go last.
+    #[inline(always)]
+    fn interleave<const N: usize>(self, to: Self)
+    where
+        T: Pod,
+    {
+        for row in (0..self.grid.rows).step_by(INTERLEAVED).map(|start| start.min(self.grid.rows - INTERLEAVED)) {
+            let mut interleaved = [[T::zeroed(); N]; INTERLEAVED];
+            for column in 0..N {
+                let values: [T; INTERLEAVED] = cells::read(&self.cells[self.position(row, column)..]);
+                for (row, value) in interleaved.iter_mut().zip(values) {
+                    row[column] = value;
+                }
+            }
+            cells::copy(as_cells(interleaved.as_flattened_mut()), &to.cells[to.position(row, 0)..][..N * INTERLEAVED]);
+        }
+    }
+
     /// Copies into `to`, which has the same shape, without choosing an instruction set.
     pub fn copy_scalar(self, to: Self) {
         if self.grid.columns < self.grid.rows.min(8) {
@@ -163,6 +181,18 @@ impl<'a, T: Copy> Matrix<'a, T> {
             (0..self.grid.rows).for_each(|row| cells::copy(self.row(row), to.row(row)));
         } else {
             self.convert(to, |value| value);
+        }
+    }
+}
+
+impl Matrix<'_, u8> {
+    /// Copies into `to`, which has the same shape.
+    pub fn copy_bytes(self, isa: Isa, to: Self) {
+        match self.grid {
+            Grid { rows: INTERLEAVED.., columns: 4, row_stride: 1, .. } if to.grid.is_dense() => {
+                vectorized!(isa, |_simd| self.interleave::<4>(to))
+            }
+            _ => self.copy_scalar(to),
         }
     }
 }
@@ -229,21 +259,6 @@ impl Matrix<'_> {
                     store::<S>(vector, &to.cells[to.position(row + index, column)..]);
                 }
             }
-        }
-    }
-
-    /// Transposes `N` long columns into dense rows, as when a picture's colours go last.
-    #[inline(always)]
-    fn interleave<const N: usize>(self, to: Self) {
-        for row in (0..self.grid.rows).step_by(INTERLEAVED).map(|start| start.min(self.grid.rows - INTERLEAVED)) {
-            let mut interleaved = [[0.0; N]; INTERLEAVED];
-            for column in 0..N {
-                let values: [f32; INTERLEAVED] = cells::read(&self.cells[self.position(row, column)..]);
-                for (row, value) in interleaved.iter_mut().zip(values) {
-                    row[column] = value;
-                }
-            }
-            cells::copy(as_cells(interleaved.as_flattened_mut()), &to.cells[to.position(row, 0)..][..N * INTERLEAVED]);
         }
     }
 

@@ -98,7 +98,7 @@ impl Tiles {
         let tile = self.get(index);
         let (to, from) = (tile.of(0).moved_by(to_start).within(to), tile.of(1).moved_by(from_start).within(from));
         match size {
-            1 => from.of::<u8>().copy_scalar(to.of()),
+            1 => from.of::<u8>().copy_bytes(isa, to.of()),
             2 => from.of::<u16>().copy_scalar(to.of()),
             4 => from.of::<f32>().copy_to(isa, to.of()),
             _ => from.of::<u64>().copy_scalar(to.of()),

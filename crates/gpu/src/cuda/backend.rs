@@ -36,11 +36,11 @@ impl CudaBackend {
 }
 
 impl Backend for CudaBackend {
-    fn packing(&self, primitive: &Primitive, dtype: DType, shape: &[usize]) -> Packing {
+    fn packing(&self, primitive: &Primitive, position: usize, dtype: DType, shape: &[usize]) -> Packing {
         match self.cublas_for(primitive, dtype) {
             // cuBLAS reads a weight as the file has it, by rows or by columns, and so can the fallback kernel.
             Some(_) => Packing::Strided,
-            None => self.kernels.packing(primitive, dtype, shape),
+            None => self.kernels.packing(primitive, position, dtype, shape),
         }
     }
 

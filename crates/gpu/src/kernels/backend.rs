@@ -50,11 +50,15 @@ impl GpuBackend {
 }
 
 impl Backend for GpuBackend {
-    fn packing(&self, primitive: &Primitive, dtype: DType, shape: &[usize]) -> Packing {
+    fn packing(&self, primitive: &Primitive, position: usize, dtype: DType, shape: &[usize]) -> Packing {
         match primitive {
-            _ if dtype.size() > 4 || shape.contains(&0) => Packing::Strided,
+            _ if position != 1 || dtype.size() > 4 || shape.contains(&0) => Packing::Strided,
             Primitive::MatMul(_) if shape.len() != 2 => Packing::Strided,
-            _ => Packing::Panels { width: 4, batch_axes: usize::from(matches!(primitive, Primitive::Conv(..))) },
+            _ => Packing::Panels {
+                width: 4,
+                batch_axes: usize::from(matches!(primitive, Primitive::Conv(..))),
+                interleaved: false,
+            },
         }
     }
 

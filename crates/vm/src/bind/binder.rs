@@ -275,7 +275,7 @@ impl<'a> Binder<'a> {
         Ok(self.add_storage(Storage { pitched: Some(pitched), ..Storage::at(Location::KvCache(kv_cache), extent) }))
     }
 
-    fn add_storage(&mut self, storage: Storage) -> StorageId {
+    pub fn add_storage(&mut self, storage: Storage) -> StorageId {
         self.live.push(None);
         self.binding.storages.push(storage)
     }

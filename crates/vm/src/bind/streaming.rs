@@ -1,5 +1,7 @@
 //! Binds a launch whose weights are not resident. Each weight is read into the arena just before the launch. A large
-//! matrix is read in slices of columns, each with its own launch, and of a large table only the rows that are picked.
+//! matrix is read in slices of columns, each with its own launch, and of a table only the rows that are picked.
+
+use std::ops::Range;
 
 use tenstow_core::primitive::Primitive;
 use tenstow_core::{DType, DeviceId, Layout, Operand, Packing, Result, Shape, Weight, byte_size};
@@ -15,6 +17,8 @@ use crate::weights::{MIN_SLICE_BYTES, Rows};
 const TABLE: usize = 0;
 /// The position of the weights among the operands of a matmul or a convolution.
 const RHS: usize = 1;
+/// What reading a row by itself costs beside its own bytes, as bytes of a long read.
+const ROW_OVERHEAD: usize = 1024;
 
 impl<'a> Binder<'a> {
     /// The weight that a storage stands for, if that is not resident.
@@ -27,12 +31,16 @@ impl<'a> Binder<'a> {
             self.streamed(*launch.storages.get(operand)?).filter(|&id| self.module.weights.slot(id).bytes > bytes)
         };
         let is_lookup = *launch.primitive == Primitive::Gather { batch_axes: 0 };
-        let table = larger_than(TABLE, MIN_SLICE_BYTES).filter(|_| is_lookup);
+        let table = is_lookup.then(|| larger_than(TABLE, cost_of_rows(&launch).min(MIN_SLICE_BYTES))).flatten();
         let matrix = larger_than(RHS, self.binding.residency.slice_bytes);
         let matrix = matrix.filter(|&id| splits_by_columns(&launch, self.weight(id)));
 
-        let (read_in_parts, mut read_whole) = (table.map(|_| TABLE).or(matrix.map(|_| RHS)), Vec::new());
-        for operand in (0..launch.storages.len()).filter(|&operand| Some(operand) != read_in_parts) {
+        let mut read_whole = Vec::new();
+        for operand in 0..launch.storages.len() {
+            let is_sliced = matrix.is_some() && launch.operands[operand].packing != Packing::Strided;
+            if is_sliced || table.is_some() && operand == TABLE {
+                continue;
+            }
             let Some(id) = self.streamed(launch.storages[operand]) else { continue };
             let slice = match self.weight(id).packing {
                 Packing::Strided => slice_reached(self.weight(id), &mut launch.operands[operand].layout),
@@ -55,24 +63,50 @@ impl<'a> Binder<'a> {
 
     /// Makes one launch for each slice of the columns of `matrix`, which is the RHS.
     fn launch_by_columns(&mut self, whole: &SizedLaunch<'_>, matrix: WeightId) -> Result<()> {
-        let (weight, readable) = (self.weight(matrix), self.module.weights.readable(matrix));
-        let (last_axis, panel_width) = outer_axis(weight);
+        let weight = self.weight(matrix);
         for columns in slice_ranges(weight, self.binding.residency.slice_bytes) {
-            let (mut launch, slice) = (whole.clone(), narrowed(weight, last_axis, columns.clone()));
-            for Operand { layout, .. } in &mut launch.operands[RHS + 1..] {
-                if layout.shape.last() == weight.layout.shape.last() {
+            let (mut launch, mut read) = (whole.clone(), Vec::new());
+            for operand in RHS..launch.operands.len() {
+                let Operand { layout, packing, .. } = &mut launch.operands[operand];
+                if *packing != Packing::Strided {
+                    read.push(self.narrow_panels(&mut launch, operand, columns.clone())?);
+                } else if layout.shape.last() == weight.layout.shape.last() {
                     *layout = layout.narrow(layout.rank() - 1, columns.clone());
                 }
             }
-            launch.operands[RHS].layout = Layout::dense(&slice.layout.shape);
-            // A file that has the weight packed already has a row for each panel.
-            let panels = columns.start / panel_width..columns.end.div_ceil(panel_width);
-            let slice = if readable.packing == Packing::Strided { narrowed(readable, 0, panels) } else { slice };
-            let storage = self.read_slice(&mut launch, RHS, slice)?;
             self.add_kernel(launch)?;
-            self.end_life(storage);
+            read.into_iter().for_each(|storage| self.end_life(storage));
         }
         Ok(())
+    }
+
+    /// Replaces a packed operand of `launch` with its panels that hold `columns`, and returns their storage.
+    fn narrow_panels(
+        &mut self,
+        launch: &mut SizedLaunch<'_>,
+        operand: usize,
+        columns: Range<usize>,
+    ) -> Result<StorageId> {
+        let Operand { layout, packing: Packing::Panels { width, .. }, .. } = &mut launch.operands[operand] else {
+            unreachable!("the operand is packed");
+        };
+        let (last, panels) = (layout.rank() - 1, columns.start / *width..columns.end.div_ceil(*width));
+        let all_panels = layout.shape[last].div_ceil(*width);
+        *layout = Layout::dense(&layout.narrow(last, columns.clone()).shape);
+        let Some(id) = self.streamed(launch.storages[operand]) else {
+            let whole = self.binding.storages[launch.storages[operand]];
+            let panel_bytes = whole.bytes / all_panels;
+            let (offset, bytes) = (whole.offset + panels.start * panel_bytes, panels.len() * panel_bytes);
+            launch.storages[operand] = self.add_storage(Storage { offset, bytes, ..whole });
+            return Ok(launch.storages[operand]);
+        };
+        // A file that has the weight packed already has a row for each panel.
+        let readable = self.module.weights.readable(id);
+        let slice = match readable.packing {
+            Packing::Strided => narrowed(readable, 0, panels),
+            Packing::Panels { .. } => narrowed(readable, last, columns),
+        };
+        self.read_slice(launch, operand, slice)
     }
 
     /// Reads only the rows of `table` that the indices pick, and copies them to the output.
@@ -129,14 +163,27 @@ impl<'a> Binder<'a> {
     }
 }
 
+/// The size of a table that is as quick to read whole as only the rows that a gather picks, which are then copied.
+fn cost_of_rows(gather: &SizedLaunch<'_>) -> usize {
+    let [_, indices, output] = &gather.operands[..] else { unreachable!("a gather has two inputs") };
+    let lookups: usize = indices.layout.shape.iter().rev().skip(1).product();
+    let picked = output.layout.len().saturating_mul(output.dtype.size());
+    lookups.saturating_mul(ROW_OVERHEAD).saturating_add(picked.saturating_mul(2))
+}
+
 /// Whether the launch can be made for one range of its result's last axis at a time, given that `weight` is its RHS.
 fn splits_by_columns(launch: &SizedLaunch<'_>, weight: &Weight) -> bool {
     let is_by_columns = weight.packing != Packing::Strided && outer_axis(weight).0 == weight.layout.rank() - 1;
-    let is_plain = |operand: &Operand| operand.texture.is_none() && operand.packing == Packing::Strided;
+    let has_same_panels = |operand: &Operand| match operand.packing {
+        Packing::Strided => true,
+        Packing::Panels { width, .. } => {
+            width == outer_axis(weight).1 && operand.layout.shape.last() == weight.layout.shape.last()
+        }
+    };
     launch.primitive.splits_by_columns()
         && is_by_columns
         && launch.as_launch().output().layout.shape.last() == weight.layout.shape.last()
-        && launch.operands[RHS + 1..].iter().all(is_plain)
+        && launch.operands[RHS + 1..].iter().all(|operand| operand.texture.is_none() && has_same_panels(operand))
 }
 
 /// The contiguous slice of a strided weight that `view` reaches. The view is made relative to that slice.

@@ -65,8 +65,9 @@ fn check_limits(program: &StoredProgram) -> Result<()> {
     for StoredWeight { dtype, shape, packing, .. } in &program.weights {
         ensure!(shape.len() <= MAX_RANK, InvalidModel, "there is no rank {}", shape.len());
         byte_size(*dtype, shape)?;
-        if let Packing::Panels { width, batch_axes } = *packing {
+        if let Packing::Panels { width, batch_axes, interleaved } = *packing {
             let fits = (1..=MAX_PANEL_WIDTH).contains(&width) && batch_axes < shape.len() && !shape.contains(&0);
+            let fits = fits && (!interleaved || shape.len() == batch_axes + 2);
             ensure!(fits, InvalidModel, "a weight cannot be packed as it says");
         }
     }

@@ -34,6 +34,13 @@ struct Content {
     weight: Option<(WeightId, Scope)>,
 }
 
+/// A matmul's use of a stored weight, whose copy a gather can share.
+struct Product {
+    view: Layout,
+    primitive: Primitive,
+    position: usize,
+}
+
 struct Retargeter<'a> {
     devices: &'a Devices,
     stored: &'a IndexSlice<WeightId, [StoredWeight]>,
@@ -41,6 +48,7 @@ struct Retargeter<'a> {
     expressions: &'a mut Expressions,
     fallbacks: &'a mut Vec<HostFallback>,
     registers: IndexVec<StorageRegister, Option<Content>>,
+    products: HashMap<WeightId, Vec<Product>>,
     /// The new register of each weight that has been given one.
     held: HashMap<HeldWeight, StorageRegister>,
     /// The loads of the new program.
@@ -57,7 +65,7 @@ pub(super) fn retarget(
     devices: &Devices,
 ) -> Result<Module> {
     assign_devices(&mut program, devices);
-    let old_entry = program.entry();
+    let (old_entry, products) = (program.entry(), products(&program));
     let mut retargeter = Retargeter {
         devices,
         stored: &program.weights,
@@ -65,6 +73,7 @@ pub(super) fn retarget(
         expressions: &mut program.expressions,
         fallbacks: &mut program.fallbacks,
         registers: vec![None; program.storage_registers].into(),
+        products,
         held: HashMap::new(),
         loads: Vec::new(),
         weights: IndexVec::new(),
@@ -102,6 +111,32 @@ pub(super) fn retarget(
     program.code.splice(..old_entry, loads);
     program.storage_registers = registers.len();
     Module::of_verified(program.with_weights(weights), Origin::File { host_launches }, sections, devices)
+}
+
+/// The uses of each stored weight that a gather can be tied to, in order.
+fn products(program: &StoredProgram) -> HashMap<WeightId, Vec<Product>> {
+    let (mut products, mut loaded, mut operands) = (HashMap::<_, Vec<_>>::new(), HashMap::new(), Vec::new());
+    for instruction in &program.code {
+        match instruction {
+            Instruction::LoadConst { to, weight, .. } => _ = loaded.insert(*to, *weight),
+            Instruction::AllocTensor { storage, shape, strides, offset, .. } => operands.push(
+                loaded
+                    .get(storage)
+                    .and_then(|&id| Some((id, fixed_view(&program.expressions, shape, strides, *offset)?))),
+            ),
+            Instruction::Launch { primitive, .. } => {
+                for (position, operand) in operands.drain(..).enumerate() {
+                    let Some((id, view)) = operand else { continue };
+                    if (WeightUse { primitive, position, dtype: program.weights[id].dtype, view: &view }).can_be_tied()
+                    {
+                        products.entry(id).or_default().push(Product { view, primitive: primitive.clone(), position });
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+    products
 }
 
 /// Gives the program's places the devices that it is loaded on. A program for a host alone goes to the first.
@@ -150,32 +185,56 @@ impl Retargeter<'_> {
         let types = types.map(|(content, rank)| (content.dtype, *rank));
         let device = device_for(self.devices, wanted, node, primitive, types, self.fallbacks);
         self.host_launches.extend((device != wanted).then_some(id));
+        let picks_rows = operands.get(1).is_some_and(|&indices| match &before[indices] {
+            Instruction::AllocTensor { shape, .. } => {
+                shape.last().is_some_and(|&tuple| matches!(self.expressions[tuple], Entry::Fixed(1)))
+            }
+            _ => false,
+        });
         for (position, &operand) in operands.iter().enumerate() {
-            self.place_weight(&mut before[operand], primitive, position, device);
+            self.place_weight(&mut before[operand], primitive, position, picks_rows, device);
         }
         Ok(())
     }
 
-    /// If the operand is a view of a weight, has it name a copy that suits its launch on `device`.
-    fn place_weight(&mut self, operand: &mut Instruction, primitive: &Primitive, position: usize, device: DeviceId) {
+    /// If the operand is a view of a weight, has it name a copy that suits its launch on `device`. `picks_rows` says
+    /// whether the launch, if it is a gather, has one index for each look-up.
+    fn place_weight(
+        &mut self,
+        operand: &mut Instruction,
+        primitive: &Primitive,
+        position: usize,
+        picks_rows: bool,
+        device: DeviceId,
+    ) {
         let Instruction::AllocTensor { storage, shape, strides, offset, .. } = operand else { return };
         let Some((id, stored_scope)) = self.registers[*storage].and_then(|content| content.weight) else { return };
         let (stored, whole) = (&self.stored[id], Layout::dense(&self.stored[id].shape));
         let (mut weight, mut scope) = (unpacked(stored, &self.stored_sections[id]), Scope::Global);
         let was_packed = stored.packing != Packing::Strided;
-        let packed = self.fixed_view(shape, strides, *offset).filter(|view| !view.is_empty()).and_then(|view| {
-            let is_matmul_weight = |view: &Layout| was_packed && view.same_elements(&whole);
-            WeightUse { primitive, position, dtype: stored.dtype, view: &view }
-                .packing(&self.devices[device], is_matmul_weight)
-        });
-        if let Some(PackedWeight { held, packing, scope: wanted_scope, .. }) = packed {
+        let packed =
+            fixed_view(self.expressions, shape, strides, *offset).filter(|view| !view.is_empty()).and_then(|view| {
+                let product_of = |view: &Layout| {
+                    let product = self.products.get(&id)?.iter().find(|product| product.view.same_elements(view))?;
+                    picks_rows.then_some((&product.primitive, product.position))
+                };
+                WeightUse { primitive, position, dtype: stored.dtype, view: &view }
+                    .packing(&self.devices[device], product_of)
+            });
+        if let Some(PackedWeight { held, packing, scope: wanted_scope, axis_order }) = packed {
             let is_inside = held.span().is_some_and(|span| span.end <= whole.len());
             if held.same_elements(&whole) {
                 weight.packing = packing;
             } else if packing != Packing::Strided && !was_packed && is_inside {
                 // The device that the program was compiled for read this view where it lay.
                 let mut constant = |value| self.expressions.push(Entry::Fixed(value as i64));
-                *strides = Layout::dense(&held.shape).strides.into_iter().map(&mut constant).collect();
+                let dense = Layout::dense(&held.shape);
+                *strides = axis_order
+                    .map_or(dense.clone(), |order| dense.select_axes(order))
+                    .strides
+                    .into_iter()
+                    .map(&mut constant)
+                    .collect();
                 *offset = constant(0);
                 (weight.layout, weight.packing) = (held, packing);
             }
@@ -200,15 +259,15 @@ impl Retargeter<'_> {
             to
         })
     }
+}
 
-    /// The view with these sizes, if it is the same in every run and of a size that can be counted.
-    fn fixed_view(&self, shape: &[Expr], strides: &[Expr], offset: Expr) -> Option<Layout> {
-        let size = |&expr: &Expr| match self.expressions[expr] {
-            Entry::Fixed(value) => usize::try_from(value).ok(),
-            _ => None,
-        };
-        let strides = strides.iter().map(|stride| Some(size(stride)? as isize)).collect::<Option<_>>()?;
-        let layout = Layout { shape: shape.iter().map(size).collect::<Option<_>>()?, strides, offset: size(&offset)? };
-        tenstow_core::byte_size(DType::F64, &layout.shape).is_ok().then_some(layout)
-    }
+/// The view with these sizes, if it is the same in every run and of a size that can be counted.
+fn fixed_view(expressions: &Expressions, shape: &[Expr], strides: &[Expr], offset: Expr) -> Option<Layout> {
+    let size = |&expr: &Expr| match expressions[expr] {
+        Entry::Fixed(value) => usize::try_from(value).ok(),
+        _ => None,
+    };
+    let strides = strides.iter().map(|stride| Some(size(stride)? as isize)).collect::<Option<_>>()?;
+    let layout = Layout { shape: shape.iter().map(size).collect::<Option<_>>()?, strides, offset: size(&offset)? };
+    tenstow_core::byte_size(DType::F64, &layout.shape).is_ok().then_some(layout)
 }

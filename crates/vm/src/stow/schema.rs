@@ -101,7 +101,7 @@ records! {
 choices! {
     Axis { 0 Fixed(size), 1 Dynamic { symbol, label } }
     Scope { 0 Global, 1 Pinned, 2 Texture, 3 TextureNhwc, 4 TextureWeight }
-    Packing { 0 Strided, 1 Panels { width, batch_axes } }
+    Packing { 0 Strided, 1 Panels { width, batch_axes; interleaved } }
     Entry { 0 Fixed(value), 1 Symbol(symbol), 2 Apply(function, a, b) }
     Function { 0 Add, 1 Mul, 2 FloorDiv, 3 Min, 4 Max, 5 Broadcast, 6 Real(function) }
     Real {

@@ -13,6 +13,8 @@ struct Unpacked {
     columns: usize,
     depth: usize,
     width: usize,
+    /// How many neighbouring rows of a column lie side by side. It is a power of two.
+    group: usize,
     /// The bytes of an element.
     size: usize,
 }
@@ -22,12 +24,13 @@ pub(super) fn unpacked(stored: &StoredWeight, section: &Arc<Section>) -> Weight 
     let (shape, section) = (&stored.shape, Arc::clone(section));
     let (source, layout): (Arc<dyn Source>, _) = match stored.packing {
         Packing::Strided => (section, Layout::dense(shape)),
-        Packing::Panels { width, batch_axes } => {
+        Packing::Panels { width, batch_axes, .. } => {
             let (last, size) = (shape.len() - 1, stored.dtype.size());
             let by_columns = Layout::dense(&[&shape[..batch_axes], &shape[last..], &shape[batch_axes..last]].concat());
             let layout = by_columns.select_axes((0..batch_axes).chain(batch_axes + 1..=last).chain([batch_axes]));
             let (columns, depth) = (shape[last], shape[batch_axes..last].iter().product());
-            (Arc::new(Unpacked { section, columns, depth, width, size }), layout)
+            let group = stored.packing.adjacent_rows(stored.dtype);
+            (Arc::new(Unpacked { section, columns, depth, width, group, size }), layout)
         }
     };
     Weight { packing: Packing::Strided, ..stored.with_source(source, layout) }
@@ -36,23 +39,29 @@ pub(super) fn unpacked(stored: &StoredWeight, section: &Arc<Section>) -> Weight 
 impl Source for Unpacked {
     /// Every read must be of whole elements.
     fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let Self { columns, depth, width, size, .. } = *self;
+        let Self { columns, depth, width, group, size, .. } = *self;
         let (start, end) = (offset / size, (offset + bytes.len()) / size);
-        let (slab_rows, mut slab, mut next) = ((CHECKSUM_BYTES / (width * size)).max(1), Vec::new(), start);
+        let slab_rows = (CHECKSUM_BYTES / (width * size)).max(1).next_multiple_of(group);
+        let (mut slab, mut next) = (Vec::new(), start);
         while next < end {
             // The columns of all the batches, counted through, that this panel holds.
             let (batch, panel) = (next / depth / columns, next / depth % columns / width);
             let held = batch * columns + panel * width..batch * columns + columns.min((panel + 1) * width);
-            let panel_start = (batch * columns.div_ceil(width) + panel) * depth * width;
+            let panel_start = (batch * columns.div_ceil(width) + panel) * depth.next_multiple_of(group) * width;
             for first_row in (0..depth).step_by(slab_rows) {
                 let rows = slab_rows.min(depth - first_row);
-                slab.resize(rows * width * size, 0);
+                slab.resize(rows.next_multiple_of(group) * width * size, 0);
                 self.section.read((panel_start + first_row * width) * size, &mut slab)?;
                 for column in next / depth..held.end.min(end.div_ceil(depth)) {
                     let first = column * depth + first_row;
-                    for element in first.max(start)..end.min(first + rows) {
-                        let from = ((element - first) * width + column - held.start) * size;
-                        bytes[(element - start) * size..][..size].copy_from_slice(&slab[from..][..size]);
+                    let (mut element, last) = (first.max(start), end.min(first + rows));
+                    while element < last {
+                        let (row, within) = (element - first, (element - first) & (group - 1));
+                        let from = ((row - within) * width + (column - held.start) * group + within) * size;
+                        let count = (group - within).min(last - element);
+                        bytes[(element - start) * size..][..count * size]
+                            .copy_from_slice(&slab[from..][..count * size]);
+                        element += count;
                     }
                 }
             }

@@ -107,7 +107,7 @@ fn read_whole(program: &Executable) -> IndexVec<StorageRegister, bool> {
 
 /// The image that holds a weight in panels of four, one to a row.
 fn panel_image(weight: &Weight, bytes: usize) -> Option<Image> {
-    let Packing::Panels { width: 4, batch_axes } = weight.packing else { return None };
+    let Packing::Panels { width: 4, batch_axes, interleaved: false } = weight.packing else { return None };
     let width: usize = weight.layout.shape[batch_axes..weight.layout.rank() - 1].iter().product();
     Some(Image { width, height: bytes.checked_div(4 * width * weight.dtype.size())?, dtype: weight.dtype })
 }

@@ -3,7 +3,7 @@
 use tenstow_core::memory::MemoryRange;
 use tenstow_core::{BadIndex, DType, Layout, Operand, Result, Scalar, Weight};
 
-/// How many rows are handed to the loader at once.
+/// How many reads are handed to the loader at once.
 const BATCH: usize = 512;
 
 /// The rows of a table that some indices pick, which are known only when the run gets there.
@@ -39,6 +39,7 @@ impl Rows {
         mut load: impl FnMut(&[Weight], &[MemoryRange]) -> Result<()>,
     ) -> Result<()> {
         let (axes, size, row_bytes) = (self.indexed.rank(), self.index_dtype.size(), self.first.bytes()?);
+        let (length, lookups) = (self.first.layout.len(), target.bytes / row_bytes);
         let pick = |lookup: usize| {
             let mut distance = 0;
             for (axis, (&extent, &stride)) in self.indexed.shape.iter().zip(&self.indexed.strides).enumerate() {
@@ -46,13 +47,30 @@ impl Rows {
                 distance += BadIndex::resolve(Scalar::read(self.index_dtype, bytes).as_i128() as i64, extent)? as isize
                     * stride;
             }
-            Ok((self.row(distance), target.part(lookup * row_bytes, row_bytes)))
+            Result::Ok(distance)
         };
-        let lookups = target.bytes / row_bytes;
-        (0..lookups).step_by(BATCH).try_for_each(|first| {
-            let (rows, targets): (Vec<_>, Vec<_>) =
-                (first..lookups.min(first + BATCH)).map(pick).collect::<Result<_>>()?;
-            load(&rows, &targets)
-        })
+        let dense = Layout { offset: self.first.layout.offset, ..Layout::dense(&self.first.layout.shape) };
+        let (is_dense, mut rows, mut targets) = (self.first.layout.same_elements(&dense), Vec::new(), Vec::new());
+        let mut first = 0;
+        while first < lookups {
+            // Rows that follow each other in the file are one read, which needs no staging.
+            let (distance, mut count) = (pick(first)?, 1);
+            while is_dense && first + count < lookups && pick(first + count)? == distance + (count * length) as isize {
+                count += 1;
+            }
+            let mut row = self.row(distance);
+            if count > 1 {
+                row.layout = Layout { offset: row.layout.offset, ..Layout::dense(&[count * length]) };
+            }
+            rows.push(row);
+            targets.push(target.part(first * row_bytes, count * row_bytes));
+            first += count;
+            if rows.len() == BATCH || first == lookups {
+                load(&rows, &targets)?;
+                rows.clear();
+                targets.clear();
+            }
+        }
+        Ok(())
     }
 }

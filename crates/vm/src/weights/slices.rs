@@ -53,7 +53,7 @@ pub(crate) fn narrowed(weight: &Weight, axis: usize, range: Range<usize>) -> Wei
 pub(crate) fn outer_axis(weight: &Weight) -> (usize, usize) {
     let shape = &weight.layout.shape;
     match weight.packing {
-        Packing::Panels { width, batch_axes } if shape[..batch_axes].iter().all(|&size| size == 1) => {
+        Packing::Panels { width, batch_axes, .. } if shape[..batch_axes].iter().all(|&size| size == 1) => {
             (shape.len() - 1, width)
         }
         _ => (shape.iter().position(|&size| size > 1).unwrap_or(0), 1),

@@ -1,4 +1,4 @@
-//! The microkernel's vector operations on Skylake and Cascade Lake.
+//! The microkernels' vector operations on every kind of AVX-512.
 
 #![allow(unsafe_code)]
 
@@ -10,8 +10,6 @@ use crate::simd::Avx512F;
 impl VectorOps for Avx512F {
     type Vector = __m512;
     const LANES: usize = 16;
-    const TILE_VECTORS: usize = 4;
-    const SATURATES: bool = true;
     const HAS_FMA: bool = true;
 
     #[inline(always)]
@@ -51,16 +49,45 @@ impl VectorOps for Avx512F {
     }
 
     #[inline(always)]
-    fn accumulate<const INT8: bool>(self, sum: __m512, a: __m512, b: __m512) -> __m512 {
-        // SAFETY: `self` proves the features.
-        unsafe {
-            if !INT8 {
-                return _mm512_fmadd_ps(a, b, sum);
-            }
-            let pairs = _mm512_maddubs_epi16(_mm512_castps_si512(a), _mm512_castps_si512(b));
-            let quads = _mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
-            _mm512_castsi512_ps(_mm512_add_epi32(_mm512_castps_si512(sum), quads))
-        }
+    fn sub(self, a: __m512, b: __m512) -> __m512 {
+        // SAFETY: `self` proves the feature.
+        unsafe { _mm512_sub_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn mul(self, a: __m512, b: __m512) -> __m512 {
+        // SAFETY: `self` proves the feature.
+        unsafe { _mm512_mul_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: __m512, b: __m512, sum: __m512) -> __m512 {
+        // SAFETY: `self` proves the feature.
+        unsafe { _mm512_fmadd_ps(a, b, sum) }
+    }
+
+    #[inline(always)]
+    fn and(self, x: __m512, bits: u32) -> __m512 {
+        // SAFETY: `self` proves the feature.
+        unsafe { _mm512_castsi512_ps(_mm512_and_si512(_mm512_castps_si512(x), _mm512_set1_epi32(bits as i32))) }
+    }
+
+    #[inline(always)]
+    fn xor(self, x: __m512, bits: u32) -> __m512 {
+        // SAFETY: `self` proves the feature.
+        unsafe { _mm512_castsi512_ps(_mm512_xor_si512(_mm512_castps_si512(x), _mm512_set1_epi32(bits as i32))) }
+    }
+
+    #[inline(always)]
+    fn shift_right(self, x: __m512, count: u32) -> __m512 {
+        // SAFETY: `self` proves the feature.
+        unsafe { _mm512_castsi512_ps(_mm512_srl_epi32(_mm512_castps_si512(x), _mm_cvtsi32_si128(count as i32))) }
+    }
+
+    #[inline(always)]
+    fn to_float(self, x: __m512) -> __m512 {
+        // SAFETY: `self` proves the feature.
+        unsafe { _mm512_cvtepi32_ps(_mm512_castps_si512(x)) }
     }
 
     #[inline(always)]

@@ -1,93 +1,137 @@
-//! The GEMM microkernel: some rows of the LHS times one panel, a tile of registers at a time.
+//! The GEMM microkernels: some rows of the LHS times one panel, a tile of registers at a time.
 //!
-//! This file picks the shapes of the tiles and the instruction set, and `tile` has the loops, which are written once
-//! over `vector_ops`. Registers that `fearless_simd` does not offer need only implement that trait, as `avx512f` does.
-//! A microkernel with other loops goes in a file beside `tile`, and is chosen here.
+//! Each is a type that describes one call and implements [`Microkernel`], in a file of its own.
+//!
+//! | Module | LHS | RHS |
+//! |---|---|---|
+//! | `float` | `f32` | `f32` |
+//! | `int8` | Bytes | Bytes, summed exactly |
+//! | `dequant` | `f32` | Block-quantised weights, which become `f32` in registers |
+//! | `block_int8` | Quantised to 8 bits by block | Block-quantised weights |
+//!
+//! Their loops are written once for every instruction set, over `tile_isa` and `vector_ops`.
 
 #[cfg(target_arch = "x86_64")]
 mod avx512f;
-mod tile;
+mod block_int8;
+mod dequant;
+mod float;
+mod int8;
+mod operands;
+mod tile_isa;
 mod vector_ops;
 
-use std::cell::Cell;
+use tenstow_core::Packing;
 
-use super::Lhs;
-use crate::cells::Floats;
-use crate::simd::{Isa, vectorized};
-use crate::view::Matrix;
+pub use self::block_int8::{BlockInt8Microkernel, QuantizedRows};
+pub use self::dequant::DequantMicrokernel;
+pub use self::float::{FloatMicrokernel, TILE_ROWS};
+pub use self::int8::Int8Microkernel;
+pub use self::operands::QuantizedPanel;
+pub use self::tile_isa::ByteProducts;
+use self::tile_isa::{Registers, TileIsa, on_tile_isa};
+use self::vector_ops::VectorOps;
+use crate::simd::Isa;
+use crate::view::Grid;
 
-/// The most rows in a tile.
-pub const TILE_ROWS: usize = 6;
-
-/// One call of the microkernel: `out = clamp(bias + addend + lhs * rhs)`, where `out` is at most one panel wide.
+/// The largest block of the output that a microkernel keeps in registers.
 #[derive(Clone, Copy)]
-pub struct Microkernel<'a> {
-    pub lhs: Lhs<'a>,
-    /// The K rows of the RHS, each readable up to a whole number of vectors.
-    pub rhs: Floats<'a>,
-    pub rhs_stride: usize,
-    pub bias: Option<Floats<'a>>,
-    /// A matrix to add, which may be `out` itself.
-    pub addend: Option<Matrix<'a>>,
-    /// The lower and upper bounds of the results.
-    pub clamp: Option<(f32, f32)>,
-    pub out: Matrix<'a>,
-    /// Memory that a later call needs, to be prefetched during this one.
-    pub upcoming: &'a [Cell<u8>],
+pub struct Tile {
+    /// At most 6.
+    pub rows: usize,
+    /// At most 4.
+    pub vectors: usize,
 }
 
-impl<'a> Microkernel<'a> {
-    /// Describes `out = lhs * rhs`, with no epilogue.
-    pub fn new(lhs: impl Into<Lhs<'a>>, rhs: Floats<'a>, rhs_stride: usize, out: Matrix<'a>) -> Self {
-        Self { lhs: lhs.into(), rhs, rhs_stride, bias: None, addend: None, clamp: None, out, upcoming: &[] }
-    }
+/// A microkernel's tile for each set of registers.
+pub struct TileShapes {
+    avx512: Tile,
+    neon: Tile,
+    sixteen: Tile,
+}
 
-    pub fn run(&self, isa: Isa) {
-        self.run_tiles::<false>(isa, &[]);
-    }
-
-    /// Multiplies cells that hold quads, as [`Native::dot`](crate::simd::Native::dot) does, into the bits of `i32`s.
-    /// The output must be whole vectors wide. After its K rows, the RHS has a fix-up row for each of `fixup_columns`.
-    pub fn run_int8(&self, isa: Isa, fixup_columns: &[Cell<u32>]) {
-        self.run_tiles::<true>(isa, fixup_columns);
-    }
-
-    fn run_tiles<const INT8: bool>(&self, isa: Isa, fixup_columns: &[Cell<u32>]) {
-        let rows = self.out.grid.rows;
-        let (whole, rest) = (rows / TILE_ROWS, rows % TILE_ROWS);
-        // A short tile waits on its own sums, so it shares the rows of the tile before it.
-        let runs = match rest {
-            1..=3 if whole > 0 => {
-                [(TILE_ROWS, whole - 1), ((TILE_ROWS + rest).div_ceil(2), 1), ((TILE_ROWS + rest) / 2, 1)]
-            }
-            _ => [(TILE_ROWS, whole), (rest, 1), (0, 0)],
-        };
-        let (vectors, mut first) = ((self.out.grid.columns + isa.tile_lanes() - 1) >> isa.tile_lanes().ilog2(), 0);
-        for (height, count) in runs.into_iter().filter(|&(height, count)| height * count > 0) {
-            macro_rules! by_shape {
-                ($($rows:literal)*; $vectors:tt) => {
-                    match height {
-                        $($rows => by_shape!(@vectors $rows $vectors),)*
-                        _ => unreachable!("a tile has 1 to {TILE_ROWS} rows"),
-                    }
-                };
-                (@vectors $rows:literal [$($vectors:literal)*]) => {
-                    match vectors {
-                        $($vectors => match isa {
-                            #[cfg(target_arch = "x86_64")]
-                            Isa::Avx512F(_, token) => token.run(#[inline(always)] || {
-                                self.tiles::<_, $rows, $vectors, INT8>(token, first, count, fixup_columns)
-                            }),
-                            _ => vectorized!(isa, |simd| {
-                                self.tiles::<_, $rows, $vectors, INT8>(simd, first, count, fixup_columns)
-                            }),
-                        },)*
-                        _ => unreachable!("a tile is at most one panel wide"),
-                    }
-                };
-            }
-            by_shape!(1 2 3 4 5 6; [1 2 3 4]);
-            first += height * count;
+impl TileShapes {
+    const fn of(&self, registers: Registers) -> Tile {
+        match registers {
+            Registers::Avx512 => self.avx512,
+            Registers::Neon => self.neon,
+            Registers::Sixteen => self.sixteen,
         }
+    }
+}
+
+/// One call of a microkernel, whose output is at most one panel wide.
+pub trait Microkernel: Sized {
+    const TILES: TileShapes;
+    /// Whether each lane of its weights holds several rows, as in [`Packing::Panels`].
+    const INTERLEAVED: bool;
+    /// Whether it multiplies bytes, and so is compiled once more for each extension that does that faster.
+    const MULTIPLIES_BYTES: bool;
+
+    /// The shape of the output.
+    fn output(&self) -> Grid;
+
+    /// Computes `count` tiles of `R` rows by `V` vectors, from row `first` on. It must be `#[inline(always)]`.
+    fn tiles<I: TileIsa, const R: usize, const V: usize>(&self, isa: I, first: usize, count: usize);
+
+    fn tile(isa: Isa) -> Tile {
+        on_tile_isa!(isa, |isa| Self::TILES.of(isa.registers()))
+    }
+
+    /// The arrangement of weights that have `columns` columns.
+    fn packing(isa: Isa, columns: usize, batch_axes: usize) -> Packing {
+        let width = (Self::tile(isa).vectors * isa.tile_lanes()).min(columns.next_multiple_of(isa.tile_lanes()));
+        Packing::Panels { width, batch_axes, interleaved: Self::INTERLEAVED }
+    }
+
+    /// Computes the whole output.
+    fn run(&self, isa: Isa) {
+        on_tile_isa!(isa, |isa| if Self::MULTIPLIES_BYTES { cover(self, isa) } else { cover(self, isa.vectors()) })
+    }
+}
+
+/// Cuts the output into tiles, and runs the code for the shape of each.
+fn cover<M: Microkernel, I: TileIsa>(microkernel: &M, isa: I) {
+    let (Grid { rows, columns, .. }, most) = (microkernel.output(), const { M::TILES.of(I::REGISTERS).rows });
+    let (whole, rest) = (rows / most, rows % most);
+    // A short tile waits on its own sums, so it shares the rows of the tile before it.
+    let runs = if whole > 0 && (1..=most / 2).contains(&rest) {
+        [(most, whole - 1), ((most + rest).div_ceil(2), 1), ((most + rest) / 2, 1)]
+    } else {
+        [(most, whole), (rest, 1), (0, 0)]
+    };
+    let (vectors, mut first) = (columns.div_ceil(I::Vectors::LANES), 0);
+    for (height, count) in runs.into_iter().filter(|&(height, count)| height * count > 0) {
+        macro_rules! by_shape {
+            ($($rows:literal)*; $vectors:tt) => {
+                match height {
+                    $($rows => by_shape!(@vectors $rows $vectors),)*
+                    _ => unreachable!("a tile has 1 to 6 rows"),
+                }
+            };
+            (@vectors $rows:literal [$($vectors:literal)*]) => {
+                match vectors {
+                    $($vectors => run_shape::<M, I, $rows, $vectors>(microkernel, isa, first, count),)*
+                    _ => unreachable!("a tile has 1 to 4 vectors"),
+                }
+            };
+        }
+        by_shape!(1 2 3 4 5 6; [1 2 3 4]);
+        first += height * count;
+    }
+}
+
+/// Runs tiles of one shape. No code is made for a shape that exceeds the microkernel's tile.
+#[inline(always)]
+fn run_shape<M: Microkernel, I: TileIsa, const R: usize, const V: usize>(
+    microkernel: &M,
+    isa: I,
+    first: usize,
+    count: usize,
+) {
+    if const { R <= M::TILES.of(I::REGISTERS).rows && V <= M::TILES.of(I::REGISTERS).vectors } {
+        isa.run(crate::simd::inlined!(|| microkernel.tiles::<I, R, V>(isa, first, count)));
+    } else {
+        unreachable!("the output is at most one panel wide");
     }
 }

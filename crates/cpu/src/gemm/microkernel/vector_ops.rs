@@ -1,4 +1,4 @@
-//! The operations that the microkernel asks of a vector. Skylake and Cascade Lake have only these at their full width.
+//! The operations that microkernels ask of a vector. Skylake and Cascade Lake have only these at full width.
 
 #![allow(unsafe_code)]
 
@@ -6,14 +6,10 @@ use fearless_simd::prelude::*;
 
 use crate::simd::{Native, lanes};
 
-/// An instruction set that can run the microkernel.
+/// The vectors of an instruction set. A lane holds a float, or the bits of an integer.
 pub trait VectorOps: Copy {
     type Vector: Copy;
     const LANES: usize;
-    /// The most vectors across a tile.
-    const TILE_VECTORS: usize;
-    /// Whether 8-bit products can saturate, so that fix-up rows are needed. See [`Native::PAIRS_SATURATE`].
-    const SATURATES: bool;
     /// Whether a float product and its sum are one operation, so that the product cannot overflow by itself.
     const HAS_FMA: bool;
 
@@ -39,8 +35,15 @@ pub trait VectorOps: Copy {
     /// `count` is at most `LANES`, and so many floats can be written at `to`.
     unsafe fn store_partial(self, vector: Self::Vector, to: *mut f32, count: usize);
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
-    /// Returns `sum + a * b`. With `INT8` the lanes hold quads and `i32` sums, as for [`Native::dot`].
-    fn accumulate<const INT8: bool>(self, sum: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
+    fn and(self, x: Self::Vector, bits: u32) -> Self::Vector;
+    fn xor(self, x: Self::Vector, bits: u32) -> Self::Vector;
+    /// Shifts zeros into each lane.
+    fn shift_right(self, x: Self::Vector, count: u32) -> Self::Vector;
+    /// Converts lanes that hold `i32`s.
+    fn to_float(self, x: Self::Vector) -> Self::Vector;
     /// Raises `x` to `low` and then lowers it to `high`. NaN stays NaN.
     fn clamp(self, x: Self::Vector, low: f32, high: f32) -> Self::Vector;
 }
@@ -48,8 +51,6 @@ pub trait VectorOps: Copy {
 impl<S: Native> VectorOps for S {
     type Vector = S::f32s;
     const LANES: usize = S::f32s::LEN;
-    const TILE_VECTORS: usize = S::PANEL_VECTORS;
-    const SATURATES: bool = S::PAIRS_SATURATE;
     const HAS_FMA: bool = <S as Native>::HAS_FMA;
 
     #[inline(always)]
@@ -90,8 +91,38 @@ impl<S: Native> VectorOps for S {
     }
 
     #[inline(always)]
-    fn accumulate<const INT8: bool>(self, sum: S::f32s, a: S::f32s, b: S::f32s) -> S::f32s {
-        if INT8 { self.dot(sum.bitcast(), a.bitcast(), b.bitcast()).bitcast() } else { a.mul_add(b, sum) }
+    fn sub(self, a: S::f32s, b: S::f32s) -> S::f32s {
+        a - b
+    }
+
+    #[inline(always)]
+    fn mul(self, a: S::f32s, b: S::f32s) -> S::f32s {
+        a * b
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: S::f32s, b: S::f32s, sum: S::f32s) -> S::f32s {
+        a.mul_add(b, sum)
+    }
+
+    #[inline(always)]
+    fn and(self, x: S::f32s, bits: u32) -> S::f32s {
+        S::f32s::from_bits(x.to_bits() & bits)
+    }
+
+    #[inline(always)]
+    fn xor(self, x: S::f32s, bits: u32) -> S::f32s {
+        S::f32s::from_bits(x.to_bits() ^ bits)
+    }
+
+    #[inline(always)]
+    fn shift_right(self, x: S::f32s, count: u32) -> S::f32s {
+        S::f32s::from_bits(x.to_bits() >> count)
+    }
+
+    #[inline(always)]
+    fn to_float(self, x: S::f32s) -> S::f32s {
+        x.bitcast::<S::i32s>().to_float()
     }
 
     #[inline(always)]

@@ -14,7 +14,7 @@ use super::groups::{Group, Groups};
 use super::scoring::{Scoring, is_outweighed, weights, within};
 use crate::cells::{self, ByteCells, Floats, load, store};
 use crate::context::{Context, Cpu, CpuKernel};
-use crate::gemm::{Microkernel, TILE_ROWS};
+use crate::gemm::{FloatMicrokernel, Microkernel, TILE_ROWS};
 use crate::simd::lanes::{fold, map, splat};
 use crate::simd::{Isa, MAX_LANES, inlined, vectorized};
 use crate::threads::even_part;
@@ -213,7 +213,8 @@ fn largest_size<S: Simd>(simd: S, matrix: Matrix<'_>) -> f32 {
 
 /// Computes `out = lhs * panel`, or `out += lhs * panel`, where the panel is as wide as `out`.
 fn multiply(isa: Isa, lhs: Matrix<'_>, panel: Floats<'_>, out: Matrix<'_>, accumulate: bool) {
-    Microkernel { addend: accumulate.then_some(out), ..Microkernel::new(lhs, panel, out.grid.columns, out) }.run(isa);
+    FloatMicrokernel { addend: accumulate.then_some(out), ..FloatMicrokernel::new(lhs, panel, out.grid.columns, out) }
+        .run(isa);
 }
 
 /// The online softmax of some rows of a group over the keys so far, with one lane for each row.

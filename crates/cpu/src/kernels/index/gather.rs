@@ -17,8 +17,9 @@ pub struct Gather {
     indexed: Layout,
     index_stride: usize,
     index_dtype: DType,
-    /// The panel width and the row length, if the table is the transpose of a packed matmul weight.
-    panels: Option<(usize, usize)>,
+    /// The panel width, the row length and the distance between a panel's rows, if the table is the transpose of a
+    /// packed matmul weight.
+    panels: Option<(usize, usize, usize)>,
     slice: Tiles,
     size: usize,
 }
@@ -32,7 +33,8 @@ impl Gather {
             panel_width,
             slice: [to, from],
         } = GatherViews::new(batch_axes, launch);
-        let (panels, index_dtype) = (panel_width.map(|width| (width, from.len())), launch.inputs[1].dtype);
+        let (table, index_dtype) = (&launch.inputs[0], launch.inputs[1].dtype);
+        let panels = panel_width.map(|width| (width, from.len(), table.packing.adjacent_rows(table.dtype)));
         Self {
             output_starts,
             index_starts,
@@ -57,7 +59,7 @@ impl Gather {
             };
             let index = BadIndex::resolve(given, size)?;
             position += match self.panels {
-                Some((width, length)) => index / width * width * length + index % width,
+                Some((width, length, step)) => index / width * width * length + index % width * step,
                 None => index * stride as usize,
             };
         }

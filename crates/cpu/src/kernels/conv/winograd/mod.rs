@@ -18,7 +18,7 @@ pub use tiling::Tiling;
 use super::im2col::Im2col;
 use crate::cells::{self, ByteCells, Floats, load, store};
 use crate::elementwise::activate;
-use crate::gemm::{Blocking, Gemm, GemmOutput, Microkernel, Task};
+use crate::gemm::{Blocking, FloatMicrokernel, Gemm, GemmOutput, Microkernel, Task};
 use crate::simd::lanes::{clamp, load_some, splat, store_some};
 use crate::simd::{MAX_LANES, MAX_PANEL_WIDTH, vectorized};
 use crate::view::Grid;
@@ -166,10 +166,10 @@ impl<'a> Winograd<'a> {
                     let first = point * point_stride(tiles, *k) + part * channels + slice_channels.start;
                     let lhs = Grid::rows(tiles, slice_channels.len(), *k).over(self.inputs, first);
                     let out = Grid::rows(tiles, used, width).over(self.sums, point * point_stride(tiles, width));
-                    let microkernel = Microkernel {
+                    let microkernel = FloatMicrokernel {
                         addend: (part + slice > 0).then_some(out),
                         upcoming: upcoming.next().unwrap_or_default(),
-                        ..Microkernel::new(lhs, &self.weights[x * point_stride(SLICE_K, width)..], used, out)
+                        ..FloatMicrokernel::new(lhs, &self.weights[x * point_stride(SLICE_K, width)..], used, out)
                     };
                     microkernel.run(isa);
                 }
