@@ -6,6 +6,9 @@ use tenstow_ir::dim::{Dim, Range};
 use super::Builder;
 use crate::graph::{BasicBlockId, BlockArgument, BufferId, Contents, Jump, Target, Tensor, View};
 
+/// The most elements of a constant result that an arm copies each time that it runs.
+const LARGEST_COPIED_CONSTANT: i64 = 1024;
+
 /// The results of one arm of a branch, or of the branch.
 #[derive(Default)]
 pub struct Arm {
@@ -72,6 +75,7 @@ impl Builder<'_> {
         };
         let sizes_of_arms = arms.each_ref().map(|built| &built.arm.sizes[..]);
         let mut joined = Arm { tensors: Vec::new(), sizes: merge(self, sizes_of_arms, Range::Size) };
+        let mut tables = Vec::new();
         for index in 0..counts[0] {
             let [a, b] = arms.each_ref().map(|built| &built.arm.tensors[index]);
             ensure!(
@@ -84,6 +88,13 @@ impl Builder<'_> {
             let rank = a.rank().max(b.rank());
             let shapes = [a, b].map(|tensor| [&vec![Dim::ONE; rank - tensor.rank()], tensor.shape()].concat());
             let shape = merge(self, [&shapes[0], &shapes[1]], Range::Size);
+            if let Some(first_len) = self.first_len_of_large_constants([a, b]) {
+                let offset = merge(self, [&[Dim::ZERO], &[Dim::of(first_len)]], Range::Size).remove(0);
+                let dense = View::dense(&shape);
+                tables.push((index, [a, b], View::new(dense.shape, dense.strides, offset)));
+                joined.tensors.push(a.clone());
+                continue;
+            }
             let variable = self.buffer(Contents::Computed, a.dtype, View::dense(&shape))?;
             for (arguments, built) in arguments.iter_mut().zip(&arms) {
                 arguments.push(BlockArgument { from: built.buffers[index], to: Target::Variable(variable.buffer) });
@@ -101,6 +112,21 @@ impl Builder<'_> {
         let terminator = &mut self.graph.terminators[between];
         (terminator.arguments, terminator.sizes) = (first_arguments, first_sizes);
         self.terminate(second_arguments, second_sizes, Jump::EndIf);
+        // A choice between two large constants, such as tables of rotary angles, is a view into both. No run copies either.
+        for (index, constants, view) in tables {
+            let flat = constants.map(|constant| constant.viewed(View::dense(&[constant.view.len()])));
+            joined.tensors[index] = self.concat(&flat, 0)?.viewed(view);
+        }
         Ok(joined)
+    }
+
+    /// The length of the first of two tensors, if both are dense constants and one is large.
+    fn first_len_of_large_constants(&self, tensors: [&Tensor; 2]) -> Option<i64> {
+        let len = |tensor: &Tensor| {
+            let is_plain = self.graph.source(tensor).is_some() && tensor.view == View::dense(tensor.shape());
+            tensor.view.len().fixed().filter(|_| is_plain)
+        };
+        let (first, second) = (len(tensors[0])?, len(tensors[1])?);
+        (first.max(second) > LARGEST_COPIED_CONSTANT).then_some(first)
     }
 }

@@ -50,15 +50,23 @@ impl Interface {
 
     /// The request for the largest run: the `piece` of tokens that fills the context.
     pub fn request<'a>(&self, module: &'a Module, context: usize, piece: usize) -> Result<PlanRequest<'a>> {
-        let (program, past) = (module.executable(), context - piece);
+        Ok(PlanRequest::for_decoder(module, self.arguments(module.executable(), context - piece, piece)?, context))
+    }
+
+    pub fn has_mask(&self) -> bool {
+        self.inputs.roles.iter().any(|&(_, role)| role == Role::Mask)
+    }
+
+    /// The sizes of a run in which `count` tokens follow `past` others.
+    pub fn arguments(&self, program: &Executable, past: usize, count: usize) -> Result<Arguments> {
         let mut arguments = Arguments::new(program);
         for &spec in &program.kv_caches {
             arguments.accept_at(program, spec.input, None, &full_kv_shape(program, spec, 1, past))?;
         }
         for &(input, role) in &self.inputs.roles {
-            arguments.accept_at(program, input, None, &shape(program, input, role, past, piece))?;
+            arguments.accept_at(program, input, None, &shape(program, input, role, past, count))?;
         }
-        Ok(PlanRequest::for_decoder(module, arguments, context))
+        Ok(arguments)
     }
 }
 
@@ -76,12 +84,22 @@ fn position_tables(module: &Module, inputs: &DecoderInputs) -> impl Iterator<Ite
             None
         }
         Instruction::Launch { primitive: Primitive::Gather { batch_axes: 0 }, node, .. } => {
-            let [(Some(Loaded::Weight(_)), Some(Entry::Fixed(rows @ 1..))), (indices, _), ..] = operands else { return None };
+            let [(Some(Loaded::Weight(_)), Some(rows)), (indices, _), ..] = operands else { return None };
             let are_positions = matches!(indices, Some(Loaded::Input { input, .. }) if inputs.roles.contains(&(input, Role::Positions)));
-            (are_positions || appends.contains(&node)).then_some(rows as usize)
+            (are_positions || appends.contains(&node)).then(|| most(program, rows))?
         }
         _ => None,
     })
+}
+
+/// The most that a size can be, if it is a positive constant or one that a branch chooses.
+fn most(program: &Executable, size: Entry) -> Option<usize> {
+    let fixed = |entry| if let Entry::Fixed(value @ 1..) = entry { Some(value as usize) } else { None };
+    let Entry::Symbol(symbol) = size else { return fixed(size) };
+    let sets =
+        program.code.iter().flat_map(|any| if let Instruction::SetDims(values) = any { &values[..] } else { &[] });
+    let values = sets.filter(|&&(set, _)| set == symbol).map(|&(_, value)| fixed(program.expressions[value]));
+    values.collect::<Option<Vec<_>>>()?.into_iter().max()
 }
 
 /// The shape of an input when `count` tokens follow `past` others.
@@ -107,6 +125,8 @@ struct Filled {
 /// The tokens, masks and positions of a run. Their memory is reused from run to run.
 pub(super) struct FilledInputs {
     inputs: Vec<Filled>,
+    /// How many ones the masks start with.
+    ones: usize,
     /// The elements that are being added to one input.
     encoded: Vec<u8>,
 }
@@ -117,22 +137,24 @@ impl FilledInputs {
             let (dtype, shape) = (program.inputs[input].dtype, shape(program, input, role, 0, 0));
             Filled { input, role, dtype, shape, words: Vec::new(), bytes: 0 }
         };
-        Self { inputs: interface.inputs.roles.iter().map(empty).collect(), encoded: Vec::new() }
+        Self { inputs: interface.inputs.roles.iter().map(empty).collect(), ones: 0, encoded: Vec::new() }
     }
 
-    /// Makes the inputs for `tokens` that follow `past` others.
-    pub fn fill(&mut self, past: usize, tokens: &[u32]) {
+    /// Makes the inputs for `tokens` that follow `past` others. The masks go on with zeros up to `mask_length`.
+    pub fn fill(&mut self, past: usize, tokens: &[u32], mask_length: usize) {
+        let ones = past + tokens.len();
+        let kept_ones = std::mem::replace(&mut self.ones, ones).min(ones);
         for Filled { role, dtype, shape, words, bytes, .. } in &mut self.inputs {
             let (length, others) = shape.split_last_mut().expect("an input with a role has an axis");
-            *length = if *role == Role::Mask { past + tokens.len() } else { tokens.len() };
+            *length = if *role == Role::Mask { mask_length } else { tokens.len() };
             let count = *length * others.iter().product::<usize>();
-            // A mask is all ones, so it is only ever lengthened.
-            let kept = if *role == Role::Mask { count.min(*bytes / dtype.size()) } else { 0 };
+            // Writing a whole mask for each token would take time in proportion to the context.
+            let kept = if *role == Role::Mask && count == *length { kept_ones } else { 0 };
             self.encoded.clear();
             for index in kept..count {
                 let value = match role {
                     Role::Tokens => tokens[index] as usize,
-                    Role::Mask => 1,
+                    Role::Mask => (index % *length < ones).into(),
                     Role::Positions => past + index % *length,
                 };
                 Scalar::Int(value as i128).write(*dtype, &mut self.encoded);

@@ -2,6 +2,7 @@
 //!
 //! [`interface`] says what the model takes, and [`sizing`] how much of a prompt one run can take within the limits.
 
+mod branches;
 mod interface;
 mod sizing;
 
@@ -11,6 +12,7 @@ use tenstow_core::memory::Cancellation;
 use tenstow_core::{Result, SharedTensor, ensure, error};
 use tenstow_ir::decoder::CacheType;
 
+use self::branches::Branches;
 use self::interface::{FilledInputs, Interface};
 pub use self::sizing::{DecoderPlan, plan_decoder};
 use crate::module::Module;
@@ -23,6 +25,11 @@ pub struct Decoder {
     session: Session,
     inputs: FilledInputs,
     outputs: Vec<SharedTensor>,
+    /// The sequence. The KV caches hold some first part of it, which is all of it unless a feed has failed.
+    tokens: Vec<u32>,
+    branches: Branches,
+    /// The branches with which the KV caches were computed.
+    taken: Vec<bool>,
     context: usize,
     /// The most tokens in one run.
     piece: usize,
@@ -37,7 +44,19 @@ impl Decoder {
         let session = Session::for_decoder(module, &interface.request(module, context, piece)?)?;
         let outputs = module.executable().outputs.iter().map(|spec| SharedTensor::new(spec.dtype, &[0])).collect();
         let inputs = FilledInputs::new(module.executable(), &interface);
-        Ok(Self { module: Arc::clone(module), interface, session, inputs, outputs, context, piece })
+        let (branches, tokens, taken) = (Branches::of(module.executable(), &interface), Vec::new(), Vec::new());
+        Ok(Self {
+            module: Arc::clone(module),
+            interface,
+            session,
+            inputs,
+            outputs,
+            tokens,
+            branches,
+            taken,
+            context,
+            piece,
+        })
     }
 
     /// Appends `tokens` to the sequence, and returns the logits of the last. After an error the sequence is as it was.
@@ -58,42 +77,56 @@ impl Decoder {
             ));
         }
         self.session.cancellation().clear();
-        let outcome = tokens.chunks(self.piece).try_for_each(|piece| self.run(piece));
-        let devices = self.module.devices();
-        let logits = outcome.and_then(|()| self.outputs[self.interface.logits].read(devices[devices.host()].global()));
-        let logits =
-            logits.and_then(|guard| guard.as_slice::<f32>()).inspect_err(|_| self.session.truncate_kv_caches(held))?;
-        // A program that was not compiled for a decoder returns a row for each token.
-        Ok(&logits[logits.len().saturating_sub(vocabulary)..])
+        self.tokens.extend(tokens);
+        if let Err(error) = self.catch_up().and_then(|()| self.logits().map(drop)) {
+            self.truncate(held);
+            return Err(error);
+        }
+        self.logits()
     }
 
-    fn run(&mut self, tokens: &[u32]) -> Result<()> {
-        let (program, past) = (self.module.executable(), self.length());
-        self.inputs.fill(past, tokens);
-        self.session.run_unless_cancelled(
-            self.inputs.named(program),
-            &mut self.outputs,
-            |tensor| tensor,
-            None,
-            |_| Ok(()),
-        )?;
-        let (grown, count) = (self.length().wrapping_sub(past), tokens.len());
-        ensure!(
-            grown == count,
-            Unsupported,
-            "the model is no decoder: {count} tokens add {grown} positions to its cache"
-        );
+    /// Runs the tokens that the KV caches lack, a piece at a time.
+    fn catch_up(&mut self) -> Result<()> {
+        let (program, length) = (self.module.executable(), self.tokens.len());
+        let taken = self.branches.taken(program, &self.interface, length);
+        if taken != self.taken {
+            self.session.truncate_kv_caches(0);
+            self.taken = taken;
+        }
+        for past in (self.session.kv_length()..length).step_by(self.piece) {
+            let end = length.min(past + self.piece);
+            let is_like_last = end == length || self.branches.taken(program, &self.interface, end) == self.taken;
+            let mask_length = if is_like_last { end } else { length };
+            self.inputs.fill(past, &self.tokens[past..end], mask_length);
+            let (inputs, outputs) = (self.inputs.named(program), &mut self.outputs);
+            self.session.run_unless_cancelled(inputs, outputs, |tensor| tensor, None, |_| Ok(()))?;
+            let cached = self.session.kv_length();
+            ensure!(
+                cached == mask_length,
+                Unsupported,
+                "the model is no decoder: it caches {cached} positions for {end} tokens"
+            );
+            self.session.truncate_kv_caches(end);
+        }
         Ok(())
+    }
+
+    fn logits(&self) -> Result<&[f32]> {
+        let devices = self.module.devices();
+        let rows = self.outputs[self.interface.logits].read(devices[devices.host()].global())?.as_slice::<f32>()?;
+        // A program that was not compiled for a decoder returns a row for each token.
+        Ok(&rows[rows.len().saturating_sub(self.interface.vocabulary)..])
     }
 
     /// Keeps only the first `length` tokens.
     pub fn truncate(&mut self, length: usize) {
+        self.tokens.truncate(length);
         self.session.truncate_kv_caches(length);
     }
 
     /// The number of tokens in the sequence.
     pub fn length(&self) -> usize {
-        self.session.kv_length()
+        self.tokens.len()
     }
 
     /// The most tokens that the sequence can have.
