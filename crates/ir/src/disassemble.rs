@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::fmt;
 
-use tenstow_core::primitive::{Activation, Primitive};
+use tenstow_core::primitive::{Activation, Masking, Primitive};
 use tenstow_core::{Packing, text};
 
 use crate::Expr;
@@ -24,6 +24,21 @@ pub fn summary(primitive: &Primitive) -> String {
         }));
     }
     parts.join("+")
+}
+
+/// The settings of attention that differ from the plain kind's, each after a space.
+fn attention_settings(softcap: f32, masking: &Masking) -> String {
+    let Masking { before, after, flags, offsets, lengths, fill, replaces } = *masking;
+    let settings = [
+        (softcap > 0.0).then(|| format!("softcap {softcap}")),
+        after.map(|after| if after == 0 { "causal".into() } else { format!("after {after}") }),
+        before.map(|before| format!("before {before}")),
+        flags.then(|| "flags".into()),
+        offsets.then(|| "offsets".into()),
+        lengths.then(|| "lengths".into()),
+        (fill != f32::NEG_INFINITY).then(|| format!("{} {fill:e}", if replaces { "sets" } else { "adds" })),
+    ];
+    settings.into_iter().flatten().map(|setting| format!(" {setting}")).collect()
 }
 
 impl Executable {
@@ -75,6 +90,10 @@ impl Executable {
                     Primitive::Map(program) => format!(" {{{program}}}"),
                     Primitive::Reduce { op, .. } | Primitive::Cumulative { op, .. } => format!(" {op:?}"),
                     Primitive::Host(routine) => format!(" {routine:?}"),
+                    Primitive::Attention { softcap, masking, .. } => {
+                        let offset = dims.first().map(|&offset| format!(" offset {}", self.expression(offset)));
+                        attention_settings(*softcap, masking) + &offset.unwrap_or_default()
+                    }
                     _ if dims.is_empty() => String::new(),
                     _ => format!(" {}", self.sizes(dims)),
                 };

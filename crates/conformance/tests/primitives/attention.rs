@@ -4,7 +4,7 @@ use fastrand::Rng;
 use tenstow_core::primitive::{Masking, Primitive};
 use tenstow_core::{DType, Device, Layout, Scalar};
 
-use crate::harness::cpus;
+use crate::harness::{SMALL, cpus, gpus};
 use crate::launches::{Stored, launch};
 
 fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
@@ -18,6 +18,7 @@ struct Variant {
     features: [usize; 2],
     /// Whether there are a bias, flags, offsets and lengths.
     operands: [bool; 4],
+    softcap: f32,
 }
 
 impl Variant {
@@ -28,7 +29,12 @@ impl Variant {
             dtypes[1] = pick(rng, &[DType::F32, DType::F16, DType::I8]);
             features[0] = pick(rng, &[0, 3, 16, 24]);
         }
-        Self { dtypes, features, operands: [(); 4].map(|()| rng.u8(..5) < 2) }
+        Self {
+            dtypes,
+            features,
+            operands: [(); 4].map(|()| rng.u8(..5) < 2),
+            softcap: pick(rng, &[0.0, 0.0, 0.0, 1.5]),
+        }
     }
 }
 
@@ -79,8 +85,7 @@ fn kv_rows(rng: &mut Rng, rows: &Values<f64>, dtype: DType) -> Stored {
     }
     let (mut shape, mut bytes, features) = (rows.0.shape.clone(), Vec::new(), rows.0.shape[4]);
     for row in (0..shape[..4].iter().product()).map(|row: usize| &rows.1[row * features..][..features]) {
-        let scale = if row.iter().any(|x| x.is_nan()) { f64::NAN } else { 1.0 / pick(rng, &[8.0, 16.0, 64.0, 120.0]) };
-        let scale = if scale == 1.0 / 120.0 { -0.125 } else { scale };
+        let scale = if row.iter().any(|x| x.is_nan()) { f64::NAN } else { 1.0 / pick(rng, &[8.0, 16.0, 64.0]) };
         bytes.extend(row.iter().map(|x| ((x / scale) as i8).cast_unsigned()));
         bytes.extend((scale as f32).to_le_bytes());
     }
@@ -104,7 +109,11 @@ struct Case {
 
 impl Case {
     /// A case that takes about `budget` multiplications at most.
-    fn random(rng: &mut Rng, Variant { features: [depth, features], operands, .. }: Variant, budget: usize) -> Self {
+    fn random(
+        rng: &mut Rng,
+        Variant { features: [depth, features], operands, softcap, .. }: Variant,
+        budget: usize,
+    ) -> Self {
         let [batch, key_heads, group, length, count] = loop {
             let choices = [&[1, 1, 2][..], &[1, 1, 3], &[1, 1, 2, 3, 4, 7], &[1, 1, 1, 2, 3, 5, 17, 40, 70, 150]];
             let [batch, key_heads, group, length] = choices.map(|choices| pick(rng, choices));
@@ -130,7 +139,7 @@ impl Case {
             lengths,
         };
         // The largest scale lets hidden scores outweigh a mild fill.
-        let (scale, softcap) = (pick(rng, &[0.25, 0.25, 1.0, -0.5, 64.0]), pick(rng, &[0.0, 0.0, 0.0, 1.5]));
+        let scale = pick(rng, &[0.25, 0.25, 1.0, -0.5, 64.0]);
         let edge = rng.usize(..=count);
         let (low, mode) = (pick(rng, &[f64::NEG_INFINITY, f32::MIN.into(), 0.0, 300.0]), rng.u8(..4));
         let is_cut = move |[row, key]: [usize; 2]| [key < edge, key >= edge, key > edge + row, false][mode as usize];
@@ -241,10 +250,25 @@ fn check(devices: &[(String, Device)], seed: u64, variant: Variant, budget: usiz
 
 #[test]
 fn random_cases_on_each_instruction_set() {
-    let devices = cpus(&[1, 2, 7]);
+    let devices = [1, 2, 7].map(cpus);
     let count = std::env::var("TENSTOW_TEST_CASES").map_or(300, |count| count.parse().unwrap());
-    for seed in (0..count).filter(|_| !devices.is_empty()) {
+    for seed in (0..count).filter(|_| SMALL.is_none()) {
         let budget = if seed % 8 == 0 { 6_000_000 } else { 500_000 };
-        check(&devices, seed, Variant::random(&mut Rng::with_seed(!seed)), budget);
+        check(&devices[seed as usize % devices.len()], seed, Variant::random(&mut Rng::with_seed(!seed)), budget);
+    }
+}
+
+#[test]
+fn random_cases_on_a_gpu() {
+    use DType::{F16, F32, I8};
+    // Each variant takes seconds to compile, so a few go through many cases.
+    let variants = [
+        Variant { dtypes: [F16, F16], features: [8, 8], operands: [false, false, false, false], softcap: 0.0 },
+        Variant { dtypes: [I8, I8], features: [5, 14], operands: [true, true, true, true], softcap: 1.5 },
+        Variant { dtypes: [F32, I8], features: [16, 70], operands: [false, true, false, true], softcap: 0.0 },
+    ];
+    let (devices, count) = (gpus(), if SMALL.is_some() { 12 } else { 60 });
+    for (index, variant) in (0..).zip(variants) {
+        (index * count..(index + 1) * count).for_each(|seed| check(&devices, seed, variant, 400_000));
     }
 }

@@ -53,19 +53,26 @@ pub fn quick_targets() -> &'static [Target] {
     &TARGETS[..TARGETS.iter().take_while(|(name, _)| name != "buffers").count().max(1)]
 }
 
-/// The CPU with each instruction set and each of these numbers of threads, unless the run is for a simulated device.
-pub fn cpus(threads: &[usize]) -> Vec<(String, Device)> {
-    let cpu = |isa: Isa, threads: usize| {
+/// The CPU with each instruction set, unless the run is for a simulated device.
+pub fn cpus(threads: usize) -> Vec<(String, Device)> {
+    let cpu = |isa: Isa| {
         let device = Device::new(CpuBackend::new(isa, threads).into_hardware(), DeviceOptions::default());
         (format!("{} with {threads} threads", isa.name()), device)
     };
-    let isas = Isa::available().into_iter().filter(|_| SMALL.is_none());
-    isas.flat_map(|isa| threads.iter().map(move |&threads| cpu(isa, threads))).collect()
+    Isa::available().into_iter().filter(|_| SMALL.is_none()).map(cpu).collect()
 }
 
-/// The GPUs, for kernels that use neither textures nor cuBLAS.
+/// One GPU, for kernels that use neither textures nor cuBLAS.
 pub fn gpus() -> Vec<(String, Device)> {
-    Vec::new()
+    let first = TARGETS.iter().map(|(name, devices)| (name.clone(), devices.all()[0].clone()));
+    first.filter(|(_, device)| !device.global().is_host()).take(1).collect()
+}
+
+/// Fails if a kernel has broken a rule of the stand-in for CUDA.
+pub fn expect_no_faults(context: &dyn std::fmt::Display) {
+    if is_stand_in() {
+        assert_eq!(common::gpus::StandIn::count("stand_in_faults"), 0, "{context}");
+    }
 }
 
 fn is_stand_in() -> bool {
@@ -179,9 +186,7 @@ pub fn check_on<const N: usize>(
             let has_images = in_textures && devices.all()[0].textures().is_some();
             assert_eq!(session.usage(0.into()).texture_bytes > 0, has_images, "{context}");
         }
-        if is_stand_in() {
-            assert_eq!(common::gpus::StandIn::count("stand_in_faults"), 0, "{context}");
-        }
+        expect_no_faults(&context);
         let tolerance = if dtype.is_float() { [1e-2, 2e-5, 1e-12][dtype.size().ilog2() as usize - 1] } else { 0.0 };
         let guard = outputs[0].read(devices[devices.host()].global()).unwrap();
         for (position, (element, &want)) in guard.as_bytes().unwrap().chunks(dtype.size()).zip(&wanted).enumerate() {

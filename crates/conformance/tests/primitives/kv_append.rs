@@ -99,7 +99,7 @@ fn past_rows_new_rows_and_zeros() {
         ([70, 66, 140, 8], Some([70, 64])),
     ];
     let rng = &mut Rng::with_seed(1);
-    for (_, device) in cpus(&[2]).iter().chain(&gpus()) {
+    for (_, device) in cpus(2).iter().chain(&gpus()) {
         for (dtype, (sizes, starts)) in TYPES.into_iter().flat_map(|dtype| cases.map(|case| (dtype, case))) {
             for in_place in [false, true] {
                 append(device, rng, dtype, sizes, starts, in_place).unwrap();
@@ -110,7 +110,7 @@ fn past_rows_new_rows_and_zeros() {
 
 #[test]
 fn a_start_that_leaves_no_room_is_an_error() {
-    for (_, device) in cpus(&[2]).iter().chain(&gpus()) {
+    for (_, device) in cpus(2).iter().chain(&gpus()) {
         for start in [-1, 7, 1 << 32, i64::MIN, i64::MAX] {
             let error =
                 append(device, &mut Rng::with_seed(2), DType::F16, [4, 2, 8, 8], Some([6, start]), true).unwrap_err();

@@ -7,6 +7,8 @@ use tenstow_core::memory::MemoryRange;
 use tenstow_core::primitive::Primitive;
 use tenstow_core::{BadIndex, DType, Device, Launch, Layout, Memory, Operand, Result, Scalar};
 
+use crate::harness::expect_no_faults;
+
 /// The byte between an operand's elements. Floats of it are NaN.
 const GAP: u8 = 0xFF;
 
@@ -98,5 +100,6 @@ pub fn launch(
         device.copy_to_host(operands[inputs.len()], MemoryRange::of_host(&raw mut result.bytes[..]))?;
         device.copy_to_host(report, MemoryRange::of_host(bad_bytes))?;
     }
+    expect_no_faults(&primitive.name());
     if bad.step == 0 { Ok(result) } else { Err(bad.to_error()) }
 }

@@ -72,7 +72,9 @@ pub const KV_SCALE_BYTES: usize = 4;
 
 /// The features in a row of keys or values that is `width` elements of `dtype` long, if a KV cache can hold such rows.
 ///
-/// A row is `float32`, `float16`, or `int8` values followed by the scale that they are to be multiplied by.
+/// A row is `float32`, `float16`, or `int8` values followed by the scale that they are to be multiplied by. Appending
+/// saturates a `float16` at ±65,504. It makes the scale the row's largest absolute value over 127, so a NaN or an
+/// infinity turns a whole `int8` row into NaN.
 pub fn kv_features(dtype: DType, width: usize) -> Option<usize> {
     match dtype {
         DType::F32 | DType::F16 => Some(width),

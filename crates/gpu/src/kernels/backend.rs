@@ -10,7 +10,7 @@ use tenstow_core::{Backend, DType, Kernel, Launch, Memory, Packing, Result, bail
 
 use super::call::KernelCall;
 use super::compiler::{Compiled, Compiler};
-use super::{attention, elementwise, gemm, indexing, rows, scatter, sort, windows};
+use super::{attention, elementwise, gemm, indexing, kv_append, rows, scatter, sort, windows};
 
 /// The most axes that a kernel takes. With more, its arguments could pass the 1 KiB that every device allows.
 const MAX_AXES: usize = 12;
@@ -72,12 +72,6 @@ impl Backend for GpuBackend {
             _ if matches!(primitive, Primitive::IntegerGemm(_)) => {
                 Some("only the CPU multiplies 8-bit integers".into())
             }
-            _ if matches!(primitive, Primitive::KvAppend)
-                || matches!(primitive, Primitive::Attention { softcap, masking, .. }
-                    if *softcap > 0.0 || *masking != Default::default() || dtypes.iter().any(|&dtype| dtype != DType::F32)) =>
-            {
-                Some("only the CPU has masks and KV caches".into())
-            }
             _ if computes_doubles && !self.0.compiler.has_doubles() => Some("the device has no float64".into()),
             ..=MAX_AXES => None,
             _ => Some(format!("GPU kernels take up to {MAX_AXES} axes, and this has {rank}")),
@@ -116,8 +110,10 @@ impl Backend for GpuBackend {
             Primitive::Conv(window, epilogue) => windows::conv(window, *epilogue, launch),
             Primitive::DepthwiseConv(window, epilogue) => windows::depthwise(window, *epilogue, launch),
             Primitive::Pool(window, pooling) => windows::pool(window, *pooling, launch),
-            Primitive::KvAppend => bail!(Unsupported, "a GPU cannot append to a KV cache"),
-            &Primitive::Attention { scale, zero_nan_rows, .. } => attention::attention(scale, zero_nan_rows, launch)?,
+            Primitive::KvAppend => return self.sequence_of(kv_append::kv_append(launch)?, launch),
+            Primitive::Attention { scale, zero_nan_rows, softcap, masking } => {
+                attention::attention(*scale, *zero_nan_rows, *softcap, masking, launch)?
+            }
         };
         self.sequence_of(vec![call], launch)
     }
@@ -140,7 +136,7 @@ impl Kernel for Prepared {
     }
 
     unsafe fn launch(&self, memory: Memory<'_>) -> Result<()> {
-        for (call, cached) in &self.calls {
+        for (call, cached) in self.calls.iter().filter(|(call, _)| !call.copies_onto_itself(&memory)) {
             let compiled = match cached.get() {
                 Some(compiled) => compiled,
                 None => self.kernel_cache.get(call.source()).map(|compiled| cached.get_or_init(|| compiled))?,

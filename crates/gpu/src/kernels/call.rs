@@ -42,6 +42,8 @@ pub struct KernelCall {
     /// The stream whose next draw the kernel also takes, as `key_low` and `key_high`.
     pub stream: Option<RandomStream>,
     pub scratch_bytes: usize,
+    /// If all that the call does is copy: the position of each of the two operands, and the byte where its view starts.
+    pub copies: Option<[(usize, usize); 2]>,
 }
 
 impl KernelCall {
@@ -164,6 +166,15 @@ impl KernelCall {
             let _ = writeln!(text, "    if (p->{name}_rank <= {}) return;", level + 1);
         }
         self.include(&(text + "}\n"));
+    }
+
+    /// Whether the call would change nothing, since its input has been left where its output is.
+    pub fn copies_onto_itself(&self, memory: &Memory<'_>) -> bool {
+        let place = |(operand, start): (usize, usize)| {
+            (memory.operands[operand].handle, memory.operands[operand].offset + start)
+        };
+        // Views overlap in no other way, so it is enough that their first elements are one.
+        self.copies.is_some_and(|[from, to]| place(from) == place(to))
     }
 
     /// The kernel's whole text, except for the driver's preamble.

@@ -14,6 +14,7 @@ mod elementwise;
 mod expressions;
 mod gemm;
 mod indexing;
+mod kv_append;
 mod rows;
 mod scatter;
 mod sort;

@@ -7,28 +7,34 @@ use super::call::KernelCall;
 use super::expressions::{binary, bits, compute_type, rounded};
 
 /// Starts a call of the scatter kernel that reads the input at `position` as `from`.
-fn reading(position: usize, dtype: DType) -> KernelCall {
+fn reading(position: usize, dtype: DType, launch: Launch<'_>) -> KernelCall {
     let mut call = KernelCall::new(include_str!("source/scatter.cl"));
     call.typed_buffer("from", position, dtype, false);
-    call.typed_buffer("out", 3, dtype, true);
+    call.typed_buffer("out", launch.inputs.len(), dtype, true);
     call
+}
+
+/// A call that copies the first input to `to`, which is a view of the output, unless it is there already.
+pub fn copy_first_input(launch: Launch<'_>, to: Layout) -> KernelCall {
+    let (dtype, mut views) = (launch.output().dtype, [to, launch.inputs[0].layout.clone()]);
+    let mut copy = reading(0, bits(dtype), launch);
+    copy.copies = Some([(0, views[1].offset * dtype.size()), (launch.inputs.len(), views[0].offset * dtype.size())]);
+    Layout::sort_axes(&mut views);
+    copy.define("COPY", "");
+    copy.space("elements", &mut views);
+    copy.items(views[0].len())
 }
 
 pub fn scatter(batch_axes: usize, combine: Option<Binary>, launch: Launch<'_>) -> Vec<KernelCall> {
     let (output, updates) = (launch.output(), &launch.inputs[2].layout);
-    let mut copy = reading(0, bits(output.dtype));
-    let mut views = [output.layout.clone(), launch.inputs[0].layout.clone()];
-    Layout::sort_axes(&mut views);
-    copy.define("COPY", "");
-    copy.space("elements", &mut views);
-    let copy = copy.items(output.layout.len());
+    let copy = copy_first_input(launch, output.layout.clone());
     if updates.is_empty() {
         return vec![copy];
     }
 
     let dtype = if combine.is_some() { output.dtype } else { bits(output.dtype) };
     let GatherViews { mut starts, indexed, index_stride, mut slice, .. } = GatherViews::of_scatter(batch_axes, launch);
-    let mut call = reading(2, dtype);
+    let mut call = reading(2, dtype, launch);
     let batches: usize = updates.shape[..batch_axes].iter().product();
     let lookups_per_item = combine.map_or(1, |_| starts[0].len() / batches);
     call.reports = true;

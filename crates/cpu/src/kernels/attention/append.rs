@@ -7,9 +7,9 @@ use fearless_simd::prelude::*;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 use tenstow_core::primitive::KV_SCALE_BYTES;
-use tenstow_core::{BadIndex, DType, Launch, Layout, Result};
+use tenstow_core::{BadIndex, DType, Launch, Layout, Result, Shape};
 
-use crate::cells::{Floats, as_cells};
+use crate::cells::{ByteCells, Floats, as_cells};
 use crate::context::{Context, CpuKernel};
 use crate::simd::lanes::{clamp, fold, map, max_or_nan};
 use crate::simd::math::ROUNDER;
@@ -33,7 +33,7 @@ impl KvAppend {
     pub fn new(launch: Launch<'_>) -> Result<Self> {
         let [past, new, out] =
             [&launch.inputs[0], &launch.inputs[1], launch.output()].map(|one| Matrices::new(&one.layout));
-        let each_head = || out.starts.shape.iter().copied().chain([1, 1]).collect::<tenstow_core::Shape>();
+        let each_head = || out.starts.shape.iter().copied().chain([1, 1]).collect::<Shape>();
         let starts = launch.inputs.get(2).map(|starts| starts.layout.broadcast_to(&each_head())).transpose()?;
         Ok(Self { past, new, starts, out, dtype: launch.output().dtype })
     }
@@ -45,7 +45,7 @@ impl KvAppend {
 
     /// Whether the past rows are the first rows of the output.
     fn is_in_place(&self, context: &Context<'_>) -> bool {
-        let address = |bytes: crate::cells::ByteCells<'_>, matrices: &Matrices| {
+        let address = |bytes: ByteCells<'_>, matrices: &Matrices| {
             bytes.of::<u8>().as_ptr().wrapping_add(matrices.starts.offset.wrapping_mul(self.dtype.size()))
         };
         // The views may overlap in no other way, so it is enough that their first elements are one.

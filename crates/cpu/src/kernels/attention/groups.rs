@@ -6,14 +6,14 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
-use tenstow_core::primitive::{AttentionViews, Masking};
+use tenstow_core::primitive::{AttentionViews, MASKED, Masking};
 use tenstow_core::{DType, Launch, Layout, Result};
 
 use super::kv_rows::KvRows;
-use super::scoring::Band;
+use super::scoring::{Band, Scoring};
 use crate::cells::{ByteCells, Floats};
 use crate::context::Context;
-use crate::simd::Isa;
+use crate::simd::{Isa, vectorized};
 use crate::view::{Grid, Matrix, UntypedMatrix};
 
 /// Where one operand's matrices lie.
@@ -53,6 +53,36 @@ pub struct Group<'a> {
     pub flags: Option<Rows<'a, u8>>,
     pub out: Rows<'a, f32>,
     pub band: Band,
+}
+
+/// What changes the scores of one block.
+pub struct Masks<'a> {
+    pub bias: Option<Rows<'a, f32>>,
+    pub flags: Option<Rows<'a, u8>>,
+    /// Whether the flags or the band hide any of them.
+    pub hides: bool,
+}
+
+impl<'a> Group<'a> {
+    /// The masks of a block, or `None` if they leave its keys no weight. Each row has a score of `least_max` or more.
+    pub fn masks(
+        &self,
+        scoring: &Scoring,
+        rows: &Range<usize>,
+        keys: &Range<usize>,
+        least_max: impl Fn() -> f32,
+    ) -> Option<Masks<'a>> {
+        // Most blocks of a mask for padding change nothing.
+        let bias = self.bias.filter(|bias| !(bias.repeats() && bias.all(rows, keys, |bias| bias == 0.0)));
+        let flags = self.flags.filter(|flags| !flags.all(rows, keys, |flag| flag != 0));
+        let hides = flags.is_some() || !self.band.covers(rows, keys);
+        let keeps_bias = !hides || (!scoring.masking.replaces && scoring.masking.fill <= 0.0);
+        let is_masked = bias
+            .is_some_and(|bias| keeps_bias && bias.all(rows, keys, |bias| bias < MASKED) && least_max() > MASKED / 2.0)
+            || flags
+                .is_some_and(|flags| flags.all(rows, keys, |flag| flag == 0) && scoring.ignores_hidden(least_max()));
+        (!is_masked).then_some(Masks { bias, flags, hides })
+    }
 }
 
 impl Groups {
@@ -108,6 +138,11 @@ impl Groups {
     /// The features of a key, and of a value.
     pub fn features(&self) -> [usize; 2] {
         [self.keys.grid.columns, self.values.grid.columns]
+    }
+
+    /// Whether the features of a key are adjacent, and whether those of a value are.
+    pub fn have_adjacent_features(&self) -> [bool; 2] {
+        [&self.keys, &self.values].map(|rows| rows.grid.column_stride == 1)
     }
 
     pub fn has_bias(&self) -> bool {
@@ -179,15 +214,20 @@ impl<'a, T: Copy> Rows<'a, T> {
     }
 
     /// Whether every query has the same row, as in a mask for padding.
-    pub fn repeats(self) -> bool {
+    fn repeats(self) -> bool {
         self.first.grid.row_stride == 0
     }
 
     /// Whether `test` holds throughout a block. It starts from the last query, from which a causal mask hides least.
     pub fn all(self, rows: &Range<usize>, columns: &Range<usize>, test: impl Fn(T) -> bool) -> bool {
-        self.by_head(rows, columns).all(|head| {
-            let mut distinct = (0..if self.repeats() { 1 } else { head.grid.rows }).rev();
-            distinct.all(|row| (0..head.grid.columns).all(|column| test(head.cells[head.position(row, column)].get())))
+        let distinct_heads = if self.repeats() && self.head_stride == 0 { 1 } else { self.heads };
+        self.by_head(rows, columns).take(distinct_heads).all(|head| {
+            let holds = |row: usize, column: usize| test(head.cells[head.position(row, column)].get());
+            (0..if self.repeats() { 1 } else { head.grid.rows }).rev().all(|row| match head.grid.column_stride {
+                // A loop with no early exit is vectorised.
+                1 => holds(row, 0) && head.row(row).iter().fold(true, |all, cell| all & test(cell.get())),
+                _ => (0..head.grid.columns).all(|column| holds(row, column)),
+            })
         })
     }
 }
@@ -196,7 +236,7 @@ impl Rows<'_, u8> {
     /// Writes a block of flags to `to`, as zeros and ones.
     pub fn read(self, isa: Isa, rows: &Range<usize>, columns: &Range<usize>, to: Matrix<'_>) {
         self.pair(rows, columns, to, |flags, to| {
-            crate::simd::vectorized!(isa, |_simd| flags.convert(to, |flag| f32::from(flag.min(1))));
+            vectorized!(isa, |_simd| flags.convert(to, |flag| f32::from(flag.min(1))));
         });
     }
 }

@@ -10,7 +10,7 @@ use std::ops::Range;
 use fearless_simd::prelude::*;
 use tenstow_core::{DType, Result};
 
-use super::groups::{Group, Groups};
+use super::groups::{Group, Groups, Masks};
 use super::scoring::{Scoring, is_outweighed, weights, within};
 use crate::cells::{self, ByteCells, Floats, load, store};
 use crate::context::{Context, Cpu, CpuKernel};
@@ -36,7 +36,13 @@ pub struct PanelAttention {
 
 impl PanelAttention {
     pub fn new(cpu: &Cpu, scoring: Scoring, groups: Groups) -> Self {
-        let (rows, width) = (groups.rows(), cpu.isa.panel_width_for(groups.rows()));
+        let (rows, mut width) = (groups.rows(), cpu.isa.panel_width_for(groups.rows()));
+        // Narrower panels are slower, but less so than idle threads.
+        while width > cpu.isa.tile_lanes()
+            && groups.count() * rows.div_ceil(width - cpu.isa.tile_lanes()) <= cpu.threads.count()
+        {
+            width -= cpu.isa.tile_lanes();
+        }
         // Converting keys and values costs more than copying them, so more rows share it.
         let most_rows = if groups.dtypes == [DType::F32; 2] { QUERY_BLOCK } else { 2 * QUERY_BLOCK };
         let shared_out = (4 * cpu.threads.count()).div_ceil(groups.count()).max(rows.div_ceil(most_rows));
@@ -128,20 +134,10 @@ impl<'a> Task<'a> {
         let (Self { isa, scoring, group, .. }, rows, width) = (self, &panel.rows, panel.max.len());
         let (isa, part) = (*isa, within(wanted, &block.range));
         let keys = &(block.range.start + part.start..block.range.start + part.end);
-        // Most blocks of a mask for padding change nothing.
-        let bias = group.bias.filter(|bias| !(bias.repeats() && bias.all(rows, keys, |bias| bias == 0.0)));
-        let flags = group.flags.filter(|flags| !flags.all(rows, keys, |flag| flag != 0));
-        let hides = flags.is_some() || !group.band.covers(rows, keys);
-        let lowers_only = !hides || (!scoring.masking.replaces && scoring.masking.fill <= 0.0);
-        let is_masked = || {
-            let max = panel.least_max();
-            bias.is_some_and(|bias| lowers_only && bias.all(rows, keys, |bias| Scoring::bias_masks(bias, max)))
-                || flags.is_some_and(|flags| self.ignores_hidden(panel) && flags.all(rows, keys, |flag| flag == 0))
-        };
-        if keys.is_empty() || ((bias.is_some() || flags.is_some()) && is_masked()) {
+        if keys.is_empty() {
             return;
         }
-
+        let Some(Masks { bias, flags, hides }) = group.masks(scoring, rows, keys, || panel.least_max()) else { return };
         let transposed = |cells| Grid::rows(keys.len(), width, width).over(cells, 0);
         let (scores, adds_later) = (transposed(self.scores), bias.is_some() && scoring.is_capped());
         if let Some(bias) = bias {
@@ -166,16 +162,11 @@ impl<'a> Task<'a> {
         multiply(isa, block_values.transposed(), self.scores, panel.totals, true);
     }
 
-    /// Whether no hidden key could have weight in any row of a panel, whatever its score.
-    fn ignores_hidden(&self, panel: &Panel<'_>) -> bool {
-        self.scoring.masking.ceiling().is_some_and(|ceiling| is_outweighed(ceiling, panel.least_max()))
-    }
-
     /// Takes a panel through the keys outside its band, where a finite fill leaves them any weight.
     fn visit_outside(&self, panel: &Panel<'_>) {
         let Self { isa, scoring, group, .. } = self;
         let outside = group.band.outside(&panel.rows);
-        if outside.iter().all(Range::is_empty) || self.ignores_hidden(panel) {
+        if outside.iter().all(Range::is_empty) || scoring.ignores_hidden(panel.least_max()) {
             return;
         }
         let reach = vectorized!(*isa, |simd| panel.reach(simd));

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use fearless_simd::prelude::*;
-use tenstow_core::primitive::{MASKED, Masking};
+use tenstow_core::primitive::Masking;
 
 use crate::cells::{Floats, load, store};
 use crate::simd::lanes::splat;
@@ -27,9 +27,9 @@ impl Scoring {
         self.softcap > 0.0
     }
 
-    /// Whether the bias alone leaves a key no weight beside a score of `max`.
-    pub(super) fn bias_masks(bias: f32, max: f32) -> bool {
-        bias < MASKED && max > MASKED / 2.0
+    /// Whether no hidden key has weight beside a score of `max`, whatever its own score.
+    pub(super) fn ignores_hidden(&self, max: f32) -> bool {
+        self.masking.ceiling().is_some_and(|ceiling| is_outweighed(ceiling, max))
     }
 
     /// Caps a line of scores, adds its bias, and hides those that are outside `visible` or have a flag of zero. The line
