@@ -1,28 +1,19 @@
 """Times Tenstow beside ONNX Runtime, OpenVINO and rten, and prints a Markdown table."""
 
 import argparse
-import json
 import os
 import statistics
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
 import models
 import work
+from reports import print_row, report
 
 ROOT = Path(__file__).resolve().parent.parent
 TENSTOW, NATIVE = ROOT / "target/release/tenstow", ROOT / "target/bench/release/bench-native"
 PEERS = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "rten": "rten"}
-
-
-def report(*command: object) -> Any:
-    """What a command prints as JSON, or None if it fails."""
-    done = subprocess.run([str(part) for part in command], capture_output=True, text=True)
-    if done.returncode:
-        print(f"{command[0]} failed: {done.stderr.strip()[-300:]}", file=sys.stderr)
-    return None if done.returncode else json.loads(done.stdout)
 
 
 def measure(runtime: str, files: tuple[Path, Path], runs: int, threads: int) -> Any:
@@ -58,11 +49,6 @@ def compare(files: tuple[Path, Path], options: argparse.Namespace) -> tuple[floa
         shares["bandwidth"] = weights / limits["bytes_per_ms"] / latency
     nearest = max(shares, key=shares.__getitem__)
     return latency, [*ratios, ratio("resident", "onnxruntime")], f"{shares[nearest]:.0%} of {nearest}"
-
-
-def print_row(*cells: object) -> None:
-    texts = (f"{cell:.2f}" if isinstance(cell, float) else "fails" if cell is None else str(cell) for cell in cells)
-    print("|", " | ".join(texts), "|", flush=True)
 
 
 def main() -> None:
