@@ -1,6 +1,8 @@
 """`generate`, `plan --context` and `compile --decoder`, on a tiny random Llama whose tokens are bytes."""
 
 import json
+import os
+import pty
 import re
 import shutil
 import subprocess
@@ -149,6 +151,17 @@ def test_a_full_context_says_so(tenstow, folder):
     assert "context of 8 is full" in done.stderr and done.returncode == 1
     assert done.stderr.endswith("error: the prompt has 16 tokens, but the context holds 8\n")
     assert "the context holds 256" in tenstow.refusal("generate", folder, "--prompt", "x" * 300)
+
+
+def test_at_a_terminal_a_line_that_is_too_long_does_not_end_the_chat(folder):
+    ours, theirs = pty.openpty()
+    os.write(ours, b"Too long a line\nHello\n\x04")
+    arguments = [BINARY, "generate", folder, "--json", "--context", "8"]
+    done = subprocess.run(arguments, stdin=theirs, capture_output=True, text=True, timeout=60)
+    os.close(ours)
+    os.close(theirs)
+    assert done.returncode == 0 and "> note: the prompt has 16 tokens" in done.stderr
+    assert json.loads(done.stdout)["text"] == text_of(likeliest("Hello", 3))
 
 
 def test_hugging_faces_layout_and_a_compiled_decoder(tenstow, folder):
