@@ -7,6 +7,7 @@ import onnx
 import onnxruntime
 import pytest
 import tenstow
+from graphs import build, ints, noise
 from onnx import helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
@@ -166,3 +167,51 @@ def test_it_gives_what_onnx_runtime_does(operator):
             np.testing.assert_allclose(got, want, tolerance, tolerance, err_msg=f"seed {seed}", strict=True)
         compared += 1
     assert compared > CASES / 2
+
+
+def grouped(folder, inputs, before="", attributes="", arguments="q, k, v, pk, pv, last, total, cos, sin"):
+    settings = f"num_heads=4, kv_num_heads=2, do_rotary=1, local_window_size=3{attributes}"
+    body = f"{before} y, a, b = com.microsoft.GroupQueryAttention<{settings}>({arguments})"
+    return build(folder, body, inputs, {"heads": ints(0, 0, -1, 16), "joined": ints(0, 0, -1)}, outputs="y, a, b")
+
+
+def grouped_inputs(slots, total):
+    inputs = {
+        "q": noise(1, 2, 64),
+        "k": noise(1, 2, 32),
+        "v": -noise(1, 2, 32),
+        "cos": noise(9, 8),
+        "sin": noise(10, 8)[1:],
+    }
+    past = {"pk": noise(1, 2, slots, 16), "pv": -noise(1, 2, slots, 16)}
+    return inputs | past | {"last": np.int32([total - 1]), "total": np.array(total, np.int32)}
+
+
+def test_norm_weights_do_what_a_normalisation_of_each_head_does(tmp_path):
+    # ONNX Runtime takes these inputs only on a GPU.
+    inputs = grouped_inputs(4, 6) | {"qw": noise(16), "kw": noise(17)[1:]}
+    norm = """
+        {0}1 = Reshape({0}, heads)  {0}2 = SimplifiedLayerNormalization<epsilon={1}>({0}1, {0}w)
+        {0}3 = Reshape({0}2, joined) """
+    rest = "v, pk, pv, last, total, cos, sin"
+    spelt_out = grouped(tmp_path, inputs, norm.format("q", 0.5) + norm.format("k", 0.25), arguments=f"q3, k3, {rest}")
+    expected = onnxruntime.InferenceSession(spelt_out).run(None, inputs)
+    fused = grouped(
+        tmp_path, inputs, "", ", qk_norm_epsilon=0.5, k_norm_epsilon=0.25", f"q, k, {rest}, , , , , , qw, kw"
+    )
+    for got, want in zip(tenstow.InferenceSession(fused).run(None, inputs), expected, strict=True):
+        np.testing.assert_allclose(got, want, 1e-5, 1e-5, strict=True)
+
+
+def test_a_sliding_cache_grows_and_must_hold_every_earlier_token(tmp_path):
+    model = grouped(tmp_path, grouped_inputs(5, 4), attributes=", sliding_window_cache=1")
+    oracle, session = onnxruntime.InferenceSession(model), tenstow.InferenceSession(model)
+    for total in (4, 5, 7):
+        inputs = grouped_inputs(5, total)
+        (got, keys, _), (want, kept, _) = session.run(None, inputs), oracle.run(None, inputs)
+        np.testing.assert_allclose(got, want, 1e-5, 1e-5)
+        assert keys.shape[2] == max(total, 5)
+        if total <= 5:
+            np.testing.assert_allclose(keys[:, :, :total], kept[:, :, :total], 1e-5, 1e-5)
+    with pytest.raises(Exception, match="its sliding cache has 5 slots, but must still hold all 6 earlier tokens"):
+        session.run(None, grouped_inputs(5, 8))

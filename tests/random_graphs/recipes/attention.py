@@ -5,7 +5,7 @@ import numpy as np
 from random_graphs.graph import recipe
 from random_graphs.recipes.elementwise import tail
 from random_graphs.recipes.patterns import disturbed
-from random_graphs.values import BOOL, F16, F32, I32, I64, ONE, SETS, dim
+from random_graphs.values import BOOL, F16, F32, I32, I64, ONE, SETS, dim, need
 
 
 def mask(g, dims, dtype):
@@ -90,6 +90,71 @@ def attention(g):
     weights = disturbed(g, weights)
     values = g.varied((shared() + [weights.dims[-1], width]) if g.maybe(0.95) else weights.dims[-1:], dtype, 0.1)
     return tail(g, g.op("MatMul", weights, values))
+
+
+def band(g, q, k):
+    """Flags for the keys near each query, from `Range`, `Trilu` or a constant. Now and then they are no band."""
+    zero, one = g.const(0, I64), g.const(1, I64)
+    lengths = [g.length(x, 2) for x in (q, k)]
+    queries, keys = (g.with_axes("Squeeze", length, [0]) for length in lengths)
+    past, way = g.op("Sub", keys, queries), g.one("Range", "Range", "Trilu", "constant")
+    if way == "Trilu":
+        ones = g.op("Expand", g.const(1, F32), g.op("Concat", *lengths, axis=0))
+        lower = g.op("Trilu", disturbed(g, ones), g.one(past, one), upper=g.one(0, 0, 0, 1))
+        return g.cast(g.op("Trilu", lower, g.op("Sub", past, g.const(2, I64))) if g.maybe(0.3) else lower, BOOL)
+    if way == "constant":
+        triangle = np.tri(150, k=g.one(0, 0, 1), dtype=bool) & ~np.tri(150, k=g.one(-150, -150, -3), dtype=bool)
+        triangle[3, 1] ^= g.maybe(0.15)
+        rows = g.op("Slice", g.const(triangle), g.op("Sub", *lengths[::-1]), lengths[1], g.const([0], I64))
+        return g.op("Slice", rows, g.const([0], I64), lengths[1], g.const([1], I64))
+    key = g.op("Range", zero, keys, one)
+    query = g.with_axes("Unsqueeze", g.op("Range", past, keys, one), [1])
+    query = g.op("Mul", query, g.const(g.one(2, -1), I64)) if g.maybe(0.1) else disturbed(g, query)
+    seen = g.op(g.one(*["LessOrEqual"] * 6, "Less", "Greater", "Equal"), disturbed(g, key), query)
+    if g.maybe(0.4):
+        near = g.op("Greater", key, g.op("Sub", query, g.one(g.const(g.one(0, 1, 4), I64), past)))
+        seen = g.either(g.one(*["And"] * 6, "Or", "Xor"), seen, near)
+    return seen
+
+
+@recipe(3)
+def masked_attention(g):
+    """A decoder's attention as PyTorch spells it: a cache, repeated heads, and a band with or without padding."""
+    need(g.opset >= 14)
+    batch, heads, groups, width = g.one(ONE, dim(2), (2, 3, 1, 2, 2)), g.one(1, 2), g.one(1, 2, 3), g.one(4, 8)
+    new, past = g.one(dim(5), (2, 7, 1, 3, 40)), g.one(dim(0), dim(3), (4, 1, 1, 0, 100))
+
+    def cache():
+        rows = g.op("Concat", *(g.varied([batch, heads, length, width], F32, 0) for length in (past, new)), axis=2)
+        axis, times = g.one(2, 2, 2, 1), [1] * 4
+        times.insert(axis, groups)
+        repeated = g.op("Expand", g.with_axes("Unsqueeze", rows, [axis]), g.const(times, I64))
+        shape = [g.length(rows, 0), g.const([heads * groups], I64), g.length(rows, 2), g.const([width], I64)]
+        return g.op("Reshape", repeated, g.op("Concat", *shape, axis=0))
+
+    q, k, v = g.varied([batch, heads * groups, new, width], F32, 0), cache(), cache()
+    turned = g.op("Transpose", k, perm=[0, 1, 3, 2])
+    scores = g.op("MatMul", q, g.op("Mul", turned, g.number(k, 0.5)) if g.maybe() else turned)
+    if g.maybe(0.2):
+        capped = g.op("Tanh", g.op("Div", scores, g.number(scores, 2)))
+        scores = g.op("Mul", disturbed(g, capped), g.number(scores, g.one(2, 2, 3, -2)))
+    conditions = [band(g, q, k), *[g.new([batch, ONE, ONE, k.dims[2]], BOOL)][: g.one(0, 1, 1)]]
+    if len(conditions) == 2 and g.maybe():
+        conditions = [g.either(g.one(*["And"] * 6, "Or"), *conditions)]
+    fills = [-np.inf, np.finfo(F32).min, -3]
+    fill, bias = g.random.choice(fills), None
+    for seen in g.random.sample(conditions, len(conditions)):
+        hidden = g.number(scores, fill if g.maybe(0.7) else g.random.choice(fills))
+        if g.maybe(0.4):
+            scores = (
+                g.op("Where", seen, scores, hidden) if g.maybe() else g.op("Where", g.op("Not", seen), hidden, scores)
+            )
+        elif bias and g.maybe():
+            bias = g.either("Add", bias, g.op("Where", seen, g.number(scores, 0), hidden))
+        else:
+            bias = g.op("Where", seen, bias or g.number(scores, g.one(0, 0, 0, 1)), hidden)
+    weights = g.op("Softmax", g.either("Add", scores, bias) if bias else scores, axis=-1)
+    return tail(g, g.op("MatMul", weights, v))
 
 
 @recipe(2)

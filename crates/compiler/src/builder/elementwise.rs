@@ -61,7 +61,7 @@ impl Builder<'_> {
         let shape = self.broadcast_shapes(arguments.iter().map(|argument| argument.shape()))?;
         let (mut program, mut inputs, mut steps) = (Program::default(), Vec::<Tensor>::new(), Vec::new());
         for argument in arguments {
-            let argument = without_repeats(argument);
+            let argument = argument.without_repeats();
             let single = if argument.view.len().is(1) { self.values(&argument)? } else { None };
             steps.push(match single {
                 Some(values) => program.push(Op::Constant(values[0]), argument.dtype),
@@ -94,15 +94,4 @@ impl Builder<'_> {
         self.products.extend(follows_product.then_some(result.buffer));
         Ok(result.viewed(result.view.expand(&shape)))
     }
-}
-
-/// The tensor with size 1 along the axes that only repeat an element.
-fn without_repeats(tensor: &Tensor) -> Tensor {
-    let mut tensor = tensor.clone();
-    for (size, stride) in tensor.view.shape.iter_mut().zip(&tensor.view.strides) {
-        if stride.is(0) && !size.is(0) {
-            *size = Dim::ONE;
-        }
-    }
-    tensor
 }

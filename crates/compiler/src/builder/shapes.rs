@@ -117,7 +117,7 @@ impl Builder<'_> {
         let (mut tensor, shape) =
             (self.refresh(tensor), shape.iter().map(|size| self.simplify(size)).collect::<Vec<_>>());
         if tensor.view.reshape(&shape).is_none() {
-            tensor = self.copy(&tensor)?;
+            tensor = self.copy(&with_sizes_of(&tensor, &shape))?;
         }
         let view = tensor.view.reshape(&shape).expect("a dense view takes any shape");
         Ok(tensor.viewed(view))
@@ -259,4 +259,16 @@ fn uncommon_products(a: &[Dim], b: &[Dim]) -> (Dim, Dim) {
         }
     }
     (product, Dim::product(&rest))
+}
+
+/// `tensor`, which has as many elements as `shape`, in terms of the sizes of that where its own were broadcast from them.
+/// Broadcasting can only have lengthened an axis, so if that accounts for all the elements it has lengthened none.
+fn with_sizes_of(tensor: &Tensor, shape: &[Dim]) -> Tensor {
+    let source = |size: &Dim| {
+        let is_source = |other: &&Dim| other.fixed().is_none() && size.broadcast(other) == *size;
+        shape.iter().find(is_source).filter(|_| size.fixed().is_none()).unwrap_or(size).clone()
+    };
+    let mut simpler = tensor.clone();
+    simpler.view.shape = tensor.shape().iter().map(source).collect();
+    if simpler.view.len() == Dim::product(shape) { simpler } else { tensor.clone() }
 }

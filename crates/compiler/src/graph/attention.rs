@@ -1,9 +1,9 @@
 //! The mask of an attention node, with its operands by name.
 
-use tenstow_core::primitive::Masking;
+use tenstow_core::primitive::{Masking, Primitive};
 use tenstow_ir::dim::Dim;
 
-use super::Tensor;
+use super::{Node, Tensor};
 
 /// The position of the first query among the keys.
 #[derive(Clone, Debug, PartialEq)]
@@ -59,6 +59,25 @@ impl AttentionMask {
             *tensor = change(tensor)?;
         }
         Ok(mask)
+    }
+
+    /// The mask of `node`, if that is attention.
+    pub(crate) fn of(node: &Node) -> Option<Self> {
+        let Primitive::Attention { masking, .. } = node.primitive else { return None };
+        let (Masking { before, after, fill, replaces, .. }, at) = (masking, masking.inputs(node.inputs.len())?);
+        let [bias, flags, offsets, lengths] =
+            [at.bias, at.flags, at.offsets, at.lengths].map(|input| Some(node.inputs[input?].clone()));
+        let shared = QueryOffset::Size(node.dims.first().cloned().unwrap_or_default());
+        Some(Self {
+            bias,
+            flags,
+            before,
+            after,
+            offset: offsets.map_or(shared, QueryOffset::Each),
+            lengths,
+            fill,
+            replaces,
+        })
     }
 
     /// The settings, the inputs after the values, and the dimension values of a node that has this mask.

@@ -87,6 +87,17 @@ impl Tensor {
         self.viewed(self.view.slice(axis, start, count, 1))
     }
 
+    /// The tensor with size 1 along the axes that only repeat an element.
+    pub(crate) fn without_repeats(&self) -> Self {
+        let mut tensor = self.clone();
+        for (size, stride) in tensor.view.shape.iter_mut().zip(&tensor.view.strides) {
+            if stride.is(0) && !size.is(0) {
+                *size = Dim::ONE;
+            }
+        }
+        tensor
+    }
+
     pub(crate) fn viewed(&self, view: View) -> Self {
         Self { buffer: self.buffer, dtype: self.dtype, view }
     }

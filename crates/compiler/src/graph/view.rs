@@ -124,6 +124,37 @@ impl View {
         Some(in_memory_order.select(inverse(&order)))
     }
 
+    /// As [`View::carry`], for a view `to` that need not cover the buffer: each of its axes repeats an element, or runs
+    /// along part of an axis of `self`.
+    pub fn follow(&self, other: &Self, to: &Self) -> Option<Self> {
+        let axes: Vec<usize> = self.order().into_iter().filter(|&axis| !self.strides[axis].is(0)).collect();
+        let in_steps = |distance: &Dim, is_wanted: fn(&Dim) -> bool| {
+            let steps = |depth: usize| Some((depth, distance.quotient(&self.strides[axes[depth]]).filter(is_wanted)?));
+            (0..axes.len()).find_map(steps)
+        };
+        let (mut strides, mut counts) = (vec![Dim::ZERO; to.rank()], vec![None; axes.len()]);
+        for (axis, stride) in to.strides.iter().enumerate().filter(|(_, stride)| !stride.is(0)) {
+            // The step is 0 where an axis turns out to be broadcast.
+            let (depth, step) = in_steps(stride, Dim::is_flag)?;
+            strides[axis] = step * &other.strides[axes[depth]];
+            counts[depth].replace(&to.shape[axis]).is_none().then_some(())?;
+        }
+        let (mut offset, mut starts) = (other.offset.clone(), vec![Dim::ZERO; axes.len()]);
+        if !to.offset.is(0) {
+            let (depth, start) = in_steps(&to.offset, |_| true)?;
+            (offset, starts[depth]) = (offset + &start * &other.strides[axes[depth]], start);
+        }
+        // No index may run over into the next axis out. The rows of a view never overlap, so it cannot if it starts at 0
+        // and `to` has that axis too.
+        let stays_inside = |depth: usize| {
+            let room = &self.shape[axes[depth]] - &starts[depth] - counts[depth].map_or(Dim::ONE, Dim::clone);
+            starts[depth].is(0) && (counts[depth].is_none() || counts[depth - 1].is_some())
+                || starts[depth].is_nonnegative() && room.is_nonnegative()
+        };
+        ((1..axes.len()).all(stays_inside) && !to.runs_backwards())
+            .then(|| Self::new(to.shape.clone(), strides, offset))
+    }
+
     pub fn has_adjacent_rows(&self) -> bool {
         self.shape.last().is_some_and(|size| size.is(1)) || self.strides.last().is_some_and(|stride| stride.is(1))
     }

@@ -1,7 +1,8 @@
-//! The passes, which rewrite the graph, one to a file. Each keeps the results, up to rounding. `patterns` and `rounding`
-//! are their helpers.
+//! The passes, which rewrite the graph, one to a file. Each keeps the results, up to rounding. `additions`,
+//! `patterns` and `rounding` are their helpers.
 
 mod activations;
+mod additions;
 mod attention;
 mod common_subexpressions;
 mod copy_propagation;

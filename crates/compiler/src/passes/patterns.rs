@@ -56,6 +56,16 @@ impl<'a> Simple<'a> {
         }
     }
 
+    /// The tensor that is multiplied or divided by a number, and its factor.
+    pub fn scaled(self) -> Option<(&'a Tensor, f64)> {
+        match self {
+            Self::Binary(Binary::Div, Argument::Tensor(tensor), Argument::Number(divisor)) => {
+                Some((tensor, 1.0 / divisor))
+            }
+            _ => self.with_number(Binary::Mul),
+        }
+    }
+
     /// The two tensors of `op`.
     pub fn with_tensors(self, wanted: Binary) -> Option<[&'a Tensor; 2]> {
         match self {
@@ -98,6 +108,15 @@ impl<'a> Matcher<'a> {
         let whole = from == to || self.graph.is_whole(from) && self.graph.is_whole(to);
         let view = whole.then(|| from.view.carry(&other.view.expand(from.shape()), &to.view))??;
         Some(other.viewed(view))
+    }
+
+    /// As [`Matcher::carry`], where `to` may also be a slice of `from` and repeat its elements.
+    pub fn follow(self, other: &Tensor, from: &Tensor, to: &Tensor) -> Option<Tensor> {
+        (!other.view.runs_backwards()).then_some(())?;
+        self.carry(other, from, to).or_else(|| {
+            let view = self.graph.is_whole(from).then(|| from.view.follow(&other.view.expand(from.shape()), &to.view));
+            Some(other.viewed(view??))
+        })
     }
 }
 

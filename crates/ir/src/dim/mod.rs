@@ -90,6 +90,11 @@ impl Dim {
         self.bounds().0 >= 0
     }
 
+    /// Whether the size is provably 0 or 1.
+    pub fn is_flag(&self) -> bool {
+        matches!(self.bounds(), (0.., ..=1))
+    }
+
     /// The size's value for inputs of an ordinary size. It guides choices, and proves nothing.
     pub fn typical(&self) -> i64 {
         let product = |term: &Term| term.factors.iter().map(Atom::typical).fold(term.coefficient, i64::saturating_mul);
@@ -180,6 +185,22 @@ impl Dim {
             (term.coefficient % divisor.coefficient == 0).then_some(Term { coefficient, ..term })
         };
         self.all_terms().map(divide).collect::<Option<Vec<_>>>().map(Self::sum_of)
+    }
+
+    /// The quotient, if `divisor` divides `self` as one polynomial divides another.
+    pub fn quotient(&self, divisor: &Self) -> Option<Self> {
+        // Multiplying by a term keeps this order, so each step of the long division leaves only lesser terms.
+        let leading = |dim: &Self| {
+            let term = dim.all_terms().max_by_key(|term| (term.factors.len(), term.factors.clone()))?;
+            Some(Self::sum_of(vec![term]))
+        };
+        let (by, mut rest, mut quotient) = (leading(divisor)?, self.clone(), Self::ZERO);
+        for _ in 0..MAX_EXPANDED {
+            let Some(first) = leading(&rest) else { return Some(quotient) };
+            let term = first.divide_exactly(&by)?;
+            (rest, quotient) = (rest - &term * divisor, quotient + term);
+        }
+        None
     }
 
     /// The quotient, rounded down. Dividing by zero gives zero, unless the divisor cancels.

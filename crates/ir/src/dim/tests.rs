@@ -56,6 +56,14 @@ proptest! {
     }
 
     #[test]
+    fn a_product_of_polynomials_divides_by_either(coefficients in any::<[[i8; 4]; 2]>()) {
+        let [x, y] = [0, 1].map(Dim::symbol);
+        let [a, b] = coefficients.map(|each| each.map(|it| i64::from(it % 3))).map(|[p, q, r, s]| &x * &y * p + &x * q + &y * r + s);
+        prop_assert_eq!((&a * &b).quotient(&b), Some(a.clone()).filter(|_| !b.is(0)));
+        prop_assert!(b.fixed().is_some() || (&a * &b + 1).quotient(&b).is_none());
+    }
+
+    #[test]
     fn a_models_integers_wrap_as_tensors_do(
         is_narrow in any::<bool>(),
         axes in [axis(), axis()],
