@@ -130,7 +130,11 @@ fn run_shape<M: Microkernel, I: TileIsa, const R: usize, const V: usize>(
     count: usize,
 ) {
     if const { R <= M::TILES.of(I::REGISTERS).rows && V <= M::TILES.of(I::REGISTERS).vectors } {
-        isa.run(crate::simd::inlined!(|| microkernel.tiles::<I, R, V>(isa, first, count)));
+        // Through `inlined!` the closure would be called by a shim, which does not share the instruction set.
+        isa.run(
+            #[inline(always)]
+            || microkernel.tiles::<I, R, V>(isa, first, count),
+        );
     } else {
         unreachable!("the output is at most one panel wide");
     }
