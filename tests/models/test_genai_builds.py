@@ -8,7 +8,6 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-
 import tenstow
 
 BUILDS = sorted(config.parent for config in (Path(__file__).parent / "decoders").glob("*/genai_config.json"))

@@ -9,10 +9,10 @@ import mmap
 import numpy as np
 import onnx
 import onnxruntime as ort
-from onnx import helper
+from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from random_graphs.values import F16, F32, F64, Reject, code, need
+from random_graphs.values import F16, F32, F64, NIBBLES, Reject, code, need
 
 # ONNX Runtime has float32 constants in some float64 kernels.
 NOISE = {F16: 1e-3, F32: 1e-6, F64: 1e-7}
@@ -54,9 +54,10 @@ def finite_scale(array):
 
 def evaluator(node, sources, opset):
     """What runs one node: ONNX Runtime, or the reference evaluator for a type that it lacks."""
-    inputs = [helper.make_tensor_value_info(each.name, code(each.dtype), None) for each in sources]
+    inputs = [helper.make_tensor_value_info(x.name, code(x.dtype), None) for x in sources if x.dtype not in NIBBLES]
+    weights = [numpy_helper.from_array(x.arrays[0], x.name) for x in sources if x.dtype in NIBBLES]
     outputs = [onnx.ValueInfoProto(name=name) for name in node.output]
-    model = make_model(helper.make_graph([node], "node", inputs, outputs), opset)
+    model = make_model(helper.make_graph([node], "node", inputs, outputs, weights), opset)
     stage(f"oracle {node.op_type}")
     try:
         return ort_session(model).run
@@ -72,7 +73,8 @@ def evaluate(graph, run, kind, sources, k):
     """A node's outputs in set `k`: the exact ones, and two versions with noise."""
 
     def outputs(version):
-        feed = {x.name: (x.noisy[version] if x.noisy and version is not None else x.arrays)[k] for x in sources}
+        given = [x for x in sources if x.dtype not in NIBBLES]
+        feed = {x.name: (x.noisy[version] if x.noisy and version is not None else x.arrays)[k] for x in given}
         try:
             return [np.asarray(array) for array in run(None, feed)]
         except Exception:

@@ -1,5 +1,6 @@
 """The tensors of a random graph."""
 
+import ml_dtypes
 import numpy as np
 from onnx import helper
 
@@ -10,6 +11,8 @@ MOST_ELEMENTS = 1 << 18
 
 F16, F32, F64, BOOL = map(np.dtype, ("float16", "float32", "float64", "bool"))
 I8, I16, I32, I64, U8, U16, U32, U64 = map(np.dtype, "int8 int16 int32 int64 uint8 uint16 uint32 uint64".split())
+# These are only ever weights.
+NIBBLES = I4, U4 = np.dtype(ml_dtypes.int4), np.dtype(ml_dtypes.uint4)
 FLOATS, INTS = (F32, F16, F64), (I64, I32, U8, I8, I16, U16, U32, U64)
 
 

@@ -21,7 +21,7 @@ pub use builder::{
     Arithmetic, Arm, AttentionParams, Builder, ConvTransposeParams, Formula, Iteration, Padding, Quantized,
     WindowParams,
 };
-pub use graph::{AttentionMask, Graph, QueryOffset, Tensor};
+pub use graph::{AttentionMask, Graph, QueryOffset, SubByte, Tensor};
 use tenstow_core::{Devices, Result};
 use tenstow_ir::bytecode::Executable;
 use tenstow_ir::decoder::CacheType;

@@ -14,7 +14,8 @@ This page is generated from the code, by `TENSTOW_UPDATE_DOCS=1 cargo test -p te
 
 Each operator has the meaning of the model's opset. A model that needs any other operator is refused, with a list of
 them all. Elements may be `bool`, integers of 8 to 64 bits, `float16`, `bfloat16`, `float32` or `float64`; strings,
-complex numbers and floats of under 16 bits are refused.
+complex numbers and floats of under 16 bits are refused. Integers of 2 and 4 bits may be weights and results of nodes, but
+not inputs or outputs of the model or of a loop.
 
 - **Devices.** \"All\" is the CPU, OpenCL and CUDA. In a model on a GPU, the core of a \"CPU\" operator runs on the host, and
   `tenstow plan` lists it as a fallback.
@@ -25,7 +26,7 @@ complex numbers and floats of under 16 bits are refused.
 ";
 
 const NOT_SUPPORTED: &str = "
-Not supported: `DequantizePacked`, `ImageDecoder`, `MaxRoiPool`, `RegexFullMatch`, `SequenceMap`, `StringConcat`,
+Not supported: `ImageDecoder`, `MaxRoiPool`, `RegexFullMatch`, `SequenceMap`, `StringConcat`,
 `StringNormalizer`, `StringSplit`, and the domain `ai.onnx.ml`.
 ";
 

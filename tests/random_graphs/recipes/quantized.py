@@ -1,5 +1,6 @@
 """Weights that are stored in fewer bits than they are used in."""
 
+import ml_dtypes
 import numpy as np
 
 from random_graphs.graph import recipe
@@ -7,7 +8,7 @@ from random_graphs.recipes.elementwise import tail
 from random_graphs.recipes.images import has_windows, window
 from random_graphs.recipes.indexing import indices
 from random_graphs.recipes.patterns import disturbed
-from random_graphs.values import F16, F32, I8, U8, need
+from random_graphs.values import F16, F32, I4, I8, U4, U8, dim, need
 
 
 @recipe(5)
@@ -19,6 +20,35 @@ def quantized(g):
         return g.one(quantized_conv, quantized_conv, quantized_conv, round_trip)(g)
     products = [dequantized_product, integer_product] * 3 + [narrow_embedding, block_quantized_product]
     return tail(g, g.one(*products)(g, rows, depth, columns))
+
+
+@recipe(2)
+def quantized_blocks(g):
+    """A matrix that is too large to be folded, with a scale for each block along either axis."""
+    need(g.opset >= 21)
+    dtype, axis, block = g.one(I4, I4, U4, I8, U8), g.one(0, 1), g.one(16, 32, 32, 128)
+    dims, rows = [g.one(128, 131, 160), g.one(144, 129, 256)], [g.size(1, 2, 7) for _ in range(g.one(1, 2))]
+    counts = [-(-size // block) if index == axis else size for index, size in enumerate(dims)]
+    values, zeros = codes(g, dims, dtype), codes(g, counts, dtype) if g.maybe() else None
+    scales = g.new(counts, g.one(F32, F32, F16), 0.9, low=0.005, high=0.03)
+    if dtype != I8 and g.maybe(0.25):
+        along = 0 if dtype == U8 else g.one(0, 1)
+        settings = {"bits": 8 if dtype == U8 else 4, "block_size": block, "gather_axis": along, "quantize_axis": axis}
+        picked = indices(g, rows, dim(dims[along] + 1))
+        return tail(g, g.op("ms:GatherBlockQuantized", values, picked, scales, zeros, **settings))
+    matrix = disturbed(g, g.op("DequantizeLinear", values, scales, zeros, axis=axis, block_size=block))
+    # Blocks that run along the rows of a right factor do not fuse.
+    if g.maybe(0.8 if axis else 0.2):
+        matrix = g.op("Transpose", matrix)
+    if g.maybe(0.35):
+        along = g.one(0, 1)
+        return tail(g, g.op("Gather", matrix, indices(g, rows, matrix.dims[along]), axis=along))
+    return tail(g, g.op("MatMul", g.varied([*rows, matrix.dims[0]], matrix.dtype, 0.05), matrix))
+
+
+def codes(g, shape, dtype):
+    limits = ml_dtypes.iinfo(dtype)
+    return g.const(g.numbers.integers(limits.min, limits.max + 1, shape).astype(dtype))
 
 
 def parameters(g, dtype, dims=()):

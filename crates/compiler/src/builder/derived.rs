@@ -69,7 +69,7 @@ impl Builder<'_> {
             let piece = (PIECE * view.shape[0] / view.len().max(1)).clamp(1, view.shape[0].max(1));
             view.is_empty() || span(&view.narrow(0, 0..piece)).len() <= 8 * PIECE.max(view.len() / view.shape[0])
         };
-        let is_derivable = views.len() > 1 && views.iter().all(is_local);
+        let is_derivable = views.len() > 1 && views[1..].iter().all(is_local);
         is_derivable.then(|| Writer { primitive: node.primitive.clone(), sources, views })
     }
 }

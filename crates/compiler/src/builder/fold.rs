@@ -11,7 +11,7 @@ use tenstow_ir::dim::Dim;
 use super::Builder;
 use crate::graph::{Graph, Node, Tensor};
 
-const MAX_ELEMENTS: usize = 1 << 14;
+pub(super) const MAX_ELEMENTS: usize = 1 << 14;
 
 /// Bytes that are aligned for any element.
 pub(super) struct Bytes {

@@ -6,6 +6,7 @@ mod derived;
 mod elementwise;
 mod fold;
 mod formula;
+mod gguf;
 mod indexing;
 mod lexical_scopes;
 mod loops;
@@ -19,6 +20,7 @@ mod routines;
 mod scatter;
 mod shapes;
 mod sorting;
+mod sub_byte;
 mod transposed;
 mod windows;
 
@@ -33,6 +35,7 @@ use lexical_scopes::LexicalScope;
 pub use loops::Iteration;
 pub use quantized::Quantized;
 pub(crate) use quantized::dequantization;
+pub(crate) use sub_byte::{shifts, unpacking};
 use tenstow_core::primitive::Primitive;
 use tenstow_core::{Backend, DType, Result, Scalar, Source, bail, byte_size, ensure};
 use tenstow_ir::bytecode::MAX_RANK;
@@ -272,8 +275,9 @@ impl<'a> Builder<'a> {
             let is_short = |buffer: &BufferId| reading::readable_len(&self.graph.buffers[*buffer].shape).is_some();
             let writers = first..self.graph.nodes.len();
             self.short_writers.extend(buffers.into_iter().filter(is_short).map(|buffer| (buffer, writers.clone())));
+            return Ok(());
         }
-        Ok(())
+        self.pass_bits_on(&nodes)
     }
 
     /// A dense copy.

@@ -1,7 +1,7 @@
 //! Quantisation, and products of quantised factors.
 
 use tenstow_core::primitive::{Binary, BlockQuant, Epilogue, IntegerGemm, Op, Primitive, Program, Unary};
-use tenstow_core::{DType, Result, Scalar, bail, ensure};
+use tenstow_core::{DType, Result, bail, ensure};
 use tenstow_ir::dim::Dim;
 
 use super::{Builder, WindowParams};
@@ -19,15 +19,14 @@ pub struct Quantized<'a> {
     pub zero: &'a Tensor,
 }
 
-/// `(values - zero) * scale` in `float32`, from those three inputs. Passes know a dequantisation by this program.
-pub(crate) fn dequantization(dtype: DType) -> Program {
+/// `(values - zero) * scale` in `float32`, from three inputs of these types. Passes know a dequantisation by this program.
+pub(crate) fn dequantization(dtypes: [DType; 3]) -> Program {
     let mut program = Program::default();
-    let [value, zero] = [0, 1].map(|input| {
-        let stored = program.push(Op::Input(input), dtype);
-        program.push(Op::Cast(stored), DType::F32)
+    let [value, zero, scale] = [0, 1, 2].map(|input| match program.push(Op::Input(input), dtypes[input]) {
+        stored if dtypes[input] == DType::F32 => stored,
+        stored => program.push(Op::Cast(stored), DType::F32),
     });
-    let (centered, scale) =
-        (program.push(Op::Binary(Binary::Sub, value, zero), DType::F32), program.push(Op::Input(2), DType::F32));
+    let centered = program.push(Op::Binary(Binary::Sub, value, zero), DType::F32);
     program.push(Op::Binary(Binary::Mul, centered, scale), DType::F32);
     program
 }
@@ -37,36 +36,34 @@ impl Builder<'_> {
     pub fn dequantize(&mut self, Quantized { values, zero }: Quantized<'_>, scale: &Tensor) -> Result<Tensor> {
         Self::require_same_type(values, zero)?;
         ensure!(values.dtype.is_integer(), InvalidModel, "quantised values are integers, not {}", values.dtype);
+        self.scale_from_zero(values, zero, scale)
+    }
+
+    /// A [dequantisation](Builder::dequantize) whose zero point may be of any type.
+    pub(super) fn scale_from_zero(&mut self, values: &Tensor, zero: &Tensor, scale: &Tensor) -> Result<Tensor> {
         let inputs = vec![values.clone(), zero.clone(), self.cast(scale, DType::F32)?];
         let shape = self.broadcast_shapes(inputs.iter().map(Tensor::shape))?;
         let view = self.layout_after(&inputs[..1], &shape);
-        self.compute(Primitive::Map(dequantization(values.dtype)), inputs, DType::F32, view)
-    }
-
-    /// The values of `bits` bits in each of `bytes`, from its lowest bits up, along a new last axis.
-    pub fn unpack(&mut self, bytes: &Tensor, bits: usize) -> Result<Tensor> {
-        let bytes = bytes.insert_axis(bytes.rank());
-        if bits == 8 {
-            return Ok(bytes);
-        }
-        let shifts = self.literal(bytes.dtype, &[8 / bits], (0..8).step_by(bits).map(Scalar::Int))?;
-        let shifted = self.binary(Binary::ShiftRight, &bytes, &shifts)?;
-        self.binary_with(Binary::And, &shifted, (1i64 << bits) - 1)
+        self.compute(Primitive::Map(dequantization([values.dtype, zero.dtype, DType::F32])), inputs, DType::F32, view)
     }
 
     /// The integers nearest to `steps`, plus `zero`, in the type of `zero` and held to its range.
     pub fn quantize(&mut self, steps: &Tensor, zero: &Tensor) -> Result<Tensor> {
-        let (lowest, highest) = match zero.dtype {
-            DType::U8 => (0, 255),
-            DType::I8 => (-128, 127),
-            DType::U16 => (0, 65_535),
-            DType::I16 => (-32_768, 32_767),
+        self.quantize_to_bits(steps, zero, 8 * zero.dtype.size())
+    }
+
+    /// [Quantises](Builder::quantize) to the range of `bits` bits, which the type of `zero` has at least.
+    pub fn quantize_to_bits(&mut self, steps: &Tensor, zero: &Tensor, bits: usize) -> Result<Tensor> {
+        let lowest: i64 = match zero.dtype {
+            DType::U8 | DType::U16 => 0,
+            DType::I8 | DType::I16 => -(1 << (bits - 1)),
             other => bail!(Unsupported, "values cannot be quantised to {other}"),
         };
         let (steps, offset) = (self.cast(steps, DType::F32)?, self.cast(zero, DType::F32)?);
         let shifted = self.unary(Unary::Round, &steps).and_then(|whole| self.binary(Binary::Add, &whole, &offset))?;
         let raised = self.binary_with(Binary::Max, &shifted, lowest)?;
-        self.binary_with(Binary::Min, &raised, highest).and_then(|held| self.cast(&held, zero.dtype))
+        let held = self.binary_with(Binary::Min, &raised, lowest + (1 << bits) - 1)?;
+        self.cast(&held, zero.dtype).inspect(|result| self.note_bits(result, bits))
     }
 
     /// The matrix product of 8-bit factors less their zero points: `int32`, or `float32` if there is a `scale` for it.

@@ -74,7 +74,13 @@ impl Builder<'_> {
         self.cast(x, DType::F32).and_then(|x| self.broadcast_to(&x, shape))
     }
 
-    fn on_host(&mut self, routine: Routine, inputs: Vec<Tensor>, dtype: DType, shape: &[Dim]) -> Result<Tensor> {
+    pub(super) fn on_host(
+        &mut self,
+        routine: Routine,
+        inputs: Vec<Tensor>,
+        dtype: DType,
+        shape: &[Dim],
+    ) -> Result<Tensor> {
         self.compute(Primitive::Host(routine), inputs, dtype, View::dense(shape))
     }
 }

@@ -2,6 +2,7 @@
 
 mod attention;
 mod control_flow;
+mod sub_byte;
 mod tensor;
 mod view;
 
@@ -10,6 +11,9 @@ use std::sync::Arc;
 
 pub use attention::{AttentionMask, QueryOffset};
 pub(crate) use control_flow::{BasicBlockId, BlockArgument, Jump, Target, Terminator};
+use sub_byte::Slabs;
+pub use sub_byte::SubByte;
+pub(crate) use sub_byte::Unpacked;
 pub use tensor::Tensor;
 pub(crate) use tensor::{Buffer, BufferId, Contents};
 use tenstow_core::index::IndexVec;
@@ -97,6 +101,10 @@ pub struct Graph {
     pub(crate) explicit_casts: HashSet<BufferId>,
     /// The `float32` buffers that stand in for half floats, with the type of those.
     pub(crate) widened: HashMap<BufferId, DType>,
+    /// The constants whose values all fit in fewer bits than the bytes that hold them, with those bits.
+    pub(crate) sub_byte_bits: HashMap<BufferId, usize>,
+    /// The buffers that [`Graph::packed`] has made.
+    packed_buffers: HashMap<Slabs, BufferId>,
     pub(crate) symbols: usize,
     pub(crate) frozen_inputs: Vec<String>,
     pub(crate) metadata: tenstow_core::Metadata,
@@ -166,6 +174,27 @@ impl Graph {
 
     pub(crate) fn place(&self, tensor: &Tensor) -> PlaceId {
         self.buffers[tensor.buffer].place
+    }
+
+    /// A new dense buffer, which is a constant if it has a `source`.
+    pub(crate) fn add_buffer(&mut self, source: Option<Arc<dyn Source>>, dtype: DType, shape: &[Dim]) -> Tensor {
+        let (contents, place) = (source.map_or(Contents::Computed, Contents::Constant), PlaceId::global(0.into()));
+        let buffer = self.buffers.push(Buffer { contents, dtype, shape: shape.to_vec(), place });
+        Tensor { buffer, dtype, view: View::dense(shape) }
+    }
+
+    /// Appends a node that does part of the work of `whole`, and returns the new dense buffer that it writes.
+    pub(crate) fn add_node(
+        &mut self,
+        whole: &Node,
+        primitive: Primitive,
+        inputs: Vec<Tensor>,
+        dtype: DType,
+        shape: &[Dim],
+    ) -> Tensor {
+        let output = self.add_buffer(None, dtype, shape);
+        self.nodes.push(Node { primitive, inputs, output: output.clone(), ..whole.clone() });
+        output
     }
 
     /// A copy of `buffer` at `place`, and the node that fills it on behalf of the node called `name`.

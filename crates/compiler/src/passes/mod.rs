@@ -20,6 +20,7 @@ mod placement;
 mod powers;
 mod rounding;
 mod scopes;
+mod sub_bytes;
 
 use tenstow_core::{Devices, Result};
 use tenstow_ir::decoder::{CacheType, DecoderInputs};
@@ -50,6 +51,7 @@ fn fuse(graph: &mut Graph, options: Options) {
         activations::run,
         attention::run,
         dequant_fusion::run,
+        sub_bytes::run,
         copy_propagation::run,
         epilogues::run,
         powers::run,

@@ -81,17 +81,6 @@ impl<'a> Matcher<'a> {
         self.uses.writer(tensor).map(|index| &self.graph.nodes[index])
     }
 
-    /// The one node that writes the buffer of `tensor`. It may be in another basic block if it reads only constants,
-    /// which every basic block has.
-    pub fn writer_or_constant(self, tensor: &Tensor) -> Option<&'a Node> {
-        let anywhere = |tensor: &Tensor| self.graph.nodes.get(self.uses.writer_anywhere(tensor)?);
-        let reads_constants = |node: &&Node| node.inputs.iter().all(|input| self.graph.source(input).is_some());
-        let is_copy_of_such = |node: &&Node| {
-            node.primitive == Primitive::Copy && anywhere(&node.inputs[0]).filter(reads_constants).is_some()
-        };
-        self.writer(tensor).or_else(|| anywhere(tensor).filter(|node| reads_constants(node) || is_copy_of_such(node)))
-    }
-
     /// The node whose output is exactly `tensor`.
     pub fn producer(self, tensor: &Tensor) -> Option<&'a Node> {
         self.writer(tensor).filter(|node| node.output == *tensor)
@@ -124,6 +113,12 @@ impl<'a> Matcher<'a> {
 pub(super) fn cast_of(node: &Node) -> Option<&Tensor> {
     let Primitive::Map(program) = &node.primitive else { return None };
     program.steps.iter().map(|step| step.op).eq([Op::Input(0), Op::Cast(0)]).then(|| &node.inputs[0])
+}
+
+/// How many of the first axes of its table a look-up addresses, batch axes included.
+pub(super) fn indexed_axes(node: &Node) -> Option<usize> {
+    let Primitive::Gather { batch_axes } = node.primitive else { return None };
+    Some(batch_axes + node.inputs[1].shape().last()?.fixed()? as usize)
 }
 
 /// Replaces each node for which `rewrite` has a replacement, which sees the replacements before it. A replacement

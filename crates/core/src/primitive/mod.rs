@@ -1,6 +1,7 @@
 //! The few operations that reach a back end. Every operator of a model is lowered to these.
 
 mod attention;
+mod gguf;
 mod launch;
 mod overlap;
 mod program;
@@ -11,6 +12,7 @@ mod signature;
 mod views;
 
 pub use attention::{KV_SCALE_BYTES, MASKED, MaskInputs, Masking, kv_features};
+pub use gguf::{GgufBlock, GgufFormat, GgufScaling};
 pub use launch::{Launch, MAX_OPERANDS, Operand, Packing};
 pub use program::{Binary, Op, Program, Step, Unary};
 pub use quantized::{BlockQuant, IntegerGemm};

@@ -1,5 +1,7 @@
 //! Rare operations that the other primitives cannot express, and that only the host runs.
 
+use super::GgufFormat;
+
 /// What [`Primitive::Host`](super::Primitive::Host) computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Routine {
@@ -23,4 +25,6 @@ pub enum Routine {
     /// Older programs have one output `[.., T * G + D, E]` instead, with the rows of the former and then those of the
     /// latter.
     LinearAttention,
+    /// The `float32` values `[.., V]` of quantisation blocks `[.., B]` of `uint8`.
+    Dequantize(GgufFormat),
 }

@@ -311,6 +311,12 @@ fn fits_routine(routine: Routine, inputs: &[Operand], outputs: &[Operand]) -> Op
             let size = *shape(input).last()?;
             [input.dtype, output.dtype] == [DType::F64; 2] && shape(input) == with(out, &[size, size])
         }
+        (Routine::Dequantize(format), [input]) => {
+            let ((&values, batch), block) = (out.split_last()?, format.block());
+            [input.dtype, output.dtype] == [DType::U8, DType::F32]
+                && values == block.values
+                && shape(input) == with(batch, &[block.bytes])
+        }
         (Routine::Fourier, [input]) => {
             let ((batch, &[terms, 2]), (input_batch, &[length, 1 | 2])) =
                 (out.split_last_chunk()?, shape(input).split_last_chunk()?)

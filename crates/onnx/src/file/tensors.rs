@@ -6,14 +6,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 use prost::Message;
-use tenstow_compiler::{Builder, Tensor};
-use tenstow_core::{DType, FileRange, Result, Scalar, Source, bail, byte_size, ensure, error, text};
+use tenstow_compiler::{Builder, SubByte, Tensor};
+use tenstow_core::{DType, Error, FileRange, Result, Scalar, Source, bail, byte_size, ensure, error, text};
 
 use super::external::{ExternalFiles, OpenFile};
 use super::proto;
 
 /// The element type that ONNX's `TensorProto.DataType` `code` stands for.
 pub(crate) fn dtype_of(code: i64) -> Result<DType> {
+    sub_byte_of(code).map_or(Ok(()), |kind| Err(only_inside(kind)))?;
     Ok(match code {
         1 => DType::F32,
         2 => DType::U8,
@@ -34,6 +35,28 @@ pub(crate) fn dtype_of(code: i64) -> Result<DType> {
     })
 }
 
+/// The integer type of fewer bits than a byte that ONNX's `TensorProto.DataType` `code` stands for, if any.
+pub(crate) fn sub_byte_of(code: i64) -> Option<SubByte> {
+    let (dtype, bits) = match code {
+        21 => (DType::U8, 4),
+        22 => (DType::I8, 4),
+        25 => (DType::U8, 2),
+        26 => (DType::I8, 2),
+        _ => return None,
+    };
+    Some(SubByte { dtype, bits })
+}
+
+/// The type in which the graph holds elements of the type `code`.
+pub(crate) fn held_type_of(code: i64) -> Result<DType> {
+    sub_byte_of(code).map_or_else(|| dtype_of(code), |kind| Ok(kind.dtype))
+}
+
+/// The refusal of a sub-byte tensor where only whole bytes will do.
+pub(crate) fn only_inside(kind: SubByte) -> Error {
+    error!(Unsupported, "{kind} is supported only for dense weights and between the nodes of one graph")
+}
+
 /// Converts a stored tensor's `dims` to a shape, and refuses negative sizes.
 pub(crate) fn shape_of(dims: &[i64]) -> Result<Vec<usize>> {
     let shape: Option<Vec<usize>> = dims.iter().map(|&size| size.try_into().ok()).collect();
@@ -47,7 +70,7 @@ pub(crate) struct Origin {
     file: Option<(OpenFile, usize)>,
     external: ExternalFiles,
     /// The constants made so far, so that tensors which share their bytes become one constant.
-    constants: HashMap<(Address, DType, Vec<usize>), Tensor>,
+    constants: HashMap<(Address, i32, Vec<usize>), Tensor>,
 }
 
 /// The identity of a tensor's bytes: two tensors with equal addresses have the same data.
@@ -61,6 +84,8 @@ struct Address {
 /// A source that has been checked to hold all the elements of a tensor.
 struct Located {
     dtype: DType,
+    /// The true type of elements that are packed several to a byte.
+    sub_byte: Option<SubByte>,
     shape: Vec<usize>,
     source: Arc<dyn Source>,
     address: Address,
@@ -80,16 +105,22 @@ impl Origin {
     /// Adds `tensor` to the graph as a constant, without reading it. Tensors that share their bytes become one
     /// constant.
     pub fn constant(&mut self, graph: &mut Builder<'_>, tensor: &proto::Tensor) -> Result<Tensor> {
-        let Located { dtype, shape, source, address } = self.locate(tensor)?;
-        Ok(match self.constants.entry((address, dtype, shape.clone())) {
+        let Located { dtype, sub_byte, shape, source, address } = self.locate(tensor)?;
+        Ok(match self.constants.entry((address, tensor.data_type, shape.clone())) {
             Entry::Occupied(known) => known.get().clone(),
-            Entry::Vacant(new) => new.insert(graph.constant(dtype, &shape, source)?).clone(),
+            Entry::Vacant(new) => {
+                let constant = match sub_byte {
+                    Some(kind) => graph.sub_byte_constant(kind, &shape, source),
+                    None => graph.constant(dtype, &shape, source),
+                };
+                new.insert(constant?).clone()
+            }
         })
     }
 
     /// Reads all of `tensor` into memory.
     pub fn read(&mut self, tensor: &proto::Tensor) -> Result<NamedTensor> {
-        let Located { dtype, shape, source, .. } = self.locate(tensor)?;
+        let (dtype, Located { shape, source, .. }) = (dtype_of(tensor.data_type.into())?, self.locate(tensor)?);
         let mut bytes = vec![0; byte_size(dtype, &shape)?];
         source.read(0, &mut bytes)?;
         Ok(NamedTensor { name: tensor.name.clone(), dtype, shape, bytes })
@@ -97,8 +128,9 @@ impl Origin {
 
     /// Finds the bytes of `tensor`, and checks that there are as many as its type and shape need.
     fn locate(&mut self, tensor: &proto::Tensor) -> Result<Located> {
-        let (dtype, shape) = (dtype_of(tensor.data_type.into())?, shape_of(&tensor.dims)?);
-        let (wanted, raw) = (byte_size(dtype, &shape)?, &tensor.raw_data);
+        let (dtype, shape) = (held_type_of(tensor.data_type.into())?, shape_of(&tensor.dims)?);
+        let (sub_byte, raw) = (sub_byte_of(tensor.data_type.into()), &tensor.raw_data);
+        let wanted = byte_size(dtype, &shape)?.div_ceil(sub_byte.map_or(1, SubByte::per_byte));
         let in_file = |(range, len): (FileRange, usize)| {
             let address = Address { owner: Arc::as_ptr(&range.file).addr(), offset: range.start };
             (address, len, Arc::new(range) as Arc<dyn Source>)
@@ -121,10 +153,11 @@ impl Origin {
         ensure!(
             found == wanted,
             InvalidModel,
-            "{dtype} {} takes {wanted} bytes, but it has {found}",
+            "{} {} takes {wanted} bytes, but it has {found}",
+            sub_byte.map_or_else(|| dtype.to_string(), |kind| kind.to_string()),
             text::shape(&shape)
         );
-        Ok(Located { dtype, shape, source, address })
+        Ok(Located { dtype, sub_byte, shape, source, address })
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! Sequences and optional values exist only here. The compiled program sees just the tensors that they hold.
 
-use tenstow_compiler::{Builder, Tensor};
+use tenstow_compiler::{Builder, SubByte, Tensor};
 use tenstow_core::{Error, Result, bail, ensure};
 use tenstow_ir::dim::Dim;
 
@@ -12,6 +12,8 @@ use super::shape_values::{SizeTable, Value};
 #[derive(Clone)]
 pub(crate) enum Item {
     Value(Value),
+    /// A tensor of 2-bit or 4-bit integers, each of which has a byte to itself.
+    SubByte(Tensor, SubByte),
     Sequence(Sequence),
     /// An empty optional value, or an input that is left out.
     Nothing,
@@ -22,6 +24,16 @@ pub(crate) enum Item {
     },
     /// A value that could not be lowered, which is an error only if it is used.
     Unusable(Error),
+}
+
+impl Item {
+    /// A tensor whose true type is `sub_byte`, if that is given.
+    pub fn typed(tensor: Tensor, sub_byte: Option<SubByte>) -> Self {
+        match sub_byte {
+            Some(kind) => Self::SubByte(tensor, kind),
+            None => tensor.into(),
+        }
+    }
 }
 
 impl From<Tensor> for Item {

@@ -5,7 +5,7 @@
 //! module is handed a function that finds them.
 //!
 //! A name in the graph stands for an [`item`]. Small tensors computed from shapes are [`shape_values`], and fold into
-//! size expressions.
+//! size expressions. [`sub_byte`] keeps track of the integer types that the compiler holds in whole bytes.
 
 pub(crate) mod dynamic_axes;
 pub(crate) mod item;
@@ -14,5 +14,6 @@ pub(crate) mod node;
 pub(crate) mod operator;
 mod shape_ops;
 pub(crate) mod shape_values;
+pub(crate) mod sub_byte;
 mod support;
 pub(crate) mod walk;

@@ -27,7 +27,9 @@ pub(super) fn compute(node: &mut Node<'_, '_>) -> Result<Option<Value>> {
     }
     let operand_type = inputs[inputs.len() - 1].dtype();
     let found = match &node.proto.op_type[..] {
-        "Cast" if inputs.len() == 1 => conversion(operand_type, dtype_of(node.int("to", 0))?),
+        "Cast" if inputs.len() == 1 && node.sub_byte.output.is_none() => {
+            conversion(operand_type, dtype_of(node.int("to", 0))?)
+        }
         "Where" if inputs.len() == 3 => Some((operand_type, Box::new(select) as Function)),
         _ if inputs.iter().any(|input| input.dtype() != operand_type) => None,
         "Clip" if node.proto.attribute.is_empty() => {

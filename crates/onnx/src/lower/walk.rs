@@ -11,7 +11,8 @@ use super::item::Item;
 use super::node::Node;
 use super::operator::{FindOperator, Lowering};
 use super::shape_values::{self, SizeTable, Value};
-use crate::file::tensors::Origin;
+use super::sub_byte::SubByteTypes;
+use crate::file::tensors::{Origin, only_inside, sub_byte_of};
 use crate::file::{limits, proto, sparse};
 use crate::prepare::toposort;
 
@@ -83,17 +84,20 @@ impl<'m> Walk<'m> {
     ) -> Result<()> {
         self.spend(1)?;
         let mut items = HashMap::new();
-        let mut add = |name: &'m str, constant: Result<Tensor>| {
+        let mut add = |name: &'m str, constant: Result<Item>| {
             let item = match constant.context(|| format!("tensor '{name}'")) {
                 Err(error) if error.kind() == ErrorKind::Unsupported => Item::Unusable(error),
-                constant => constant?.into(),
+                constant => constant?,
             };
             items.insert(name, item);
             Ok(())
         };
-        graph.initializer.iter().try_for_each(|tensor| add(&tensor.name, self.origin.constant(builder, tensor)))?;
+        for tensor in &graph.initializer {
+            let sub_byte = sub_byte_of(tensor.data_type.into());
+            add(&tensor.name, self.origin.constant(builder, tensor).map(|constant| Item::typed(constant, sub_byte)))?;
+        }
         for tensor in &graph.sparse_initializer {
-            add(tensor.name(), sparse::constant(self.origin, builder, tensor))?;
+            add(tensor.name(), sparse::constant(self.origin, builder, tensor).map(Item::from))?;
         }
         items.extend(arguments);
         let nodes = toposort::sorted(&graph.node)?.into();
@@ -162,9 +166,15 @@ impl<'m> Walk<'m> {
         self.spend(1)?;
         let operator = (self.find_operator)(proto).expect("unsupported operators were refused");
         let items = proto.input.iter().map(|name| self.find(builder, name)).collect::<Result<Vec<_>>>()?;
-        let value = |item: &Item| if let Item::Value(value) = item { Some(value.clone()) } else { None };
-        let (inputs, opset) = (items.iter().map(value).collect(), self.opset);
-        let mut node = Node { graph: builder, sizes: &mut self.sizes, origin: self.origin, proto, opset, inputs };
+        let value = |item: &Item| match item {
+            Item::Value(value) => Some(value.clone()),
+            Item::SubByte(tensor, _) => Some(Value::Tensor(tensor.clone())),
+            _ => None,
+        };
+        let (inputs, opset, sub_byte) =
+            (items.iter().map(value).collect(), self.opset, SubByteTypes::of(proto, &items)?);
+        let mut node =
+            Node { graph: builder, sizes: &mut self.sizes, origin: self.origin, proto, opset, inputs, sub_byte };
         let results = match operator.lowering {
             Lowering::Subgraphs(lower) => return lower(self, builder, proto, items),
             Lowering::Items(lower) => vec![lower(&mut node, &items)?],
@@ -175,7 +185,11 @@ impl<'m> Walk<'m> {
                     .map_or(Ok(()), |index| Err(error!(InvalidModel, "its input {index} must not be a sequence")))?;
                 let values = shape_values::lower(&mut node, operator)?;
                 values.iter().try_for_each(|value| limits::require_shape(value.shape()))?;
-                values.into_iter().map(Item::Value).collect()
+                let item = |value| match value {
+                    Value::Tensor(tensor) => Item::typed(tensor, sub_byte.output),
+                    sizes => Item::Value(sizes),
+                };
+                values.into_iter().map(item).collect()
             }
         };
         Ok(Outcome::Results(results))
@@ -186,6 +200,7 @@ impl<'m> Walk<'m> {
         match self.scopes.iter().rev().find_map(|scope| scope.items.get(name)) {
             _ if name.is_empty() => Ok(Item::Nothing),
             Some(Item::Value(Value::Tensor(tensor))) => Ok(builder.refresh(tensor).into()),
+            Some(Item::SubByte(tensor, kind)) => Ok(Item::SubByte(builder.refresh(tensor), *kind)),
             Some(Item::Unusable(error)) => Err(error.clone()),
             Some(item) => Ok(item.clone()),
             None => bail!(InvalidModel, "nothing in the graph makes '{name}'"),
@@ -196,6 +211,7 @@ impl<'m> Walk<'m> {
     pub fn tensor(&self, builder: &mut Builder<'_>, item: &Item) -> Result<Tensor> {
         match item {
             Item::Value(value) => self.sizes.tensor(builder, value),
+            Item::SubByte(_, kind) => Err(only_inside(*kind)),
             _ => bail!(Unsupported, "expected a tensor, but found a sequence or nothing"),
         }
     }

@@ -4,7 +4,7 @@ use tenstow_compiler::Tensor;
 use tenstow_core::primitive::{Binary, Unary};
 use tenstow_core::{DType, Result, Scalar};
 
-use crate::file::tensors::dtype_of;
+use crate::file::tensors::held_type_of;
 use crate::lower::node::Node;
 use crate::lower::operator::{Operator, one};
 
@@ -23,8 +23,8 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("BitwiseNot", |node| unary(node, Unary::Not)).since(18),
     one("BitwiseOr", |node| binary(node, Binary::Or)).since(18),
     one("BitwiseXor", |node| binary(node, Binary::Xor)).since(18),
-    one("Cast", |node| node.input(0).and_then(|x| node.graph.cast_exactly(&x, dtype_of(node.int("to", 0))?))),
-    one("CastLike", |node| node.first().and_then(|[x, like]| node.graph.cast_exactly(&x, like.dtype()))).since(15),
+    one("Cast", |node| held_type_of(node.int("to", 0)).and_then(|dtype| cast(node, dtype))),
+    one("CastLike", |node| node.value(1).and_then(|like| cast(node, like.dtype()))).since(15),
     one("Ceil", |node| unary(node, Unary::Ceil)),
     one("Cos", |node| unary(node, Unary::Cos)),
     one("Cosh", |node| unary(node, Unary::Cosh)).since(9),
@@ -63,6 +63,15 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Where", |node| node.first().and_then(|[condition, a, b]| node.graph.select(&condition, &a, &b))).since(9),
     one("Xor", |node| binary(node, Binary::Xor)),
 ];
+
+/// Casts the first input to `dtype`, or to the sub-byte type that this holds.
+fn cast(node: &mut Node<'_, '_>, dtype: DType) -> Result<Tensor> {
+    let x = node.input(0)?;
+    match node.sub_byte.output {
+        Some(kind) if node.sub_byte.first_input != Some(kind) => node.graph.cast_to_sub_byte(&x, kind),
+        _ => node.graph.cast_exactly(&x, dtype),
+    }
+}
 
 fn unary(node: &mut Node<'_, '_>, op: Unary) -> Result<Tensor> {
     let x = node.input(0)?;

@@ -1,23 +1,27 @@
 //! The standard operators for quantised tensors.
 
 use tenstow_compiler::{Arithmetic, Quantized, Tensor};
-use tenstow_core::primitive::{Binary, Reduction};
-use tenstow_core::{DType, Result, ensure, text};
+use tenstow_core::primitive::{Binary, GgufFormat, Reduction};
+use tenstow_core::{DType, Result, bail, ensure, text};
 use tenstow_ir::dim::Dim;
 
 use super::normalization::per_channel;
 use super::window::sliding;
-use crate::file::tensors::dtype_of;
+use crate::file::tensors::{dtype_of, held_type_of, shape_of};
 use crate::lower::node::{Node, resolve_axis};
 use crate::lower::operator::{Operator, many, one};
 
-pub(super) const TYPES: &str = "Integers of 8 bits or more; no 8-bit floats";
+pub(super) const TYPES: &str = "Integers only; no floats of 4 or 8 bits";
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("ConvInteger", |node| node.first().and_then(|[x, weights]| conv(node, [&x, &weights], [2, 3], None)))
         .since(10)
         .on_host(),
     one("DequantizeLinear", dequantize_linear).since(10).limits(TYPES),
+    one("DequantizePacked", dequantize_packed)
+        .since(29)
+        .on_host()
+        .limits("Not the formats `iq1_*`, `iq2_*` and `iq3_*`"),
     many("DynamicQuantizeLinear", |node| node.input(0).and_then(|x| quantize_dynamically(node, &x)).map(Vec::from))
         .since(11),
     one("MatMulInteger", |node| node.first().and_then(|[a, b]| matmul(node, [&a, &b], [2, 3], None)))
@@ -34,28 +38,28 @@ pub(super) fn zero_point(node: &mut Node<'_, '_>, index: usize, dtype: DType) ->
 }
 
 /// The element type that the attribute `name` gives, unless it is absent or 0.
-fn asked_type(node: &Node<'_, '_>, name: &str) -> Result<Option<DType>> {
-    Some(node.int(name, 0)).filter(|&code| code != 0).map(dtype_of).transpose()
+fn asked_type(node: &Node<'_, '_>, name: &str, type_of: fn(i64) -> Result<DType>) -> Result<Option<DType>> {
+    Some(node.int(name, 0)).filter(|&code| code != 0).map(type_of).transpose()
 }
 
-/// Shapes `x`, its scale and its zero point to broadcast together, and returns them in that order. Block quantisation
-/// may add an axis to all three.
-fn line_up(node: &mut Node<'_, '_>, x: &Tensor, parameters: [Tensor; 2]) -> Result<[Tensor; 3]> {
-    let (axis, block) = (node.int("axis", 1), node.int("block_size", 0));
-    line_up_along(node, x, parameters, axis, block)
+/// The attributes `axis` and `block_size` of `QuantizeLinear` and `DequantizeLinear`.
+fn granularity(node: &Node<'_, '_>) -> (i64, i64) {
+    (node.int("axis", 1), node.int("block_size", 0))
 }
 
-/// [Lines up](line_up) parameters that change along `axis`: every `block` elements, or as a vector if `block` is 0.
-pub(super) fn line_up_along(
+/// Applies the elementwise `function` to `x`, its scale and its zero point, which are shaped to broadcast together.
+///
+/// The parameters change along `axis`: every `block` elements, or as a vector if `block` is 0. Blocks get an axis of
+/// their own, and a short one is padded.
+pub(super) fn lined_up(
     node: &mut Node<'_, '_>,
     x: &Tensor,
     parameters: [Tensor; 2],
-    axis: i64,
-    block: i64,
-) -> Result<[Tensor; 3]> {
-    let mut shaped = x.clone();
-    ensure!(block >= 0, InvalidModel, "its block_size is {block}");
-    let mut each = |parameter: Tensor| {
+    (axis, block): (i64, i64),
+    function: impl FnOnce(&mut Node<'_, '_>, [Tensor; 3]) -> Result<Tensor>,
+) -> Result<Tensor> {
+    ensure!((0..1 << 40).contains(&block), InvalidModel, "its block_size is {block}");
+    let [scale, zero] = parameters.map(|parameter| {
         if parameter.shape().iter().all(|size| size.is(1)) {
             return Ok(parameter.permute([]));
         }
@@ -65,42 +69,60 @@ pub(super) fn line_up_along(
         if block == 0 {
             return Ok((axis + 1..x.rank()).fold(parameter, |parameter, _| parameter.insert_axis(parameter.rank())));
         }
-        let (size, blocks) = (&x.shape()[axis], x.shape()[axis].ceil_div(block));
-        node.graph.require_equal(
-            &parameter.shape()[axis],
-            &blocks,
-            "there are {} scales or zero points for {} blocks",
-        )?;
-        if size.fixed().is_some_and(|size| size % block == 0) {
-            let shape = [&x.shape()[..axis], &[blocks, Dim::of(block)], &x.shape()[axis + 1..]].concat();
-            shaped = node.graph.reshape(x, &shape)?;
-            return Ok(parameter.insert_axis(axis + 1));
-        }
-        let indices = node.graph.iota(size).and_then(|along| node.graph.binary_with(Binary::Div, &along, block))?;
-        node.graph.gather(&parameter, &indices, axis)
-    };
-    let [scale, zero] = parameters;
-    let (scale, zero) = (each(scale)?, each(zero)?);
-    Ok([shaped, scale, zero])
+        let message = "there are {} scales or zero points for {} blocks";
+        node.graph.require_equal(&parameter.shape()[axis], &x.shape()[axis].ceil_div(block), message)?;
+        Ok(parameter.insert_axis(axis + 1))
+    });
+    let (scale, zero) = (scale?, zero?);
+    if block == 0 || scale.rank() + zero.rank() == 0 {
+        return function(node, [x.clone(), scale, zero]).and_then(|result| node.graph.reshape(&result, x.shape()));
+    }
+    let axis = resolve_axis(axis, x.rank())?;
+    let (size, mut margins) = (&x.shape()[axis], vec![[Dim::ZERO, Dim::ZERO]; x.rank()]);
+    let (count, width) = (size.ceil_div(block), size.at_most(&Dim::of(block)));
+    margins[axis][1] = &count * &width - size;
+    let padded = node.graph.scalar(x.dtype(), 0).and_then(|filler| node.graph.pad(x, &margins, &filler))?;
+    let result = function(node, [padded.split_axis(axis, &count, &width), scale, zero])?;
+    Ok(node.graph.reshape(&result, padded.shape())?.narrow(axis, &Dim::ZERO, size))
 }
 
 pub(super) fn quantize_linear(node: &mut Node<'_, '_>) -> Result<Tensor> {
     let [x, scale] = node.first()?;
-    // As in ONNX Runtime, the division is in `float32` unless the attribute `precision` names another type.
-    let precision = asked_type(node, "precision")?;
-    let zero = zero_point(node, 2, asked_type(node, "output_dtype")?.unwrap_or(DType::U8))?;
-    let [values, scale, zero] = line_up(node, &x, [scale, zero])?;
-    let [values, scale] = [values, scale].map(|each| node.graph.cast_exactly(&each, precision.unwrap_or(DType::F32)));
-    let steps = node.graph.binary(Binary::Div, &values?, &scale?)?;
-    node.graph.quantize(&steps, &zero).and_then(|result| node.graph.reshape(&result, x.shape()))
+    // As in ONNX Runtime, the division is in `float32` in the versions that have no attribute `precision`.
+    let follows_scale = node.opset >= 23 && node.proto.domain != "com.microsoft" && scale.dtype().is_half();
+    let usual = if follows_scale { scale.dtype() } else { DType::F32 };
+    let precision = asked_type(node, "precision", dtype_of)?.unwrap_or(usual);
+    let zero = zero_point(node, 2, asked_type(node, "output_dtype", held_type_of)?.unwrap_or(DType::U8))?;
+    if let Some(kind) = node.sub_byte.output {
+        ensure!(zero.dtype() == kind.dtype, InvalidModel, "its output is {kind}, but its zero point {}", zero.dtype());
+    }
+    let bits = node.sub_byte.output.map_or(8 * zero.dtype().size(), |kind| kind.bits);
+    lined_up(node, &x, [scale, zero], granularity(node), |node, [values, scale, zero]| {
+        let [values, scale] = [values, scale].map(|each| node.graph.cast_exactly(&each, precision));
+        let steps = node.graph.binary(Binary::Div, &values?, &scale?)?;
+        node.graph.quantize_to_bits(&steps, &zero, bits)
+    })
 }
 
 pub(super) fn dequantize_linear(node: &mut Node<'_, '_>) -> Result<Tensor> {
     let [x, scale] = node.first()?;
-    let (dtype, zero) = (asked_type(node, "output_dtype")?.unwrap_or(scale.dtype()), zero_point(node, 2, x.dtype())?);
-    let [values, scale, zero] = line_up(node, &x, [scale, zero])?;
-    let result = node.graph.dequantize(Quantized { values: &values, zero: &zero }, &scale)?;
-    node.graph.reshape(&result, x.shape()).and_then(|result| node.graph.cast(&result, dtype))
+    let dtype = asked_type(node, "output_dtype", dtype_of)?.unwrap_or(scale.dtype());
+    let zero = zero_point(node, 2, x.dtype())?;
+    lined_up(node, &x, [scale, zero], granularity(node), |node, [values, scale, zero]| {
+        let result = node.graph.dequantize(Quantized { values: &values, zero: &zero }, &scale)?;
+        node.graph.cast(&result, dtype)
+    })
+}
+
+fn dequantize_packed(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let (bytes, name, dtype) = (node.input(0)?, node.string("format", ""), node.dtype("output_dtype", DType::F32)?);
+    let is_named = |format: &GgufFormat| format!("gguf:{format:?}").to_lowercase() == name;
+    let Some(format) = GgufFormat::ALL.into_iter().find(is_named) else {
+        bail!(Unsupported, "the format '{name}' is not supported");
+    };
+    ensure!(dtype.is_float(), InvalidModel, "its output must be floats, not {dtype}");
+    let shape = shape_of(node.ints("shape").unwrap_or_default())?;
+    node.graph.dequantize_gguf(&bytes, format, &shape).and_then(|result| node.graph.cast(&result, dtype))
 }
 
 /// Quantises `x` to `uint8` over the range of its values. Returns the result, the scale and the zero point, which are

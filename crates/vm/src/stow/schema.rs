@@ -164,5 +164,9 @@ choices! {
     Reduction { 0 Sum, 1 Mean, 2 Product, 3 Max, 4 Min, 5 LogSumExp, 6 ArgMax, 7 ArgMin }
     Activation { 0 Clamp(low, high), 1 Unary(op) }
     Pooling { 0 Max, 1 Mean, 2 MeanWithPadding }
-    Routine { 0 Reinterpret, 1 Determinant, 2 Fourier, 3 SuppressOverlaps, 4 LinearAttention }
+    Routine { 0 Reinterpret, 1 Determinant, 2 Fourier, 3 SuppressOverlaps, 4 LinearAttention, 5 Dequantize(format) }
+    GgufFormat {
+        0 Q1_0, 1 Q2_0, 2 Q4_0, 3 Q4_1, 4 Q5_0, 5 Q5_1, 6 Q8_0, 7 Q8_1, 8 Q2_K, 9 Q3_K, 10 Q4_K, 11 Q5_K,
+        12 Q6_K, 13 Q8_K, 14 IQ4_NL, 15 IQ4_XS, 16 TQ1_0, 17 TQ2_0, 18 MXFP4, 19 NVFP4,
+    }
 }

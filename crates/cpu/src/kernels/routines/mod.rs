@@ -2,6 +2,7 @@
 
 mod determinant;
 mod fourier;
+mod gguf;
 mod linear_attention;
 mod suppression;
 
@@ -18,6 +19,7 @@ pub fn prepare(routine: Routine, launch: Launch<'_>) -> Result<Box<dyn CpuKernel
         Routine::Fourier => Box::new(fourier::Fourier::new(launch)),
         Routine::SuppressOverlaps => Box::new(suppression::Suppression::new(launch)),
         Routine::LinearAttention => Box::new(linear_attention::LinearAttention::new(launch)?),
+        Routine::Dequantize(format) => Box::new(gguf::Dequantize::new(format, launch)),
     })
 }
 

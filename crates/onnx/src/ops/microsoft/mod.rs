@@ -2,6 +2,7 @@
 //! of the standard operators.
 
 pub(super) mod attention;
+mod block_gather;
 pub(super) mod group_query;
 pub(super) mod quantized;
 pub(super) mod rotary;

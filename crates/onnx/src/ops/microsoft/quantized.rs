@@ -5,7 +5,8 @@ use tenstow_core::primitive::{Binary, BlockQuant, Pooling, Reduction, Unary};
 use tenstow_core::{DType, Result, ensure};
 use tenstow_ir::dim::Dim;
 
-use crate::lower::node::{Node, resolve_axis};
+use super::block_gather;
+use crate::lower::node::Node;
 use crate::lower::operator::{Operator, one};
 use crate::ops::pooling::pool_of;
 use crate::ops::quantized::{self, channels_as_asked, channels_first, matmul, of_rows, zero_point};
@@ -13,7 +14,7 @@ use crate::ops::quantized::{self, channels_as_asked, channels_first, matmul, of_
 pub(crate) const OPERATORS: &[Operator] = &[
     one("DequantizeLinear", quantized::dequantize_linear).microsoft().limits(quantized::TYPES),
     one("DynamicQuantizeMatMul", dynamic_matmul).microsoft().on_host(),
-    one("GatherBlockQuantized", gather_block_quantized).microsoft().limits("`uint8` tables"),
+    one("GatherBlockQuantized", block_gather::lower).microsoft().limits("No tables of floats"),
     one("MatMulIntegerToFloat", matmul_to_float).microsoft().on_host(),
     one("MatMulNBits", matmul_n_bits).microsoft().limits("Constant weights of 2, 4 or 8 bits; no `g_idx`"),
     one("QGemm", gemm).microsoft().on_host(),
@@ -128,45 +129,6 @@ fn gemm(node: &mut Node<'_, '_>) -> Result<Tensor> {
         result = node.graph.binary(Binary::Add, &result, &addend)?;
     }
     if node.has_input(7) { quantized_output(node, &result, 7, 0) } else { Ok(result) }
-}
-
-/// Lowers `GatherBlockQuantized`. It looks up the stored bytes, so a table that is also a product's weights is held once.
-fn gather_block_quantized(node: &mut Node<'_, '_>) -> Result<Tensor> {
-    let [table, indices, scales] = node.first()?;
-    let (bits, block, rank) = (node.int("bits", 4), node.int("block_size", 128), table.rank());
-    let axis = resolve_axis(node.int("quantize_axis", 1), rank)?;
-    ensure!([2, 4, 8].contains(&bits), Unsupported, "its table has {bits} bits, but must have 2, 4 or 8");
-    ensure!(table.dtype() == DType::U8, InvalidModel, "its table must be uint8, not {}", table.dtype());
-    ensure!(block > 0 && block % 8 == 0, InvalidModel, "its block_size is {block}");
-    ensure!(scales.rank() == rank, InvalidModel, "its scales must have rank {rank}, not {}", scales.rank());
-    let is_by_row = resolve_axis(node.int("gather_axis", 0), rank)? == 0 && axis > 0 && axis == rank - 1;
-    ensure!(is_by_row, Unsupported, "it must gather along the first axis, and be quantised along the last");
-
-    let last = indices.rank() + rank - 2;
-    let rows = |node: &mut Node<'_, '_>, packed: &Tensor| {
-        let values = node.graph.gather(packed, &indices, 0).and_then(|rows| node.graph.unpack(&rows, bits as usize))?;
-        let (outer, inner) = values.shape().split_at(last);
-        node.graph.reshape(&values, &[outer, &[Dim::product(inner)]].concat())
-    };
-    let (values, scales) = (rows(node, &table)?, node.graph.gather(&scales, &indices, 0)?);
-    let zeros = match node.optional(3)? {
-        Some(zeros) => {
-            let blocks = &scales.shape()[last];
-            let shape = [&table.shape()[..axis], &[blocks.ceil_div(8 / bits)]].concat();
-            node.graph.require_shape("zero_points", &zeros, &shape)?;
-            rows(node, &zeros)?.narrow(last, &Dim::ZERO, blocks)
-        }
-        None => node.graph.scalar(DType::U8, 1 << (bits - 1))?,
-    };
-    let dtype = scales.dtype();
-    let lined_up = quantized::line_up_along(node, &values, [scales, zeros], last as i64, block)?;
-    // With the values of each byte along an axis of their own, unpacking and scaling fuse into one program.
-    let (shape, per_byte) = (lined_up[0].shape().to_vec(), Dim::of(8 / bits));
-    let (inner, bytes) = (shape.len() - 1, shape[shape.len() - 1].floor_div(&per_byte));
-    let [stored, scale, zero] = lined_up
-        .map(|each| node.graph.broadcast_to(&each, &shape).map(|each| each.split_axis(inner, &bytes, &per_byte)));
-    let result = node.graph.dequantize(Quantized { values: &stored?, zero: &zero? }, &scale?)?;
-    node.graph.reshape(&result, values.shape()).and_then(|result| node.graph.cast(&result, dtype))
 }
 
 /// Lowers `MatMulNBits`, whose RHS is block-quantised along K.

@@ -1,0 +1,43 @@
+//! Follows ONNX's integer types of 2 and 4 bits from node to node. Lowerings see such tensors as `int8` or `uint8`.
+
+use tenstow_compiler::SubByte;
+use tenstow_core::{Result, bail};
+
+use super::item::Item;
+use crate::file::proto;
+use crate::file::tensors::sub_byte_of;
+
+/// The true types of a node's tensors, where those have fewer bits than a byte.
+#[derive(Clone, Copy)]
+pub(crate) struct SubByteTypes {
+    pub first_input: Option<SubByte>,
+    pub output: Option<SubByte>,
+}
+
+impl SubByteTypes {
+    /// Refuses a node whose operator does not take the types of its `inputs`.
+    pub fn of(node: &proto::Node, inputs: &[Item]) -> Result<Self> {
+        let input =
+            |index: usize| if let Some(Item::SubByte(_, kind)) = inputs.get(index) { Some(*kind) } else { None };
+        let asked = |name: &str| sub_byte_of(node.find(name)?.i);
+        let (taken, output): (&[usize], _) = match &node.op_type[..] {
+            "Constant" | "ConstantOfShape" => {
+                (&[], node.find("value").and_then(|value| sub_byte_of(value.t.as_ref()?.data_type.into())))
+            }
+            "Cast" => (&[0], asked("to")),
+            "CastLike" => (&[0, 1], input(1)),
+            "QuantizeLinear" => (&[2], input(2).or(asked("output_dtype"))),
+            "DequantizeLinear" => (&[0, 2], None),
+            "GatherBlockQuantized" => (&[0, 3], None),
+            "Shape" | "Size" => (&[0], None),
+            "Flatten" | "Identity" | "Reshape" | "Squeeze" | "Transpose" | "Unsqueeze" => (&[0], input(0)),
+            "Pad" => (&[0, 2], input(0)),
+            _ => (&[], None),
+        };
+        let mut others = (0..inputs.len()).filter(|index| !taken.contains(index));
+        if let Some((index, kind)) = others.find_map(|index| Some((index, input(index)?))) {
+            bail!(Unsupported, "its input {index} cannot be {kind}");
+        }
+        Ok(Self { first_input: input(0), output })
+    }
+}
