@@ -39,7 +39,7 @@
 //! | Level | Spans |
 //! |---|---|
 //! | `INFO` | `load`, `import`, `optimise`, `weights`, `save`, and `build` for a GPU kernel |
-//! | `DEBUG` | `plan`, `run`, and `bind` for each new set of shapes |
+//! | `DEBUG` | `plan`, `run`, `bind` for each new set of shapes, and `grow` for a new length of a KV cache |
 //! | `TRACE` | `launch`, with its node |
 //!
 //! # Features

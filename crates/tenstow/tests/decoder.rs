@@ -222,7 +222,7 @@ fn the_plan_is_the_peak_and_the_least_limit_is_tight() {
         let longest = builder.plan(&limited(least - 1)).unwrap().longest_context.unwrap();
         let message = refusal.to_string();
         assert!(message.starts_with("a context of 60 needs") && message.len() < 300, "{message}");
-        assert!(refusal.kind() == ErrorKind::OverLimit && message.contains(&format!("that fits is {longest}.")));
+        assert!(refusal.kind() == ErrorKind::OverLimit && message.ends_with(&format!("that fits is {longest}")));
         Decoder::builder(&path, longest).open(&limited(least - 1)).unwrap().feed(&tokens[..longest]).unwrap();
         assert!(Decoder::builder(&path, longest + 1).open(&limited(least - 1)).is_err());
     }

@@ -53,6 +53,7 @@ impl BindingCache {
         let (position, growing) = shorter.unzip();
         let grown = position.map(|position| recent.remove(position)).and_then(|Entry { binding, growth }| {
             let growth = growth.filter(|growth| Some(&growth.symbols) == growing.as_ref())?;
+            let _span = tracing::debug_span!("grow", region = start.index()).entered();
             let binder = Binder::new(module, Arc::into_inner(binding)?, env.reborrow(), &mut self.registers);
             binder.grow(&growth).map(|binding| Entry { binding: Arc::new(binding), growth: Some(growth) })
         });

@@ -71,11 +71,11 @@ pub(super) fn piece_or_refusal(module: &Module, interface: &Interface, context: 
         text::size(limit(device))
     );
     let advice = match longest_context {
-        Some(longest @ 1..) => format!("The longest context that fits is {longest}."),
-        _ => "No context fits this limit.".into(),
+        Some(longest @ 1..) => format!("the longest context that fits is {longest}"),
+        _ => "no context fits this limit".into(),
     };
-    let share = format!("The {cache} KV cache takes {}.", text::size(cache_bytes));
-    Err(Error::new(ErrorKind::OverLimit, cause).with_lines([format!("{share} {advice}")]))
+    let share = format!("its {cache} KV cache takes {}", text::size(cache_bytes));
+    Err(Error::new(ErrorKind::OverLimit, cause).with_lines([share, advice]))
 }
 
 /// The most tokens that one run is to take, or `None` if not even one fits.

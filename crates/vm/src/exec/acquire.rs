@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use tenstow_core::{Device, DeviceId, Error, ErrorKind, Result, WithContext, text};
+use tenstow_core::{Device, DeviceId, ErrorKind, Result, WithContext, text};
 use tenstow_ir::bytecode::InstructionId;
 
 use super::effects::Effects;
@@ -48,7 +48,9 @@ impl<'a, E: Effects> Run<'a, E> {
                 }
                 // An earlier binding may have left a larger arena than this one needs.
                 Err(_) if !std::mem::replace(&mut has_freed_arenas, true) && self.workspace.free_arenas()? => {}
-                Err(error) => return Err(shortage(module, &binding, &error)).context(subject),
+                Err(error) => {
+                    return Err(arguments.over_limit(module.executable(), error.to_string(), needs(module, &binding)));
+                }
             }
         }
     }
@@ -64,7 +66,7 @@ impl<'a, E: Effects> Run<'a, E> {
 }
 
 /// Says what a region that does not fit needs, on each device that has a limit.
-fn shortage(module: &Module, binding: &Binding, cause: &Error) -> Error {
+fn needs(module: &Module, binding: &Binding) -> String {
     let needs = |(id, device): (DeviceId, &Device)| {
         device.pool().budget().limit()?;
         let total = |is_counted: fn(Location) -> bool| {
@@ -80,8 +82,7 @@ fn shortage(module: &Module, binding: &Binding, cause: &Error) -> Error {
         ];
         let parts = parts.into_iter().filter(|&(bytes, _)| bytes > 0);
         let parts = parts.map(|(bytes, what)| format!("{} for {what}", text::exact_size(bytes)));
-        Some(format!("on {} it needs {}", device.name(), text::list(parts)))
+        Some(format!("on {} the run needs {}", device.name(), text::list(parts)))
     };
-    let needs = text::list(module.devices().all().iter_enumerated().filter_map(needs));
-    Error::new(cause.kind(), format!("{needs}; {cause}"))
+    text::list(module.devices().all().iter_enumerated().filter_map(needs))
 }

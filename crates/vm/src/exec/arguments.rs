@@ -1,7 +1,7 @@
 //! Matches what the caller gives with what the program takes.
 
 use tenstow_core::index::IndexVec;
-use tenstow_core::{DType, Result, Shape, bail, byte_size, ensure, text};
+use tenstow_core::{DType, Error, ErrorKind, Result, Shape, bail, byte_size, ensure, text};
 use tenstow_ir::bytecode::{Axis, Executable, InputId, InputSpec};
 use tenstow_ir::dim::SymbolId;
 
@@ -105,10 +105,19 @@ impl Arguments {
 
     /// The start of a message about a run that fails, with the inputs and their shapes.
     pub fn refusal(&self, program: &Executable) -> String {
-        let inputs = program.inputs.iter().map(|spec| format!("'{}' {}", spec.name, text::shape(self.shape(spec))));
         match program.inputs.is_empty() {
             true => "the model cannot run".into(),
-            false => format!("the model cannot run on {}", text::brief_list(inputs)),
+            false => format!("the model cannot run on {}", self.listed(program)),
         }
+    }
+
+    /// The error for a run that does not fit a limit: its `cause`, then a line of `detail`, and then the inputs.
+    pub fn over_limit(&self, program: &Executable, cause: String, detail: String) -> Error {
+        let inputs = (!program.inputs.is_empty()).then(|| format!("the inputs are {}", self.listed(program)));
+        Error::new(ErrorKind::OverLimit, cause).with_lines([detail].into_iter().chain(inputs))
+    }
+
+    fn listed(&self, program: &Executable) -> String {
+        text::brief_list(program.inputs.iter().map(|spec| format!("'{}' {}", spec.name, text::shape(self.shape(spec)))))
     }
 }

@@ -9,7 +9,7 @@ mod request;
 use std::sync::Arc;
 
 use tenstow_core::memory::PoolOptions;
-use tenstow_core::{Device, DeviceId, ErrorKind, PerDevice, Result, ensure, text};
+use tenstow_core::{Device, DeviceId, ErrorKind, PerDevice, Result, text};
 
 use self::dry_run::{DryRun, Observed, TensorBlock};
 pub(crate) use self::report::describe_step;
@@ -78,13 +78,11 @@ pub(crate) fn require_room(module: &Module, arguments: &Arguments, copies: Input
     for (plan, device) in least.iter().zip(module.devices().all()) {
         let sizes = [plan.peak_bytes, plan.arena_bytes, plan.output_bytes, limit(device)];
         let [needed, arena, outputs, allowed] = sizes.map(text::exact_size);
-        ensure!(
-            plan.peak_bytes <= limit(device),
-            OverLimit,
-            "{}: on {} it needs {needed}, with {arena} for its arena and {outputs} for its outputs, but the limit is {allowed}",
-            arguments.refusal(module.executable()),
-            device.name()
-        );
+        if plan.peak_bytes > limit(device) {
+            let cause = format!("the run needs {needed} on {}, but the limit is {allowed}", device.name());
+            let detail = format!("that includes {arena} for its arena and {outputs} for its outputs");
+            return Err(arguments.over_limit(module.executable(), cause, detail));
+        }
     }
     Ok(())
 }
