@@ -55,6 +55,17 @@ def test_branches_may_differ_in_rank(check, rows, rest):
         assert check(f"{sizes} r = {arms} {rest}", inputs, {**CONSTANTS, "w": noise(4, 2)})["exact"]
 
 
+@pytest.mark.parametrize("count", [2, 5])
+def test_a_choice_between_large_constants_copies_neither(check, tenstow, tmp_path, count):
+    arms = branch("c", "a = Identity(long)", "a = Identity(short)")
+    body = f"n = Size(i) c = Greater(n, three) table = {arms} y = Gather(table, i) z = Shape(table)"
+    weights = {"three": np.int64(3), "long": noise(4000, 16), "short": noise(900, 16)}
+    inputs = {"i": ints(-1, 7, 0, 899, -900)[:count]}
+    assert check(body, inputs, weights, outputs="y, z")["exact"]
+    plan = tenstow.report("plan", build(tmp_path, body, inputs, weights), "--inputs", tenstow.save(inputs))
+    assert plan["devices"][0]["arena_bytes"] < weights["short"].nbytes / 10
+
+
 def test_an_impossible_branch_is_an_error_only_if_it_is_taken(tenstow, tmp_path):
     inputs = {"x": noise(6), "c": np.array(False)}
     model = build(tmp_path, f"y = {branch('c', 'a = Reshape(x, s)', 'a = Neg(x)')}", inputs, {"s": ints(4)}, fixed=True)

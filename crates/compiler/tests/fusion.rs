@@ -115,3 +115,21 @@ fn an_embedding_tied_to_the_output_projection_is_held_once() {
     let logits = &runner.run(&[("x", &[2], vec![77.0, 639.0])])[0].1;
     assert!((0..1280).all(|index| (logits[index] - dot([77, 639][index / 640], index % 640)).abs() < 1e-6));
 }
+
+#[test]
+fn look_ups_by_the_same_positions_are_made_once_unless_they_are_large() {
+    for (width, look_ups) in [(32, 1), (1000, 2)] {
+        let evaluator = CpuBackend::new(Isa::available()[0], 1);
+        let mut graph = Builder::new(&evaluator);
+        let axes = vec![graph.dynamic_axis("")];
+        let (positions, table) =
+            (graph.input("x", DType::I64, axes).unwrap(), weight(&mut graph, &[9, width], 1).unwrap());
+        for (name, op) in [("y", Unary::Sin), ("z", Unary::Cos)] {
+            let rows = graph.binary_with(Binary::Add, &positions, 1).and_then(|next| graph.gather(&table, &next, 0));
+            rows.and_then(|rows| graph.unary(op, &rows)).and_then(|result| graph.output(name, &result)).unwrap();
+        }
+        let launches = Runner::new(graph.finish(), Isa::available()[0], 1, Options::default()).launches();
+        assert_eq!(launches.iter().filter(|launch| launch.starts_with("gather")).count(), look_ups, "{launches:?}");
+        assert_eq!(launches.len(), 3 + look_ups, "{launches:?}");
+    }
+}

@@ -5,7 +5,7 @@ from onnx import helper
 
 from random_graphs.graph import reads, recipe
 from random_graphs.recipes.sizes import size_formula
-from random_graphs.values import I64, SETS, Value, code, need
+from random_graphs.values import F32, I64, SETS, Value, code, need
 
 
 def subgraph(g, arguments, body):
@@ -44,11 +44,23 @@ def control(g):
     return g.one(*[branch] * 3, scan, *[loop] * 3)(g, [g.pick() for _ in range(g.one(1, 1, 2, 3))])
 
 
-def branch(g, state):
+@recipe(1)
+def chosen_constant(g):
+    """A branch between two constants, which are large enough to be viewed rather than copied."""
+    condition, width = any_condition(g, g.pick()), g.one(16, 33)
+    tables = [g.const(g.array((g.one(2, 40, 70), width), F32)) for _ in "ab"]
+    (then, a), (otherwise, b) = (subgraph(g, [], lambda table=table: [table]) for table in tables)
+    return g.op("If", condition, then_branch=then, else_branch=otherwise, captured=a + b)
+
+
+def any_condition(g, x):
     if g.maybe():
-        condition = g.given([np.array(g.maybe()) for _ in range(SETS)])
-    else:
-        condition = g.op("Greater", size_formula(g, state[0], 1), g.const([g.one(1, 3, 5)], I64))
+        return g.given([np.array(g.maybe()) for _ in range(SETS)])
+    return g.op("Greater", size_formula(g, x, 1), g.const([g.one(1, 3, 5)], I64))
+
+
+def branch(g, state):
+    condition = any_condition(g, state[0])
     (then, a), (otherwise, b) = (subgraph(g, [], lambda: [successor(g, x, False) for x in state]) for _ in "ab")
     return g.op("If", condition, then_branch=then, else_branch=otherwise, outputs=len(state), captured=a + b)
 

@@ -98,3 +98,11 @@ def unique(g, x):
 
 def nonzero(g, x):
     return g.op("NonZero", g.op("Greater", x, g.number(x, 0)) if x.dtype != BOOL and g.maybe() else x)
+
+
+@recipe(1)
+def repeated_lookup(g):
+    """Two look-ups that may be one common subexpression, and may differ in a detail."""
+    indices, table = g.new([g.size(), g.size()], I64, 0, low=0, high=4), g.const(g.array((6, g.one(3, 300)), F32))
+    first, second = (g.op("Gather", table, g.op("Add", indices, g.const(g.one(1, 1, 2), I64))) for _ in "ab")
+    return g.op("Concat", g.op("Neg", first), second, axis=g.one(0, 2))
