@@ -95,6 +95,16 @@ def test_weights_that_the_model_quantises_are_held_in_4_bits(tenstow):
     assert_packed(tenstow, model, inputs, weights["f"].size, slack=0.2)
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((4500, 1024), 1), ((1024, 4501), 0)])
+def test_a_tied_table_is_held_once_and_can_be_streamed(tenstow, shape, axis):
+    weights, body = quantized(int4, shape, axis, 32)
+    table, head = "dt" if axis else "td"
+    body, inputs = f"{body} t = Transpose(d) e = Gather({table}, i) y = MatMul(e, {head})", {"i": ints(4499, 0, -7)}
+    model = build(tenstow.folder, body, inputs, weights, opset=21)
+    tenstow.check(model, inputs, targets=CPUS[:1])
+    assert_packed(tenstow, model, inputs, weights["w"].size / 8, slack=1.05)
+
+
 def test_weights_from_outside_a_loop_fuse_inside_it(tenstow):
     weights, body = quantized(int4, (1024, 1024), 0, 32, F16)
     body += """ y = Loop<body = step (int64 i, bool go, float16[?,?] a) => (bool on, float16[?,?] b)

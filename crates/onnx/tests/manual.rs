@@ -21,13 +21,18 @@ not inputs or outputs of the model or of a loop.
   `tenstow plan` lists it as a fallback.
 - **Arguments that are data.** Shapes, axes, paddings, steps, scales and counts may be inputs or computed, if their
   number is fixed. They are read when the model runs.
+- **Quantised weights** are multiplied and looked up as they are stored, when `DequantizeLinear` or `DequantizePacked` feeds
+  a `MatMul`, `Gemm` or `Gather`. For a product, the scales must be one to the tensor, to a column, or to a block of a
+  column. Otherwise each run makes the floats anew. Weights of up to 16,384 elements become floats as the model loads.
+- **GGUF blocks** of `q4_0`, `q8_0`, `q8_1`, `q2_0` and `tq2_0` keep their size as weights. Other formats are held in 2, 4 or
+  8 bits with plain scales, which takes up to 2.3 times their size; `q4_k` takes a third more.
 - **Random operators** draw anew on each run, and give the same numbers on every device. A `seed` fixes the sequence of
   draws from the loading of the model; it is not ONNX Runtime's sequence.
 ";
 
 const NOT_SUPPORTED: &str = "
-Not supported: `ImageDecoder`, `MaxRoiPool`, `RegexFullMatch`, `SequenceMap`, `StringConcat`,
-`StringNormalizer`, `StringSplit`, and the domain `ai.onnx.ml`.
+Not supported: `ImageDecoder`, `MaxRoiPool`, `RegexFullMatch`, `SequenceMap`, `StringConcat`, `StringNormalizer`,
+`StringSplit`, and the domain `ai.onnx.ml`.
 ";
 
 fn table(domain: &str, newest: i64) -> String {

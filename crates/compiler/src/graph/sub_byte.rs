@@ -93,11 +93,20 @@ struct Packed {
     slabs: Slabs,
 }
 
+/// The byte that has the lowest bits of each of `values`. Working on one word lets a loop of these use vectors.
+fn join<const PER_BYTE: usize>(values: [u8; PER_BYTE]) -> u8 {
+    if let [low, high] = values[..] {
+        let pair = u16::from_le_bytes([low, high]) & 0x0F0F;
+        return (pair | pair >> 4) as u8;
+    }
+    values.iter().rfold(0, |byte, value| byte << 2 | value & 3)
+}
+
 impl Packed {
     fn read_each<const PER_BYTE: usize>(&self, mut offset: usize, mut bytes: &mut [u8]) -> Result<()> {
         let (Slabs { start, pitch, size, inner, .. }, bias) = (self.slabs, self.kind.bias());
-        let (rows, field) =
-            (size.div_ceil(PER_BYTE), |value: u8, lane| value.wrapping_add(bias) << (lane * 8 / PER_BYTE));
+        let (rows, signs) = (size.div_ceil(PER_BYTE), join([bias; PER_BYTE]));
+        let field = |value: u8, lane| value.wrapping_add(bias) << (lane * 8 / PER_BYTE);
         // Where the first value of a byte lies, and how many values the axis has from that one on.
         let locate = |byte: usize| {
             let (slab, index) = (byte / inner / rows, byte / inner % rows * PER_BYTE);
@@ -113,8 +122,7 @@ impl Packed {
             offset += run.len();
             if is_adjacent {
                 let groups = values.get(at, run.len() * PER_BYTE)?.as_chunks::<PER_BYTE>().0;
-                let join = |group: &[u8; PER_BYTE]| (0..PER_BYTE).fold(0, |byte, lane| byte | field(group[lane], lane));
-                run.iter_mut().zip(groups).for_each(|(byte, group)| *byte = join(group));
+                run.iter_mut().zip(groups).for_each(|(byte, &group)| *byte = join(group) ^ signs);
                 continue;
             }
             run.fill(0);
