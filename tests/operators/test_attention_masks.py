@@ -24,6 +24,13 @@ SCORES = """
 """
 SLICED = "rows = Slice(buffer, P1, S1, a2)  part = Slice(rows, a0, S1, a3)  seen = Cast<to=9>(part)"
 WINDOW = "first = Sub(query, i3)  near = Greater(key, first)  band = And(causal, near)"
+JOINED = """
+    both = Concat<axis=0>(L1, L1)  lows = Expand(low, both)  t = Trilu(lows, i1)
+    earlier = Concat<axis=0>(L1, P1)  zeros = Expand(f0, earlier)"""
+ASSIGNED = """
+    at = Range({})  column = Unsqueeze(at, a1)  i = Expand(column, size)  j = Expand(key, size)
+    i3d = Unsqueeze(i, a2)  j3d = Unsqueeze(j, a2)  places = Concat<axis=2>(i3d, j3d)
+    c = Where(causal, f0, low)  b = ScatterND(ones, places, c)  m = Add(s, b)"""
 # Each makes the masked scores `m`.
 BANDS = {
     "where": "m = Where(causal, s, low)",
@@ -54,6 +61,8 @@ BANDS = {
     "a slice of a computed triangle": """
         both = Concat<axis=0>(S1, S1)  all = Expand(f1, both)  t = Trilu<upper=0>(all)  part = Slice(t, P1, S1, a0)
         hidden = Equal(part, f0)  m = Where(hidden, never, s)""",
+    "zeros joined to a triangle": JOINED + "  j = Concat<axis=1>(zeros, t)  b = Where(real, j, low)  m = Add(s, b)",
+    "an assignment to a whole slice": ASSIGNED.format("i0, L, i1"),
     "softcap": "a = Div(s, f2)  t = Tanh(a)  c = Mul(t, f2)  b = Where(causal, f0, low)  m = Add(c, b)",
 }
 NEAR_MISSES = {
@@ -72,6 +81,12 @@ NEAR_MISSES = {
     "a reshaped triangle": """
         t = Trilu<upper=0>(ones)  turned = Concat<axis=0>(S1, L1)  r = Reshape(t, turned)  u = Transpose(r)
         c = Cast<to=9>(u)  m = Where(c, s, low)""",
+    "a triangle joined to zeros": JOINED + "  j = Concat<axis=1>(t, zeros)  m = Add(s, j)",
+    "a window joined to zeros": JOINED
+    + """
+        back = Neg(i3)  old = Trilu<upper=0>(lows, back)  w = Min(t, old)
+        j = Concat<axis=1>(zeros, w)  m = Add(s, j)""",
+    "an assignment in another order": "end = Sub(L, i1)  back = Neg(i1)" + ASSIGNED.format("end, back, back"),
     "a negative cap": "a = Tanh(s)  c = Mul(a, mild)  m = Where(causal, c, low)",
 }
 
@@ -196,3 +211,16 @@ def test_grouped_heads_are_read_from_the_cache(tenstow, dtype, axis):
     model = build(tenstow.folder, body, inputs, weights, outputs="y, cache", fixed=True)
     tenstow.check(model, inputs, 2e-5 if dtype == "f4" else 5e-3)
     assert command("inspect", model, "--bytecode").stdout.count("launch") == (3 if dtype == "f4" else 5)
+
+
+def test_a_mask_is_applied_to_the_heads_of_a_flattened_batch(tmp_path):
+    body = f"""{SCORES.replace("Shape(k)", "Shape(q)")}
+        heads = Slice(qs, a0, a2)  B = Slice(qs, a0, a1)  H = Slice(qs, a1, a2)  all = Mul(B, H)
+        rows = Concat<axis=0>(all, L1, depth)  q3 = Reshape<allowzero=1>(q, rows)  k3 = Transpose<perm=[0,2,1]>(q3)
+        s3 = MatMul(q3, k3)  shape = Concat<axis=0>(heads, size)  s4 = Reshape<allowzero=1>(s3, shape)
+        both = And(causal, real)
+        b = Where(both, f0, low)  m = Add(s4, b)  flat = Shape(s3)  m3 = Reshape<allowzero=1>(m, flat)  p = Softmax(m3)
+        y = MatMul(p, q3)"""
+    model = build(tmp_path, body, CASES[1], CONSTANTS | {"depth": ints(4)})
+    compare(model, CASES[0], CASES[1], inputs_for(3, 140, 140, 110))
+    assert need(model, inputs_for(2, 8192, 8192)) < 8192**2 / 8

@@ -13,7 +13,7 @@ pub(super) fn run(graph: &mut Graph) {
             let source = Some(&copy.inputs[0]).filter(|source| !source.view.runs_backwards())?;
             matcher.uses.is_only_read(input).then(|| matcher.carry(source, &copy.output, input))?
         };
-        matches!(node.primitive, Primitive::Map(_) | Primitive::Copy).then(|| {
+        matches!(node.primitive, Primitive::Map(_) | Primitive::Copy | Primitive::Attention { .. }).then(|| {
             let inputs = node.inputs.iter().map(|input| original(input).unwrap_or_else(|| input.clone())).collect();
             Node { inputs, ..node.clone() }
         })

@@ -10,8 +10,9 @@ use tenstow_core::DType;
 use tenstow_core::primitive::{Binary, MASKED, Op, Primitive};
 use tenstow_ir::dim::Dim;
 
+use super::affine::Limit;
 use super::expression::{Expression, Value};
-use super::trace::{Limit, Trace, varies};
+use super::trace::{Trace, varies};
 use crate::graph::{AttentionMask, Node, QueryOffset};
 use crate::passes::additions::{Additions, broadcast_shape};
 use crate::passes::patterns::Matcher;
@@ -48,7 +49,8 @@ pub(super) fn extract(matcher: Matcher<'_>, node: &Node, additions: &mut Additio
     let Trace { mut expression, limits, .. } = trace;
     let cases = cases(&mut expression, whole, &limits)?;
 
-    let choices = || [None].into_iter().chain((0..limits.len()).map(Some));
+    let choices =
+        || [None].into_iter().chain((0..limits.len()).filter(|&limit| limits[limit].factors[0] == 0).map(Some));
     let mut bands = choices().flat_map(|above| choices().map(move |up_to| Band { above, up_to }));
     let (band, Inside { operands, fill, replaces }) = bands.find_map(|band| {
         let holds = |limit: Option<usize>, case: usize| limit.map(|limit| case >> limit & 1 == 1);

@@ -1,8 +1,9 @@
 //! Makes one primitive of attention, which reads its operands where they lie and has its mask as parameters.
 //!
 //! `recognition` finds attention that is spelt out. `operands` and `band` then improve any attention node, from there or
-//! from the importer. `expression` and `trace` are their helpers.
+//! from the importer. `affine`, `expression` and `trace` are their helpers.
 
+mod affine;
 mod band;
 mod expression;
 mod operands;

@@ -2,9 +2,10 @@
 
 use tenstow_core::DType;
 use tenstow_core::primitive::{Binary, MASKED, Op, Primitive, Unary};
+use tenstow_ir::dim::Dim;
 
 use super::expression::{Expression, Value};
-use crate::graph::{AttentionMask, Node, Tensor};
+use crate::graph::{AttentionMask, Node, Tensor, View};
 use crate::passes::additions::Additions;
 use crate::passes::patterns::{Argument, Matcher, Simple, cast_of};
 
@@ -29,6 +30,8 @@ struct Scores<'a> {
     softcap: f64,
     /// The masks, in the order in which they are applied.
     masks: Vec<Masked<'a>>,
+    /// The product's result as the scale or the first mask reads it, which may be with its batch reshaped.
+    unmasked: Tensor,
 }
 
 pub(super) fn recognise(matcher: Matcher<'_>, node: &Node, additions: &mut Additions<'_>) -> Option<Node> {
@@ -43,17 +46,47 @@ pub(super) fn recognise(matcher: Matcher<'_>, node: &Node, additions: &mut Addit
     let softmax = matcher
         .producer(guarded.unwrap_or(weights))
         .filter(|node| node.primitive == Primitive::Softmax { log: false })?;
-    let Scores { product, scale, softcap, masks } = scores(matcher, &softmax.inputs[0], MAX_MASKS)?;
+    let logits = as_written(matcher, &softmax.inputs[0]);
+    let Scores { product, scale, softcap, masks, unmasked } = scores(matcher, logits, MAX_MASKS)?;
     let (masking, more, dims) = combine(&masks, additions)?.into_parts();
     let [queries, keys] = &product.inputs[..] else { return None };
     let keys = keys.move_axis(keys.rank() - 1, keys.rank() - 2);
     let (scale, softcap) = (scale as f32, softcap as f32);
+    let mut operands = [queries.clone(), keys, values.clone(), node.output.clone()];
+    // A model may reshape the batch for its masks, and back again. The operands then take the shape of the masks.
+    if unmasked != product.output || *logits != softmax.inputs[0] {
+        let (from, to) = (batch(&product.output), batch(&unmasked));
+        let is_undone = softmax.output.shape() == product.output.shape() && batch(&node.output) == from;
+        let widening = logits.view.len() - unmasked.view.len();
+        (is_undone && logits.rank() == unmasked.rank() && widening.typical() == 0).then_some(())?;
+        additions.require_zero(widening, "its mask is larger than its scores");
+        for operand in &mut operands {
+            let matrix = operand.shape()[operand.rank() - 2..].to_vec();
+            operand.view = operand.view.expand(&[from, &matrix].concat()).reshape(&[to, &matrix].concat())?;
+        }
+    }
+    let [inputs @ .., output] = operands;
     Some(Node {
         primitive: Primitive::Attention { scale, zero_nan_rows: guarded.is_some(), softcap, masking },
-        inputs: [queries.clone(), keys, values.clone()].into_iter().chain(more).collect(),
+        inputs: inputs.into_iter().chain(more).collect(),
+        output,
         dims,
         ..node.clone()
     })
+}
+
+fn batch(matrices: &Tensor) -> &[Dim] {
+    &matrices.shape()[..matrices.rank().saturating_sub(2)]
+}
+
+/// The output of the node that writes `tensor`, if both are dense from the start of their buffer; or else `tensor`.
+fn as_written<'a>(matcher: Matcher<'a>, tensor: &'a Tensor) -> &'a Tensor {
+    let is_dense = |tensor: &&Tensor| tensor.view == View::dense(tensor.shape());
+    matcher
+        .writer(tensor)
+        .map(|node| &node.output)
+        .filter(|output| is_dense(output) && is_dense(&tensor))
+        .unwrap_or(tensor)
 }
 
 /// Matches weights that a model rounds to half floats only to multiply them by values of that type.
@@ -79,7 +112,7 @@ fn without_nan_guard<'a>(matcher: Matcher<'a>, tensor: &Tensor) -> Option<&'a Te
 }
 
 /// Matches scores under at most `masks` masks.
-fn scores<'a>(matcher: Matcher<'a>, tensor: &Tensor, masks: usize) -> Option<Scores<'a>> {
+fn scores<'a>(matcher: Matcher<'a>, tensor: &'a Tensor, masks: usize) -> Option<Scores<'a>> {
     let select = |condition, keeps, fill: f64| Masked::Select { condition, keeps, fill: fill as f32 };
     let readings = match matcher.simple(tensor).filter(|_| masks > 0) {
         Some(Simple::Binary(Binary::Add, Argument::Tensor(a), Argument::Tensor(b))) => {
@@ -90,7 +123,7 @@ fn scores<'a>(matcher: Matcher<'a>, tensor: &Tensor, masks: usize) -> Option<Sco
             (Argument::Number(fill), Argument::Tensor(inner)) => vec![(inner, select(condition, false, fill))],
             _ => return None,
         },
-        _ => return unmasked(matcher, tensor),
+        _ => return capped_product(matcher, tensor),
     };
     readings.into_iter().find_map(|(inner, mask)| {
         let mut found = scores(matcher, inner, masks - 1)?;
@@ -100,7 +133,7 @@ fn scores<'a>(matcher: Matcher<'a>, tensor: &Tensor, masks: usize) -> Option<Sco
 }
 
 /// Matches a scaled product, which may be capped as `c * tanh(x / c)`.
-fn unmasked<'a>(matcher: Matcher<'a>, tensor: &Tensor) -> Option<Scores<'a>> {
+fn capped_product<'a>(matcher: Matcher<'a>, tensor: &'a Tensor) -> Option<Scores<'a>> {
     let (mut inner, mut scale) = unscaled(matcher, tensor);
     let mut softcap = 0.0;
     if let Some(Simple::Unary(Unary::Tanh, Argument::Tensor(argument))) = matcher.simple(&inner) {
@@ -108,15 +141,23 @@ fn unmasked<'a>(matcher: Matcher<'a>, tensor: &Tensor) -> Option<Scores<'a>> {
         (inner, scale) = unscaled(matcher, argument);
         scale *= softcap;
     }
-    let product = matcher.producer(&inner).filter(|node| matches!(node.primitive, Primitive::MatMul(_)))?;
-    Some(Scores { product, scale, softcap, masks: Vec::new() })
+    let product =
+        matcher.producer(as_written(matcher, &inner)).filter(|node| matches!(node.primitive, Primitive::MatMul(_)))?;
+    let has_same_rows = product.output.shape().last_chunk::<2>() == inner.shape().last_chunk();
+    (has_same_rows && product.output.view.len() == inner.view.len()).then_some(())?;
+    Some(Scores { product, scale, softcap, masks: Vec::new(), unmasked: inner })
 }
 
 /// Splits a tensor into another and the numbers that it was multiplied by.
 fn unscaled(matcher: Matcher<'_>, tensor: &Tensor) -> (Tensor, f64) {
+    let split = |tensor: &Tensor| {
+        let node = matcher.writer(tensor)?;
+        let (inner, factor) = Simple::of(node)?.scaled()?;
+        Some((matcher.carry(inner, &node.output, tensor)?, factor))
+    };
     let (mut tensor, mut scale) = (tensor.clone(), 1.0);
-    while let Some((inner, factor)) = matcher.simple(&tensor).and_then(Simple::scaled) {
-        (tensor, scale) = (inner.clone(), scale * factor);
+    while let Some((inner, factor)) = split(&tensor) {
+        (tensor, scale) = (inner, scale * factor);
     }
     (tensor, scale)
 }

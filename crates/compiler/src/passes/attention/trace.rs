@@ -10,85 +10,29 @@ use tenstow_core::primitive::{Binary, Op, Primitive, Unary};
 use tenstow_core::{DType, Scalar};
 use tenstow_ir::dim::Dim;
 
+use super::affine::{Affine, Limit};
 use super::expression::{Expression, Value, intern};
 use crate::graph::{Jump, Node, Tensor, View};
 use crate::passes::patterns::{Matcher, cast_of};
 
 /// How many tensors and operations one trace looks at. It bounds the depth of the recursion too.
 const EFFORT: usize = 400;
-/// Positions stay below this, so that their arithmetic wraps in no integer type that is followed.
-const MAX_POSITION: u64 = 1 << 30;
 /// The most elements of a constant that is read to see whether it holds positions.
 const MAX_POSITIONS: usize = 1 << 20;
-
-/// An integer that depends on the query and the key only through multiples of their indices.
-#[derive(Clone, Default, PartialEq)]
-pub(super) struct Affine {
-    /// The factors on the index of the query and on that of the key.
-    factors: [i64; 2],
-    pub size: Dim,
-    /// Further terms: tensors that are the same for all queries and keys, each with its factor.
-    pub tensors: Vec<(Tensor, i64)>,
-    /// For the query and the key, sizes of 0 or 1. Where one is 0, an axis has turned out to have a single element that
-    /// is broadcast, and the index that the integer depends on stays 0.
-    pub advances: [BTreeSet<Dim>; 2],
-}
-
-/// The greatest distance at which a flag holds. It depends on neither index.
-pub(super) type Limit = Affine;
-
-impl From<Dim> for Affine {
-    fn from(size: Dim) -> Self {
-        Self { size, ..Self::default() }
-    }
-}
-
-impl Affine {
-    /// The place in its buffer of each element of `view`.
-    fn of_view(view: &View) -> Option<Self> {
-        let (batch, strides) = view.strides.split_last_chunk::<2>()?;
-        batch.iter().all(|stride| stride.is(0)).then_some(())?;
-        let mut place = Self::from(view.offset.clone());
-        for (axis, stride) in strides.iter().enumerate().filter(|(_, stride)| !stride.is(0)) {
-            place.factors[axis] = stride.typical();
-            let flag = stride.divide_exactly(&Dim::of(stride.typical())).filter(Dim::is_flag)?;
-            let is_long = Dim::ONE.less_than(&view.shape[batch.len() + axis]);
-            place.advances[axis].extend([flag, is_long].into_iter().filter(|flag| !flag.is(1)));
-        }
-        Some(place)
-    }
-
-    /// `self + other * factor`, unless that may be too large for a position.
-    fn plus(mut self, other: &Self, factor: i64) -> Option<Self> {
-        let small = |number: i64| Some(number).filter(|number| number.unsigned_abs() < MAX_POSITION);
-        let add = |a: i64, b: i64| small(a.checked_add(b.checked_mul(factor)?)?);
-        for axis in 0..2 {
-            self.factors[axis] = add(self.factors[axis], other.factors[axis])?;
-            self.advances[axis].extend(other.advances[axis].iter().cloned());
-        }
-        add(self.size.typical(), other.size.typical())?;
-        self.size = self.size + &other.size * factor;
-        for (tensor, times) in &other.tensors {
-            let known = self.tensors.iter().position(|(known, _)| known == tensor);
-            let earlier = known.map_or(0, |known| self.tensors.remove(known).1);
-            self.tensors.extend(Some((tensor.clone(), add(earlier, *times)?)).filter(|term| term.1 != 0));
-        }
-        Some(self)
-    }
-
-    fn fixed(&self) -> Option<i64> {
-        self.size.fixed().filter(|_| self.factors == [0; 2] && self.tensors.is_empty())
-    }
-
-    /// How far this limit lies beyond `other`, if that is a size.
-    pub fn beyond(&self, other: &Self) -> Option<Dim> {
-        (self.tensors == other.tensors).then(|| &self.size - &other.size)
-    }
-}
 
 /// For the queries and the keys, whether the elements of `tensor` may differ along them.
 pub(super) fn varies(tensor: &Tensor) -> [bool; 2] {
     [1, 0].map(|from_end| tensor.view.strides.iter().nth_back(from_end).is_some_and(|stride| !stride.is(0)))
+}
+
+/// The keys that one part of a concatenation has. Inside it, the index of a key counts from the start of the part.
+struct Part {
+    start: Dim,
+    count: Dim,
+    /// Whether the index of the key advances along the whole concatenation, as in [`Affine::advances`].
+    advances: BTreeSet<Dim>,
+    /// Whether nothing inside the part may be broadcast along its keys.
+    is_exact: bool,
 }
 
 pub(super) struct Trace<'a> {
@@ -97,16 +41,24 @@ pub(super) struct Trace<'a> {
     /// The limits that the unknown flags of the expression stand for, by their numbers.
     pub limits: Vec<Limit>,
     known: Vec<(Tensor, Value)>,
+    /// The part of a concatenation that is being traced.
+    part: Option<Part>,
     effort: usize,
 }
 
 impl<'a> Trace<'a> {
     pub fn new(matcher: Matcher<'a>) -> Self {
-        Self { matcher, expression: Expression::default(), limits: Vec::new(), known: Vec::new(), effort: EFFORT }
+        let (expression, limits, known, part) = Default::default();
+        Self { matcher, expression, limits, known, part, effort: EFFORT }
     }
 
     /// The flag that the distance is at most `limit`.
-    pub fn within(&mut self, limit: Limit) -> Value {
+    pub fn within(&mut self, mut limit: Limit) -> Value {
+        if let Some(part) = &mut self.part {
+            let inner = std::mem::replace(&mut limit.advances[1], part.advances.clone());
+            part.is_exact &= inner.iter().all(|flag| *flag == Dim::ONE.less_than(&part.count));
+            limit.size = limit.size + &part.start;
+        }
         self.expression.unknown(intern(&mut self.limits, limit))
     }
 
@@ -116,7 +68,10 @@ impl<'a> Trace<'a> {
             return *value;
         }
         let value = if varies(tensor) == [true; 2] {
-            self.diagonals(tensor).or_else(|| self.open(tensor))
+            self.diagonals(tensor).or_else(|| self.open(tensor)).or_else(|| self.concatenation(tensor))
+        } else if varies(tensor) == [false; 2] && self.constant_len(tensor) == Some(1) {
+            let number = self.read(tensor, 0, 1).map(|bytes| Scalar::read(tensor.dtype, &bytes));
+            number.map(|number| self.expression.number(number, tensor.dtype))
         } else {
             // That floats were integers shows that they are finite.
             let is_of_integers = |from: &Tensor| tensor.dtype.is_float() && !from.dtype.is_float();
@@ -131,19 +86,33 @@ impl<'a> Trace<'a> {
         self.effort.checked_sub(1).map(|rest| self.effort = rest)
     }
 
+    fn has_loops(&self) -> bool {
+        self.matcher.graph.terminators.iter().any(|terminator| matches!(terminator.jump, Jump::Repeat))
+    }
+
     /// The one node that writes `tensor`. Without loops, what that read is still the same in a later basic block.
     fn writer(&self, tensor: &Tensor) -> Option<&'a Node> {
         let Matcher { graph, uses } = self.matcher;
-        let has_loops = graph.terminators.iter().any(|terminator| matches!(terminator.jump, Jump::Repeat));
-        graph.nodes.get(if has_loops { uses.writer(tensor) } else { uses.writer_anywhere(tensor) }?)
+        graph.nodes.get(if self.has_loops() { uses.writer(tensor) } else { uses.writer_anywhere(tensor) }?)
     }
 
-    /// `tensor` in terms of the inputs of the copy or the elementwise node that writes it.
+    /// All the nodes that write the buffer of `tensor`, or none in a graph with loops.
+    fn writers(&self, tensor: &Tensor) -> Vec<&'a Node> {
+        let graph = self.matcher.graph;
+        graph.nodes.iter().filter(|node| node.output.buffer == tensor.buffer && !self.has_loops()).collect()
+    }
+
+    /// `tensor` in terms of the inputs of the node that writes it, if that copies them or works on each element.
     fn open(&mut self, tensor: &Tensor) -> Option<Value> {
-        let node = self.writer(tensor).filter(|node| matches!(node.primitive, Primitive::Map(_) | Primitive::Copy))?;
+        let node = self.writer(tensor)?;
         self.spend()?;
+        let sources = match node.primitive {
+            Primitive::Map(_) | Primitive::Copy => &node.inputs[..],
+            Primitive::Scatter { batch_axes: 0, combine: None } if self.replaces_all(node) => &node.inputs[2..],
+            _ => return None,
+        };
         let follow = |input| self.matcher.follow(input, &node.output, tensor);
-        let inputs = node.inputs.iter().map(follow).collect::<Option<Vec<_>>>()?;
+        let inputs = sources.iter().map(follow).collect::<Option<Vec<_>>>()?;
         let Primitive::Map(program) = &node.primitive else { return Some(self.value(&inputs[0])) };
         let mut values: Vec<Value> = Vec::new();
         for step in &program.steps {
@@ -153,6 +122,65 @@ impl<'a> Trace<'a> {
             });
         }
         values.pop()
+    }
+
+    /// Whether a scatter gives each element the update at its own place, as PyTorch's assignment to a whole slice does.
+    fn replaces_all(&mut self, scatter: &Node) -> bool {
+        let (indices, last) = (&scatter.inputs[1], scatter.inputs[1].rank() - 1);
+        let mut counts_along = |axis: usize| {
+            let mut index = indices.narrow(last, &axis.into(), &Dim::ONE);
+            let writes_index = |node: &&Node| node.primitive == Primitive::Copy && node.output == index;
+            if let Some(copy) = self.writers(indices).into_iter().find(writes_index) {
+                index = copy.inputs[0].viewed(copy.inputs[0].view.expand(index.shape()));
+            }
+            let found = self.positions(&index.move_axis(axis, last))?;
+            let size = &index.shape()[axis];
+            let advances = found.advances[1].iter().all(|flag| *flag == Dim::ONE.less_than(size));
+            let starts_at_zero = found.size.is(0) && found.tensors.is_empty();
+            (advances && starts_at_zero && found.factors == [0, i64::from(!size.is(1))]).then_some(())
+        };
+        scatter.inputs[2].shape() == scatter.output.shape()
+            && indices.shape()[last] == last.into()
+            && (0..last).all(|axis| counts_along(axis).is_some())
+    }
+
+    /// `tensor` as a choice between two parts that are joined along the keys, if they have no tensor for each key.
+    fn concatenation(&mut self, tensor: &Tensor) -> Option<Value> {
+        let [first, second] = self.writers(tensor)[..] else { return None };
+        let copies = [first, second].iter().all(|node| node.primitive == Primitive::Copy);
+        (copies && self.part.is_none() && first.output.rank() == second.output.rank()).then_some(())?;
+        let (mut whole, last) = (first.output.clone(), tensor.rank() - 1);
+        let axis = whole.rank().checked_sub(1)?;
+        let counts = [first, second].map(|node| node.output.shape()[axis].clone());
+        let starts = [Dim::ZERO, counts[0].clone()];
+        whole.view.shape[axis] = &counts[0] + &counts[1];
+        whole.view.strides[axis] = Dim::ONE;
+        let is_joined = [first, second]
+            .iter()
+            .enumerate()
+            .all(|(n, node)| node.output == whole.narrow(axis, &starts[n], &counts[n]));
+        (is_joined && self.matcher.graph.is_whole(&whole)).then_some(())?;
+        let index = View::dense(&whole.shape()[axis..]).expand(whole.shape());
+        let key = Affine::of_view(&whole.view.follow(&index, &tensor.view)?)?;
+        (key.factors == [0, 1] && key.size.is(0)).then_some(())?;
+
+        let mut parts = Vec::new();
+        for ((node, start), count) in [first, second].into_iter().zip(starts).zip(counts.clone()) {
+            let mut inner = tensor.view.clone();
+            (inner.shape[last], inner.strides[last]) = (count.clone(), Dim::ONE);
+            let source = &node.inputs[0];
+            (!source.view.runs_backwards()).then_some(())?;
+            let source = source.viewed(whole.view.follow(&source.view.expand(node.output.shape()), &inner)?);
+            // What is known of a tensor holds for one start only.
+            let known = std::mem::take(&mut self.known);
+            self.part = Some(Part { start, count, advances: key.advances[1].clone(), is_exact: true });
+            let value = self.value(&source);
+            self.known = known;
+            let is_exact = self.part.take()?.is_exact;
+            parts.push((is_exact && self.expression.tensors(value).all(|tensor| !varies(tensor)[1])).then_some(value)?);
+        }
+        let is_first = self.within(Limit { factors: [-1, 0], size: &counts[0] - 1, ..key });
+        Some(self.expression.push(Op::Select(is_first, parts[0], parts[1]), tensor.dtype))
     }
 
     /// `op` in terms of limits, if it compares the distance with something.
