@@ -80,7 +80,9 @@ impl Blocking {
     /// Cuts GEMMs whose LHS each task quantises over the whole of K, for tiles of `tile_rows`.
     pub fn for_block_int8(cpu: &Cpu, shape: GemmShape, tile_rows: usize) -> Self {
         let whole = Self { tile_rows, ..Self::whole(shape, shape.k.max(1)) };
-        whole.cut(cpu, (3 * LHS_BLOCK / whole.k_block).max(6 * TILE_ROWS), shape.k, usize::MAX)
+        // Threads that share rows all quantise them, which costs more than each reading the weights unless rows are few.
+        let own_rows = shape.rows.div_ceil(cpu.threads.count()).max(8 * TILE_ROWS);
+        whole.cut(cpu, (3 * LHS_BLOCK / whole.k_block).max(6 * TILE_ROWS).min(own_rows), shape.k, usize::MAX)
     }
 
     /// Cuts the GEMMs of Winograd's method. Their rows are tiles, each with `point_k` transformed inputs at each of

@@ -9,12 +9,12 @@ use tenstow_core::primitive::BlockQuant;
 use super::microkernel::{ByteProducts, QuantizedRows};
 use crate::cells::{self, Floats, as_cells, load_as};
 use crate::simd::math::ROUNDER;
-use crate::simd::{Isa, inlined, vectorized};
+use crate::simd::{Isa, vectorized};
 use crate::view::{Grid, Matrix};
 
 /// The values that are quantised at a time.
 const STEP: usize = 16;
-/// The longest block whose sums of products a float holds exactly.
+/// The longest block. A float holds its sums of products exactly.
 const MAX_BLOCK_ROWS: usize = 512;
 /// The order of the nibbles in two words of weights, where the low one of each byte comes first.
 const NIBBLE_ORDER: [u8; STEP] = [0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15];
@@ -53,53 +53,70 @@ impl LhsQuantizer {
 
     /// Fills `to` from `lhs`. `zero` is the factor of the corrections.
     pub(super) fn quantize(self, lhs: Matrix<'_>, zero: f32, to: QuantizedRows<'_>) {
-        vectorized!(self.isa, |simd| for row in 0..lhs.grid.rows {
-            self.quantize_row(simd, lhs.block(row..row + 1, 0..to.k), zero, to.cells.row(row));
+        // With constant lengths, the loops over short blocks are unrolled.
+        vectorized!(self.isa, |simd| match (self.blocks.rows, self.span) {
+            (32, 32) => self.quantize_rows(simd, [32, 32], lhs, zero, to),
+            (rows, span) => self.quantize_rows(simd, [rows, span], lhs, zero, to),
         })
     }
 
     #[inline(always)]
-    fn quantize_row<S: Simd>(self, simd: S, row: Matrix<'_>, zero: f32, to: Floats<'_>) {
-        let (k, span_cells) = (row.grid.columns, QuantizedRows::HEADER + self.span / 4);
-        let adjacent = if row.grid.column_stride == 1 { row.row(0) } else { &[] };
-        let load = inlined!(|start: usize| match adjacent.get(start..start + STEP) {
-            Some(cells) => load_as::<S, f32x16<S>>(simd, cells),
-            None => f32x16::from_slice(simd, &padded(row, start)),
-        });
-        let (mut spans, order) = (to.chunks_exact(span_cells), u8x16::from_slice(simd, &NIBBLE_ORDER));
-        let mut start = 0;
-        while start < k {
-            // As integers, the bits of NaN exceed those of every number.
-            let (end, mut largest) = (k.min(start + self.blocks.rows), i32x16::splat(simd, 0));
-            for at in (start..end).step_by(STEP) {
-                largest = largest.max(load(at).bitcast::<i32x16<S>>() & i32::MAX);
-            }
-            let (scale, inverse) = scale_for(f32::from_bits(largest.reduce_max() as u32));
-            while start < end {
-                let (header, quads) = spans.next().expect("the row has room").split_at(QuantizedRows::HEADER);
-                let mut sums = i32x16::splat(simd, 0);
-                for quads in quads.chunks_exact(STEP / 4) {
-                    let rounded = (load(start) * inverse + ROUNDER).bitcast::<i32x16<S>>() - ROUNDER.to_bits() as i32;
-                    sums += rounded;
-                    let (low, high) = rounded.split();
-                    let (low, high) = low.narrow(high).split();
-                    let bytes = low.narrow(high);
-                    let bytes = if self.blocks.bits == 4 { bytes.swizzle_dyn_within_blocks(order) } else { bytes };
-                    cells::copy(as_cells(bytes.bitcast::<f32x4<S>>().as_mut_slice()), quads);
-                    start += STEP;
+    fn quantize_rows<S: Simd>(
+        self,
+        simd: S,
+        [block, span]: [usize; 2],
+        lhs: Matrix<'_>,
+        zero: f32,
+        to: QuantizedRows<'_>,
+    ) {
+        let (span_cells, mut buffer) = (QuantizedRows::HEADER + span / 4, [0.0; MAX_BLOCK_ROWS]);
+        let (block_cells, buffer) = (block / span * span_cells, &as_cells(&mut buffer)[..block]);
+        let order = if self.blocks.bits == 4 { NIBBLE_ORDER } else { std::array::from_fn(|index| index as u8) };
+        let order = u8x16::from_slice(simd, &order);
+        for row in 0..lhs.grid.rows {
+            let adjacent = if lhs.grid.column_stride == 1 { lhs.row(row) } else { &[] };
+            for (index, to) in to.cells.row(row).chunks(block_cells).enumerate() {
+                let values = adjacent.get(index * block..(index + 1) * block).unwrap_or_else(|| {
+                    gather(lhs.block(row..row + 1, index * block..lhs.grid.columns.min((index + 1) * block)), buffer);
+                    buffer
+                });
+                // As integers, the bits of NaN exceed those of every number.
+                let mut largest = i32x16::splat(simd, 0);
+                for values in values.chunks_exact(STEP) {
+                    largest = largest.max(load_as::<S, f32x16<S>>(simd, values).bitcast::<i32x16<S>>() & i32::MAX);
                 }
-                header[0].set(scale);
-                header[1].set(-zero * sums.reduce_sum() as f32 * scale);
+                let (scale, inverse) = scale_for(f32::from_bits(largest.reduce_max() as u32));
+                for (values, to) in values.chunks_exact(span).zip(to.chunks_exact(span_cells)) {
+                    let sum = round(simd, values, inverse, order, &to[QuantizedRows::HEADER..]);
+                    to[0].set(scale);
+                    to[1].set(-zero * sum as f32 * scale);
+                }
             }
         }
     }
 }
 
-/// The values of a row from `start` on, with zeros past its end.
+/// Rounds `values` times `factor` to bytes, stores each sixteen in the given order, and returns their sum.
+#[inline(always)]
+fn round<S: Simd>(simd: S, values: Floats<'_>, factor: f32, order: u8x16<S>, quads: Floats<'_>) -> i32 {
+    let mut sums = i32x16::splat(simd, 0);
+    for (values, quads) in values.chunks_exact(STEP).zip(quads.chunks_exact(STEP / 4)) {
+        let moved = load_as::<S, f32x16<S>>(simd, values) * factor + ROUNDER;
+        let rounded = moved.bitcast::<i32x16<S>>() - ROUNDER.to_bits() as i32;
+        sums += rounded;
+        let (low, high) = rounded.split();
+        let (low, high) = low.saturating_narrow(high).split();
+        let bytes = low.saturating_narrow(high).swizzle_dyn_within_blocks(order);
+        cells::copy(as_cells(bytes.bitcast::<f32x4<S>>().as_mut_slice()), quads);
+    }
+    sums.reduce_sum()
+}
+
+/// Copies part of a row to `buffer`, with zeros after it.
 #[inline(never)]
-fn padded(row: Matrix<'_>, start: usize) -> [f32; STEP] {
-    let value = |column| if column < row.grid.columns { row.cells[row.position(0, column)].get() } else { 0.0 };
-    std::array::from_fn(|index| value(start + index))
+fn gather(part: Matrix<'_>, buffer: Floats<'_>) {
+    cells::fill(&buffer[part.grid.columns..], 0.0);
+    part.convert(part.grid.dense().over(buffer, 0), |value| value);
 }
 
 /// The scale of a block with this largest magnitude, and its inverse. A block that holds NaN or infinity makes its
