@@ -1,11 +1,11 @@
-//! Products by block-quantised weights on every instruction set, against their definition.
+//! Products by quantised weights on every instruction set, against their definition.
 
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
 
 use tenstow_core::memory::MemoryRange;
-use tenstow_core::primitive::{Activation, BlockQuant, Epilogue, Primitive};
+use tenstow_core::primitive::{Activation, BlockQuant, Epilogue, IntegerGemm, Primitive};
 use tenstow_core::{Backend, DType, Launch, Layout, Loader, Memory, Operand, Packing, Weight};
 use tenstow_cpu::{CpuBackend, Isa};
 
@@ -20,6 +20,33 @@ impl Buffer {
     fn range(&mut self) -> MemoryRange {
         MemoryRange::of_host(std::ptr::slice_from_raw_parts_mut(self.0.as_mut_ptr().cast(), self.1))
     }
+}
+
+/// The bytes of an input, their type, and the view of them.
+type Input = (Vec<u8>, DType, Layout);
+
+/// Loads the inputs of a product, with its weights packed, and returns the bits of its output.
+fn launch(isa: Isa, primitive: &Primitive, sources: Vec<Input>, output: Operand, packs_parameters: bool) -> Vec<u32> {
+    let (backend, mut inputs, mut buffers) = (CpuBackend::new(isa, 2), Vec::new(), Vec::new());
+    for (position, (bytes, dtype, layout)) in sources.into_iter().enumerate() {
+        let is_packed = position == 1 || packs_parameters && position > 2 && layout.rank() == 2;
+        let packing =
+            if is_packed { backend.packing(primitive, position, dtype, &layout.shape) } else { Packing::Strided };
+        inputs.push(Operand { packing, ..Operand::strided(dtype, Layout::dense(&layout.shape)) });
+        let weight = [Weight { source: Arc::new(bytes), dtype, layout, packing }];
+        let mut buffer = Buffer::new(weight[0].bytes().unwrap());
+        let mut staging = Buffer::new(backend.staging_bytes(&weight));
+        // SAFETY: both ranges are locals that nothing else uses during the call.
+        unsafe { backend.load(&weight, &[buffer.range()], staging.range()) }.unwrap();
+        buffers.push(buffer);
+    }
+    let (len, outputs) = (output.layout.len(), &[output]);
+    let kernel = backend.prepare(Launch { primitive, inputs: &inputs, outputs, dims: &[] }).unwrap();
+    let (mut result, mut scratch) = (Buffer::new(4 * len), Buffer::new(kernel.scratch_bytes()));
+    let operands: Vec<_> = buffers.iter_mut().chain([&mut result]).map(Buffer::range).collect();
+    // SAFETY: the ranges are distinct locals that nothing else uses during the call.
+    unsafe { kernel.launch(Memory { operands: &operands, scratch: scratch.range(), ..Memory::default() }) }.unwrap();
+    result.0[..len].to_vec()
 }
 
 /// A repeatable sequence of numbers.
@@ -119,7 +146,7 @@ impl Case {
 
     fn run(&self, isa: Isa, packs_parameters: bool) -> Vec<f32> {
         let epilogue = Epilogue { bias: true, residual: false, activation: Some(Activation::Clamp(-1e30, 9.0)) };
-        let (backend, primitive) = (CpuBackend::new(isa, 2), &Primitive::BlockQuantMatMul(self.blocks, epilogue));
+        let primitive = &Primitive::BlockQuantMatMul(self.blocks, epilogue);
         let floats = |values: &[f32]| bytemuck::cast_slice::<f32, u8>(values).to_vec();
         let plain = |values: &[f32], shape: &[usize]| (floats(values), DType::F32, Layout::dense(shape));
         let by_columns = |bytes: Vec<u8>, dtype: DType| {
@@ -142,28 +169,8 @@ impl Case {
                 Zeros::Floats => by_columns(floats(&self.zero_floats), DType::F32),
             },
         ];
-        let (mut inputs, mut buffers) = (Vec::new(), Vec::new());
-        for (position, (bytes, dtype, layout)) in sources.into_iter().enumerate() {
-            let is_packed = position == 1 || packs_parameters && position > 2 && layout.rank() == 2;
-            let packing =
-                if is_packed { backend.packing(primitive, position, dtype, &layout.shape) } else { Packing::Strided };
-            inputs.push(Operand { packing, ..Operand::strided(dtype, Layout::dense(&layout.shape)) });
-            let weight = [Weight { source: Arc::new(bytes), dtype, layout, packing }];
-            let (mut buffer, mut staging) =
-                (Buffer::new(weight[0].bytes().unwrap()), Buffer::new(backend.staging_bytes(&weight)));
-            // SAFETY: both ranges are locals that nothing else uses during the call.
-            unsafe { backend.load(&weight, &[buffer.range()], staging.range()) }.unwrap();
-            buffers.push(buffer);
-        }
-        let outputs = &[Operand::strided(DType::F32, Layout::dense(&[rows, self.columns]))];
-        let kernel = backend.prepare(Launch { primitive, inputs: &inputs, outputs, dims: &[] }).unwrap();
-        buffers.push(Buffer::new(4 * rows * self.columns));
-        let (operands, mut scratch) =
-            (buffers.iter_mut().map(Buffer::range).collect::<Vec<_>>(), Buffer::new(kernel.scratch_bytes()));
-        // SAFETY: the ranges are distinct locals that nothing else uses during the call.
-        unsafe { kernel.launch(Memory { operands: &operands, scratch: scratch.range(), ..Memory::default() }) }
-            .unwrap();
-        buffers[5].0[..rows * self.columns].iter().map(|&bits| f32::from_bits(bits)).collect()
+        let output = Operand::strided(DType::F32, Layout::dense(&[rows, self.columns]));
+        launch(isa, primitive, sources.into(), output, packs_parameters).into_iter().map(f32::from_bits).collect()
     }
 
     fn check(&self) {
@@ -238,5 +245,28 @@ fn zeros_add_nothing_and_what_is_not_finite_spoils_only_its_row() {
         let count_nan = |row: &[f32]| row.iter().filter(|x| x.is_nan()).count();
         assert_eq!(results[..20], case.bias);
         assert_eq!(results.chunks(20).map(count_nan).collect::<Vec<_>>(), [0, 0, 20, 20, 0], "{isa:?}");
+    }
+}
+
+#[test]
+fn products_of_bytes_are_exact() {
+    let (mut numbers, primitive) = (Numbers(1), &Primitive::IntegerGemm(IntegerGemm::default()));
+    for [rows, k, columns] in [[1, 301, 7], [8, 64, 16], [13, 77, 90]] {
+        let (lhs, rhs) = (numbers.bytes(rows * k), numbers.bytes(k * columns));
+        let term = |at: usize, index: usize| {
+            (i32::from(lhs[at / columns * k + index]) - 3) * (i32::from(rhs[index * columns + at % columns] as i8) - 5)
+        };
+        let want: Vec<u32> =
+            (0..rows * columns).map(|at| (0..k).map(|index| term(at, index)).sum::<i32>() as u32).collect();
+        for isa in Isa::available() {
+            let sources = vec![
+                (lhs.clone(), DType::U8, Layout::dense(&[rows, k])),
+                (rhs.clone(), DType::I8, Layout::dense(&[k, columns])),
+                (vec![3], DType::U8, Layout::dense(&[])),
+                (vec![5], DType::I8, Layout::dense(&[])),
+            ];
+            let output = Operand::strided(DType::I32, Layout::dense(&[rows, columns]));
+            assert_eq!(launch(isa, primitive, sources, output, false), want, "{isa:?}");
+        }
     }
 }
