@@ -267,8 +267,8 @@ fn random_cases_on_a_gpu() {
         Variant { dtypes: [I8, I8], features: [5, 14], operands: [true, true, true, true], softcap: 1.5 },
         Variant { dtypes: [F32, I8], features: [16, 70], operands: [false, true, false, true], softcap: 0.0 },
     ];
-    let (devices, count) = (gpus(), if SMALL.is_some() { 12 } else { 60 });
+    let (devices, (count, budget)) = (gpus(), if SMALL.is_some() { (8, 60_000) } else { (60, 400_000) });
     for (index, variant) in (0..).zip(variants) {
-        (index * count..(index + 1) * count).for_each(|seed| check(&devices, seed, variant, 400_000));
+        (index * count..(index + 1) * count).for_each(|seed| check(&devices, seed, variant, budget));
     }
 }

@@ -4,7 +4,7 @@ use fastrand::Rng;
 use tenstow_core::primitive::Primitive;
 use tenstow_core::{DType, Device, ErrorKind, Operand, Result, Scalar};
 
-use crate::harness::{cpus, gpus};
+use crate::harness::{cpus, gpus, sizes};
 use crate::launches::{Stored, launch};
 
 const HEADS: [usize; 2] = [2, 3];
@@ -95,12 +95,14 @@ fn past_rows_new_rows_and_zeros() {
         ([4, 0, 4, 16], None),
         ([2, 2, 7, 150], None),
         ([9, 2, 9, 20], Some([7, 0])),
-        ([3, 1, 80, 1], Some([70, 2])),
-        ([70, 66, 140, 8], Some([70, 64])),
+        ([3, 1, 6, 1], Some([5, 2])),
+        ([70, 66, 210, 8], Some([70, 64])),
     ];
     let rng = &mut Rng::with_seed(1);
     for (_, device) in cpus(2).iter().chain(&gpus()) {
-        for (dtype, (sizes, starts)) in TYPES.into_iter().flat_map(|dtype| cases.map(|case| (dtype, case))) {
+        for (dtype, &(sizes, starts)) in
+            TYPES.into_iter().flat_map(|dtype| sizes(&cases).iter().map(move |case| (dtype, case)))
+        {
             for in_place in [false, true] {
                 append(device, rng, dtype, sizes, starts, in_place).unwrap();
             }

@@ -32,33 +32,32 @@ pub struct PanelAttention {
     width: usize,
     /// The tasks for each group.
     parts: usize,
+    /// The bytes in each part of a [`Task`]'s scratch.
+    scratch_parts: [usize; 7],
 }
 
 impl PanelAttention {
     pub fn new(cpu: &Cpu, scoring: Scoring, groups: Groups) -> Self {
-        let (rows, mut width) = (groups.rows(), cpu.isa.panel_width_for(groups.rows()));
+        let (threads, lanes, count, rows) = (cpu.threads.count(), cpu.isa.tile_lanes(), groups.count(), groups.rows());
+        let mut width = cpu.isa.panel_width_for(rows);
         // Narrower panels are slower, but less so than idle threads.
-        while width > cpu.isa.tile_lanes()
-            && groups.count() * rows.div_ceil(width - cpu.isa.tile_lanes()) <= cpu.threads.count()
-        {
-            width -= cpu.isa.tile_lanes();
+        while width > lanes && count * rows.div_ceil(width - lanes) <= threads {
+            width -= lanes;
         }
         // Converting keys and values costs more than copying them, so more rows share it.
         let most_rows = if groups.dtypes == [DType::F32; 2] { QUERY_BLOCK } else { 2 * QUERY_BLOCK };
-        let shared_out = (4 * cpu.threads.count()).div_ceil(groups.count()).max(rows.div_ceil(most_rows));
-        Self { scoring, groups, width, parts: shared_out.min(rows.div_ceil(width)) }
-    }
+        let panels = rows.div_ceil(width);
+        let panels_per_task = panels.div_ceil((4 * threads).div_ceil(count)).min(most_rows / width);
+        let fewest = panels.div_ceil(panels_per_task);
+        let parts =
+            (fewest..=panels.min(2 * fewest)).find(|parts| (count * parts).is_multiple_of(threads)).unwrap_or(fewest);
 
-    /// The floats in each part of a [`Task`]'s scratch.
-    fn scratch_parts(&self) -> [usize; 7] {
-        let Self { scoring, groups, width, parts } = self;
         let ([head_size, features], keys) = (groups.features(), groups.key_count().min(KEY_BLOCK));
-        let panels = groups.rows().div_ceil(*width).div_ceil(*parts);
-        let copied = groups.dtypes.map(|dtype| if panels > 2 || dtype != DType::F32 { keys } else { 0 });
+        let copied = groups.dtypes.map(|dtype| if panels_per_task > 2 || dtype != DType::F32 { keys } else { 0 });
         let block_if = |is_needed: bool| if is_needed { keys * width } else { 0 };
         let staged = if groups.heads > 1 { width * keys.max(head_size).max(features) } else { 0 };
-        [
-            panels * width * (head_size + features + 2),
+        let scratch_parts = [
+            panels_per_task * width * (head_size + features + 2),
             keys * width,
             copied[0] * head_size,
             copied[1] * features,
@@ -66,13 +65,25 @@ impl PanelAttention {
             block_if(scoring.masking.flags),
             staged.max(block_if(scoring.masking.flags)),
         ]
-        .map(|floats| floats.next_multiple_of(MAX_LANES))
+        .map(|floats| floats.next_multiple_of(MAX_LANES) * size_of::<f32>());
+        Self { scoring, groups, width, parts, scratch_parts }
+    }
+
+    /// The group and the part that an item of work is, if any. Each of `threads` starts with a run of `run` items.
+    fn item(&self, item: usize, run: usize, threads: usize) -> Option<(usize, usize)> {
+        let (count, parts) = (self.groups.count(), self.parts);
+        if self.scoring.masking.after.is_none() {
+            return (item < count * parts).then_some((item / parts, item % parts));
+        }
+        // Later queries see more keys. They are dealt out first, so that every thread ends with short tasks.
+        let rank = item % run * threads + item / run;
+        (rank < count * parts).then(|| (rank % count, parts - 1 - rank / count))
     }
 
     fn attend(&self, isa: Isa, group: Group<'_>, rows: Range<usize>, scratch: ByteCells<'_>) {
         let ([head_size, features], width, band) = (self.groups.features(), self.width, group.band);
         let [states, scores, keys, values, bias, flags, staging] =
-            scratch.split(self.scratch_parts().map(|floats| floats * size_of::<f32>())).map(ByteCells::of::<f32>);
+            scratch.split(self.scratch_parts).map(ByteCells::of::<f32>);
         let panels = rows.clone().step_by(width).zip(states.chunks(width * (head_size + features + 2)));
         let panels = panels
             .map(|(first, cells)| Panel::new(isa, cells, first..rows.end.min(first + width), head_size, features));
@@ -302,19 +313,19 @@ impl<'a> Panel<'a> {
 #[allow(unsafe_code)]
 unsafe impl CpuKernel for PanelAttention {
     fn scratch_per_thread(&self) -> usize {
-        size_of::<f32>() * self.scratch_parts().iter().sum::<usize>()
+        self.scratch_parts.iter().sum()
     }
 
     fn run(&self, context: &Context<'_>) -> Result<()> {
         let (Self { groups, width, parts, .. }, rows, isa) = (self, self.groups.rows(), context.isa);
         let vectors = rows.div_ceil(*parts).div_ceil(isa.lanes());
         let cycles = (vectors * groups.features().iter().sum::<usize>()).saturating_mul(groups.key_count()) / 2;
-        context.parallel_for(groups.count() * parts, cycles, |context, items, thread| {
-            for item in items {
-                // Under a causal mask the last queries take longest. They go first, so that short tasks even out the end.
-                let panels = even_part(rows.div_ceil(*width), parts - 1 - item % parts, *parts);
+        let (threads, run) = (context.thread_count(), (groups.count() * parts).div_ceil(context.thread_count()));
+        context.parallel_for(threads * run, cycles, |context, items, thread| {
+            for (group, part) in items.filter_map(|item| self.item(item, run, threads)) {
+                let panels = even_part(rows.div_ceil(*width), part, *parts);
                 let rows = panels.start * width..rows.min(panels.end * width);
-                self.attend(isa, groups.get(context, item / parts), rows, context.thread_scratch(thread));
+                self.attend(isa, groups.get(context, group), rows, context.thread_scratch(thread));
             }
         });
         Ok(())

@@ -8,11 +8,12 @@ int chunks = (p.features + WORK_GROUP_SIZE - 1) / WORK_GROUP_SIZE;
 int feature = GROUP_ID % chunks * WORK_GROUP_SIZE + LOCAL_ID, row = GROUP_ID / chunks % p.length;
 int starts[VIEWS];
 locate_queries(&p, GROUP_ID / chunks, starts);
-Band band = BAND;
-int2 seen = keys_of(band, row, row, 0);
+Band band;
+FIND_BAND(&band);
+int2 seen = keys_of(&band, row, row, 0);
 float running_max = LOWEST, sum = 0.0f, total = 0.0f;
 for (int part = 0; part < 3; part++) {
-    int2 range = keys_of(band, row, row, part);
+    int2 range = keys_of(&band, row, row, part);
     int end = part == 0 || heeds_hidden(running_max) ? range.y : 0;
     for (int tile = range.x; tile < end; tile += WORK_GROUP_SIZE) {
         int key = tile + LOCAL_ID;

@@ -22,21 +22,22 @@ FUNCTION float load_scale(GLOBAL const i8 *from, int step) {
 // Query i sees the keys from i + start to just before i + end, of the `length` keys that exist.
 typedef struct { i64 start, end; int length; } Band;
 
-// Nothing overflows, whatever the offset and the bounds are.
-FUNCTION Band band_of(i64 offset, u64 before, u64 after, int queries, int length) {
+// Nothing overflows, whatever the offset and the bounds are. Oclgrind cannot run a function that returns a struct.
+FUNCTION void find_band(Band *band, i64 offset, u64 before, u64 after, int queries, int length) {
     u64 whole = (u64)queries + (u64)length, from_lowest = (u64)offset + (u64)queries, to_highest = (u64)length - (u64)offset;
     u64 skipped = offset <= -(i64)queries || from_lowest <= before ? 0 : from_lowest - before;
     u64 left = offset >= (i64)length || to_highest <= after ? 0 : to_highest - after - 1;
-    Band band = {(i64)(skipped < whole ? skipped : whole) - queries, length - (i64)(left < whole ? left : whole), length};
-    return band;
+    band->start = (i64)(skipped < whole ? skipped : whole) - queries;
+    band->end = length - (i64)(left < whole ? left : whole);
+    band->length = length;
 }
 
 FUNCTION int clamped(i64 key, int length) { return key < 0 ? 0 : key > length ? length : (int)key; }
 
 // The keys that queries from `first` to `last` see (part 0), those before them (1), or those after them (2).
-FUNCTION int2 keys_of(Band band, int first, int last, int part) {
-    int start = clamped(first + band.start, band.length), end = clamped(last + band.end, band.length);
-    return part == 0 ? make_int2(start, end) : part == 1 ? make_int2(0, start) : make_int2(end, band.length);
+FUNCTION int2 keys_of(const Band *band, int first, int last, int part) {
+    int start = clamped(first + band->start, band->length), end = clamped(last + band->end, band->length);
+    return part == 0 ? make_int2(start, end) : part == 1 ? make_int2(0, start) : make_int2(end, band->length);
 }
 
 // Whether a hidden key could have weight beside a score of `max`, as when a finite fill hides a whole row.
@@ -52,7 +53,7 @@ FUNCTION int2 keys_of(Band band, int first, int last, int part) {
 #else
 #define LENGTH p.key_count
 #endif
-#define BAND band_of(OFFSET, wide(before), wide(after), p.length, LENGTH)
+#define FIND_BAND(band) find_band(band, OFFSET, wide(before), wide(after), p.length, LENGTH)
 
 #ifdef IS_CAPPED
 #define capped(score) (float_of_bits(p.softcap) * tanh((score) / float_of_bits(p.softcap)))

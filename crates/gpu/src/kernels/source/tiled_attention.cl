@@ -11,8 +11,9 @@ int first = GROUP_ID % chunks * WORK_GROUP_SIZE, last = min(first + WORK_GROUP_S
 int row = min(first + LOCAL_ID, last);
 int starts[VIEWS];
 locate_queries(&p, GROUP_ID / chunks * p.length + row, starts);
-Band band = BAND;
-int2 seen = keys_of(band, row, row, 0);
+Band band;
+FIND_BAND(&band);
+int2 seen = keys_of(&band, row, row, 0);
 #define FOUR(load, from, step, index, size) (4 * (index) < (size) ? load((from) + 4 * (index) * (step), step, (size) - 4 * (index)) : ZERO4)
 #define SCALED_FOUR(name, from, step, index, size) \
     scale_add4(name##_scale((from) + (size) * (step), step), FOUR(name##_lanes, from, step, index, size), ZERO4)
@@ -29,7 +30,7 @@ float running_max = LOWEST, sum = 0.0f;
 for (int part = 0; part < 3; part++) {
     float least_max = running_max;
     WORK_GROUP_REDUCE(partial, least_max, fmin)
-    int2 range = keys_of(band, first, last, part);
+    int2 range = keys_of(&band, first, last, part);
     int end = part == 0 || heeds_hidden(least_max) ? range.y : 0;
     for (int tile = range.x; tile < end; tile += TILE) {
         int count = min(TILE, end - tile);
