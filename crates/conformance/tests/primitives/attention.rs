@@ -118,7 +118,7 @@ impl Case {
             let choices = [&[1, 1, 2][..], &[1, 1, 3], &[1, 1, 2, 3, 4, 7], &[1, 1, 1, 2, 3, 5, 17, 40, 70, 150]];
             let [batch, key_heads, group, length] = choices.map(|choices| pick(rng, choices));
             let count = pick(rng, &[0, 1, 3, 16, 33, 70, 130, 200, 333, 700, 1500]);
-            if batch * key_heads * group * length * count * (depth + features + 30) <= budget {
+            if batch * key_heads * group * length * (count + 16) * (depth + features + 30) <= budget {
                 break [batch, key_heads, group, length, count];
             }
         };

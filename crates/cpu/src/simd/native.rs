@@ -57,6 +57,18 @@ impl Native for super::isa::Portable {
 #[cfg(target_arch = "aarch64")]
 impl Native for fearless_simd::Neon {
     const PANEL_VECTORS: usize = 4;
+
+    #[inline(always)]
+    fn load_f16(self, from: &[Cell<u16>]) -> Self::f32s {
+        use std::arch::aarch64::*;
+        fearless_simd::kernel!(
+            #[inline(always)]
+            fn widen(_token: Neon, halves: u64) -> float32x4_t {
+                vcvt_f32_f16(vreinterpret_f16_u16(vcreate_u16(halves)))
+            }
+        );
+        widen(self, bytemuck::cast(crate::cells::read::<u16, 4>(from))).simd_into(self)
+    }
 }
 
 #[cfg(target_arch = "x86_64")]
