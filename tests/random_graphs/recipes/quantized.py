@@ -8,7 +8,7 @@ from random_graphs.recipes.elementwise import tail
 from random_graphs.recipes.images import has_windows, window
 from random_graphs.recipes.indexing import indices
 from random_graphs.recipes.patterns import disturbed
-from random_graphs.values import F16, F32, I4, I8, U4, U8, dim, need
+from random_graphs.values import F16, F32, I4, I8, I64, U4, U8, dim, need
 
 
 @recipe(5)
@@ -108,6 +108,20 @@ def block_quantized_product(g, rows, depth, columns):
         # Signs lose nothing in 8 bits, so no rounding can fall on the other side of a tie.
         x, settings["accuracy_level"] = g.op("Sign", x), 4
     return g.op("ms:MatMulNBits", x, packed, scales, zeros, **settings)
+
+
+@recipe(1)
+def tied_blocks(g):
+    """A look-up and a product that read the same block-quantised weights."""
+    count, blocks, bits = g.one(1, 17, 70), g.one(1, 2, 5), g.one(4, 4, 8)
+    packed = g.new([count, blocks, 4 * bits], U8, 1, low=0, high=256)
+    scales = g.new([count, blocks], F32, 1, low=0.01, high=0.03)
+    zeros = g.new([count, -(-blocks * bits // 8)], U8, 1, low=0, high=256) if g.maybe() else None
+    table, settings = g.op("Reshape", packed, g.const([count, -1], I64)), {"bits": bits, "block_size": 32}
+    x = g.op("ms:GatherBlockQuantized", table, indices(g, [g.size(1, 2, 7)], dim(count)), scales, zeros, **settings)
+    if g.maybe():
+        x, settings["accuracy_level"] = g.op("Sign", x), 4
+    return g.op("ms:MatMulNBits", x, packed, scales, zeros, K=32 * blocks, N=count, **settings)
 
 
 def quantized_conv(g):

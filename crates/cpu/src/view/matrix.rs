@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use fearless_simd::prelude::*;
 use tenstow_core::Layout;
 
-use crate::cells::{self, ByteCells, as_cells, load, store};
+use crate::cells::{self, ByteCells, as_cells, load_every, store_every};
 use crate::simd::lanes::{splat, transpose};
 use crate::simd::{Isa, MAX_LANES, vectorized};
 
@@ -245,19 +245,29 @@ impl Matrix<'_> {
             (2, _) if can_deinterleave => return self.deinterleave::<2>(to),
             (3, _) if can_deinterleave => return self.deinterleave::<3>(to),
             (4, _) if can_deinterleave => return self.deinterleave::<4>(to),
-            _ if rows < lanes || columns < lanes => return self.copy_scalar(to),
+            _ if rows.min(columns) < lanes || self.grid.column_stride.min(to.grid.row_stride) < 0 => {
+                return self.copy_scalar(to);
+            }
             _ => {}
         }
-        for column in (0..columns).step_by(lanes).map(|start| start.min(columns - lanes)) {
-            for row in (0..rows).step_by(lanes).map(|start| start.min(rows - lanes)) {
-                let mut square = [splat(simd, 0.0); MAX_LANES];
-                for (index, vector) in square[..lanes].iter_mut().enumerate() {
-                    *vector = load(simd, &self.cells[self.position(row, column + index)..]);
-                }
+        match lanes {
+            16 => self.transpose_squares::<S, 16>(simd, to),
+            8 => self.transpose_squares::<S, 8>(simd, to),
+            _ => self.transpose_squares::<S, 4>(simd, to),
+        }
+    }
+
+    /// Transposes in squares of `N`, which is the length of a vector.
+    #[inline(always)]
+    fn transpose_squares<S: Simd, const N: usize>(self, simd: S, to: Self) {
+        let Grid { rows, columns, column_stride, .. } = self.grid;
+        for column in (0..columns).step_by(N).map(|start| start.min(columns - N)) {
+            for row in (0..rows).step_by(N).map(|start| start.min(rows - N)) {
+                let (from, mut square) = (&self.cells[self.position(row, column)..], [splat(simd, 0.0); MAX_LANES]);
+                square[..N].copy_from_slice(&load_every::<S, N>(simd, from, column_stride as usize));
                 transpose::<S>(&mut square);
-                for (index, &vector) in square[..lanes].iter().enumerate() {
-                    store::<S>(vector, &to.cells[to.position(row + index, column)..]);
-                }
+                let vectors = std::array::from_fn(|index| square[index]);
+                store_every::<S, N>(vectors, &to.cells[to.position(row, column)..], to.grid.row_stride as usize);
             }
         }
     }

@@ -19,6 +19,8 @@ const TABLE: usize = 0;
 const RHS: usize = 1;
 /// What reading a row by itself costs beside its own bytes, as bytes of a long read.
 const ROW_OVERHEAD: usize = 1024;
+/// The most rows of a product for which reading its weights takes longer than multiplying by them.
+const FEW_ROWS: usize = 16;
 
 impl<'a> Binder<'a> {
     /// The weight that a storage stands for, if that is not resident.
@@ -32,7 +34,7 @@ impl<'a> Binder<'a> {
         };
         let is_lookup = *launch.primitive == Primitive::Gather { batch_axes: 0 };
         let table = is_lookup.then(|| larger_than(TABLE, cost_of_rows(&launch).min(MIN_SLICE_BYTES))).flatten();
-        let matrix = larger_than(RHS, self.binding.residency.slice_bytes);
+        let matrix = larger_than(RHS, self.slice_bytes(&launch));
         let matrix = matrix.filter(|&id| splits_by_columns(&launch, self.weight(id)));
 
         let mut read_whole = Vec::new();
@@ -61,10 +63,19 @@ impl<'a> Binder<'a> {
         &self.module.executable().weights[id]
     }
 
+    /// The most of its weights that the launch reads at once. With few rows the host gains nothing from long launches,
+    /// and small slices are still in its cache when they are used, and leave more room for resident weights.
+    fn slice_bytes(&self, launch: &SizedLaunch<'_>) -> usize {
+        let rows: usize = launch.as_launch().output().layout.shape.iter().rev().skip(1).product();
+        let device = self.binding.storages[launch.storages[launch.input_count]].device;
+        let is_short = rows <= FEW_ROWS && device == self.module.devices().host();
+        if is_short { MIN_SLICE_BYTES } else { self.binding.residency.slice_bytes }
+    }
+
     /// Makes one launch for each slice of the columns of `matrix`, which is the RHS.
     fn launch_by_columns(&mut self, whole: &SizedLaunch<'_>, matrix: WeightId) -> Result<()> {
         let weight = self.weight(matrix);
-        for columns in slice_ranges(weight, self.binding.residency.slice_bytes) {
+        for columns in slice_ranges(weight, self.slice_bytes(whole)) {
             let (mut launch, mut read) = (whole.clone(), Vec::new());
             for operand in RHS..launch.operands.len() {
                 let Operand { layout, packing, .. } = &mut launch.operands[operand];
