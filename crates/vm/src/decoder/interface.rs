@@ -150,15 +150,13 @@ impl FilledInputs {
             let count = *length * others.iter().product::<usize>();
             // Writing a whole mask for each token would take time in proportion to the context.
             let kept = if *role == Role::Mask && count == *length { kept_ones } else { 0 };
+            let value = |index: usize| match role {
+                Role::Tokens => tokens[index] as usize,
+                Role::Mask => (index % *length < ones).into(),
+                Role::Positions => past + index % *length,
+            };
             self.encoded.clear();
-            for index in kept..count {
-                let value = match role {
-                    Role::Tokens => tokens[index] as usize,
-                    Role::Mask => (index % *length < ones).into(),
-                    Role::Positions => past + index % *length,
-                };
-                Scalar::Int(value as i128).write(*dtype, &mut self.encoded);
-            }
+            (kept..count).for_each(|index| Scalar::Int(value(index) as i128).write(*dtype, &mut self.encoded));
             *bytes = count * dtype.size();
             words.resize(bytes.div_ceil(size_of::<u64>()), 0);
             bytemuck::cast_slice_mut(words)[kept * dtype.size()..*bytes].copy_from_slice(&self.encoded);
