@@ -11,6 +11,8 @@ import pytest
 from conftest import BINARY, CPUS, OPENCL, ROOT, assert_identical
 from graphs import build, ints, noise
 
+import tenstow as runtime
+
 # Files of each version, as a release of that version wrote them. Never make them again.
 FIXTURES = sorted((ROOT / "tests/stow").glob("v*/*.stow"))
 SCHEMA = (ROOT / "crates/vm/src/stow/schema.rs").read_text()
@@ -49,6 +51,14 @@ def test_released_files_use_every_instruction_primitive_and_scope(tenstow):
 def test_a_released_file_has_a_launch_with_two_outputs(tenstow):
     listing = tenstow.report("inspect", ROOT / "tests/stow/v2/two_outputs.stow", "--bytecode")["bytecode"]
     assert re.search(r"launch host LinearAttention \(.*\) -> t\d+, t\d+ ", listing)
+
+
+def test_a_released_decoder_is_fed_token_by_token():
+    fixture = ROOT / "tests/stow/v2/int8_decoder.stow"
+    decoder = runtime.Decoder(fixture, context=6)
+    logits = [decoder.feed([token]) for token in arrays(fixture, "inputs")["input_ids"][0]]
+    assert decoder.cache == "int8"
+    np.testing.assert_allclose(logits[-1], arrays(fixture, "outputs")["logits"].ravel(), atol=1e-4)
 
 
 def attend(state, results):

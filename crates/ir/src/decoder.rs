@@ -108,6 +108,8 @@ impl DecoderInputs {
         kv_caches: impl IntoIterator<Item = InputId>,
     ) -> Result<()> {
         let kv_caches: Vec<_> = kv_caches.into_iter().collect();
+        let has_bfloat16_rows = inputs.iter().any(|spec| spec.dtype == DType::BF16 && spec.axes.len() > 2);
+        ensure!(!has_bfloat16_rows, Unsupported, "a decoder cannot keep a KV cache of bfloat16");
         ensure!(
             !kv_caches.is_empty(),
             Unsupported,
