@@ -106,14 +106,21 @@ impl DecoderInputs {
         &self,
         inputs: &IndexSlice<InputId, [InputSpec]>,
         kv_caches: impl IntoIterator<Item = InputId>,
+        is_one_region: bool,
     ) -> Result<()> {
+        ensure!(
+            is_one_region,
+            Unsupported,
+            "a decoder cannot run a model that has a loop, or a size that depends on data"
+        );
         let kv_caches: Vec<_> = kv_caches.into_iter().collect();
         let has_bfloat16_rows = inputs.iter().any(|spec| spec.dtype == DType::BF16 && spec.axes.len() > 2);
         ensure!(!has_bfloat16_rows, Unsupported, "a decoder cannot keep a KV cache of bfloat16");
         ensure!(
             !kv_caches.is_empty(),
             Unsupported,
-            "the model is no decoder with a KV cache: none of its outputs is an input with the new positions appended"
+            "the model is no decoder with a KV cache: none of its outputs is an input with the new positions appended, \
+             by one Concat or by an attention operator"
         );
         let is_known = |id: InputId| kv_caches.contains(&id) || self.roles.iter().any(|&(known, _)| known == id);
         let unknown: Vec<_> = inputs.iter_enumerated().filter(|&(id, _)| !is_known(id)).collect();

@@ -109,7 +109,7 @@ impl DecoderBuilder {
         Self { cache: Some(cache), ..self }
     }
 
-    /// Opens the decoder, and gets all its memory. If that does not fit the device's limit, the error names the longest
+    /// Opens the decoder, and gets all its memory, which nothing else on the device can then take. If that does not fit the device's limit, the error names the longest
     /// context that does.
     pub fn open(&self, device: &Device) -> Result<Decoder> {
         tenstow_vm::Decoder::new(&self.load(device)?.module, self.context).map(Decoder)
@@ -135,12 +135,16 @@ impl DecoderBuilder {
         let cache = self.cache.unwrap_or_default();
         let model = Model::load_with(&self.path, &[device], |graph, devices| compile_decoder(graph, devices, cache))?;
         let stored = tenstow_vm::decoder_cache(&model.module)?;
+        let reason = match cache {
+            _ if tenstow_vm::stow::is_stow(&self.path) => format!("it was compiled with {stored}"),
+            CacheType::Int8 => "that takes one which only attention reads, with a row for each head".into(),
+            _ => format!("more than attention reads it, so it stays {stored}"),
+        };
+        let path = self.path.display();
         ensure!(
             self.cache.is_none_or(|wanted| wanted == stored),
             Unsupported,
-            "the KV cache of {} can only be {stored}, not {cache}: {}",
-            self.path.display(),
-            if tenstow_vm::stow::is_stow(&self.path) { "it was compiled so" } else { "more than attention reads it" }
+            "the KV cache of {path} cannot be {cache}: {reason}"
         );
         Ok(model)
     }

@@ -274,6 +274,10 @@ fn a_model_that_is_no_decoder_is_refused_by_what_it_lacks() {
         (usual().finish(&["logits"]), "none of its outputs is an input with the new positions appended"),
         (usual().finish(&["logits", "keys"]), "the model also takes 'past_values'"),
         (usual().input("image", FLOAT, &[1, 3]).finish(&outputs), "the model also takes 'image'"),
+        (
+            concatenating(false, "some = NonZero hidden").finish(&["logits", "keys", "values", "some"]),
+            "depends on data",
+        ),
         (usual().finish(&["keys", "values"]), "it returns no logits"),
         (concatenating(false, "best = ArgMax logits axis=2").finish(&["best", "keys", "values"]), "cannot be logits"),
     ] {
@@ -292,7 +296,7 @@ fn a_cache_that_more_than_attention_reads_keeps_its_type() {
     assert_eq!(Decoder::builder(&path, 8).open(&Device::cpu()).unwrap().cache(), CacheType::F32);
     follow_text(&path, &Device::cpu(), CacheType::F32, 1e-5);
     let refusal = Decoder::builder(&path, 8).cache(CacheType::Int8).open(&Device::cpu()).unwrap_err();
-    assert!(refusal.to_string().contains("can only be f32, not int8"), "{refusal}");
+    assert!(refusal.to_string().contains("cannot be int8: that takes one which only attention reads"), "{refusal}");
 }
 
 #[test]
@@ -308,10 +312,71 @@ fn a_saved_decoder_gives_the_same_logits_and_keeps_its_type_of_cache() {
         assert_eq!(second.cache(), CacheType::Int8);
     }
     assert!(
-        Decoder::builder(&stow, 30).cache(CacheType::F16).open(&cpu).unwrap_err().to_string().contains("compiled so")
+        Decoder::builder(&stow, 30)
+            .cache(CacheType::F16)
+            .open(&cpu)
+            .unwrap_err()
+            .to_string()
+            .contains("compiled with int8")
     );
 
     // A file that was saved as an ordinary model serves too.
     Model::load(&path, &cpu).unwrap().save(&stow).unwrap();
     follow_text(&stow, &cpu, CacheType::F32, 1e-5);
+}
+
+#[test]
+fn a_decoder_goes_on_working_however_many_open_beside_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let wide = concatenating(false, "all = MatMul hidden wide").weight("wide", &[8, 20_000]);
+    let path = saved(&folder, wide.finish(&["all", "keys", "values"]));
+    for limit in (1_000_000..3_000_000).step_by(230_000) {
+        let device = Device::builder("cpu").threads(1).memory_limit(limit).open().unwrap();
+        let mut decoders: Vec<_> = (0..8).map_while(|_| Decoder::builder(&path, 40).open(&device).ok()).collect();
+        assert!((1..8).contains(&decoders.len()));
+        for decoder in &mut decoders {
+            decoder.feed(&text(39)).unwrap();
+            decoder.feed(&[1]).unwrap();
+        }
+    }
+}
+
+#[test]
+fn a_text_that_takes_another_branch_is_computed_again() {
+    let arm = |node: &str| Onnx::default().nodes(&format!("chosen = {node} a")).graph(&["chosen"]);
+    let inputs = Onnx::default().input("input_ids", INT64, &[-1, -1]).input("attention_mask", INT64, &[-1, -1]);
+    let weights = inputs.input("past", FLOAT, &[-1, -1, 8]).weight("words", &[50, 8]).weight("head", &[8, 50]);
+    let choice = weights.scalar("one", 1).scalar("long", 300).nodes(
+        "a = Gather words input_ids
+         sizes = Shape attention_mask
+         total = Gather sizes one
+         is_long = Greater total long
+         x = If is_long",
+    );
+    let model = choice.subgraph("then_branch", arm("Cos")).subgraph("else_branch", arm("Sin")).nodes(
+        "present = Concat past x axis=1
+         mean = ReduceMean present axes=1
+         logits = MatMul mean head",
+    );
+    let (folder, tokens) = (tempfile::tempdir().unwrap(), text(600));
+    let path = saved(&folder, model.finish(&["logits", "present"]));
+    let mut decoder = Decoder::builder(&path, 600).open(&Device::cpu()).unwrap();
+    for (kept, end) in [(0, 600), (290, 300), (300, 301), (301, 302)] {
+        decoder.truncate(kept);
+        assert_close(decoder.feed(&tokens[kept..end]).unwrap(), &expected(&path, &tokens[..end]), 1e-5, &path);
+    }
+}
+
+#[test]
+fn a_model_that_slices_its_positions_has_a_context_of_as_many() {
+    let nodes = "sizes = Shape values
+                 total = Gather sizes second
+                 rows = Slice table first total first
+                 placed = Add values rows
+                 mean = ReduceMean placed axes=1
+                 result = MatMul mean head";
+    let model = concatenating(false, nodes).ints("first", &[0]).ints("second", &[1]).weight("table", &[25, 8]);
+    let folder = tempfile::tempdir().unwrap();
+    let path = saved(&folder, model.finish(&["result", "keys", "values"]));
+    assert_eq!(Decoder::builder(path, 1000).open(&Device::cpu()).unwrap().context(), 25);
 }

@@ -6,11 +6,11 @@ use std::collections::HashMap;
 use tenstow_core::primitive::{OutputRule, Primitive};
 use tenstow_ir::bytecode::{Axis, KvCacheSpec};
 
-use crate::graph::{BufferId, Contents, Graph, Node, Terminator, View};
+use crate::graph::{BufferId, Contents, Graph, Node, View};
 
 pub(crate) fn find(graph: &Graph) -> Vec<KvCacheSpec> {
     let mut users: HashMap<BufferId, Vec<&Node>> = HashMap::new();
-    let is_one_region = !graph.terminators.iter().any(Terminator::ends_region);
+    let is_one_region = graph.is_one_region();
     for node in graph.nodes.iter().filter(|_| is_one_region) {
         node.operands().for_each(|tensor| users.entry(tensor.buffer).or_default().push(node));
     }

@@ -146,6 +146,11 @@ impl Graph {
         a.view == b.view && self.is_whole(a) && self.is_whole(b)
     }
 
+    /// Whether the graph has no loop and no size that depends on data.
+    pub(crate) fn is_one_region(&self) -> bool {
+        !self.terminators.iter().any(Terminator::ends_region)
+    }
+
     /// The buffer of an input.
     pub(crate) fn input_buffer(&self, input: InputId) -> BufferId {
         let holds = |buffer: &Buffer| matches!(buffer.contents, Contents::Input(id) if id == input);

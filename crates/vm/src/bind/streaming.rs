@@ -64,12 +64,18 @@ impl<'a> Binder<'a> {
     }
 
     /// The most of its weights that the launch reads at once. With few rows the host gains nothing from long launches,
-    /// and small slices are still in its cache when they are used, and leave more room for resident weights.
+    /// and small slices are still in its cache when they are used, and leave more room for resident weights. That takes
+    /// weights whose source has them column by column, or a narrow slice would need a read for each row.
     fn slice_bytes(&self, launch: &SizedLaunch<'_>) -> usize {
         let rows: usize = launch.as_launch().output().layout.shape.iter().rev().skip(1).product();
         let device = self.binding.storages[launch.storages[launch.input_count]].device;
         let is_short = rows <= FEW_ROWS && device == self.module.devices().host();
-        if is_short { MIN_SLICE_BYTES } else { self.binding.residency.slice_bytes }
+        let is_by_columns = |id: WeightId| {
+            let Weight { layout, packing, .. } = self.module.weights.readable(id);
+            *packing != self.weight(id).packing || layout.strides.last() == layout.strides.iter().max()
+        };
+        let rhs = launch.storages.get(RHS).and_then(|&storage| self.streamed(storage));
+        if is_short && rhs.is_some_and(is_by_columns) { MIN_SLICE_BYTES } else { self.binding.residency.slice_bytes }
     }
 
     /// Makes one launch for each slice of the columns of `matrix`, which is the RHS.

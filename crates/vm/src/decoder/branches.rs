@@ -10,21 +10,26 @@ use tenstow_ir::expr::{Evaluator, Expr};
 use super::interface::Interface;
 
 pub(super) struct Branches {
+    /// Whether zeros at the end of the mask can tell the program the sequence's final length early. That takes KV caches which
+    /// are appended to where the mask's ones end.
+    pub takes_padding: bool,
     conditions: Vec<Expr>,
     sizes: Evaluator,
 }
 
 impl Branches {
-    /// The branches of a program that can be told the sequence's final length early, by zeros at the end of its mask.
-    /// That takes caches which are appended to where the mask's ones end. Other programs count as having no branches.
     pub fn of(program: &Executable, interface: &Interface) -> Self {
-        let appends_at_data = |any: &&Instruction| matches!(any, Instruction::Launch { primitive: Primitive::KvAppend, inputs, .. } if inputs.len() > 2);
-        let takes_padding =
-            interface.has_mask() && program.code.iter().filter(appends_at_data).count() == program.kv_caches.len();
+        let appends_after_ones = |any: &&Instruction| match any {
+            Instruction::Launch { primitive: Primitive::KvAppend, blame, .. } => {
+                blame.iter().any(|&input| interface.is_mask(input))
+            }
+            _ => false,
+        };
+        let takes_padding = program.code.iter().filter(appends_after_ones).count() == program.kv_caches.len();
         let condition =
             |any: &Instruction| if let Instruction::If { condition, .. } = any { Some(*condition) } else { None };
-        let conditions = program.code.iter().filter(|_| takes_padding).filter_map(condition).collect();
-        Self { conditions, sizes: Evaluator::new(program.symbols, &program.expressions) }
+        let conditions = program.code.iter().filter_map(condition).collect();
+        Self { takes_padding, conditions, sizes: Evaluator::new(program.symbols, &program.expressions) }
     }
 
     /// Which conditions hold for the last token of a sequence of this length.

@@ -1,7 +1,7 @@
 //! What a language model takes and returns, and the inputs that a decoder makes for it.
 
 use tenstow_core::primitive::Primitive;
-use tenstow_core::{DType, MAX_OPERANDS, Result, Scalar, Shape, bail, ensure, error};
+use tenstow_core::{DType, MAX_OPERANDS, Result, Scalar, Shape, bail, error};
 use tenstow_ir::bytecode::{Axis, Executable, InputId, Instruction};
 use tenstow_ir::decoder::{CacheType, DecoderInputs, Role, find_logits};
 use tenstow_ir::expr::Entry;
@@ -27,7 +27,7 @@ impl Interface {
     pub fn of(module: &Module) -> Result<Self> {
         let program = module.executable();
         let inputs = DecoderInputs::find(&program.inputs)?;
-        inputs.require_caches(&program.inputs, program.kv_caches.iter().map(|spec| spec.input))?;
+        inputs.require_caches(&program.inputs, program.kv_caches.iter().map(|spec| spec.input), !module.has_regions)?;
         let is_kv_cache = |output: usize| program.kv_caches.iter().any(|spec| spec.output == output);
         let logits = find_logits(program.outputs.iter().map(|spec| &spec.name[..]), is_kv_cache)?;
         let spec = &program.outputs[logits];
@@ -42,19 +42,13 @@ impl Interface {
         Ok(Self { inputs, logits, vocabulary, cache, longest_piece: if is_single { 1 } else { usize::MAX }, positions })
     }
 
-    /// The context that a decoder has when `context` is asked for.
-    pub fn clamp(&self, context: usize) -> Result<usize> {
-        ensure!(context > 0, InvalidInput, "the context must have room for at least one token");
-        Ok(context.min(self.positions))
-    }
-
     /// The request for the largest run: the `piece` of tokens that fills the context.
     pub fn request<'a>(&self, module: &'a Module, context: usize, piece: usize) -> Result<PlanRequest<'a>> {
         Ok(PlanRequest::for_decoder(module, self.arguments(module.executable(), context - piece, piece)?, context))
     }
 
-    pub fn has_mask(&self) -> bool {
-        self.inputs.roles.iter().any(|&(_, role)| role == Role::Mask)
+    pub fn is_mask(&self, input: InputId) -> bool {
+        self.inputs.roles.contains(&(input, Role::Mask))
     }
 
     /// The sizes of a run in which `count` tokens follow `past` others.

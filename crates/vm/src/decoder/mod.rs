@@ -9,7 +9,7 @@ mod sizing;
 use std::sync::Arc;
 
 use tenstow_core::memory::Cancellation;
-use tenstow_core::{Result, SharedTensor, ensure, error};
+use tenstow_core::{ErrorKind, Result, SharedTensor, ensure, error};
 use tenstow_ir::decoder::CacheType;
 
 use self::branches::Branches;
@@ -39,13 +39,13 @@ impl Decoder {
     /// Gets all the memory for `context` positions, or for as many as the model has if those are fewer.
     pub fn new(module: &Arc<Module>, context: usize) -> Result<Self> {
         let interface = Interface::of(module)?;
-        let context = interface.clamp(context)?;
+        let context = sizing::clamp(module, &interface, context)?;
         let piece = sizing::piece_or_refusal(module, &interface, context)?;
         let session = Session::for_decoder(module, &interface.request(module, context, piece)?)?;
         let outputs = module.executable().outputs.iter().map(|spec| SharedTensor::new(spec.dtype, &[0])).collect();
         let inputs = FilledInputs::new(module.executable(), &interface);
         let (branches, tokens, taken) = (Branches::of(module.executable(), &interface), Vec::new(), Vec::new());
-        Ok(Self {
+        let mut decoder = Self {
             module: Arc::clone(module),
             interface,
             session,
@@ -56,7 +56,13 @@ impl Decoder {
             taken,
             context,
             piece,
-        })
+        };
+        // Streaming a weight takes room in the arena, so an eviction by another user of the device could stop the decoder.
+        module.residency.set_reserved(true);
+        // A first token gets the memory of the logits.
+        decoder.feed(&[0])?;
+        decoder.truncate(0);
+        Ok(decoder)
     }
 
     /// Appends `tokens` to the sequence, and returns the logits of the last. After an error the sequence is as it was.
@@ -78,7 +84,14 @@ impl Decoder {
         }
         self.session.cancellation().clear();
         self.tokens.extend(tokens);
-        if let Err(error) = self.catch_up().and_then(|()| self.logits().map(drop)) {
+        let mut outcome = self.catch_up();
+        if outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::OverLimit) {
+            // A run that outgrows the arena takes its room from the decoder's weights.
+            self.module.residency.set_reserved(false);
+            outcome = self.catch_up();
+            self.module.residency.set_reserved(true);
+        }
+        if let Err(error) = outcome.and_then(|()| self.logits().map(drop)) {
             self.truncate(held);
             return Err(error);
         }
@@ -93,10 +106,15 @@ impl Decoder {
             self.session.truncate_kv_caches(0);
             self.taken = taken;
         }
-        for past in (self.session.kv_length()..length).step_by(self.piece) {
-            let end = length.min(past + self.piece);
-            let is_like_last = end == length || self.branches.taken(program, &self.interface, end) == self.taken;
-            let mask_length = if is_like_last { end } else { length };
+        while let past = self.session.kv_length()
+            && past < length
+        {
+            let mut ends = (past..length).step_by(self.piece).map(|start| length.min(start + self.piece));
+            let is_like_last =
+                |&end: &usize| end == length || self.branches.taken(program, &self.interface, end) == self.taken;
+            // A run must take the branches of the whole sequence: by a longer mask if it can, and else by more tokens.
+            let mask_length = ends.find(is_like_last).expect("the last piece is like itself");
+            let end = if self.branches.takes_padding { length.min(past + self.piece) } else { mask_length };
             self.inputs.fill(past, &self.tokens[past..end], mask_length);
             let (inputs, outputs) = (self.inputs.named(program), &mut self.outputs);
             self.session.run_unless_cancelled(inputs, outputs, |tensor| tensor, None, |_| Ok(()))?;

@@ -1,6 +1,6 @@
 //! Fits a decoder into its devices' limits: how many tokens one run takes, and how long the context can be.
 
-use tenstow_core::{DeviceId, Error, ErrorKind, PerDevice, Result, byte_size, text};
+use tenstow_core::{DeviceId, Error, ErrorKind, PerDevice, Result, byte_size, ensure, text};
 use tenstow_ir::bytecode::KvCacheSpec;
 use tenstow_ir::decoder::CacheType;
 
@@ -37,7 +37,7 @@ pub struct DecoderPlan {
 /// The memory of a decoder with room for `context` tokens, or for as many as the model has positions.
 pub fn plan_decoder(module: &Module, context: usize) -> Result<DecoderPlan> {
     let interface = &Interface::of(module)?;
-    let context = interface.clamp(context)?;
+    let context = clamp(module, interface, context)?;
     let piece = piece(module, interface, context)?;
     let mut devices = plan::plan_request(&interface.request(module, context, piece.unwrap_or(1))?)?;
     // Under the least limit, a prompt goes one token at a time.
@@ -94,15 +94,34 @@ fn piece(module: &Module, interface: &Interface, context: usize) -> Result<Optio
     Ok(None)
 }
 
-/// The longest context that fits, by bisection. It is zero if none does.
-fn longest_context(module: &Module, interface: &Interface) -> usize {
-    let fits = |context| interface.request(module, context, 1).and_then(|request| plan::within_limits(&request));
-    let (mut fitting, mut too_long) = (0, LONGEST_CONTEXT.min(interface.positions) + 1);
-    while too_long - fitting > 1 {
-        let middle = fitting.midpoint(too_long);
-        *if matches!(fits(middle), Ok(Some(_))) { &mut fitting } else { &mut too_long } = middle;
+/// The context that a decoder has when `context` is asked for: no more than the model has positions for.
+pub(super) fn clamp(module: &Module, interface: &Interface, context: usize) -> Result<usize> {
+    ensure!(context > 0, InvalidInput, "the context must have room for at least one token");
+    let context = context.min(interface.positions);
+    // A model that slices a table of positions refuses the sizes of a longer sequence.
+    let unlimited = |context| interface.request(module, context, 1).and_then(|request| plan::without_limits(&request));
+    match unlimited(context) {
+        Err(error) if error.kind() == ErrorKind::InvalidInput => {
+            Some(longest(context, |context| unlimited(context).is_ok())).filter(|&longest| longest > 0).ok_or(error)
+        }
+        _ => Ok(context),
     }
-    fitting
+}
+
+/// The longest context that fits. It is zero if none does.
+fn longest_context(module: &Module, interface: &Interface) -> usize {
+    let plans = |context| interface.request(module, context, 1).and_then(|request| plan::within_limits(&request));
+    longest(LONGEST_CONTEXT.min(interface.positions), |context| matches!(plans(context), Ok(Some(_))))
+}
+
+/// The longest context up to `most` that `works`, by bisection, or else zero.
+fn longest(most: usize, works: impl Fn(usize) -> bool) -> usize {
+    let (mut low, mut high) = (0, most);
+    while low < high {
+        let middle = high - (high - low) / 2;
+        (low, high) = if works(middle) { (middle, high) } else { (low, middle - 1) };
+    }
+    low
 }
 
 fn cache_bytes(module: &Module, context: usize) -> Result<usize> {

@@ -49,7 +49,7 @@ pub fn plan<'a>(module: &Module, inputs: impl IntoIterator<Item = PlannedInput<'
 
 /// The [plans](plan) for a request.
 pub(crate) fn plan_request(request: &PlanRequest<'_>) -> Result<Plans> {
-    let unlimited = dry_run(request, Mode::Unlimited)?;
+    let unlimited = without_limits(request)?;
     let least = tighten(request, least_of_extremes(request, &unlimited)?);
     let mut plans = match request.module.residency.pools.limited.is_empty() {
         true => unlimited,
@@ -57,6 +57,11 @@ pub(crate) fn plan_request(request: &PlanRequest<'_>) -> Result<Plans> {
     };
     plans.iter_mut().zip(least).for_each(|(plan, least)| plan.minimum_limit_bytes = least.peak_bytes);
     Ok(plans)
+}
+
+/// The plans for a request if no device had a limit.
+pub(crate) fn without_limits(request: &PlanRequest<'_>) -> Result<Plans> {
+    dry_run(request, Mode::Unlimited)
 }
 
 /// The plans for a request under its devices' limits, if it fits them.

@@ -58,9 +58,10 @@ impl Source for Unpacked {
                     while element < last {
                         let (row, within) = (element - first, (element - first) & (group - 1));
                         let from = ((row - within) * width + (column - held.start) * group + within) * size;
-                        let count = (group - within).min(last - element);
-                        bytes[(element - start) * size..][..count * size]
-                            .copy_from_slice(&slab[from..][..count * size]);
+                        let whole_groups = if within == 0 { (last - element) / group * group } else { 0 };
+                        let count = whole_groups.max((group - within).min(last - element));
+                        let target = &mut bytes[(element - start) * size..][..count * size];
+                        collect(target, &slab[from..], count.min(group) * size, group * width * size);
                         element += count;
                     }
                 }
@@ -68,5 +69,20 @@ impl Source for Unpacked {
             next = held.end * depth;
         }
         Ok(())
+    }
+}
+
+/// Fills `target` with runs of `run` bytes that start `pitch` apart in `source`.
+fn collect(target: &mut [u8], source: &[u8], run: usize, pitch: usize) {
+    #[inline(always)]
+    fn copy(target: &mut [u8], source: &[u8], run: usize, pitch: usize) {
+        target.chunks_exact_mut(run).zip(source.chunks(pitch)).for_each(|(to, from)| to.copy_from_slice(&from[..run]));
+    }
+    // A run of a known length is one move instead of a call.
+    match run {
+        1 => copy(target, source, 1, pitch),
+        2 => copy(target, source, 2, pitch),
+        4 => copy(target, source, 4, pitch),
+        _ => copy(target, source, run, pitch),
     }
 }

@@ -3,7 +3,7 @@
 //! Without a limit all are resident, from the first session on. Under one, the first so many chunks of each device are:
 //! runs fill what room there is, and the budget evicts the last chunk while no run has the weights pinned.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use smallvec::SmallVec;
@@ -62,6 +62,8 @@ impl ResidencySnapshot {
 struct ResidentChunks {
     pool: Arc<Pool>,
     chunks: RwLock<LoadedChunks>,
+    /// How many of the first chunks are not evicted.
+    reserved: AtomicUsize,
 }
 
 impl ResidentChunks {
@@ -79,7 +81,7 @@ impl Evict for ResidentChunks {
     fn evict(&self) -> bool {
         let Ok(mut chunks) = self.chunks.try_write() else { return false };
         // A run unpins the weights between its regions, and does not wait for its kernels first.
-        let is_evicted = !chunks.ranges.is_empty() && self.pool.drain().is_ok();
+        let is_evicted = chunks.ranges.len() > self.reserved.load(Relaxed) && self.pool.drain().is_ok();
         is_evicted && chunks.ranges.pop().is_some() && chunks.blocks.pop().is_some()
     }
 }
@@ -106,7 +108,8 @@ impl Residency {
     /// A residency in which no weight is resident yet.
     pub fn new(pools: Pools, loading: Loading) -> Self {
         let empty = |pool: &Arc<Pool>| {
-            let resident = Arc::new(ResidentChunks { pool: Arc::clone(pool), chunks: RwLock::default() });
+            let resident =
+                Arc::new(ResidentChunks { pool: Arc::clone(pool), chunks: RwLock::default(), reserved: 0.into() });
             if pool.budget().limit().is_some() {
                 pool.budget().register(Evictable::Weights, &resident);
             }
@@ -127,6 +130,14 @@ impl Residency {
     pub fn pin(&self, snapshot: &ResidencySnapshot) -> Option<PinnedWeights<'_>> {
         let pinned = PinnedWeights(self.devices.iter().map(|resident| resident.read()).collect());
         pinned.0.iter().zip(&snapshot.counts).all(|(chunks, &count)| chunks.ranges.len() >= count).then_some(pinned)
+    }
+
+    /// Keeps the chunks that are resident now from being evicted, or else lets all be evicted again.
+    pub fn set_reserved(&self, is_reserved: bool) {
+        for resident in &self.devices {
+            let chunks = resident.read();
+            resident.reserved.store(if is_reserved { chunks.ranges.len() } else { 0 }, Relaxed);
+        }
     }
 
     /// Loads the weights for a new session, if they all fit.

@@ -7,12 +7,16 @@ use tenstow::DecoderPlan;
 pub fn subject(plan: &DecoderPlan, wanted: usize) -> String {
     let bound = if plan.context < wanted { ", the most that the model has," } else { "" };
     let verdict = match (plan.longest_context, plan.fits) {
-        (None, _) => return format!("A context of {} tokens{}.", plan.context, bound.trim_end_matches(',')),
+        (None, _) => return format!("A context of {}{}.", tokens(plan.context), bound.trim_end_matches(',')),
         (Some(0), _) => "does not fit, nor does any other".into(),
         (Some(longest), true) => format!("fits; the longest that does is {longest}"),
         (Some(longest), false) => format!("does not fit; the longest that does is {longest}"),
     };
-    format!("A context of {} tokens{bound} {verdict}.", plan.context)
+    format!("A context of {}{bound} {verdict}.", tokens(plan.context))
+}
+
+pub fn tokens(count: usize) -> String {
+    format!("{count} token{}", if count == 1 { "" } else { "s" })
 }
 
 pub fn add_keys(plan: &DecoderPlan, json: &mut Value) {

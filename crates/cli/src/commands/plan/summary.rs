@@ -84,7 +84,7 @@ impl<'a> Summary<'a> {
         ];
         if let Some(DecoderPlan { context, cache, cache_bytes, piece, .. }) = self.decoder {
             parts[1].note = format!("for a prompt, whose tokens run {piece} at a time");
-            parts.insert(1, row("KV cache", *cache_bytes, format!("{context} tokens in {cache}")));
+            parts.insert(1, row("KV cache", *cache_bytes, format!("{} in {cache}", super::decoder::tokens(*context))));
         }
         let rest = parts.iter().fold(plan.peak_bytes, |rest, part| rest.saturating_sub(part.bytes));
         parts.push(row("other", rest, "rounding, staging, and tensors outside the arena"));

@@ -43,7 +43,7 @@ pub(super) fn fix_batch(graph: &mut Graph, inputs: &DecoderInputs) {
 /// Leaves the graph only its KV caches, as `cache`, and the logits of the last position, as `float32`.
 pub(super) fn fix_outputs(graph: &mut Graph, inputs: &DecoderInputs, cache: CacheType) -> Result<()> {
     let kv_caches = kv_cache::find(graph);
-    inputs.require_caches(&graph.inputs, kv_caches.iter().map(|spec| spec.input))?;
+    inputs.require_caches(&graph.inputs, kv_caches.iter().map(|spec| spec.input), graph.is_one_region())?;
     let is_kv_cache = |output: usize| kv_caches.iter().any(|spec| spec.output == output);
     let logits = find_logits(graph.outputs.iter().map(|output| &output.name[..]), is_kv_cache)?;
 
