@@ -8,10 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tenstow as runtime
 from conftest import BINARY, CPUS, OPENCL, ROOT, assert_identical
 from graphs import build, ints, noise
-
-import tenstow as runtime
 
 # Files of each version, as a release of that version wrote them. Never make them again.
 FIXTURES = sorted((ROOT / "tests/stow").glob("v*/*.stow"))
