@@ -126,7 +126,7 @@ impl Model {
 
     /// The memory that a run on inputs of these shapes takes. It allocates no tensor and reads no weight. Inputs whose
     /// shape is fixed may be left out. It takes the device's limit into account; if the run does not fit that, it is the
-    /// plan at the [least limit](DevicePlan::minimum_limit_bytes).
+    /// plan at the [least limit](crate::DevicePlan::minimum_limit_bytes).
     ///
     /// ```
     /// # use tenstow::{Device, Model};

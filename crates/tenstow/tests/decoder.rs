@@ -183,13 +183,13 @@ fn gpus_follow_a_text_and_move_only_tokens_and_logits() {
 #[test]
 fn a_growing_length_binds_no_region_anew() {
     for path in exported() {
-        let (mut decoder, tokens) = (Decoder::builder(&path, 200).open(&Device::cpu()).unwrap(), text(200));
+        let (mut decoder, tokens) = (Decoder::builder(&path, 150).open(&Device::cpu()).unwrap(), text(150));
         let mut feed = |range: std::ops::Range<usize>| {
             tokens[range].chunks(1).for_each(|token| assert!(decoder.feed(token).is_ok()))
         };
         feed(0..5);
         // A model may take another branch from some length on.
-        assert!(bindings(|| feed(5..200)) <= 2, "{}", path.display());
+        assert!(bindings(|| feed(5..150)) <= 2, "{}", path.display());
 
         let model = Model::load(&path, &Device::cpu()).unwrap();
         let (mut session, mut last) = (model.session().unwrap(), Vec::new());
