@@ -20,6 +20,8 @@ RandomNormal RandomNormalLike RandomUniform RandomUniformLike RoiAlign STFT Scat
 SequenceEmpty SequenceErase SequenceInsert SequenceLength SkipSimplifiedLayerNormalization SoftmaxCrossEntropyLoss
 SplitToSequence SwiGLU Swish TensorScatter TfIdfVectorizer TransposeMatMul Unpack Upsample
 """.split()
+# ONNX Runtime, which evaluates each node of a random graph, does not load the opset of these.
+WITHOUT_AN_ORACLE = ["DequantizePacked"]
 
 
 @pytest.mark.parametrize("seed", range(0, 5 * COUNT, COUNT))
@@ -34,4 +36,4 @@ def test_no_graph_gives_a_wrong_answer(seed):
 def test_every_operator_has_a_recipe_or_is_a_known_exception():
     operators = set(re.findall(r"^\| (\w+) \| \d", (ROOT / "docs/operators.md").read_text(), re.MULTILINE))
     sources = "".join(path.read_text() for path in (ROOT / "tests/random_graphs/recipes").glob("*.py"))
-    assert operators - set(re.findall(r"\w+", sources)) == set(WITHOUT_A_RECIPE)
+    assert operators - set(re.findall(r"\w+", sources)) == {*WITHOUT_A_RECIPE, *WITHOUT_AN_ORACLE}
