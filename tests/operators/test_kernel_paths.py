@@ -55,3 +55,14 @@ def test_bounds_keep_nan_and_a_value_that_is_read_twice(check):
     body = "a = Max(x, low) b = Min(a, high) c = Min(b, low) s = Add(a, b) y = Add(s, c)"
     x = np.append(noise(40), np.float32([np.nan, np.inf, -np.inf]))
     check(body, {"x": x}, {"low": np.float32(-0.5), "high": np.float32(0.7)})
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("count", [1, 40])
+def test_a_group_of_heads_reads_its_cache(check, dtype, count):
+    shapes = {"x": (1, count, 10 * 24), "past_keys": (1, 2, 70, 24), "past_values": (1, 2, 70, 24)}
+    inputs = {name: noise(*shape, dtype=dtype) for name, shape in shapes.items()}
+    lengths = {"last": np.array([69 + count], np.int32), "total": np.int32(70 + count)}
+    body = """y, keys, values = com.microsoft.GroupQueryAttention<num_heads=6, kv_num_heads=2, local_window_size=50>
+        (x, "", "", past_keys, past_values, last, total)"""
+    check(body, inputs, lengths, 2e-5 if dtype == np.float32 else 2e-3, outputs="y, keys, values", fixed=True)

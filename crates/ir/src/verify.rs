@@ -149,9 +149,14 @@ impl<'a, W> Verifier<'a, W> {
         let loads_input = |load: &Instruction| matches!(*load, Instruction::LoadInput { input: id, .. } if id == input);
         let is_read = code[..self.entry].iter().any(loads_input);
         let grows = inputs[input].axes.get(axis).and_then(Axis::symbol).is_some();
-        let is_one_region = !code.iter().any(|any| matches!(any, Instruction::EndRegion));
+        let Some(Instruction::Ret(returned)) = code.last() else { unreachable!("the program ends by returning") };
+        // The results of a branch may be moved, but the cache stays in its register.
+        let stays = code.iter().all(|instruction| match instruction {
+            Instruction::Move { from, to } => ![from, to].contains(&&returned[output.index()].storage),
+            other => !matches!(other, Instruction::EndRegion),
+        });
         ensure!(
-            is_read && grows && is_one_region && inputs[input].dtype == outputs[output].dtype,
+            is_read && grows && stays && inputs[input].dtype == outputs[output].dtype,
             InvalidModel,
             "output {output} cannot be a cache"
         );

@@ -1,6 +1,7 @@
 //! Runs a language model token by token, on KV caches that stay in place.
 //!
-//! [`interface`] says what the model takes, and [`sizing`] how much of a prompt one run can take within the limits.
+//! [`interface`] says what the model takes, [`sizing`] how much of a prompt one run can take within the limits, and
+//! [`branches`] when the KV caches go stale.
 
 mod branches;
 mod interface;
