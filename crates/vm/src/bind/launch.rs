@@ -134,6 +134,7 @@ impl<'a> Binder<'a> {
         let share_memory = |a: usize, b: usize| self.share_memory(sized.storages[a], sized.storages[b]);
         // The past positions of a KV cache already are where the program would copy them.
         let is_there = *launch.primitive == Primitive::Copy
+            && self.binding.storages[sized.storages[0]].pitched.is_some()
             && share_memory(0, 1)
             && launch.inputs[0].layout.same_elements(&launch.output().layout);
         if is_there || launch.outputs.iter().all(|output| output.layout.is_empty()) {
