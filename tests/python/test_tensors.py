@@ -41,6 +41,15 @@ def test_an_output_feeds_the_next_run_without_leaving_opencl(tmp_path):
     assert traffic == tenstow.Traffic(uploaded_bytes=size, downloaded_bytes=size)
 
 
+def test_a_cpu_tensor_leaves_no_copy_on_the_gpu_that_read_it(tmp_path):
+    x = noise(512, 512)
+    device = tenstow.Device("opencl", memory_limit="4MiB")
+    session = tenstow.InferenceSession(build(tmp_path, "y = Neg(x)", {"x": x}), device=device)
+    tensors = [tenstow.Tensor(x + offset, tenstow.Device("cpu")) for offset in range(8)]
+    for offset, tensor in enumerate(tensors):
+        np.testing.assert_array_equal(session.run(None, {"x": tensor})[0], -(x + offset))
+
+
 def exchange_on_cuda(folder):
     size, traffic = feed_back(folder, "cuda")
     assert traffic == tenstow.Traffic(uploaded_bytes=size, downloaded_bytes=size)

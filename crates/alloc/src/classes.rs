@@ -1,7 +1,7 @@
 //! Size classes: the sizes of the blocks that a pool hands out.
 
-/// Blocks up to this size share a page with others of their class.
-pub const LARGEST_SHARED: usize = 32 << 10;
+/// Blocks up to this size share a page with others of their class, where the device allows that.
+const LARGEST_SHARED: usize = 32 << 10;
 /// The size that a shared page aims for.
 const PAGE_TARGET: usize = 64 << 10;
 /// The classes per doubling among blocks that share a page. They are few, since each class in use holds a page.
@@ -27,16 +27,26 @@ impl Class {
 
 /// A rising list of block sizes.
 #[derive(Clone, Debug)]
-pub struct SizeClasses(Vec<Class>);
+pub struct SizeClasses {
+    classes: Vec<Class>,
+    /// For each number of bits, how many classes have a size of fewer. It narrows a search to one doubling.
+    shorter: Vec<usize>,
+}
+
+#[inline]
+fn bits(bytes: usize) -> usize {
+    (usize::BITS - bytes.leading_zeros()) as usize
+}
 
 impl SizeClasses {
     /// The classes for a device whose offsets must be multiples of `alignment` (a power of two) and whose
-    /// allocations stop at `largest`. The last class is exactly `largest`.
-    pub fn for_device(alignment: usize, largest: usize) -> Self {
+    /// allocations stop at `largest`. The last class is exactly `largest`. Unless the device `shares_pages`, each
+    /// block is a page.
+    pub fn for_device(alignment: usize, largest: usize, shares_pages: bool) -> Self {
         let mut classes = Vec::new();
         let mut bytes = alignment;
         while bytes < largest {
-            let shared = bytes <= LARGEST_SHARED;
+            let shared = shares_pages && bytes <= LARGEST_SHARED;
             let slots = if shared { (PAGE_TARGET.min(largest) / bytes).clamp(1, 64) } else { 1 };
             classes.push(Class { bytes, slots: slots as u32 });
             let steps = if bytes < LARGEST_SHARED { SHARED_STEPS } else { DEDICATED_STEPS };
@@ -49,18 +59,23 @@ impl SizeClasses {
     /// Sorts the given classes, which may repeat a size.
     pub fn from_list(mut classes: Vec<Class>) -> Self {
         classes.sort_by_key(|class| class.bytes);
-        Self(classes)
+        let shorter =
+            (0..=bits(usize::MAX) + 1).map(|count| classes.partition_point(|class| bits(class.bytes) < count));
+        Self { shorter: shorter.collect(), classes }
     }
 
     /// The index of the first class that holds `bytes`, or `None` if even the last is too small.
+    #[inline]
     pub fn first_fit(&self, bytes: usize) -> Option<usize> {
-        let index = self.0.partition_point(|class| class.bytes < bytes);
-        (index < self.0.len()).then_some(index)
+        let (start, end) = (self.shorter[bits(bytes)], self.shorter[bits(bytes) + 1]);
+        let index = start + self.classes[start..end].partition_point(|class| class.bytes < bytes);
+        (index < self.classes.len()).then_some(index)
     }
 
     /// Every class, smallest first.
+    #[inline]
     pub fn all(&self) -> &[Class] {
-        &self.0
+        &self.classes
     }
 }
 
@@ -80,7 +95,7 @@ mod tests {
     #[test]
     fn classes_follow_the_limits_of_the_device() {
         for (alignment, largest) in [(64, usize::MAX), (256, (1 << 31) + 5), (128, 1000), (4096, 100)] {
-            let classes = SizeClasses::for_device(alignment, largest);
+            let classes = SizeClasses::for_device(alignment, largest, true);
             let (last, others) = classes.all().split_last().unwrap();
             assert_eq!(last.bytes, largest);
             assert!(others.iter().all(|class| class.bytes % alignment == 0 && class.page_bytes() <= largest));
@@ -89,7 +104,7 @@ mod tests {
 
     #[test]
     fn large_classes_are_about_three_percent_apart() {
-        let classes = SizeClasses::for_device(64, 1 << 40);
+        let classes = SizeClasses::for_device(64, 1 << 40, true);
         for pair in classes.all().windows(2).filter(|pair| pair[0].bytes >= LARGEST_SHARED) {
             assert!(pair[1].bytes - pair[0].bytes <= pair[0].bytes / 32);
         }

@@ -3,6 +3,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `classes` | The size classes of a pool |
+//! | `lists` | Linked lists of page numbers |
 //! | `slabs` | The slab allocator of a pool: which slots of which pages are free |
 //! | `arena` | The planner, which gives offsets in one arena to buffers with known lifetimes |
 //! | `planes` | The planner for textures, which share whole images instead |
@@ -15,10 +16,11 @@
 
 mod arena;
 mod classes;
+mod lists;
 mod planes;
 mod slabs;
 
 pub use arena::{Arena, Lifetime, pack};
-pub use classes::{Class, LARGEST_SHARED, SizeClasses};
+pub use classes::{Class, SizeClasses};
 pub use planes::{Plane, share_images};
 pub use slabs::{Slabs, Slot};

@@ -1,6 +1,10 @@
 //! A slab allocator: pages that are divided into equal slots.
 
 use crate::SizeClasses;
+use crate::lists::Lists;
+
+/// The only list of [`Slabs::idle`].
+const IDLE: usize = 0;
 
 /// One block of a page, on loan until it is [given back](Slabs::give_back).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,7 +18,8 @@ struct Page<P> {
     class: usize,
     /// One bit for each free slot.
     free: u64,
-    last_used: u64,
+    /// The value of `free` while no slot is on loan.
+    all_free: u64,
 }
 
 /// Tracks which slots of which pages are free. `P` is whatever the caller needs to know a page by.
@@ -23,15 +28,16 @@ pub struct Slabs<P> {
     pages: Vec<Option<Page<P>>>,
     vacant: Vec<u32>,
     /// For each class, the pages that have a free slot; the most recently opened is last.
-    open: Vec<Vec<u32>>,
-    clock: u64,
+    open: Lists,
+    /// The pages that have no slot on loan; the one that has been idle for longest is first.
+    idle: Lists,
 }
 
 impl<P> Slabs<P> {
     /// An allocator for `classes` that has no pages yet.
     pub fn new(classes: SizeClasses) -> Self {
-        let open = vec![Vec::new(); classes.all().len()];
-        Self { classes, pages: Vec::new(), vacant: Vec::new(), open, clock: 0 }
+        let open = Lists::new(classes.all().len());
+        Self { classes, pages: Vec::new(), vacant: Vec::new(), open, idle: Lists::new(1) }
     }
 
     /// The classes that `class` arguments index.
@@ -41,77 +47,84 @@ impl<P> Slabs<P> {
 
     /// Whether any page has a free slot of `class`.
     pub fn has_free(&self, class: usize) -> bool {
-        !self.open[class].is_empty()
+        self.open.last(class).is_some()
     }
 
     /// A free slot of `class`, if any page has one.
     pub fn take(&mut self, class: usize) -> Option<Slot> {
-        let id = *self.open[class].last()?;
+        let id = self.open.last(class)?;
         let page = self.page_mut(id);
-        let index = page.free.trailing_zeros();
+        let (index, was_idle) = (page.free.trailing_zeros(), page.free == page.all_free);
         page.free &= page.free - 1;
         if page.free == 0 {
-            self.open[class].pop();
+            self.open.remove(id);
+        }
+        if was_idle {
+            self.idle.remove(id);
         }
         Some(Slot { page: id, index })
     }
 
     /// Adds a page of `class` and takes its first slot.
     pub fn add_page(&mut self, class: usize, memory: P) -> Slot {
-        let free = self.all_free(class) & !1;
+        let all_free = u64::MAX >> (64 - self.classes.all()[class].slots);
         let id = self.vacant.pop().unwrap_or_else(|| {
             self.pages.push(None);
+            self.open.add_member();
+            self.idle.add_member();
             self.pages.len() as u32 - 1
         });
-        self.pages[id as usize] = Some(Page { memory, class, free, last_used: self.clock });
-        if free != 0 {
-            self.open[class].push(id);
+        self.pages[id as usize] = Some(Page { memory, class, free: all_free & !1, all_free });
+        if all_free != 1 {
+            self.open.push(class, id);
         }
         Slot { page: id, index: 0 }
     }
 
     /// The page that holds `slot`, and the slot's offset in it.
-    pub fn locate(&self, slot: Slot) -> (&P, usize) {
-        let page = self.pages[slot.page as usize].as_ref().expect("a page outlives its slots");
-        (&page.memory, slot.index as usize * self.classes.all()[page.class].bytes)
-    }
-
-    /// The page that holds `slot`.
-    pub fn page_of(&mut self, slot: Slot) -> &mut P {
-        &mut self.page_mut(slot.page).memory
+    pub fn locate(&mut self, slot: Slot) -> (&mut P, usize) {
+        let page = self.pages[slot.page as usize].as_mut().expect("a page outlives its slots");
+        (&mut page.memory, slot.index as usize * self.classes.all()[page.class].bytes)
     }
 
     /// Makes `slot` free again. Its page stays, even when empty.
     pub fn give_back(&mut self, slot: Slot) {
-        self.clock += 1;
-        let now = self.clock;
         let page = self.page_mut(slot.page);
         assert_eq!(page.free >> slot.index & 1, 0, "a slot was given back twice");
         let (was_full, class) = (page.free == 0, page.class);
         page.free |= 1 << slot.index;
-        page.last_used = now;
+        if page.free == page.all_free {
+            self.idle.push(IDLE, slot.page);
+        }
         if was_full {
-            self.open[class].push(slot.page);
+            self.open.push(class, slot.page);
         }
     }
 
-    /// Removes the empty page that has gone unused for longest.
+    /// The empty page that has gone unused for longest.
+    pub fn oldest_idle_page(&self) -> Option<&P> {
+        self.pages[self.idle.first(IDLE)? as usize].as_ref().map(|page| &page.memory)
+    }
+
+    /// Counts the [oldest idle page](Slabs::oldest_idle_page) as just used.
+    pub fn spare_oldest_idle_page(&mut self) {
+        if let Some(id) = self.idle.first(IDLE) {
+            self.idle.remove(id);
+            self.idle.push(IDLE, id);
+        }
+    }
+
+    /// Removes the [oldest idle page](Slabs::oldest_idle_page).
     pub fn remove_idle_page(&mut self) -> Option<P> {
-        let pages = self.pages.iter().enumerate().filter_map(|(id, page)| Some((id, page.as_ref()?)));
-        let idle = pages.filter(|(_, page)| page.free == self.all_free(page.class));
-        let (id, _) = idle.min_by_key(|(_, page)| page.last_used)?;
-        let page = self.pages[id].take()?;
-        self.open[page.class].retain(|&other| other as usize != id);
-        self.vacant.push(id as u32);
-        Some(page.memory)
+        let id = self.idle.first(IDLE)?;
+        self.idle.remove(id);
+        self.open.remove(id);
+        self.vacant.push(id);
+        self.pages[id as usize].take().map(|page| page.memory)
     }
 
     fn page_mut(&mut self, id: u32) -> &mut Page<P> {
         self.pages[id as usize].as_mut().expect("a page outlives its slots")
-    }
-
-    fn all_free(&self, class: usize) -> u64 {
-        u64::MAX >> (64 - self.classes.all()[class].slots)
     }
 }
 
@@ -122,14 +135,26 @@ mod tests {
 
     use super::*;
 
+    #[test]
+    fn pages_go_in_the_order_in_which_they_became_idle_unless_they_are_spared() {
+        let mut slabs = Slabs::new(SizeClasses::for_device(64, 1 << 20, false));
+        let slots = [(0, 'a'), (1, 'b'), (0, 'c'), (2, 'd')].map(|(class, name)| slabs.add_page(class, name));
+        [2, 1, 3, 0].into_iter().for_each(|index| slabs.give_back(slots[index]));
+        assert_eq!((slabs.take(1), slabs.oldest_idle_page()), (Some(slots[1]), Some(&'c')));
+        slabs.spare_oldest_idle_page();
+        assert_eq!(std::iter::from_fn(|| slabs.remove_idle_page()).collect::<String>(), "dac");
+        assert!(!slabs.has_free(0));
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
         fn live_slots_never_overlap_and_every_page_comes_back(
             steps in prop::collection::vec((0..3u8, 0..17u32, any::<prop::sample::Index>()), 0..200),
+            shares_pages in any::<bool>(),
         ) {
-            let mut slabs = Slabs::new(SizeClasses::for_device(64, 1 << 20));
+            let mut slabs = Slabs::new(SizeClasses::for_device(64, 1 << 20, shares_pages));
             let (mut live, mut added, mut removed) = (Vec::<(Slot, usize)>::new(), 0, 0);
             for (action, log_bytes, pick) in steps {
                 if action == 0 && !live.is_empty() {
@@ -143,10 +168,11 @@ mod tests {
                     added += 1;
                     slabs.add_page(class, added)
                 });
-                let (page, offset) = slabs.locate(slot);
+                let (&mut page, offset) = slabs.locate(slot);
+                prop_assert!(shares_pages || offset == 0);
                 prop_assert!(offset + bytes <= slabs.classes().all()[class].page_bytes());
                 for &(other, other_bytes) in &live {
-                    let (other_page, start) = slabs.locate(other);
+                    let (&mut other_page, start) = slabs.locate(other);
                     prop_assert!(page != other_page || offset + bytes <= start || start + other_bytes <= offset);
                 }
                 live.push((slot, bytes));

@@ -10,7 +10,7 @@ use tenstow_core::memory::Driver;
 use tenstow_core::{DType, Device, DeviceOptions, ErrorKind, Hardware, Result, SharedTensor, bytes_of, error};
 use tenstow_cpu::{CpuBackend, Isa};
 use tenstow_onnx::OnnxFile;
-use tenstow_vm::{Input, Module, Session};
+use tenstow_vm::{Input, Module, RunOptions, Session};
 
 use crate::common::gpus::StandIn;
 
@@ -106,7 +106,7 @@ fn loading_and_running_a_model() {
             }
             let ids = Input::Host(DType::I64, bytes_of(&[1i64; 40]), &[1, 40]);
             let inputs = [("ids", ids), ("image", Input::Host(DType::F32, bytes_of(&[0f32; 48]), &[1, 3, 4, 4]))];
-            session.as_mut().unwrap().run(inputs, &mut outputs, |tensor| tensor, None)?;
+            session.as_mut().unwrap().run(inputs, &mut outputs, |tensor| tensor, RunOptions::default())?;
             assert_eq!(outputs[3].read(devices[0].global())?.as_slice::<i64>()?, [1, 40]);
             Ok(())
         }

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use crate::memory::MemoryRange;
+use crate::memory::{MemoryRange, Stream};
 use crate::primitive::{Launch, Packing, Primitive};
 use crate::{DType, Error, Layout, Result, Source, byte_size, error};
 
@@ -84,6 +84,8 @@ pub struct Memory<'a> {
     pub report: MemoryRange,
     /// The number by which that report names the launch.
     pub step: u32,
+    /// The stream on which a device queues a copy. Every other launch is on the compute stream.
+    pub stream: Stream,
 }
 
 /// An index that was out of range. On a device it is four `u32`s, all zero while there is none.

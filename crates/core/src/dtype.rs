@@ -142,23 +142,27 @@ impl Scalar {
         }
     }
 
-    /// Appends the value as one element of `dtype`. Floats round and integers wrap.
-    pub fn write(self, dtype: DType, bytes: &mut Vec<u8>) {
+    /// The value as one element of `dtype`, in the lowest bytes. Floats round and integers wrap.
+    #[inline]
+    pub fn to_bits(self, dtype: DType) -> u64 {
         match dtype {
-            DType::F16 => bytes.extend(f16::from_f64(self.as_f64()).to_le_bytes()),
-            DType::BF16 => bytes.extend(bf16::from_f64(self.as_f64()).to_le_bytes()),
-            DType::F32 => bytes.extend((self.as_f64() as f32).to_le_bytes()),
-            DType::F64 => bytes.extend(self.as_f64().to_le_bytes()),
-            DType::Bool => bytes.push((self.as_f64() != 0.0).into()),
-            _ => bytes.extend(&self.as_i128().to_le_bytes()[..dtype.size()]),
+            DType::F16 => f16::from_f64(self.as_f64()).to_bits().into(),
+            DType::BF16 => bf16::from_f64(self.as_f64()).to_bits().into(),
+            DType::F32 => (self.as_f64() as f32).to_bits().into(),
+            DType::F64 => self.as_f64().to_bits(),
+            DType::Bool => (self.as_f64() != 0.0).into(),
+            _ => self.as_i128() as u64,
         }
+    }
+
+    /// Appends the value as [one element](Self::to_bits) of `dtype`.
+    pub fn write(self, dtype: DType, bytes: &mut Vec<u8>) {
+        bytes.extend(&self.to_bits(dtype).to_le_bytes()[..dtype.size()]);
     }
 
     /// The value after it has been stored as `dtype` and read back.
     pub fn cast(self, dtype: DType) -> Self {
-        let mut bytes = Vec::with_capacity(8);
-        self.write(dtype, &mut bytes);
-        Self::read(dtype, &bytes)
+        Self::read(dtype, &self.to_bits(dtype).to_le_bytes()[..dtype.size()])
     }
 
     /// The `f64` that is nearest to the value.

@@ -32,10 +32,14 @@ pub enum ErrorKind {
 
 /// What went wrong: a [kind](Error::kind) for programs and a message for people. Control characters in the names
 /// that it quotes are escaped, so it is safe to print.
-#[derive(Clone, Debug)]
-pub struct Error {
+#[derive(Clone)]
+pub struct Error(Box<Details>);
+
+/// These are boxed so that a `Result<()>` fits in a register.
+#[derive(Clone)]
+struct Details {
     kind: ErrorKind,
-    message: Box<str>,
+    message: String,
 }
 
 /// A result whose error is Tenstow's [`Error`].
@@ -45,26 +49,37 @@ impl Error {
     #[doc(hidden)]
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: printable(&message.into()).into() }
+        Self(Box::new(Details { kind, message: printable(&message.into()) }))
     }
 
     /// The error with more lines, each indented.
     #[doc(hidden)]
-    pub fn with_lines(self, lines: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        let append = |message: String, line: String| message + "\n  " + &line;
-        let message = lines.into_iter().map(|line| printable(line.as_ref())).fold(self.message.into(), append);
-        Self { message: message.into(), ..self }
+    pub fn with_lines(mut self, lines: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
+        lines.into_iter().for_each(|line| self.0.message += &format!("\n  {}", printable(line.as_ref())));
+        self
     }
 
     /// The kind of cause that the error has.
     pub fn kind(&self) -> ErrorKind {
-        self.kind
+        self.0.kind
+    }
+
+    #[cold]
+    fn about(mut self, subject: &dyn fmt::Display) -> Self {
+        self.0.message = format!("{}: {self}", printable(&subject.to_string()));
+        self
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Error").field("kind", &self.0.kind).field("message", &self.0.message).finish()
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.message)
+        f.write_str(&self.0.message)
     }
 }
 
@@ -77,11 +92,9 @@ pub trait WithContext<T> {
 }
 
 impl<T> WithContext<T> for Result<T> {
+    #[inline]
     fn context<S: fmt::Display>(self, subject: impl FnOnce() -> S) -> Result<T> {
-        self.map_err(|error| Error {
-            message: format!("{}: {error}", printable(&subject().to_string())).into(),
-            ..error
-        })
+        self.map_err(|error| error.about(&subject()))
     }
 }
 

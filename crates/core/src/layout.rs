@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use crate::{DType, Result, error, text};
+use crate::{DType, Error, Result, error, text};
 
 /// The size of each axis.
 pub type Shape = SmallVec<[usize; 6]>;
@@ -12,14 +12,20 @@ pub type Shape = SmallVec<[usize; 6]>;
 pub type Strides = SmallVec<[isize; 6]>;
 
 /// The bytes that a dense tensor takes, or an error if they cannot be counted.
+#[inline]
 pub fn byte_size(dtype: DType, shape: &[usize]) -> Result<usize> {
     // Empty axes count as 1 in the test, so that every partial product of an accepted shape fits too.
     let bound = shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size.max(1)));
     match bound.filter(|&bytes| isize::try_from(bytes).is_ok()) {
         Some(_) if shape.contains(&0) => Ok(0),
         Some(bytes) => Ok(bytes),
-        None => Err(error!(TooLarge, "the size of a {dtype} tensor of shape {} overflows", text::shape(shape))),
+        None => Err(overflow(dtype, shape)),
     }
+}
+
+#[cold]
+fn overflow(dtype: DType, shape: &[usize]) -> Error {
+    error!(TooLarge, "the size of a {dtype} tensor of shape {} overflows", text::shape(shape))
 }
 
 /// A strided view of a storage.
@@ -35,15 +41,17 @@ pub struct Layout {
 
 impl Layout {
     /// The layout of `shape` in row-major order, with no gaps, from the start of the storage.
+    #[inline]
     pub fn dense(shape: &[usize]) -> Self {
         let mut strides = Strides::from_elem(1, shape.len());
         for axis in (1..shape.len()).rev() {
             strides[axis - 1] = strides[axis] * shape[axis] as isize;
         }
-        Self { shape: shape.into(), strides, offset: 0 }
+        Self { shape: Shape::from_slice(shape), strides, offset: 0 }
     }
 
     /// The number of axes.
+    #[inline]
     pub fn rank(&self) -> usize {
         self.shape.len()
     }
@@ -54,11 +62,13 @@ impl Layout {
     }
 
     /// Whether there are no elements.
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.shape.contains(&0)
     }
 
     /// The positions from the lowest element to just past the highest, or `None` if some lie outside `usize`.
+    #[inline]
     pub fn span(&self) -> Option<Range<usize>> {
         if self.is_empty() {
             return Some(0..0);

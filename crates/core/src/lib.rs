@@ -6,7 +6,7 @@
 //! | [`memory`] | Drivers, budgets, leases, pools and blocks |
 //! | [`primitive`] | The operations that reach a back end, and the checks of their operands |
 //! | `backend` | The traits that a back end implements |
-//! | `device` | Opened devices, and the copies between them |
+//! | `device` | Opened devices, the runs that are queued on them, and the copies between them |
 //! | `tensor` | [`SharedTensor`] |
 //!
 //! This crate is internal to Tenstow and has no stable API; use the `tenstow` crate.
@@ -29,6 +29,7 @@ pub mod text;
 pub use backend::{Backend, BadIndex, Kernel, Loader, Memory, Weight};
 pub use destination::Destination;
 pub use device::{Device, DeviceId, DeviceInfo, DeviceOptions, Devices, Hardware, PerDevice, Place, Traffic};
+pub use device::{Report, Reports, RunEnd, TextureForm};
 pub use dtype::{DType, Element, Scalar, bytes_of};
 pub use error::{Error, ErrorKind, Result, WithContext};
 pub use layout::{Layout, Shape, Strides, byte_size};

@@ -20,6 +20,18 @@ extern "C" fn stand_in_queued() -> usize {
     machine().streams.iter().map(|stream| stream.queued.len()).sum()
 }
 
+/// Counts the times so far that the host has waited for a stream or an event.
+#[unsafe(no_mangle)]
+extern "C" fn stand_in_synchronizations() -> usize {
+    machine().synchronizations
+}
+
+/// Counts the bytes that are allocated on the cards, those whose free is still queued included.
+#[unsafe(no_mangle)]
+extern "C" fn stand_in_card_bytes() -> usize {
+    machine().device.values().map(|block| block.bytes.len()).sum()
+}
+
 /// Counts the misuses that have been found so far.
 #[unsafe(no_mangle)]
 extern "C" fn stand_in_faults() -> usize {

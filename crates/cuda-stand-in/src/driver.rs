@@ -122,7 +122,10 @@ export! {
         machine.run_until(machine.end_of(stream));
         machine.streams[stream].destroyed = true;
     }
-    cuStreamSynchronize(machine, stream: usize) { machine.run_until(machine.end_of(machine.stream(stream)?)) }
+    cuStreamSynchronize(machine, stream: usize) {
+        machine.synchronizations += 1;
+        machine.run_until(machine.end_of(machine.stream(stream)?));
+    }
     cuStreamWaitEvent(machine, stream: usize, event: usize, _flags: u32) {
         machine.recorded(event)?.map_or(Ok(()), |position| machine.queue(stream, Work::Wait(position)))?;
     }
@@ -141,6 +144,7 @@ export! {
         require(machine.recorded(event)?.is_none_or(is_reached), NOT_READY)?;
     }
     cuEventSynchronize(machine, event: usize) {
+        machine.synchronizations += 1;
         machine.recorded(event)?.into_iter().for_each(|position| machine.run_until(position));
     }
     cuEventDestroy_v2(machine, event: usize) { machine.events.remove(&event).ok_or(INVALID_HANDLE)? }

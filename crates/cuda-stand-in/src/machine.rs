@@ -96,6 +96,8 @@ pub struct Machine {
     pub faults: usize,
     pub pageable_copies: usize,
     pub gemms: usize,
+    /// How often the host has waited for a stream or an event.
+    pub synchronizations: usize,
     /// How many more allocations succeed.
     pub allowance: usize,
     next: usize,
@@ -113,6 +115,7 @@ pub fn machine() -> MutexGuard<'static, Machine> {
         faults: 0,
         pageable_copies: 0,
         gemms: 0,
+        synchronizations: 0,
         descriptors: BTreeMap::new(),
         allowance: usize::MAX,
         next: FIRST_DEVICE_ADDRESS,

@@ -41,7 +41,8 @@ impl Tensor {
         self.data.read().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The tensor as an input of a run. Each opened CPU is a place of its own, so host memory is lent rather than copied.
+    /// The tensor as an input of a run. Host memory is lent, so that the tensor gains no copy on a GPU, which would
+    /// hold memory there and could miss another library's writes.
     pub fn as_input<'a>(&self, data: &'a SharedTensor) -> Result<Input<'a>> {
         match self.home == self.home.host() {
             true => Input::from_bytes(data.dtype(), data.read(&self.home)?.as_bytes()?, data.shape()),

@@ -47,6 +47,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     for _ in 0..11 {
         let start = Instant::now();
         let ours = ops::matmul(&gpu, &a, &b)?;
+        gpu.synchronize()?;
         times[0].push(start.elapsed());
         let (left, right, mut result, start) = (a.read(&gpu)?, b.read(&gpu)?, theirs.read_write(&gpu)?, Instant::now());
         // SAFETY: the closure reads two tensors and writes the third, and has finished when it returns.

@@ -8,7 +8,7 @@ use tenstow_core::{DeviceOptions, Devices, Hardware, Result, Traffic, WithContex
 use tenstow_cpu::{CpuBackend, Isa, default_thread_count};
 use tenstow_gpu::{Arithmetic, DRIVERS};
 
-use crate::ops::Compiled;
+use crate::ops::Caches;
 use crate::{Place, Pool};
 
 const MAX_THREADS: usize = 1024;
@@ -19,7 +19,9 @@ pub struct Device {
     pub(crate) core: tenstow_core::Device,
     /// Where host fallbacks run: the device itself, or a CPU that was opened with it.
     pub(crate) host: tenstow_core::Device,
-    pub(crate) ops: Arc<Compiled>,
+    pub(crate) ops: Arc<Caches>,
+    /// The compiled operations of `host`.
+    host_ops: Arc<Caches>,
 }
 
 impl Device {
@@ -72,8 +74,7 @@ impl Device {
     /// The CPU that was opened with the device, which loads its weights and runs the nodes that it does not support. A CPU
     /// is its own host.
     pub fn host(&self) -> Self {
-        let ops = if self.host == self.core { Arc::clone(&self.ops) } else { Arc::default() };
-        Self { core: self.host.clone(), host: self.host.clone(), ops }
+        Self { core: self.host.clone(), ops: Arc::clone(&self.host_ops), ..self.clone() }
     }
 
     /// The pool of the device's own memory.
@@ -92,10 +93,14 @@ impl Device {
         self.core.traffic()
     }
 
-    /// Waits for the device's compute stream. Runs and [`ops`](crate::ops) have finished when they return, so only
-    /// [your own kernels](crate#your-own-kernels) need this, before another library or stream uses what they touched.
+    /// Waits for all that is [queued](crate#queued-work) on the device. A read waits by itself, so this is for timing,
+    /// and for another library or stream that uses the device's memory.
+    ///
+    /// # Errors
+    /// The first error of queued work that no read has given yet. The device works afterwards, unless its driver has
+    /// failed.
     pub fn synchronize(&self) -> Result<()> {
-        self.core.finish()
+        self.core.synchronize()
     }
 
     /// Gives back all the memory that is only cached, and the arenas of sessions that are not running and have not reserved them.
@@ -157,7 +162,8 @@ impl DeviceBuilder {
         self
     }
 
-    /// The widest and tallest texture, in texels, if that should be less than the device allows. A larger tensor is a buffer.
+    /// The widest and tallest texture, in texels, if that should be less than the device allows. A larger tensor within
+    /// a model is a buffer.
     pub fn texture_limit(mut self, texels: usize) -> Self {
         self.limits.texture_extent = Some(texels);
         self
@@ -198,7 +204,12 @@ impl DeviceBuilder {
     fn open_on(&self, cpu: CpuBackend, gpu: Option<Hardware>) -> Device {
         let open = |hardware, limits| tenstow_core::Device::new(hardware, limits);
         let host = open(cpu.into_hardware(), if gpu.is_some() { Device::builder("cpu").limits } else { self.limits });
-        Device { core: gpu.map_or_else(|| host.clone(), |gpu| open(gpu, self.limits)), host, ops: Arc::default() }
+        let cpu_ops = Arc::<Caches>::default();
+        let (core, ops) = match gpu {
+            Some(gpu) => (open(gpu, self.limits), Arc::default()),
+            None => (host.clone(), Arc::clone(&cpu_ops)),
+        };
+        Device { core, host, ops, host_ops: cpu_ops }
     }
 }
 

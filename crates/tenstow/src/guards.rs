@@ -63,7 +63,8 @@ impl<'a> ReadWriteGuard<'a> {
 }
 
 /// A copy of a [`SharedTensor`](crate::SharedTensor) that is about to be overwritten. Until one of the methods that
-/// consume it has succeeded, the tensor has no data.
+/// consume it has succeeded, the tensor has no data. If one of them fails, the copies that it has not touched hold the
+/// old data again, so a wrong type or length loses nothing.
 ///
 /// ```
 /// # use tenstow::{DType, Device, SharedTensor};
@@ -82,6 +83,41 @@ impl WriteOnlyGuard<'_> {
     /// Sets every element to `value`.
     pub fn fill<T: Element>(self, value: T) -> Result<()> {
         self.0.fill(value)
+    }
+
+    /// Sets each element to `value(index)`, where the index counts in row-major order. Host memory is written in place,
+    /// and a GPU's in pieces of 1 MiB.
+    ///
+    /// ```
+    /// # use tenstow::{DType, Device, SharedTensor};
+    /// let mut identity = SharedTensor::new(DType::I32, &[2, 2]);
+    /// identity.write_only(&Device::cpu())?.fill_with(|index| i32::from(index / 2 == index % 2))?;
+    /// assert_eq!(identity.to_vec::<i32>()?, [1, 0, 0, 1]);
+    /// # Ok::<(), tenstow::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// `InvalidInput` if `T` is not the tensor's type.
+    pub fn fill_with<T: Element>(self, value: impl FnMut(usize) -> T) -> Result<()> {
+        let count = self.0.element_count();
+        self.0.fill_from((0..count).map(value))
+    }
+
+    /// Writes the elements that `values` gives, in row-major order and as [`fill_with`](Self::fill_with) does.
+    ///
+    /// ```
+    /// # use tenstow::{DType, Device, SharedTensor};
+    /// let mut picture = SharedTensor::new(DType::F32, &[3]);
+    /// picture.write_only(&Device::cpu())?.fill_from([0u8, 51, 255].iter().map(|&byte| f32::from(byte) / 255.0))?;
+    /// assert_eq!(picture.to_vec::<f32>()?, [0.0, 0.2, 1.0]);
+    /// # Ok::<(), tenstow::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// `InvalidInput` if `T` is not the tensor's type, or if there are more or fewer values than elements. Unless the
+    /// iterator's `size_hint` shows that, it is found only once this copy has been overwritten.
+    pub fn fill_from<T: Element>(self, values: impl IntoIterator<Item = T>) -> Result<()> {
+        self.0.fill_from(values.into_iter())
     }
 
     /// Writes all the elements, in row-major order.

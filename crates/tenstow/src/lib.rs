@@ -20,15 +20,35 @@
 //! [`Model`] and [`Session`] run ONNX models, and [`Decoder`] language models. [`SharedTensor`], [`Pool`] and [`ops`] are the same memory and kernels as
 //! a library.
 //!
+//! # Debug builds
+//!
+//! Add this to your workspace's `Cargo.toml`, or the kernels of a debug build are over 100 times slower:
+//!
+//! ```toml
+//! [profile.dev.package.tenstow-cpu]
+//! opt-level = 2
+//! debug-assertions = false
+//! ```
+//!
+//! # Queued work
+//!
+//! On a GPU, each of the [`ops`] and [`Session::enqueue`] queue their work and return. The host waits when it reads a
+//! tensor, and then only for the work that the tensor depends on.
+//!
+//! An error that only a kernel finds, such as an index out of range, stays with the result and with all that is
+//! computed from it. Each read of those on the host fails with it. If none has, the next [`Device::synchronize`] does.
+//!
 //! # Your own kernels
+//!
+//! Build a kernel once, with the handles from [`Device::raw_context`].
 //!
 //! A tensor's guards and a [`Buffer`] have `with_raw`, which calls a closure with the driver's handles ([`Raw`]). Tenstow
 //! orders what the closure queues after the work that is pending on that memory, and whatever comes later after that.
 //! So the closure need not wait, and the tensor may be dropped at once. Nest the calls to reach several tensors. In
 //! return, the closure must:
 //!
-//! - touch only the `bytes` bytes at `offset` in `memory`, and none if there are none;
-//! - queue its work on `stream`, or else finish it before it returns;
+//! - touch only the `bytes` bytes at `offset` in `memory`, or the image that it is, and nothing if there are no bytes;
+//! - queue its work on `stream`; or else, on a stream of its own, wait for `stream` first and finish before it returns;
 //! - not release the handles, nor use them after it returns, nor use that tensor through Tenstow meanwhile.
 //!
 //! # Tracing
@@ -53,6 +73,7 @@
 //!
 //! All but `ndarray` are on by default.
 
+mod adopt;
 mod decoder;
 mod device;
 mod guards;
@@ -61,12 +82,15 @@ mod model;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 pub mod ops;
+mod output;
 #[cfg(feature = "pinned-memory")]
 pub mod pinned;
 mod plan;
 mod pool;
+mod raw_context;
 mod session;
 mod tensor;
+mod textures;
 
 pub use decoder::{Decoder, DecoderBuilder, DecoderPlan};
 pub use device::{Device, DeviceBuilder, DeviceInfo, MemoryStats};
@@ -74,10 +98,13 @@ pub use guards::{ReadGuard, ReadWriteGuard, WriteOnlyGuard};
 pub use half::{bf16, f16};
 pub use input::Input;
 pub use model::{Model, TensorInfo};
+pub use output::{Output, Outputs};
 pub use plan::{DevicePlan, Fallback, Plan};
 pub use pool::{Buffer, Place, Pool};
-pub use session::{CancelHandle, NodeTime, Outputs, Session, Usage};
+pub use raw_context::RawContext;
+pub use session::{CancelHandle, NodeTime, Session, Usage};
 pub use tensor::SharedTensor;
 pub use tenstow_core::memory::{PoolStats, Raw};
 pub use tenstow_core::{DType, Element, Error, ErrorKind, Metadata, Result, Traffic};
 pub use tenstow_ir::decoder::CacheType;
+pub use textures::TextureScope;

@@ -7,8 +7,8 @@ use tenstow_core::memory::{Access, Block, PoolStats, Raw};
 
 use crate::Device;
 
-/// Somewhere that data can be: a device's own memory, or host memory that it has pinned. Wherever a place is asked for,
-/// a `&Device` stands for its own memory.
+/// Somewhere that data can be: a device's own memory, host memory that it has pinned, or one of its
+/// [textures](Device::texture). Wherever a place is asked for, a `&Device` stands for its own memory.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Place<'a>(pub(crate) tenstow_core::Place<'a>);
 
@@ -38,7 +38,7 @@ impl fmt::Debug for Place<'_> {
 ///
 /// A request fails with [`TooLarge`](crate::ErrorKind::TooLarge), [`OverLimit`](crate::ErrorKind::OverLimit) or
 /// [`DeviceFull`](crate::ErrorKind::DeviceFull). Cached memory is released before the last two, and the pool works
-/// afterwards.
+/// afterwards. A request that could fit the device's limit waits for the runs that hold its room.
 ///
 /// ```
 /// let cpu = tenstow::Device::cpu();
@@ -51,15 +51,16 @@ impl fmt::Debug for Place<'_> {
 pub struct Pool<'a>(&'a std::sync::Arc<tenstow_core::memory::Pool>);
 
 impl Pool<'_> {
-    /// A buffer of the first size class that fits, reused if possible. It returns to the pool when it is dropped.
+    /// A buffer of the first size class that fits, reused if possible. It returns to the pool when it is dropped. If
+    /// there is no room for that class, the buffer is as from [`alloc`](Self::alloc).
     #[inline]
     pub fn reserve(self, bytes: usize) -> Result<Buffer> {
-        self.0.reserve(bytes).map(Buffer)
+        self.0.wait_if_short(bytes, || self.0.reserve(bytes)).map(Buffer)
     }
 
     /// A fresh allocation of exactly `bytes`. It returns to the driver when it is dropped.
     pub fn alloc(self, bytes: usize) -> Result<Buffer> {
-        self.0.alloc(bytes).map(Buffer)
+        self.0.wait_if_short(bytes, || self.0.alloc(bytes)).map(Buffer)
     }
 
     /// Gives back the memory that is only cached, once the work on it has finished.
@@ -79,8 +80,9 @@ impl fmt::Debug for Pool<'_> {
     }
 }
 
-/// Uninitialised memory from a [`Pool`], for your own kernels. It may be dropped while they are still running.
-pub struct Buffer(Block);
+/// Uninitialised memory from a [`Pool`], for your own kernels. It may be dropped while they are still running, or
+/// [become a tensor](crate::SharedTensor::from_buffer).
+pub struct Buffer(pub(crate) Block);
 
 impl Buffer {
     /// The size of the buffer in bytes.

@@ -1,15 +1,15 @@
 //! Running models.
 
 use std::fmt;
-use std::ops::Index;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tenstow_core::Result;
+use smallvec::{SmallVec, smallvec};
 use tenstow_core::memory::Cancellation;
-use tenstow_vm::PlannedInput;
+use tenstow_core::{Result, ensure, error, text};
+use tenstow_vm::{PlannedInput, RunOptions, Target};
 
-use crate::{Input, Model, SharedTensor};
+use crate::{Input, Model, Output, Outputs, SharedTensor};
 
 /// Runs a [`Model`] on inputs of any size. It holds the arena, which grows to fit each run. The arena shrinks after eight
 /// runs in a row that use less than a quarter of it, and goes if the device's limit needs the room between runs.
@@ -17,12 +17,15 @@ pub struct Session {
     inner: tenstow_vm::Session,
     devices: usize,
     names: Arc<[String]>,
+    /// The tensors that a run to the caller's outputs writes. The caller's own are swapped in for that run.
+    lent: Outputs,
 }
 
 impl Session {
     pub(crate) fn new(model: &Model) -> Result<Self> {
         let names = model.outputs().into_iter().map(|output| output.name).collect();
-        Ok(Self { inner: tenstow_vm::Session::new(&model.module)?, devices: model.module.devices().all().len(), names })
+        let (inner, devices) = (tenstow_vm::Session::new(&model.module)?, model.module.devices().all().len());
+        Ok(Self { inner, devices, names, lent: Outputs::default() })
     }
 
     /// Runs the model on the named inputs. After an error the session works as before.
@@ -35,11 +38,55 @@ impl Session {
     /// Runs the model and reuses the memory of `outputs`. A call with the same shapes as the one before allocates
     /// no tensor memory, and on the CPU nothing at all. If the run fails, the outputs are untouched or hold no data.
     pub fn run_into(&mut self, inputs: &[(&str, Input<'_>)], outputs: &mut Outputs) -> Result<()> {
-        self.execute(inputs, outputs, None, |_| Ok(()))
+        self.execute(inputs, outputs, RunOptions::default(), |_| Ok(()))
+    }
+
+    /// Runs the model, and puts each named output where the caller [wants it](Output). The others are dropped.
+    ///
+    /// # Errors
+    /// Besides those of [`Session::run`], `InvalidInput` for a name that is unknown or given twice, and for a slice of
+    /// another type or shape than its output. The tensors are then untouched or hold no data.
+    pub fn run_to(&mut self, inputs: &[(&str, Input<'_>)], outputs: &mut [(&str, Output<'_>)]) -> Result<()> {
+        self.execute_to(inputs, outputs, false)
+    }
+
+    /// Queues a run on its GPU, and returns without waiting for it. Its outputs can go straight into other runs and
+    /// operations, and its inputs may be changed or dropped at once. On the CPU it is [`Session::run`].
+    ///
+    /// The host still waits where it takes part: for a size that depends on data, a copy between devices or a streamed
+    /// weight. A session that [keeps a cache](Session::keep_cache) waits for the whole run.
+    ///
+    /// ```
+    /// # use tenstow::{Device, Input, Model};
+    /// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../..")).unwrap();
+    /// # let device = Device::cpu();
+    /// let mut session = Model::load("examples/digits/model.onnx", &device)?.session()?;
+    /// let stroke = [0.0f32, 0.0, 0.0, 16.0, 16.0, 0.0, 0.0, 0.0].repeat(8);
+    /// let outputs = session.enqueue(&[("image", Input::from_slice(&stroke, &[1, 8, 8]))])?;
+    /// assert_eq!(outputs["digit"].to_vec::<i64>()?, [1]); // waits
+    /// # Ok::<(), tenstow::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of [`Session::run`], except that what only a kernel finds, such as an index out of range,
+    /// [comes later](crate#queued-work).
+    pub fn enqueue(&mut self, inputs: &[(&str, Input<'_>)]) -> Result<Outputs> {
+        let mut outputs = Outputs::default();
+        self.execute(inputs, &mut outputs, RunOptions { queues: true, ..RunOptions::default() }, |_| Ok(()))?;
+        Ok(outputs)
+    }
+
+    /// [Queues](Session::enqueue) a run whose outputs go where those of [`Session::run_to`] do.
+    ///
+    /// # Errors
+    /// Those of the two.
+    pub fn enqueue_to(&mut self, inputs: &[(&str, Input<'_>)], outputs: &mut [(&str, Output<'_>)]) -> Result<()> {
+        self.execute_to(inputs, outputs, true)
     }
 
     /// Runs the model, and hands its outputs to `deliver` while other runs still wait for their memory. This is for the
-    /// Python package, and is not part of the API.
+    /// Python package, and is not part of the API. `deliver` must take no memory under a limit, or it may wait for its
+    /// own run.
     #[doc(hidden)]
     pub fn __run_then<T>(
         &mut self,
@@ -47,13 +94,14 @@ impl Session {
         deliver: impl Fn(Vec<SharedTensor>) -> Result<T>,
     ) -> Result<T> {
         let take = |tensor: &mut SharedTensor| std::mem::replace(tensor, no_data());
-        self.execute(inputs, &mut Outputs::default(), None, |tensors| deliver(tensors.iter_mut().map(take).collect()))
+        let deliver = |tensors: &mut [SharedTensor]| deliver(tensors.iter_mut().map(take).collect());
+        self.execute(inputs, &mut Outputs::default(), RunOptions::default(), deliver)
     }
 
     /// Runs the model as [`Session::run_into`] does, and times each launch.
     pub fn profile(&mut self, inputs: &[(&str, Input<'_>)], outputs: &mut Outputs) -> Result<Vec<NodeTime>> {
         let mut timings = Vec::new();
-        self.execute(inputs, outputs, Some(&mut timings), |_| Ok(()))?;
+        self.execute(inputs, outputs, RunOptions { timings: Some(&mut timings), ..RunOptions::default() }, |_| Ok(()))?;
         let time = |tenstow_vm::Timing { node, operation, shape, duration }| NodeTime {
             node: (*node).into(),
             operation,
@@ -135,18 +183,65 @@ impl Session {
         usage.map(|usage| Usage { launches: usage.launches, texture_bytes: usage.texture_bytes }).collect()
     }
 
+    fn execute_to(
+        &mut self,
+        inputs: &[(&str, Input<'_>)],
+        outputs: &mut [(&str, Output<'_>)],
+        queues: bool,
+    ) -> Result<()> {
+        let mut positions = SmallVec::<[usize; 8]>::new();
+        for (name, _) in &*outputs {
+            let position = self.names.iter().position(|output| output == name).ok_or_else(|| {
+                let names = text::brief_list(self.names.iter().map(|name| format!("'{name}'")));
+                error!(InvalidInput, "the model has no output '{name}'; it returns {names}")
+            })?;
+            ensure!(!positions.contains(&position), InvalidInput, "output '{name}' was given twice");
+            positions.push(position);
+        }
+        let mut lent = std::mem::take(&mut self.lent);
+        lent.tensors.resize_with(self.names.len(), no_data);
+        let exchange = |outputs: &mut [(&str, Output<'_>)], lent: &mut Outputs| {
+            for ((_, output), &position) in outputs.iter_mut().zip(&positions) {
+                output.tensor.iter_mut().for_each(|tensor| std::mem::swap(*tensor, &mut lent.tensors[position]));
+            }
+        };
+
+        exchange(outputs, &mut lent);
+        let mut is_kept: SmallVec<[bool; 8]> = smallvec![false; self.names.len()];
+        let mut targets: SmallVec<[Target<'_>; 8]> = self.names.iter().map(|_| Target::Device).collect();
+        for ((_, output), &position) in outputs.iter_mut().zip(&positions) {
+            (is_kept[position], targets[position]) = (output.tensor.is_some(), output.target.reborrow());
+        }
+        // The other tensors go before the lease ends, so that runs wait for their memory.
+        let drop_others = |tensors: &mut [SharedTensor]| {
+            tensors
+                .iter_mut()
+                .zip(&is_kept)
+                .filter(|(_, is_kept)| !**is_kept)
+                .for_each(|(tensor, _)| *tensor = no_data());
+            Ok(())
+        };
+        let outcome =
+            self.execute(inputs, &mut lent, RunOptions { targets: &mut targets, queues, timings: None }, drop_others);
+        drop(targets);
+        exchange(outputs, &mut lent);
+        lent.tensors.clear();
+        self.lent = lent;
+        outcome
+    }
+
     fn execute<T>(
         &mut self,
         inputs: &[(&str, Input<'_>)],
         outputs: &mut Outputs,
-        timings: Option<&mut Vec<tenstow_vm::Timing>>,
+        options: RunOptions<'_, '_>,
         deliver: impl FnMut(&mut [SharedTensor]) -> Result<T>,
     ) -> Result<T> {
         let _span = tracing::debug_span!("run").entered();
         outputs.names = Arc::clone(&self.names);
         outputs.tensors.resize_with(self.names.len(), no_data);
         let inputs = inputs.iter().map(|&(name, input)| (name, input.0));
-        self.inner.run_then(inputs, &mut outputs.tensors, |tensor| &mut tensor.0, timings, deliver)
+        self.inner.run_then(inputs, &mut outputs.tensors, |tensor| &mut tensor.0, options, deliver)
     }
 }
 
@@ -175,54 +270,6 @@ impl CancelHandle {
     /// kernel, or at once if it is waiting for memory. Later runs are not affected.
     pub fn cancel(&self) {
         self.0.cancel();
-    }
-}
-
-/// The results of a run, in the model's order. Index them by name or by position. Each holds only its own memory, and
-/// may outlive its session.
-#[derive(Default)]
-pub struct Outputs {
-    names: Arc<[String]>,
-    tensors: Vec<SharedTensor>,
-}
-
-impl Outputs {
-    /// The output called `name`.
-    pub fn get(&self, name: &str) -> Option<&SharedTensor> {
-        self.iter().find(|&(output, _)| output == name).map(|(_, tensor)| tensor)
-    }
-
-    /// Each output with its name.
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &SharedTensor)> {
-        self.names.iter().map(String::as_str).zip(&self.tensors)
-    }
-
-    /// The tensors alone, to keep some and drop the others.
-    pub fn into_tensors(self) -> Vec<SharedTensor> {
-        self.tensors
-    }
-}
-
-impl Index<usize> for Outputs {
-    type Output = SharedTensor;
-
-    fn index(&self, position: usize) -> &SharedTensor {
-        &self.tensors[position]
-    }
-}
-
-/// Indexing by name panics if there is no such output; [`Outputs::get`] does not.
-impl Index<&str> for Outputs {
-    type Output = SharedTensor;
-
-    fn index(&self, name: &str) -> &SharedTensor {
-        self.get(name).unwrap_or_else(|| panic!("there is no output '{name}' among {:?}", self.names))
-    }
-}
-
-impl fmt::Debug for Outputs {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_map().entries(self.iter()).finish()
     }
 }
 

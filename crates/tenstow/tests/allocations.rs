@@ -1,4 +1,4 @@
-//! A repeated run allocates nothing. This has a process of its own, since it counts on every thread.
+//! A repeated run or operation allocates nothing. This has a process of its own, since it counts on every thread.
 
 #![allow(unsafe_code)]
 
@@ -7,7 +7,7 @@ mod common;
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use tenstow::{Device, Input, Model, Outputs, SharedTensor};
+use tenstow::{DType, Device, Input, Model, Outputs, SharedTensor, ops};
 
 struct Counting;
 
@@ -30,7 +30,33 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
+/// The checks are one test, since the harness allocates when another ends.
 #[test]
+fn repeated_work_allocates_nothing() {
+    a_repeated_run_into_makes_no_heap_and_no_driver_allocation();
+    a_repeated_operation_makes_no_heap_allocation();
+}
+
+fn allocations(work: impl FnOnce()) -> usize {
+    let before = ALLOCATIONS.load(SeqCst);
+    work();
+    ALLOCATIONS.load(SeqCst) - before
+}
+
+fn a_repeated_operation_makes_no_heap_allocation() {
+    let cpu = Device::builder("cpu").threads(1).open().unwrap();
+    for dtype in [DType::F16, DType::F32, DType::F64] {
+        common::operations::for_each(&cpu, dtype, |name, call, mut result| {
+            call(&mut result).unwrap();
+            assert_eq!(allocations(|| call(&mut result).unwrap()), 0, "{name} on {dtype}");
+        });
+    }
+    let x = SharedTensor::from_slice(&cpu, &[1.0f32; 64], &[64]).unwrap();
+    let add = |start: usize| drop(ops::add(&cpu, x.view().slice(0, start..start + 16, 1).unwrap(), 2).unwrap());
+    add(0);
+    assert_eq!(allocations(|| add(5)), 0);
+}
+
 fn a_repeated_run_into_makes_no_heap_and_no_driver_allocation() {
     let cpu = Device::builder("cpu").threads(3).open().unwrap();
     let model = Model::from_bytes(common::every_primitive(), &cpu).unwrap();

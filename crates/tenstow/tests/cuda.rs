@@ -9,6 +9,7 @@ use tenstow::{Device, ErrorKind, SharedTensor, pinned_vec};
 
 use crate::common::coherence::{self, Machine};
 use crate::common::gpus::{StandIn, open, poke};
+use crate::common::random_steps;
 
 const MIB: usize = 1 << 20;
 
@@ -22,7 +23,7 @@ mod on_any_card {
 
     #[test]
     fn random_operations_match_a_plain_model() {
-        on_two_cards(coherence::random_operations_match_a_plain_model);
+        on_two_cards(random_steps::match_a_plain_model);
     }
 
     #[test]
@@ -69,13 +70,14 @@ fn pageable_memory_crosses_through_pinned_memory_while_kernels_wait() {
     let mut busy = SharedTensor::from_slice(&gpu, &[0u32], &[1]).unwrap();
     let mut crossing = SharedTensor::from_slice(&gpu, &values, &[values.len()]).unwrap();
     crossing.read(&gpu.host()).unwrap();
-    let at_first = stand_in.queued();
+    gpu.synchronize().unwrap();
     // SAFETY: the closure queues one write within the tensor.
     unsafe { busy.read_write(&gpu).unwrap().with_raw(|raw| poke(&gpu, raw, 9)) }.unwrap();
+    let behind_the_write = stand_in.queued();
 
     crossing.write_only(&gpu).unwrap().copy_from_slice(&values).unwrap();
     assert!(crossing.read(&gpu.host()).unwrap().as_slice::<u32>().unwrap() == values);
-    assert_eq!(stand_in.queued(), at_first + 1, "neither copy waits for the compute stream");
+    assert!(behind_the_write > 0 && stand_in.queued() == behind_the_write, "neither copy waits for the compute stream");
     assert_eq!(StandIn::count("stand_in_pageable_copies"), pageable_copies);
     assert_eq!(gpu.pinned().pool().stats().driver_calls, 2, "one pair of blocks serves every copy");
 }

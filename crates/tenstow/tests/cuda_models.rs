@@ -217,3 +217,20 @@ fn whichever_call_fails_it_is_an_error_and_the_next_run_is_right() {
         .split_whitespace()
         .for_each(|call| assert!(messages.contains(&format!("{call} failed")), "{call} never failed"));
 }
+
+#[test]
+fn no_operation_makes_the_host_wait() {
+    let stand_in = StandIn::take();
+    let gpu = open("cuda");
+    let mut other = waves(&[4]);
+    common::operations::for_each(&gpu, tenstow::DType::F32, |name, call, mut result| {
+        gpu.synchronize().unwrap();
+        // A wait would run this work, which is more than any operation queues.
+        (0..20).for_each(|_| ops::blas::scal(&gpu, 1.0, &mut other).unwrap());
+        for is_compiled in [false, true] {
+            let before = stand_in.queued();
+            call(&mut result).unwrap();
+            assert!((before + 1..before + 40).contains(&stand_in.queued()), "{name}, compiled: {is_compiled}");
+        }
+    });
+}

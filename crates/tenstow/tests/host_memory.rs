@@ -41,10 +41,10 @@ fn misuse_of_a_tensor_is_an_error() {
     assert!(flags.reshape(&[3]).is_err() && flags.shape() == [2]);
 
     let others: Vec<_> = (0..16).map(|_| Device::cpu()).collect();
-    let refusal = others.iter().try_for_each(|other| flags.prefetch(other)).unwrap_err();
+    let refusal = others.iter().try_for_each(|other| flags.prefetch(other.pinned())).unwrap_err();
     assert!(refusal.to_string().contains("at most 16 places"));
     flags.drop_device(&cpu).unwrap();
-    flags.prefetch(&others[15]).unwrap();
+    flags.prefetch(others[15].pinned()).unwrap();
 
     flags.resize(&[usize::MAX, 2]);
     assert_eq!(flags.write_only(&cpu).map(drop).unwrap_err().kind(), ErrorKind::TooLarge);

@@ -5,10 +5,11 @@ mod common;
 use tenstow::{Device, ErrorKind, SharedTensor};
 
 use crate::common::coherence::{self, Machine};
+use crate::common::random_steps;
 
 #[test]
 fn random_operations_match_a_plain_model() {
-    coherence::random_operations_match_a_plain_model(&Machine::with("opencl"));
+    random_steps::match_a_plain_model(&Machine::with("opencl"));
 }
 
 #[test]

@@ -32,4 +32,4 @@ mod weights;
 pub use decoder::{Decoder, DecoderPlan, decoder_cache, plan_decoder};
 pub use module::Module;
 pub use plan::{ArenaAllocation, Fallback, Plan, PlannedInput, plan};
-pub use run::{Input, Session, Timing, Usage};
+pub use run::{Input, RunOptions, Session, Target, Timing, Usage};

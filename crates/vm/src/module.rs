@@ -89,7 +89,7 @@ impl Module {
         }
         let (weights, entry) = (Weights::new(&executable, sections, devices)?, executable.entry());
         let pools = Pools::new(devices.map(|device| Arc::clone(device.pool())));
-        let residency = Arc::new(Residency::new(pools, Loading::Real));
+        let residency = Arc::new(Residency::new(&executable, pools, Loading::Real));
         Ok(Self { executable, origin, weights, residency, readers, loaded, entry, has_regions, draws_from_seed })
     }
 

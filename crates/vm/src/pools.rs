@@ -3,7 +3,8 @@
 use std::ops::Index;
 use std::sync::Arc;
 
-use tenstow_core::memory::{LimitedBudgets, Pool};
+use smallvec::SmallVec;
+use tenstow_core::memory::{LimitedBudgets, Pool, RuleGuard};
 use tenstow_core::{DeviceId, PerDevice};
 
 /// One pool for each of a program's devices: the real ones, or those of a dry run.
@@ -17,6 +18,11 @@ pub(crate) struct Pools {
 impl Pools {
     pub fn new(all: PerDevice<Arc<Pool>>) -> Self {
         Self { limited: LimitedBudgets::new(all.iter().map(|pool| pool.budget())), all }
+    }
+
+    /// Keeps one of the rules of a [`Pool`] in force on them all.
+    pub fn apply(&self, rule: fn(&Pool) -> RuleGuard<'_>) -> SmallVec<[RuleGuard<'_>; 2]> {
+        self.all.iter().map(|pool| rule(pool)).collect()
     }
 }
 

@@ -50,7 +50,7 @@ impl Builder<'_> {
             return None;
         }
         self.derivations.insert(buffer, depth);
-        Some(Arc::new(Derived { backend: self.evaluator.loader()?.backend(), dtype, writers }))
+        Some(Arc::new(Derived { backend: self.evaluator?.loader()?.backend(), dtype, writers }))
     }
 
     fn writer(&self, node: &Node) -> Option<Writer> {

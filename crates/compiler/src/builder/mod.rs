@@ -50,8 +50,8 @@ use crate::graph::{Buffer, BufferId, Check, Contents, Graph, Node, Output, Tenso
 /// Builds a [`Graph`]. Its methods refuse what is provably wrong, and add a check for what depends on the inputs.
 pub struct Builder<'a> {
     graph: Graph,
-    /// A CPU back end, which computes small constants.
-    evaluator: &'a dyn Backend,
+    /// A CPU back end, which computes constants from others. Without one, they are computed when the model runs.
+    evaluator: Option<&'a dyn Backend>,
     equalities: Equalities,
     /// The lexical scopes that are open, outermost first.
     scopes: Vec<LexicalScope>,
@@ -72,10 +72,15 @@ pub struct Builder<'a> {
 impl<'a> Builder<'a> {
     /// An empty graph. `evaluator` must run on host memory.
     pub fn new(evaluator: &'a dyn Backend) -> Self {
+        Self { evaluator: Some(evaluator), ..Self::without_folding() }
+    }
+
+    /// An empty graph, which will have no constants but those that it is given.
+    pub fn without_folding() -> Self {
         let (graph, equalities, given_away, short_writers, products, derivations, literals) = Default::default();
         Self {
             graph,
-            evaluator,
+            evaluator: None,
             equalities,
             scopes: vec![LexicalScope::outermost()],
             given_away,
@@ -263,7 +268,9 @@ impl<'a> Builder<'a> {
     /// Adds all the nodes that write one buffer, or one node that writes several. Constants are computed instead.
     fn add_writers(&mut self, nodes: Vec<Node>) -> Result<()> {
         let buffers: Vec<BufferId> = nodes[0].outputs().map(|output| output.buffer).collect();
-        if let Some(results) = fold::evaluate(&self.graph, self.evaluator, &nodes)? {
+        if let Some(evaluator) = self.evaluator
+            && let Some(results) = fold::evaluate(&self.graph, evaluator, &nodes)?
+        {
             for (buffer, bytes) in buffers.into_iter().zip(results) {
                 self.graph.buffers[buffer].contents = Contents::Constant(Arc::new(bytes));
             }

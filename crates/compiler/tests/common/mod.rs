@@ -8,7 +8,7 @@ use tenstow_compiler::{Builder, Graph, Options, Tensor, compile};
 use tenstow_core::primitive::{Binary, Reduction, Unary};
 use tenstow_core::{DType, Device, DeviceOptions, Result, Scalar, SharedTensor, bytes_of};
 use tenstow_cpu::{CpuBackend, Isa};
-use tenstow_vm::{Input, Module, Session};
+use tenstow_vm::{Input, Module, RunOptions, Session};
 
 /// Repeatable values between -1 and 1.
 pub fn noise(count: usize, seed: usize) -> Vec<f32> {
@@ -77,7 +77,7 @@ impl Runner {
             self.module.executable().outputs.iter().map(|_| SharedTensor::new(DType::F32, &[])).collect();
         let inputs =
             inputs.iter().map(|(name, shape, values)| (*name, Input::Host(DType::F32, bytes_of(values), shape)));
-        self.session.run(inputs, &mut outputs, |tensor| tensor, None).unwrap();
+        self.session.run(inputs, &mut outputs, |tensor| tensor, RunOptions::default()).unwrap();
         let place = self.module.devices().all()[0].global();
         outputs
             .iter()

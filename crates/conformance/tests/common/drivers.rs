@@ -25,6 +25,10 @@ unsafe impl<F: Fn(&dyn Driver, usize) -> Result<Allocation> + Send + Sync> Drive
         self.1(&*self.0, bytes)
     }
 
+    fn finish_frees(&self) {
+        self.0.finish_frees();
+    }
+
     fn streams(&self) -> Option<&dyn Streams> {
         self.0.streams()
     }

@@ -7,7 +7,7 @@ use tenstow_core::memory::Allocation;
 use tenstow_core::{DType, Device, DeviceOptions, Devices, Layout, Result, Scalar, SharedTensor};
 use tenstow_cpu::{CpuBackend, Isa};
 use tenstow_ir::bytecode::Axis;
-use tenstow_vm::{Input, Module, Session};
+use tenstow_vm::{Input, Module, RunOptions, Session};
 
 use crate::common;
 
@@ -176,7 +176,9 @@ pub fn check_on<const N: usize>(
         body(&mut graph, operands).and_then(|result| graph.output("result", &result)).unwrap();
         let module = Arc::new(Module::new(compile(graph.finish(), devices, Options::default()), devices).unwrap());
         let (mut session, mut outputs) = (Session::new(&module).unwrap(), [SharedTensor::new(DType::F32, &[])]);
-        session.run(inputs, &mut outputs, |tensor| tensor, None).unwrap_or_else(|error| panic!("on {target}: {error}"));
+        session
+            .run(inputs, &mut outputs, |tensor| tensor, RunOptions::default())
+            .unwrap_or_else(|error| panic!("on {target}: {error}"));
 
         let (listing, dtype) = (module.executable().to_string(), outputs[0].dtype());
         let context = format!("{operation} of {:?} on {target}\n{listing}", arrays.map(|array| &array.layout.shape));

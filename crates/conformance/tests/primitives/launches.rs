@@ -96,7 +96,7 @@ pub fn launch(
     let bad_bytes = std::ptr::slice_from_raw_parts_mut((&raw mut bad).cast(), size_of::<BadIndex>());
     // SAFETY: the launch was checked, each range is its operand's own and initialised, and the copies wait for it.
     unsafe {
-        kernel.launch(Memory { operands, scratch, report, step: 0 })?;
+        kernel.launch(Memory { operands, scratch, report, ..Memory::default() })?;
         device.copy_to_host(operands[inputs.len()], MemoryRange::of_host(&raw mut result.bytes[..]))?;
         device.copy_to_host(report, MemoryRange::of_host(bad_bytes))?;
     }

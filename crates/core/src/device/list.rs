@@ -2,8 +2,11 @@
 
 use std::ops::Index;
 
+use smallvec::SmallVec;
+
 use super::Device;
 use crate::index::{IndexSlice, IndexVec};
+use crate::memory::{Access, Block, Event};
 
 crate::index_types! {
     /// The position of a device among the [`Devices`] of a program.
@@ -30,6 +33,7 @@ impl Devices {
     }
 
     /// The named devices in their order, and then the spare host if there is one.
+    #[inline]
     pub fn all(&self) -> &IndexSlice<DeviceId, [Device]> {
         &self.all
     }
@@ -50,8 +54,27 @@ impl Devices {
     }
 
     /// Blocks until the kernels on all the devices have finished.
+    #[inline]
     pub fn finish(&self) -> crate::Result<()> {
         self.all.iter().map(Device::finish).fold(Ok(()), Result::and)
+    }
+
+    /// Marks the end of a run that has been queued on the devices, instead of waiting for it.
+    pub fn mark_run_end(&self) -> crate::Result<RunEnd> {
+        self.all.iter().filter_map(|device| device.mark_run_end().transpose()).collect::<Result<_, _>>().map(RunEnd)
+    }
+}
+
+/// The end of a queued run, on the compute stream of each of its devices that has one.
+pub struct RunEnd(SmallVec<[Event; 2]>);
+
+impl RunEnd {
+    /// Makes the run pending on a block that it [was prepared](Block::prepare_for_kernels) to do `access` to. A block
+    /// of host memory is left alone, since the run has finished with it.
+    pub fn add_to(&self, block: &Block, access: Access) {
+        if let Some(event) = self.0.iter().find(|event| block.streams().is_some_and(|streams| event.is_on(streams))) {
+            block.add_pending(access, event.clone());
+        }
     }
 }
 
@@ -65,6 +88,7 @@ impl From<&Device> for Devices {
 impl Index<DeviceId> for Devices {
     type Output = Device;
 
+    #[inline]
     fn index(&self, id: DeviceId) -> &Device {
         &self.all[id]
     }

@@ -1,17 +1,23 @@
 //! Opened devices, the places in them, and the copies between those.
 
+mod backlog;
 mod list;
+pub(crate) mod routes;
+mod textures;
 pub(crate) mod transfer;
 
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-pub use self::list::{DeviceId, Devices, PerDevice};
-use self::transfer::End;
+use self::backlog::Backlog;
+pub use self::backlog::{Report, Reports};
+pub use self::list::{DeviceId, Devices, PerDevice, RunEnd};
+pub use self::textures::TextureForm;
+use self::transfer::{End, Urgency};
 use crate::memory::{Block, Budget, Driver, DryDriver, Evictable, HostDriver, ImageLimits, MemoryRange};
-use crate::memory::{Pool, PoolOptions, Scope};
-use crate::{Backend, Result};
+use crate::memory::{Event, Pool, PoolOptions, Scope, Stream};
+use crate::{Backend, BadIndex, Error, Result};
 
 /// A device that can be opened.
 #[derive(Clone, Debug)]
@@ -81,6 +87,8 @@ struct Opened {
     is_host: bool,
     maps_weights: bool,
     images: Option<ImageLimits>,
+    models_use_textures: bool,
+    backlog: Arc<Backlog>,
     /// The pinned memory that the device's copies from and to pageable memory go through.
     staging_bytes: usize,
     global: Arc<Pool>,
@@ -99,8 +107,8 @@ impl Device {
     pub fn new(Hardware { name, memory, pinned, backend }: Hardware, options: DeviceOptions) -> Self {
         let budget = Budget::new(options.total);
         let pool = |name: &str, driver, cap| Pool::new(name, driver, &budget, cap, PoolOptions::from_environment());
-        let images =
-            memory.images().map(|images| images.limits()).filter(|limits| options.textures.unwrap_or(limits.preferred));
+        let (images, backlog) = (memory.images().map(|images| images.limits()), Arc::<Backlog>::default());
+        budget.register(Evictable::Arenas, &backlog);
         let extent = options.texture_extent.unwrap_or(usize::MAX);
         let is_staged = memory.streams().is_some_and(|streams| streams.needs_pinned_staging());
         Self(Arc::new(Opened {
@@ -109,6 +117,8 @@ impl Device {
                 height: limits.height.min(extent),
                 ..limits
             }),
+            models_use_textures: images.is_some_and(|limits| options.textures.unwrap_or(limits.preferred)),
+            backlog,
             is_host: memory.streams().is_none(),
             maps_weights: memory.streams().is_none() && !options.never_maps,
             staging_bytes: if is_staged { transfer::staging_bytes(options.pinned) } else { 0 },
@@ -149,8 +159,9 @@ impl Device {
     }
 
     /// The limits of the textures that models use here, if they use any.
+    #[inline]
     pub fn textures(&self) -> Option<ImageLimits> {
-        self.0.images
+        self.0.images.filter(|_| self.0.models_use_textures)
     }
 
     /// Whether the device uses packed weights where their file is mapped.
@@ -159,8 +170,32 @@ impl Device {
     }
 
     /// Blocks until the device's kernels have finished.
+    #[inline]
     pub fn finish(&self) -> Result<()> {
         self.pool().drain()
+    }
+
+    /// Blocks until all that is queued on the device has finished, and fails with an error of a queued run that no read
+    /// has given yet.
+    pub fn synchronize(&self) -> Result<()> {
+        let Some(streams) = self.pool().streams() else { return Ok(()) };
+        [Stream::Compute, Stream::Copy, Stream::Deferred, Stream::Direct]
+            .into_iter()
+            .try_for_each(|stream| streams.finish(stream))?;
+        self.0.backlog.settle(self.pool().budget())
+    }
+
+    /// Marks the end of a run that is queued on the device, unless that is a host.
+    fn mark_run_end(&self) -> Result<Option<Event>> {
+        let Some(streams) = self.pool().streams() else { return Ok(None) };
+        let end = Event::record(streams, Stream::Compute)?;
+        self.0.backlog.add_run(end.clone()).map(|()| Some(end))
+    }
+
+    /// Takes over the `block` in which a queued run reports a bad index, and on which that run is pending. `explain`
+    /// must not hold the device.
+    pub fn add_report(&self, block: Block, explain: impl Fn(BadIndex) -> Error + Send + 'static) -> Arc<Report> {
+        self.0.backlog.add_report(block, Box::new(explain))
     }
 
     /// Copies `from`, which is host memory, to `to` on this device. It follows the kernels so far, and blocks until done.
@@ -170,7 +205,7 @@ impl Device {
     #[allow(unsafe_code)]
     pub unsafe fn copy_from_host(&self, from: MemoryRange, to: MemoryRange) -> Result<()> {
         // SAFETY: by the contract above; the stream is drained before either range is let go.
-        let queued = unsafe { transfer::copy(End::Borrowed(from), End::InUse(self, to)) };
+        let queued = unsafe { transfer::copy(End::Borrowed(from), End::InUse(self, to), Urgency::Now) };
         self.finish().and(queued)
     }
 
@@ -181,17 +216,20 @@ impl Device {
     #[allow(unsafe_code)]
     pub unsafe fn copy_to_host(&self, from: MemoryRange, to: MemoryRange) -> Result<()> {
         // SAFETY: by the contract above; the stream is drained before either range is let go.
-        let queued = unsafe { transfer::copy(End::InUse(self, from), End::Borrowed(to)) };
+        let queued = unsafe { transfer::copy(End::InUse(self, from), End::Borrowed(to), Urgency::Now) };
         self.finish().and(queued)
     }
 
-    /// A block of the device's memory with `bytes` on their way into it. A large one is filled on the copy stream, beside
-    /// whatever kernels are running.
+    /// A block of the device's memory with `bytes` on their way into it. It is filled beside whatever kernels are
+    /// running.
     #[allow(unsafe_code)]
     pub fn upload(&self, bytes: &[u8]) -> Result<Block> {
-        let block = self.pool().reserve(bytes.len())?;
+        let mut block = self.pool().reserve(bytes.len())?;
+        block.swap_for_idle();
         // SAFETY: the slice is initialised, and the block is new, so nothing refers to its bytes.
-        unsafe { transfer::copy(End::Borrowed(MemoryRange::of_host(bytes)), End::Block(self.global(), &block)) }?;
+        unsafe {
+            transfer::copy(End::Borrowed(MemoryRange::of_host(bytes)), End::Block(self.global(), &block), Urgency::Now)
+        }?;
         Ok(block)
     }
 
@@ -210,6 +248,7 @@ impl Device {
     pub fn trim(&self) {
         let budget = self.pool().budget().lock();
         while budget.evict(Evictable::Arenas) {}
+        self.pool().driver().finish_frees();
     }
 
     /// An empty pool for a dry run, which behaves as this device's would under `limit` but has no memory behind it. Its
@@ -220,6 +259,13 @@ impl Device {
         let budget = Budget::new(limit);
         budget.lock().take(self.0.staging_bytes);
         Pool::new(self.name(), Arc::new(DryDriver(limits)), &budget, None, options)
+    }
+
+    /// Under a limit, takes the staging that a plan counts, so that what is allocated meanwhile leaves room for it.
+    pub fn hold_staging(&self) -> Option<[Block; 2]> {
+        let (pool, bytes) = (&self.0.pinned, self.0.staging_bytes / 2);
+        pool.budget().limit().filter(|_| bytes > 0)?;
+        Some([pool.reserve(bytes).ok()?, pool.reserve(bytes).ok()?])
     }
 
     pub(crate) fn pageable_pool(&self) -> &Arc<Pool> {
@@ -266,12 +312,22 @@ impl<'a> Place<'a> {
     /// Whether the host reads and writes the place directly.
     #[inline]
     pub fn is_host(self) -> bool {
-        self.scope == Scope::Pinned || self.device.0.is_host
+        self.scope == Scope::Pinned || self.device.0.is_host && !self.scope.is_texture()
+    }
+
+    /// Whether the place is a CPU's own memory, for which any host memory can stand in.
+    #[inline]
+    pub fn is_cpu(self) -> bool {
+        self.scope == Scope::Global && self.device.0.is_host
     }
 }
 
 impl fmt::Display for Place<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", if self.scope == Scope::Pinned { "the pinned memory of " } else { "" }, self.device.name())
+        match self.scope {
+            Scope::Global => f.write_str(self.device.name()),
+            Scope::Pinned => write!(f, "the pinned memory of {}", self.device.name()),
+            texture => write!(f, "the {texture} scope of {}", self.device.name()),
+        }
     }
 }

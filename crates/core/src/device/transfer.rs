@@ -6,8 +6,6 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tenstow_alloc::LARGEST_SHARED;
-
 use super::{Device, Place};
 use crate::Result;
 use crate::memory::{Access, Block, MemoryRange, Pool, Stream, Streams, enqueue};
@@ -17,6 +15,16 @@ use crate::memory::{Access, Block, MemoryRange, Pool, Stream, Streams, enqueue};
 const STAGING_BYTES: usize = 1 << 20;
 /// Staging shrinks down to this when memory is short.
 const MIN_STAGING_BYTES: usize = 64 << 10;
+
+/// When the host needs a copy to be done.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Urgency {
+    /// The host is about to wait for the copy. So it waits for what the copy depends on too, and the copy goes on a
+    /// stream where nothing else is held up.
+    Now,
+    /// The copy is queued behind what it depends on.
+    Later,
+}
 
 /// Where a copy starts or ends.
 #[derive(Clone, Copy)]
@@ -40,7 +48,7 @@ impl<'a> End<'a> {
     fn on_device(self) -> Option<(&'a Device, &'a dyn Streams)> {
         match self {
             Self::Block(place, block) => Some((place.device, block.streams()?)),
-            Self::InUse(device, _) => Some((device, device.pool().driver().streams()?)),
+            Self::InUse(device, _) => Some((device, device.pool().streams()?)),
             Self::Borrowed(_) => None,
         }
     }
@@ -60,9 +68,18 @@ impl<'a> End<'a> {
 /// # Safety
 /// Both are live, and `from` is initialised, or will be by its pending write. No reference to the bytes of `to` exists,
 /// and the host touches neither block afterwards without waiting for it.
-pub(crate) unsafe fn copy(from: End<'_>, to: End<'_>) -> Result<()> {
+pub(crate) unsafe fn copy(from: End<'_>, to: End<'_>, urgency: Urgency) -> Result<()> {
+    assert_eq!(from.range().bytes, to.range().bytes);
+    // SAFETY: the contract is the same.
+    unsafe { copy_at(from, to, 0, urgency) }
+}
+
+/// Starts to [`copy`] `from` over the part of `to` that starts at `offset`.
+///
+/// # Safety
+/// As for [`copy`].
+pub(crate) unsafe fn copy_at(from: End<'_>, to: End<'_>, offset: usize, urgency: Urgency) -> Result<()> {
     let bytes = from.range().bytes;
-    assert_eq!(bytes, to.range().bytes);
     let staging = match (from.on_device(), to.on_device()) {
         _ if bytes == 0 => return Ok(()),
         (Some((source, _)), Some((target, _))) => Some(Staging::between(source, target)?),
@@ -77,9 +94,18 @@ pub(crate) unsafe fn copy(from: End<'_>, to: End<'_>) -> Result<()> {
             None
         }
     };
+    let mut blocks = [from.block(Access::Read), to.block(Access::Write)].into_iter().flatten();
+    let stream = match (from, to) {
+        (End::InUse(..), _) | (_, End::InUse(..)) => Stream::Compute,
+        (End::Block(..), End::Block(..)) if urgency == Urgency::Later && staging.is_none() => {
+            if blocks.any(|(block, access)| block.is_held_up(access)) { Stream::Deferred } else { Stream::Copy }
+        }
+        // The host takes part in a copy of borrowed or staged memory, so that cannot be left for later.
+        _ => blocks.try_for_each(|(block, access)| block.wait(access)).map(|()| Stream::Direct)?,
+    };
     // SAFETY: this function's contract is the same, and staging blocks are ours alone.
-    let step = |from, to, offsets, bytes| unsafe { copy_directly(from, to, offsets, bytes) };
-    let Some(Staging { place, blocks }) = &staging else { return step(from, to, [0, 0], bytes) };
+    let step = |from, to, offsets, bytes| unsafe { copy_directly(from, to, offsets, bytes, stream) };
+    let Some(Staging { place, blocks }) = &staging else { return step(from, to, [0, offset], bytes) };
 
     let size = blocks[0].range().bytes;
     let stage = |piece: usize| End::Block(*place, &blocks[piece % 2]);
@@ -91,7 +117,7 @@ pub(crate) unsafe fn copy(from: End<'_>, to: End<'_>) -> Result<()> {
             step(from, stage(round), [range(round).start, 0], range(round).len())?;
         }
         if let Some(piece) = round.checked_sub(lead) {
-            step(stage(piece), to, [0, range(piece).start], range(piece).len())?;
+            step(stage(piece), to, [0, offset + range(piece).start], range(piece).len())?;
         }
     }
     Ok(())
@@ -140,11 +166,18 @@ impl<'a> Staging<'a> {
     }
 }
 
-/// Copies `bytes` bytes between the given offsets of two ends, at most one of which is device memory.
+/// Copies `bytes` bytes between the given offsets of two ends, at most one of which is memory of the device
+/// whose `stream` does the copy.
 ///
 /// # Safety
 /// As for [`copy`].
-unsafe fn copy_directly(from: End<'_>, to: End<'_>, [from_offset, to_offset]: [usize; 2], bytes: usize) -> Result<()> {
+unsafe fn copy_directly(
+    from: End<'_>,
+    to: End<'_>,
+    [from_offset, to_offset]: [usize; 2],
+    bytes: usize,
+    stream: Stream,
+) -> Result<()> {
     let (source, target) = (from.range().part(from_offset, bytes), to.range().part(to_offset, bytes));
     let mut blocks = [from.block(Access::Read), to.block(Access::Write)].into_iter().flatten();
     let uploads = to.on_device().is_some();
@@ -155,9 +188,6 @@ unsafe fn copy_directly(from: End<'_>, to: End<'_>, [from_offset, to_offset]: [u
         unsafe { target.host_bytes().cast::<u8>().copy_from_nonoverlapping(source.host_bytes().cast(), bytes) };
         return Ok(());
     };
-    // Small blocks share an allocation, and OpenCL leaves it undefined to change one from two queues at once.
-    let is_apart = matches!(remote, End::Block(_, block) if block.range().bytes > LARGEST_SHARED);
-    let stream = if is_apart { Stream::Copy } else { Stream::Compute };
     // SAFETY: the ranges are in bounds. `enqueue` orders the copy after other work on the blocks and makes it pending
     // on them, which keeps their memory. Other ends are waited for: below, or by the caller, who drains the stream.
     let queue = || unsafe {

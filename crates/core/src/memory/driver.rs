@@ -4,7 +4,7 @@
 
 use std::any::Any;
 
-use super::{Image, Images, Streams};
+use super::{Event, Image, Images, Stream, Streams};
 use crate::Result;
 
 /// What a device can really do.
@@ -16,6 +16,8 @@ pub struct Limits {
     pub largest_allocation: usize,
     /// What the offset of a tensor in an allocation must be a multiple of; a power of two.
     pub alignment: usize,
+    /// Whether small blocks may share an allocation, which takes streams that can change its parts at the same time.
+    pub shares_pages: bool,
 }
 
 /// A range of an allocation. It owns nothing.
@@ -31,17 +33,20 @@ pub struct MemoryRange {
 
 impl MemoryRange {
     /// Host memory as a range of the CPU.
+    #[inline]
     pub fn of_host(bytes: *const [u8]) -> Self {
         Self { handle: bytes.cast::<u8>().expose_provenance(), offset: 0, bytes: bytes.len() }
     }
 
     /// A part of the range. Panics if it does not lie within.
+    #[inline]
     pub fn part(self, offset: usize, bytes: usize) -> Self {
         assert!(offset <= self.bytes && bytes <= self.bytes - offset, "a part lies outside its range");
         Self { handle: self.handle, offset: self.offset + offset, bytes }
     }
 
     /// The bytes of a range of the CPU. An empty range gives a dangling pointer that is aligned for any element.
+    #[inline]
     pub fn host_bytes(self) -> *mut [u8] {
         let address = if self.bytes == 0 { align_of::<u64>() } else { self.handle + self.offset };
         std::ptr::slice_from_raw_parts_mut(std::ptr::with_exposed_provenance_mut(address), self.bytes)
@@ -51,13 +56,25 @@ impl MemoryRange {
 /// Memory from a driver, which is freed on drop.
 pub struct Allocation {
     range: MemoryRange,
+    ready: Option<Event>,
     _owner: Box<dyn Any + Send + Sync>,
 }
 
 impl Allocation {
     /// The allocation `handle` of `bytes` bytes, which dropping `owner` frees.
     pub fn new(handle: usize, bytes: usize, owner: impl Any + Send + Sync) -> Self {
-        Self { range: MemoryRange { handle, offset: 0, bytes }, _owner: Box::new(owner) }
+        Self { range: MemoryRange { handle, offset: 0, bytes }, ready: None, _owner: Box::new(owner) }
+    }
+
+    /// The same allocation, which may be used only after what is on the [direct stream](Stream::Direct) now. It
+    /// may be dropped before that, so its owner must free it on that stream too.
+    pub fn after_direct_stream(self, streams: &dyn Streams) -> Result<Self> {
+        Ok(Self { ready: Some(Event::record(streams, Stream::Direct)?), ..self })
+    }
+
+    /// The event that any use of the memory must follow.
+    pub(super) fn ready(&self) -> Option<&Event> {
+        self.ready.as_ref()
     }
 
     /// The whole allocation as a range.
@@ -79,6 +96,9 @@ pub unsafe trait Driver: Send + Sync {
 
     /// Allocates `bytes` bytes, never zero, with arbitrary contents. Fails with `DeviceFull` when there is no room.
     fn allocate(&self, bytes: usize) -> Result<Allocation>;
+
+    /// Blocks until the system has the memory of the allocations that have been dropped. It waits for no kernel.
+    fn finish_frees(&self) {}
 
     /// The streams through which the memory is reached, or `None` if the host reads and writes it directly.
     fn streams(&self) -> Option<&dyn Streams> {

@@ -18,7 +18,7 @@ pub struct HostDriver;
 unsafe impl Driver for HostDriver {
     fn limits(&self) -> Limits {
         static TOTAL: LazyLock<usize> = LazyLock::new(|| sys::physical_memory().unwrap_or(isize::MAX as usize));
-        Limits { total_bytes: *TOTAL, largest_allocation: *TOTAL, alignment: 64 }
+        Limits { total_bytes: *TOTAL, largest_allocation: *TOTAL, alignment: 64, shares_pages: true }
     }
 
     fn allocate(&self, bytes: usize) -> Result<Allocation> {

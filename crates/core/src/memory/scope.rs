@@ -17,6 +17,14 @@ pub enum Scope {
     TextureWeight,
 }
 
+impl Scope {
+    /// Whether the memory is an image.
+    #[inline]
+    pub fn is_texture(self) -> bool {
+        !matches!(self, Self::Global | Self::Pinned)
+    }
+}
+
 impl fmt::Display for Scope {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {

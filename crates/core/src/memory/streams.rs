@@ -8,12 +8,17 @@ use super::{Access, Block, MemoryRange, Raw};
 use crate::Result;
 
 /// One of a device's in-order queues.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Stream {
-    /// Kernels, fills and small copies.
+    /// Kernels and fills.
+    #[default]
     Compute,
-    /// Large copies, which thus overlap with kernels.
+    /// Copies that the host does not wait for, and that wait for no kernel. They overlap with kernels.
     Copy,
+    /// Copies that wait for a kernel, and would hold up others behind them.
+    Deferred,
+    /// Allocations, and copies that the host waits for. It depends on no other stream, so it never waits for a kernel.
+    Direct,
 }
 
 /// A driver's own event.
@@ -34,13 +39,28 @@ pub struct Event {
     pub(super) fence: Arc<dyn Fence>,
     /// The [`Streams::identity`] of its device, which the fence keeps alive.
     device: usize,
-    stream: Stream,
+    pub(super) stream: Stream,
 }
 
 impl Event {
+    /// Marks the end of what has been queued on `stream` so far.
+    pub fn record(streams: &dyn Streams, stream: Stream) -> Result<Self> {
+        Ok(Self { fence: streams.record(stream)?, device: streams.identity(), stream })
+    }
+
+    /// Blocks until the point has been passed.
+    pub(crate) fn wait(&self) -> Result<()> {
+        self.fence.wait()
+    }
+
+    /// Whether the point is in one of these streams.
+    pub(crate) fn is_on(&self, streams: &dyn Streams) -> bool {
+        self.device == streams.identity()
+    }
+
     /// Holds later work on `stream` back until this point has been passed.
     pub(super) fn order_before(&self, streams: &dyn Streams, stream: Stream) -> Result<()> {
-        match (self.device == streams.identity(), self.stream == stream) {
+        match (self.is_on(streams), self.stream == stream) {
             (true, true) => Ok(()),
             // SAFETY: the fence is this device's own, and is alive.
             (true, false) => unsafe { streams.wait_for(stream, self.fence.handle()) },
@@ -99,14 +119,11 @@ pub fn enqueue<'a>(
 ) -> Result<Arc<dyn Fence>> {
     blocks.clone().into_iter().try_for_each(|(block, access)| block.order(streams, stream, access))?;
     let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
-    let recorded = streams.record(stream);
+    let recorded = Event::record(streams, stream);
     match &recorded {
-        Ok(fence) => {
-            let event = Event { fence: Arc::clone(fence), device: streams.identity(), stream };
-            blocks.into_iter().for_each(|(block, access)| block.add_pending(access, event.clone()));
-        }
+        Ok(event) => blocks.into_iter().for_each(|(block, access)| block.add_pending(access, event.clone())),
         // Without an event to wait for later, the wait has to be now.
         Err(_) => drop(streams.finish(stream)),
     }
-    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(recorded)
+    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(recorded.map(|event| event.fence))
 }

@@ -29,12 +29,15 @@ impl Image {
 }
 
 /// How a dense tensor `[.., channels]` lies in an image. Each pixel takes whole texels, with zeros in the spare lanes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Texture {
     /// The size of the tensor's last axis.
     pub channels: usize,
     /// How many pixels lie side by side.
     pub pixels_per_row: usize,
+    /// Whether a pixel's texels lie below each other, so that each row is a panel of four channels, and not side by
+    /// side.
+    pub in_panels: bool,
 }
 
 impl Texture {
@@ -47,7 +50,18 @@ impl Texture {
             _ => return None,
         };
         let height = pixels.iter().product::<usize>().checked_div(pixels_per_row)?;
-        Some((Self { channels, pixels_per_row }, Image { width: pixels_per_row * channels.div_ceil(4), height, dtype }))
+        let image = Image { width: pixels_per_row * channels.div_ceil(4), height, dtype };
+        Some((Self { channels, pixels_per_row, in_panels: false }, image))
+    }
+
+    /// How a weight `[.., features]` is folded in [`Scope::TextureWeight`], and the image that it needs.
+    pub fn of_weight(dtype: DType, shape: &[usize]) -> (Self, Image) {
+        let (&channels, pixels) = shape.split_last().expect("a weight has axes");
+        let width = pixels.iter().product();
+        (
+            Self { channels, pixels_per_row: width, in_panels: true },
+            Image { width, height: channels.div_ceil(4), dtype },
+        )
     }
 }
 

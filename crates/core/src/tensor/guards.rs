@@ -1,17 +1,34 @@
 //! The ways to one copy of a tensor. No guard does anything on drop, so forgetting one is harmless.
 
+use std::mem::MaybeUninit;
+
 use super::{Replica, SharedTensor};
-use crate::device::transfer::{self, End};
+use crate::device::routes::{self, Spec};
+use crate::device::transfer::{self, End, Urgency};
 use crate::memory::{Block, MemoryRange};
-use crate::{DType, Element, Error, Result, bytes_of, ensure, error, text};
+use crate::{DType, Element, Error, Place, Reports, Result, byte_size, bytes_of, ensure, error, text};
+
+/// The elements that the host computes for a device are uploaded in pieces of this size.
+const PIECE_BYTES: usize = 1 << 20;
 
 #[inline]
-fn expect_type<T: Element>(dtype: DType) -> Result<()> {
+pub(super) fn expect_type<T: Element>(dtype: DType) -> Result<()> {
     ensure!(T::DTYPE == dtype, InvalidInput, "the tensor holds {dtype}, not {}", T::DTYPE);
     Ok(())
 }
 
-fn invalid_byte(dtype: DType) -> Error {
+/// Refuses `given` bytes unless the tensor has as many.
+pub(super) fn expect_length(spec @ (dtype, shape): Spec<'_>, given: usize) -> Result<()> {
+    let is_whole = given == byte_size(dtype, shape)?;
+    if is_whole { Ok(()) } else { Err(wrong_length(spec, given as f64 / dtype.size() as f64)) }
+}
+
+fn wrong_length((_, shape): Spec<'_>, given: impl std::fmt::Display) -> Error {
+    let wanted: usize = shape.iter().product();
+    error!(InvalidInput, "a tensor of shape {} takes {wanted} elements, but {given} were given", text::shape(shape))
+}
+
+pub(super) fn invalid_byte(dtype: DType) -> Error {
     error!(InvalidInput, "the tensor holds a byte that is not a valid {dtype}")
 }
 
@@ -37,6 +54,7 @@ pub struct ReadGuard<'a> {
 
 impl<'a> ReadGuard<'a> {
     /// The copy's memory.
+    #[inline]
     pub fn block(&self) -> &'a Block {
         &self.replica.block
     }
@@ -82,64 +100,142 @@ impl<'a> ReadWriteGuard<'a> {
     }
 }
 
-/// A copy of a tensor that is about to be overwritten.
+/// A copy of a tensor that is about to be overwritten. The methods that write a texture may wait for runs, so they are
+/// not for the holder of a lease.
 pub struct WriteOnlyGuard<'a> {
     pub(super) tensor: &'a mut SharedTensor,
     pub(super) index: usize,
+    /// The replicas that still hold the old data, which a refused write makes current again.
+    pub(super) intact: u16,
 }
 
 impl WriteOnlyGuard<'_> {
-    fn replica(&self) -> &Replica {
-        self.tensor.replicas[self.index].get().expect("a guard's replica exists")
+    #[inline]
+    pub(super) fn replica(&self) -> &Replica {
+        self.tensor.replicas.get(self.index).expect("a guard's replica exists")
     }
 
-    /// The copy's memory.
-    pub fn block(&self) -> &Block {
-        &self.replica().block
+    /// The copy's memory, which from now on may not hold the old data.
+    #[inline]
+    pub fn block(&mut self) -> &mut Block {
+        self.intact &= !(1 << self.index);
+        &mut self.tensor.replicas.get_mut(self.index).expect("a guard's replica exists").block
+    }
+
+    /// The number of elements to write.
+    pub fn element_count(&self) -> usize {
+        self.tensor.shape.iter().product()
     }
 
     /// Sets every element.
     pub fn fill<T: Element>(self, value: T) -> Result<()> {
-        expect_type::<T>(self.tensor.dtype)?;
-        self.tensor.replicas[self.index].get_mut().expect("a guard's replica exists").block.fill(bytes_of(&[value]))?;
+        let is_valid = expect_type::<T>(self.tensor.dtype);
         // SAFETY: the fill covers the whole block.
-        unsafe { self.assume_init() };
-        Ok(())
+        unsafe { self.write(is_valid, |_, _, block| block.fill(bytes_of(&[value]))) }
     }
 
     /// Writes all the elements, in row-major order.
     pub fn copy_from_slice<T: Element>(self, values: &[T]) -> Result<()> {
-        expect_type::<T>(self.tensor.dtype)?;
-        self.copy_from_bytes(bytes_of(values))
+        let is_valid = expect_type::<T>(self.tensor.dtype);
+        self.copy_if(is_valid, bytes_of(values))
     }
 
     /// Writes the bytes of all the elements.
     pub fn copy_from_bytes(self, bytes: &[u8]) -> Result<()> {
-        let (size, shape, wanted) = (self.tensor.dtype.size(), &self.tensor.shape, self.block().range().bytes);
-        ensure!(
-            bytes.len() == wanted,
-            InvalidInput,
-            "a tensor of shape {} takes {} elements, but {} were given",
-            text::shape(shape),
-            wanted / size,
-            bytes.len() as f64 / size as f64
-        );
+        self.copy_if(Ok(()), bytes)
+    }
+
+    fn copy_if(self, is_valid: Result<()>, bytes: &[u8]) -> Result<()> {
+        let is_valid = is_valid.and_then(|()| expect_length(self.tensor.spec(), bytes.len()));
         // SAFETY: the guard borrows the tensor exclusively, and the copy covers the whole block.
         unsafe {
-            transfer::copy(
-                End::Borrowed(MemoryRange::of_host(bytes)),
-                End::Block(self.replica().place(), self.block()),
-            )?;
-            self.assume_init();
+            self.write(is_valid, |_, place, block| {
+                block.swap_for_idle();
+                transfer::copy(End::Borrowed(MemoryRange::of_host(bytes)), End::Block(place, block), Urgency::Now)
+            })
         }
-        Ok(())
+    }
+
+    /// Writes the elements that `values` gives, in row-major order. It must give just as many as the tensor has.
+    pub fn fill_from<T: Element>(self, mut values: impl Iterator<Item = T>) -> Result<()> {
+        let (spec, (fewest, most)) = (self.tensor.spec(), values.size_hint());
+        let count = self.element_count();
+        let is_valid = expect_type::<T>(spec.0).and_then(|()| match most {
+            Some(most) if most == fewest && most != count => Err(wrong_length(spec, most)),
+            Some(most) if most < count => Err(wrong_length(spec, format_args!("at most {most}"))),
+            _ if fewest > count => Err(wrong_length(spec, "more")),
+            _ => Ok(()),
+        });
+        let write = |spec: Spec<'_>, place: Place<'_>, block: &mut Block| {
+            let mut written = 0;
+            if place.is_host() {
+                // SAFETY: the block is aligned host memory for `count` elements, with nothing pending and no other
+                // user.
+                let room: &mut [MaybeUninit<T>] =
+                    unsafe { std::slice::from_raw_parts_mut(block.range().host_bytes().cast(), count) };
+                written = room.iter_mut().zip(&mut values).map(|(slot, value)| _ = slot.write(value)).count();
+            } else {
+                block.swap_for_idle();
+                let mut piece = Vec::new();
+                for start in (0..count).step_by(PIECE_BYTES / size_of::<T>()) {
+                    piece.clear();
+                    piece.extend(values.by_ref().take((count - start).min(PIECE_BYTES / size_of::<T>())));
+                    let from = End::Borrowed(MemoryRange::of_host(bytes_of(&piece)));
+                    // SAFETY: the piece is initialised, and fits in the block from that offset on.
+                    unsafe { transfer::copy_at(from, End::Block(place, block), start * size_of::<T>(), Urgency::Now) }?;
+                    written += piece.len();
+                }
+            }
+            match written < count {
+                true => Err(wrong_length(spec, written)),
+                false => values.next().map_or(Ok(()), |_| Err(wrong_length(spec, "more"))),
+            }
+        };
+        // SAFETY: `write` succeeds only if it has written `count` elements.
+        unsafe { self.write(is_valid, write) }
+    }
+
+    /// Unless `is_valid` is an error, has `write` fill a buffer with the elements: the copy itself, or one that is then
+    /// converted into its texture. After a failure, the copies that still hold the old data are current again.
+    ///
+    /// # Safety
+    /// `write` succeeds only if it has written the whole block, or has queued that.
+    unsafe fn write(
+        mut self,
+        is_valid: Result<()>,
+        write: impl FnOnce(Spec<'_>, Place<'_>, &mut Block) -> Result<()>,
+    ) -> Result<()> {
+        let SharedTensor { dtype, shape, replicas, .. } = &mut *self.tensor;
+        let Replica { device, scope, block } = replicas.get_mut(self.index).expect("a guard's replica exists");
+        let (spec, place) = ((*dtype, &shape[..]), Place { device, scope: *scope });
+        let outcome = is_valid.and_then(|()| {
+            if !scope.is_texture() {
+                self.intact &= !(1 << self.index);
+                return write(spec, place, block);
+            }
+            let mut passage = place.pool().wait_if_short(byte_size(spec.0, spec.1)?, || place.reserve_passage(spec))?;
+            write(spec, device.global(), &mut passage)?;
+            self.intact &= !(1 << self.index);
+            // SAFETY: by the contract above the passage is initialised, and the guard borrows the tensor exclusively.
+            unsafe {
+                routes::copy(spec, End::Block(device.global(), &passage), End::Block(place, block), Urgency::Later)
+            }
+        });
+        match outcome {
+            // SAFETY: by the contract above.
+            Ok(()) => unsafe { self.assume_init() },
+            Err(_) => *self.tensor.current.get_mut() = self.intact,
+        }
+        outcome
     }
 
     /// Declares the write complete, which makes this copy the only current one.
     ///
     /// # Safety
     /// Every byte of the block has been written, or will be by its pending write.
+    #[inline]
     pub unsafe fn assume_init(self) {
         *self.tensor.current.get_mut() = 1 << self.index;
+        (*self.tensor.borrower(), self.tensor.reports) = (None, Reports::default());
     }
 }

@@ -90,7 +90,7 @@ struct CudaKernel {
 }
 
 impl Compiled for CudaKernel {
-    unsafe fn launch(&self, arguments: &[Argument<'_>], groups: usize) -> Result<()> {
+    unsafe fn launch(&self, arguments: &[Argument<'_>], groups: usize, stream: Stream) -> Result<()> {
         let values = arguments.iter().flat_map(|argument| match argument {
             Argument::Buffer(range) => [&range.handle, &range.offset].map(|word| Some(bytemuck::bytes_of(word))),
             Argument::Plain(bytes) => [Some(*bytes), None],
@@ -111,7 +111,7 @@ impl Compiled for CudaKernel {
             return Ok(());
         }
         let mut pointers: Vec<*mut c_void> = values.map(|value| value.as_ptr().cast_mut().cast()).collect();
-        let (pointers, stream) = (pointers.as_mut_ptr(), self.device.stream(Stream::Compute));
+        let (pointers, stream) = (pointers.as_mut_ptr(), self.device.stream(stream));
         let (function, blocks, threads) = (self.function, groups as u32, WORK_GROUP_SIZE as u32);
         // SAFETY: there is one pointer for each parameter, to as many bytes as it has, which the driver only reads and
         // has copied when it returns. A grid's first axis takes 1 to 2^31 - 1 blocks; no shared memory is dynamic.
@@ -123,7 +123,7 @@ impl Compiled for CudaKernel {
 
 impl Drop for CudaKernel {
     fn drop(&mut self) {
-        // SAFETY: the module is live, and every run drains the compute stream, so none of its kernels is queued.
-        let _ = self.device.enter(|cuda| unsafe { call!(cuda, cuModuleUnload(self.module)) });
+        // SAFETY: the module is live, and once the compute stream is drained none of its kernels is queued.
+        self.device.destroy_after_kernels(|cuda| unsafe { call!(cuda, cuModuleUnload(self.module)) });
     }
 }

@@ -2,7 +2,7 @@
 //! so threads can share a handle and a plan can count the workspace.
 
 use std::ffi::{c_int, c_uint, c_void};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex};
 
 use tenstow_core::memory::{MemoryRange, Stream};
 use tenstow_core::{Result, bail, lock};
@@ -107,9 +107,10 @@ pub(super) struct Operands {
     pub workspace: MemoryRange,
 }
 
-/// The alignments that a GEMM first ran with, and the algorithm that cuBLAS chose for them, if it had any.
+/// The alignments that a GEMM has run with, and for each the algorithm that cuBLAS chose, if it had any. They vary with
+/// the offsets of an eager operation's views.
 #[derive(Default)]
-pub(super) struct CachedAlgorithm(OnceLock<(PerMatrix<u32>, Option<Algorithm>)>);
+pub(super) struct CachedAlgorithm(Mutex<Vec<(PerMatrix<u32>, Option<Algorithm>)>>);
 
 /// The alignment in bytes, up to 256, that every column has in a batch of matrices that starts at `address`.
 fn alignment(address: usize, matrix: Matrix) -> u32 {
@@ -253,11 +254,12 @@ impl Cublas {
         };
         self.device.enter(|_| {
             let handle = self.handle()?;
-            let algorithm = match cached.0.get() {
-                Some(&(chosen_for, algorithm)) if chosen_for == alignments => algorithm,
-                _ => {
+            let known = lock(&cached.0).iter().find(|(chosen_for, _)| *chosen_for == alignments).copied();
+            let algorithm = match known {
+                Some((_, algorithm)) => algorithm,
+                None => {
                     let algorithm = self.choose(handle, operation.handle, layouts, alignments, workspace.bytes)?;
-                    cached.0.get_or_init(|| (alignments, algorithm));
+                    lock(&cached.0).push((alignments, algorithm));
                     algorithm
                 }
             };
@@ -281,8 +283,8 @@ impl Cublas {
 impl Drop for Cublas {
     fn drop(&mut self) {
         if let Some(handle) = *lock(&self.handle) {
-            // SAFETY: the handle is live, its context is current, and every run drains the compute stream.
-            let _ = self.device.enter(|_| unsafe { call!(self, cublasLtDestroy(handle)) });
+            // SAFETY: the handle is live, its context is current, and the compute stream is drained of its work first.
+            self.device.destroy_after_kernels(|_| unsafe { call!(self, cublasLtDestroy(handle)) });
         }
     }
 }

@@ -1,6 +1,7 @@
 //! A card's properties, and the context and streams of an opened card.
 
 use std::ffi::{CStr, c_int};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use tenstow_core::memory::{Limits, Stream};
 use tenstow_core::{DeviceInfo, Result};
@@ -56,7 +57,7 @@ impl Card {
             description: format!("{name} (sm_{})", self.architecture()?),
             compute_units: self.attribute(Attribute::Multiprocessors)? as usize,
             // The driver aligns every allocation to this, and cuBLAS asks it of its workspace.
-            limits: Limits { total_bytes, largest_allocation: total_bytes, alignment: 256 },
+            limits: Limits { total_bytes, largest_allocation: total_bytes, alignment: 256, shares_pages: true },
         })
     }
 }
@@ -70,6 +71,8 @@ pub(super) struct CudaDevice {
     pub context: usize,
     streams: StreamHandles,
     pub has_stream_ordered_allocation: bool,
+    /// Whether memory has been freed on the direct stream since the last wait for that.
+    has_queued_frees: AtomicBool,
     pub limits: Limits,
 }
 
@@ -78,8 +81,8 @@ pub(super) struct CudaDevice {
 struct StreamHandles {
     compute: usize,
     copy: usize,
-    /// The stream for allocations and frees, which holds no other work.
-    allocation: usize,
+    deferred: usize,
+    direct: usize,
 }
 
 impl CudaDevice {
@@ -90,11 +93,21 @@ impl CudaDevice {
         let has_stream_ordered_allocation = card.attribute(Attribute::HasMemoryPools)? != 0;
         // SAFETY: the device is valid, and dropping `device` releases the context.
         let context = unsafe { fetch!(cuda, cuDevicePrimaryCtxRetain(number)) }?;
-        let streams = StreamHandles::default();
-        let mut device = Self { cuda, number, architecture, context, streams, has_stream_ordered_allocation, limits };
+        let (streams, has_queued_frees) = Default::default();
+        let mut device = Self {
+            cuda,
+            number,
+            architecture,
+            context,
+            streams,
+            has_stream_ordered_allocation,
+            has_queued_frees,
+            limits,
+        };
         device.streams.compute = device.create_stream()?;
         device.streams.copy = device.create_stream()?;
-        device.streams.allocation = device.create_stream()?;
+        device.streams.deferred = device.create_stream()?;
+        device.streams.direct = device.create_stream()?;
         Ok(device)
     }
 
@@ -107,17 +120,34 @@ impl CudaDevice {
         match stream {
             Stream::Compute => self.streams.compute,
             Stream::Copy => self.streams.copy,
+            Stream::Deferred => self.streams.deferred,
+            Stream::Direct => self.streams.direct,
         }
     }
 
-    /// Calls `queue` to put an allocation or a free on the allocation stream, and waits for it. That stream is
-    /// otherwise empty, so this waits for no kernel, where `cuMemFree` waits for all. Afterwards any stream may use
-    /// allocated memory. Freed memory has really left the process, since the driver's pool gives it back at each
-    /// synchronisation.
-    pub fn in_allocation_order(&self, queue: impl FnOnce(usize) -> Result<()>) -> Result<()> {
-        queue(self.streams.allocation)?;
+    /// Notes that a free has been queued on the direct stream.
+    pub fn note_queued_free(&self) {
+        self.has_queued_frees.store(true, SeqCst);
+    }
+
+    /// Waits for the frees that are queued, and says whether there were any. Until a synchronisation, the driver keeps
+    /// their memory for this process.
+    pub fn finish_frees(&self) -> Result<bool> {
+        if !self.has_queued_frees.swap(false, SeqCst) {
+            return Ok(false);
+        }
         // SAFETY: the stream is live.
-        unsafe { call!(self.cuda, cuStreamSynchronize(self.streams.allocation)) }
+        self.enter(|cuda| unsafe { call!(cuda, cuStreamSynchronize(self.streams.direct)) }).map(|()| true)
+    }
+
+    /// Waits for the compute stream, and then runs `destroy` on something that its kernels use. A drop has nobody to tell of
+    /// a failure.
+    pub fn destroy_after_kernels(&self, destroy: impl FnOnce(&Cuda) -> Result<()>) {
+        let _ = self.enter(|cuda| {
+            // SAFETY: the stream is live.
+            let _ = unsafe { call!(cuda, cuStreamSynchronize(self.streams.compute)) };
+            destroy(cuda)
+        });
     }
 
     /// Runs `work` with the context current on this thread, and then restores the context that was current before.
@@ -139,11 +169,12 @@ impl CudaDevice {
 
 impl Drop for CudaDevice {
     fn drop(&mut self) {
-        let StreamHandles { compute, copy, allocation } = self.streams;
+        let _ = self.finish_frees();
+        let StreamHandles { compute, copy, deferred, direct } = self.streams;
         // SAFETY: every allocation, event and module holds `self`, so none is left. The driver lets a destroyed stream
         // finish its work, and the release matches the one retain.
         unsafe {
-            for stream in [compute, copy, allocation].into_iter().filter(|&stream| stream != 0) {
+            for stream in [compute, copy, deferred, direct].into_iter().filter(|&stream| stream != 0) {
                 let _ = self.enter(|cuda| call!(cuda, cuStreamDestroy_v2(stream)));
             }
             let _ = call!(self.cuda, cuDevicePrimaryCtxRelease_v2(self.number));

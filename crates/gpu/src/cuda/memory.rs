@@ -4,7 +4,7 @@ use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
 
 use tenstow_core::memory::{Allocation, Driver, Fence, HostDriver, Limits, MemoryRange, Raw, Stream, Streams};
-use tenstow_core::{Result, ensure};
+use tenstow_core::{ErrorKind, Result, ensure};
 
 use super::device::CudaDevice;
 use super::driver::Cuda;
@@ -44,14 +44,30 @@ impl Drop for OnDevice {
     fn drop(&mut self) {
         let (address, device) = (self.address, &self.device);
         // SAFETY: no work may use memory once its free is reached, and the pool has waited for all of it. Each kind of
-        // allocation gets its kind of free.
+        // allocation gets its kind of free, and a stream-ordered one follows its allocation on the same stream.
         let _ = device.enter(|cuda| unsafe {
-            match device.has_stream_ordered_allocation {
-                _ if address == 0 => Ok(()),
-                true => device.in_allocation_order(|stream| call!(cuda, cuMemFreeAsync(address, stream))),
-                false => call!(cuda, cuMemFree_v2(address)),
+            if device.has_stream_ordered_allocation {
+                call!(cuda, cuMemFreeAsync(address, device.stream(Stream::Direct))).map(|()| device.note_queued_free())
+            } else {
+                call!(cuda, cuMemFree_v2(address))
             }
         });
+    }
+}
+
+impl DeviceMemory {
+    fn allocate_once(&self, bytes: usize) -> Result<Allocation> {
+        let is_ordered = self.0.has_stream_ordered_allocation;
+        // SAFETY: the size is not zero, which the driver would refuse. Other streams may use a stream-ordered
+        // allocation only after an event that follows it, which it is given below.
+        let address = self.0.enter(|cuda| unsafe {
+            match is_ordered {
+                true => fetch!(cuda, cuMemAllocAsync(bytes, self.0.stream(Stream::Direct))),
+                false => fetch!(cuda, cuMemAlloc_v2(bytes)),
+            }
+        })?;
+        let allocation = Allocation::new(address, bytes, OnDevice { address, device: Arc::clone(&self.0) });
+        if is_ordered { allocation.after_direct_stream(self) } else { Ok(allocation) }
     }
 }
 
@@ -62,17 +78,15 @@ unsafe impl Driver for DeviceMemory {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Allocation> {
-        let mut memory = OnDevice { address: 0, device: Arc::clone(&self.0) };
-        let mut keep = |address| memory.address = address;
-        // SAFETY: the size is not zero, which the driver would refuse. Other streams may use a stream-ordered
-        // allocation only once its own stream has been synchronised.
-        self.0.enter(|cuda| unsafe {
-            match self.0.has_stream_ordered_allocation {
-                true => self.0.in_allocation_order(|stream| fetch!(cuda, cuMemAllocAsync(bytes, stream)).map(keep)),
-                false => fetch!(cuda, cuMemAlloc_v2(bytes)).map(&mut keep),
-            }
-        })?;
-        Ok(Allocation::new(memory.address, bytes, memory))
+        match self.allocate_once(bytes) {
+            Err(error) if error.kind() == ErrorKind::DeviceFull && self.0.finish_frees()? => self.allocate_once(bytes),
+            outcome => outcome,
+        }
+    }
+
+    fn finish_frees(&self) {
+        // A card that has failed says so at its next use.
+        let _ = self.0.finish_frees();
     }
 
     fn streams(&self) -> Option<&dyn Streams> {

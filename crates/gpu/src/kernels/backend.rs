@@ -143,7 +143,7 @@ impl Kernel for Prepared {
             };
             let key = call.stream.as_ref().map(RandomStream::draw);
             // SAFETY: the call writes both the signature and the arguments, and its kernel keeps to the operands' views.
-            unsafe { compiled.launch(&call.arguments(&memory, key.as_ref()), call.groups) }?;
+            unsafe { compiled.launch(&call.arguments(&memory, key.as_ref()), call.groups, memory.stream) }?;
         }
         Ok(())
     }

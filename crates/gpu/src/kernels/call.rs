@@ -117,11 +117,19 @@ impl KernelCall {
             Some(texture) => {
                 self.image(name, position, written);
                 self.int(format_args!("{name}_across"), texture.pixels_per_row);
-                self.int(format_args!("{name}_texels"), texture.channels.div_ceil(4));
-                let texel = format!("{name}, (at).x + (channel) / 4, (at).y");
+                self.int(
+                    format_args!("{name}_texels"),
+                    if texture.in_panels { 1 } else { texture.channels.div_ceil(4) },
+                );
+                let (right, down) = if texture.in_panels { ("", " + (channel) / 4") } else { (" + (channel) / 4", "") };
+                let texel = format!("{name}, (at).x{right}, (at).y{down}");
                 [
                     format!("spot((position) % p.{name}_across * p.{name}_texels, (position) / p.{name}_across)"),
-                    format!("read_texel({texel})"),
+                    // A user's kernel may have left anything in the spare lanes.
+                    match texture.channels % 4 {
+                        0 => format!("read_texel({texel})"),
+                        _ => format!("first_lanes(read_texel({texel}), count)"),
+                    },
                     format!("write_texel({texel}, first_lanes(value, count))"),
                 ]
             }

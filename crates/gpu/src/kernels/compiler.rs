@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use tenstow_core::Result;
-use tenstow_core::memory::MemoryRange;
+use tenstow_core::memory::{MemoryRange, Stream};
 
 /// The number of work-items in a work-group, which is the same for every kernel.
 pub const WORK_GROUP_SIZE: usize = 64;
@@ -32,9 +32,9 @@ pub trait Compiler: Send + Sync {
 
 /// A compiled kernel.
 pub trait Compiled: Send + Sync {
-    /// Queues `groups` work-groups on the compute stream.
+    /// Queues `groups` work-groups on `stream`.
     ///
     /// # Safety
     /// The arguments match the signature, and the kernel stays within their memory, which lasts until it has finished.
-    unsafe fn launch(&self, arguments: &[Argument<'_>], groups: usize) -> Result<()>;
+    unsafe fn launch(&self, arguments: &[Argument<'_>], groups: usize, stream: Stream) -> Result<()>;
 }

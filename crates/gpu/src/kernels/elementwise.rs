@@ -23,7 +23,12 @@ pub fn map(program: &Program, launch: Launch<'_>) -> Result<KernelCall> {
         (KernelCall::new(include_str!("source/map.cl")), launch.output(), launch.inputs.len());
     let inputs = launch.inputs.iter().map(|input| input.layout.broadcast_to(&output.layout.shape));
     let mut views = std::iter::once(Ok(output.layout.clone())).chain(inputs).collect::<Result<Vec<_>>>()?;
+    // Work-items follow the order of a texture, if there is one, and otherwise that of the output.
+    let leader =
+        std::iter::once(output).chain(launch.inputs).position(|operand| operand.texture.is_some()).unwrap_or(0);
+    views.swap(0, leader);
     Layout::sort_axes(&mut views);
+    views.swap(0, leader);
     call.define("VIEWS", views.len());
     call.space("elements", &mut views);
 
@@ -55,7 +60,7 @@ pub fn map(program: &Program, launch: Launch<'_>) -> Result<KernelCall> {
         call.define("STORE_TEXEL", "");
     }
 
-    // The compiler lets only operands of one shape and order be textures here, so they share their channels.
+    // Only operands of one shape and order are ever textures here, so they share their channels.
     let Some(texture) = launch.inputs.iter().chain([output]).find_map(|operand| operand.texture) else {
         return Ok(call.items(output.layout.len()));
     };

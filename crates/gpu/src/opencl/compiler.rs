@@ -63,7 +63,7 @@ struct ClKernel {
 }
 
 impl Compiled for ClKernel {
-    unsafe fn launch(&self, arguments: &[Argument<'_>], groups: usize) -> Result<()> {
+    unsafe fn launch(&self, arguments: &[Argument<'_>], groups: usize, stream: Stream) -> Result<()> {
         let (kernel, mut index) = (lock(&self.kernel), 0..);
         // SAFETY: each value matches its parameter, by this function's contract, and the driver copies it.
         let mut set = |bytes: &[u8]| unsafe {
@@ -81,7 +81,7 @@ impl Compiled for ClKernel {
         }
         // SAFETY: every argument is set, and the global size is a multiple of the local one.
         let queued = unsafe {
-            self.device.queue(Stream::Compute)?.enqueue_nd_range_kernel(
+            self.device.queue(stream)?.enqueue_nd_range_kernel(
                 kernel.get(),
                 1,
                 null(),

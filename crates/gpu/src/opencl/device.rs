@@ -14,10 +14,12 @@ pub(super) static FORK_GUARD: ForkGuard = ForkGuard::of("OpenCL");
 pub(super) struct ClDevice {
     pub compute: CommandQueue,
     pub copy: CommandQueue,
-    /// The queue for allocation, which thus never waits behind other work.
-    pub setup: CommandQueue,
+    pub deferred: CommandQueue,
+    pub direct: CommandQueue,
     pub context: Context,
     pub limits: Limits,
+    /// Whether the device's memory is the host's, as on a CPU or an integrated GPU.
+    pub shares_host_memory: bool,
 }
 
 impl ClDevice {
@@ -26,6 +28,8 @@ impl ClDevice {
         Ok(match stream {
             Stream::Compute => &self.compute,
             Stream::Copy => &self.copy,
+            Stream::Deferred => &self.deferred,
+            Stream::Direct => &self.direct,
         })
     }
 }

@@ -31,9 +31,7 @@ impl Rgba {
         let alignments =
             over_buffers.then(alignments).flatten().filter(|both| both.iter().all(|texels| texels.is_power_of_two()));
         // The texture cache pays on GPUs that share the host's memory, such as Mali, Adreno and Intel's.
-        #[allow(deprecated)]
-        let preferred =
-            device.dev_type().ok()? & CL_DEVICE_TYPE_GPU != 0 && device.host_unified_memory().unwrap_or(false);
+        let preferred = device.dev_type().ok()? & CL_DEVICE_TYPE_GPU != 0 && opened.shares_host_memory;
         let (width, height) = (device.image2d_max_width().ok()?, device.image2d_max_height().ok()?);
         let limits = ImageLimits {
             width,

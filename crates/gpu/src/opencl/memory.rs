@@ -38,10 +38,14 @@ unsafe impl Driver for Buffers {
 
     fn allocate(&self, bytes: usize) -> Result<Allocation> {
         let buffer = self.device.buffer(0, bytes)?;
-        // Drivers allocate on first use. Using the buffer now brings a failure here, where the pool can make room.
-        // SAFETY: the read blocks, its one byte lies within the buffer, and nothing looks at it.
-        unsafe { self.device.setup.enqueue_read_buffer(&buffer, CL_BLOCKING, 0, &mut [0], &[]) }
-            .during("first use of a buffer")?;
+        // Drivers allocate on first use. Using the buffer now brings a full card's failure here, where the pool can
+        // make room. The host's memory is overcommitted, so that would prove nothing there, and on a CPU the read would
+        // wait for a thread that kernels are using.
+        if !self.device.shares_host_memory {
+            // SAFETY: the read blocks, its one byte lies within the buffer, and nothing looks at it.
+            unsafe { self.device.direct.enqueue_read_buffer(&buffer, CL_BLOCKING, 0, &mut [0], &[]) }
+                .during("first use of a buffer")?;
+        }
         Ok(Allocation::new(buffer.get().expose_provenance(), bytes, buffer))
     }
 
@@ -166,9 +170,7 @@ impl Fence for EventFence {
 
 /// Pinned memory: buffers that the driver allocates on the host, mapped for their whole life. They are only ever the
 /// host's side of a copy, so no kernel sees one while it is mapped.
-pub(super) struct HostBuffers {
-    pub device: Arc<ClDevice>,
-}
+pub(super) struct HostBuffers(pub Arc<Buffers>);
 
 /// A buffer of pinned memory, which is unmapped on drop.
 struct Mapped {
@@ -180,26 +182,22 @@ struct Mapped {
 // SAFETY: each allocation owns a new buffer that stays mapped, and its handle is the address of the mapping.
 unsafe impl Driver for HostBuffers {
     fn limits(&self) -> Limits {
-        Limits { largest_allocation: self.device.limits.largest_allocation, ..HostDriver.limits() }
+        Limits { largest_allocation: self.0.device.limits.largest_allocation, ..HostDriver.limits() }
     }
 
     fn allocate(&self, bytes: usize) -> Result<Allocation> {
-        let (buffer, mut start) = (self.device.buffer(CL_MEM_ALLOC_HOST_PTR, bytes)?, null_mut());
-        // SAFETY: the map blocks and covers exactly the buffer.
+        let device = &self.0.device;
+        let (buffer, mut start) = (device.buffer(CL_MEM_ALLOC_HOST_PTR, bytes)?, null_mut());
+        // As for the device's own buffers, only a card has a failure that is worth waiting for.
+        let blocking = if device.shares_host_memory { CL_NON_BLOCKING } else { CL_BLOCKING };
+        // SAFETY: the map covers exactly the buffer. Its address is known at once, and is used only after the event.
         unsafe {
-            self.device.setup.enqueue_map_buffer(
-                &buffer,
-                CL_BLOCKING,
-                CL_MAP_READ | CL_MAP_WRITE,
-                0,
-                bytes,
-                &mut start,
-                &[],
-            )
+            device.direct.enqueue_map_buffer(&buffer, blocking, CL_MAP_READ | CL_MAP_WRITE, 0, bytes, &mut start, &[])
         }
         .during("clEnqueueMapBuffer")?;
         let address = start.expose_provenance();
-        Ok(Allocation::new(address, bytes, Mapped { buffer, address, device: Arc::clone(&self.device) }))
+        let mapped = Mapped { buffer, address, device: Arc::clone(device) };
+        Allocation::new(address, bytes, mapped).after_direct_stream(&*self.0)
     }
 }
 
@@ -210,7 +208,7 @@ impl Drop for Mapped {
         }
         // SAFETY: this is the pointer that mapping the buffer gave, and the pool has waited for every copy that used it.
         let unmapped =
-            unsafe { self.device.setup.enqueue_unmap_mem_object(self.buffer.get(), handle(self.address), &[]) };
+            unsafe { self.device.direct.enqueue_unmap_mem_object(self.buffer.get(), handle(self.address), &[]) };
         let _ = unmapped.and_then(|event| event.wait());
     }
 }

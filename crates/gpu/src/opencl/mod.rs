@@ -50,6 +50,8 @@ fn describe(index: usize, device: &Device) -> Result<DeviceInfo> {
             total_bytes: size(device.global_mem_size()?),
             largest_allocation: size(device.max_mem_alloc_size()?),
             alignment: (device.mem_base_addr_align()? as usize / 8).next_power_of_two().max(64),
+            // OpenCL leaves it undefined to change one buffer from two queues at once.
+            shares_pages: false,
         };
         let description = format!("{} ({})", device.name()?.trim(), device.version()?.trim());
         Ok::<_, ClError>(DeviceInfo {
@@ -73,7 +75,11 @@ pub fn open(index: usize) -> Result<Hardware> {
     // The newer call needs OpenCL 2.0.
     #[allow(deprecated)]
     let queue = || CommandQueue::create_default(&context, 0).during("clCreateCommandQueue");
-    let opened = Arc::new(ClDevice { compute: queue()?, copy: queue()?, setup: queue()?, context, limits });
+    // OpenCL 2.0 deprecates this query, but has no other that all drivers answer.
+    #[allow(deprecated)]
+    let shares_host_memory = device.host_unified_memory().unwrap_or(false);
+    let (compute, copy, deferred, direct) = (queue()?, queue()?, queue()?, queue()?);
+    let opened = Arc::new(ClDevice { compute, copy, deferred, direct, context, limits, shares_host_memory });
     let compiler = compiler::ClCompiler {
         device: Arc::clone(&opened),
         identity: format!("{description}, driver {}", device.driver_version().unwrap_or_default()),
@@ -82,8 +88,8 @@ pub fn open(index: usize) -> Result<Hardware> {
     let memory = Arc::new(memory::Buffers { device: Arc::clone(&opened), images: images::Rgba::of(&device, &opened) });
     Ok(Hardware {
         name,
+        pinned: Arc::new(memory::HostBuffers(Arc::clone(&memory))),
         memory,
-        pinned: Arc::new(memory::HostBuffers { device: opened }),
         backend: Arc::new(GpuBackend::new(compiler)),
     })
 }

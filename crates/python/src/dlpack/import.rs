@@ -25,8 +25,7 @@ struct Foreign {
 /// Copies to `device` the tensor in the capsule that `export` returns when it is called with a stream. The capsule is
 /// never taken over: it is held until the copy has finished, and its destructor then frees the tensor.
 pub fn import(export: &Bound<'_, PyAny>, device: &Device) -> PyResult<SharedTensor> {
-    // SAFETY: the closure touches no memory, and the stream lives as long as the device.
-    let stream = || unsafe { device.pool().reserve(0)?.with_raw(|raw| raw.stream.addr()) };
+    let stream = || device.raw_context().map(|handles| handles.stream.addr());
     let capsule = export.call1((detached(export.py(), stream)?,))?.cast_into::<PyCapsule>()?;
     // SAFETY: by the protocol, a capsule of either name points to that structure, whose first field is stable.
     let tensor = unsafe {

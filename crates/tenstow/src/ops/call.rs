@@ -1,160 +1,184 @@
-//! Runs one operation as a tiny model, which is compiled once for each set of shapes.
+//! Runs one operation as a tiny model, which is compiled once for each set of shapes and strides.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use smallvec::SmallVec;
 use tenstow_compiler::{Builder, Options, Tensor, compile};
-use tenstow_core::{DType, Error, ErrorKind, Layout, Result, Scalar, Shape, byte_size, ensure, lock, text};
-use tenstow_cpu::{CpuBackend, Isa};
+use tenstow_core::{DType, Error, ErrorKind, Layout, Result, WithContext, byte_size};
 use tenstow_ir::bytecode::Axis;
-use tenstow_vm::{Input, Module, Session};
+use tenstow_vm::{Input, Module, RunOptions, Session, Target};
 
-use super::View;
-use crate::{Device, SharedTensor};
+use super::cache::{Cache, Entry};
+use super::number::Number;
+use super::view::View;
+use crate::{Device, Output, SharedTensor};
 
-const MAX_COMPILED: usize = 256;
+/// What messages call the first arguments.
 const NAMES: [&str; 5] = ["first", "second", "third", "fourth", "fifth"];
 
-/// The operation, its settings, and for each argument its type, its tensor's shape and its view.
-type Key = (&'static str, Vec<u64>, Vec<(DType, Shape, Layout)>);
-
-/// A device's compiled operations.
-#[derive(Default)]
-pub(crate) struct Compiled(Mutex<HashMap<Key, Arc<Module>>>);
-
-impl Compiled {
-    pub fn clear(&self) {
-        lock(&self.0).clear();
-    }
-}
-
-/// One number, aligned for any type.
-#[repr(align(8))]
-pub(super) struct Number([u8; 8]);
-
+/// One input of an operation.
+#[derive(Clone, Copy)]
 pub(super) enum Argument<'a> {
-    View(View<'a>),
-    /// A number that is an argument rather than a setting, so that a new value compiles nothing.
-    Number(DType, Number),
-    /// The present data of the result.
+    View(&'a View<'a>),
+    Number(Number),
+    /// The present data of the only result, whose type and shape stay.
     Result,
 }
 
-impl Argument<'_> {
-    /// A factor for tensors of `dtype`, in the type that they compute in.
-    pub fn factor(dtype: DType, value: f64) -> Self {
-        Self::number(if dtype == DType::F64 { dtype } else { DType::F32 }, value)
-    }
+/// Adds an operation to a graph, from a tensor for each argument, and returns its results.
+type Body<'a> = &'a dyn Fn(&mut Builder<'_>, Vec<Tensor>) -> Result<Vec<Tensor>>;
 
-    pub fn number(dtype: DType, value: impl Into<Scalar>) -> Self {
-        let mut bytes = Vec::new();
-        value.into().write(dtype, &mut bytes);
-        Self::Number(dtype, Number(std::array::from_fn(|index| bytes.get(index).copied().unwrap_or(0))))
-    }
+/// One call of an operation.
+pub(super) struct Call<'c, 'r> {
+    device: &'c Device,
+    cache: &'c mut Cache,
+    results: &'c mut [&'c mut SharedTensor],
+    targets: &'c mut [Target<'r>],
 }
 
-pub(super) struct Call<'a, const N: usize> {
-    pub name: &'static str,
-    /// All that the body depends on besides its arguments.
-    pub settings: Vec<u64>,
-    pub arguments: [Argument<'a>; N],
-}
-
-impl<'a, const N: usize> Call<'a, N> {
-    pub fn new(name: &'static str, views: [View<'a>; N]) -> Self {
-        Self::of(name, views.map(Argument::View))
+impl<'r> Call<'_, 'r> {
+    /// Has `operation` run a call, and puts `name` before its errors.
+    #[inline]
+    pub fn make<const N: usize>(
+        name: &'static str,
+        device: &Device,
+        mut outputs: [Output<'r>; N],
+        operation: impl FnOnce(Call<'_, 'r>) -> Result<()>,
+    ) -> Result<()> {
+        let targets = &mut outputs.each_mut().map(|output| std::mem::take(&mut output.target));
+        // A result on its way to a slice may pass through a tensor.
+        let mut passages = [const { None }; N];
+        let mut passages = passages.iter_mut();
+        let results = &mut outputs.map(|output| match output.tensor {
+            Some(tensor) => tensor,
+            None => passages.next().expect("there is one for each output").insert(SharedTensor::new(DType::F32, &[])),
+        });
+        let mut cache = device.ops.take();
+        cache.key.start(name);
+        operation(Call { device, cache: &mut cache, results, targets }).map_err(blame_arguments).context(|| name)
     }
 
-    pub fn of(name: &'static str, arguments: [Argument<'a>; N]) -> Self {
-        Self { name, settings: Vec::new(), arguments }
-    }
-
-    pub fn with(mut self, settings: &[usize]) -> Self {
-        self.settings.extend([settings.len()].iter().chain(settings).map(|&setting| setting as u64));
+    /// Adds a list of settings. The body may depend on nothing else but its arguments.
+    #[inline]
+    pub fn with(self, settings: &[usize]) -> Self {
+        self.cache.key.add_list(settings.iter().map(|&setting| setting as u64));
         self
     }
 
-    pub fn run(
-        self,
-        device: &Device,
-        body: impl FnOnce(&mut Builder<'_>, [Tensor; N]) -> Result<Tensor>,
-    ) -> Result<SharedTensor> {
-        let mut result = SharedTensor::new(DType::F32, &[]);
-        self.run_into(device, &mut result, body).map(|()| result)
+    /// Adds a list of settings that are floats.
+    pub fn with_floats(self, settings: &[f64]) -> Self {
+        self.cache.key.add_list(settings.iter().map(|setting| setting.to_bits()));
+        self
     }
 
-    pub fn run_into(
+    /// Runs an operation on views.
+    pub fn on<const N: usize>(
         self,
-        device: &Device,
-        result: &mut SharedTensor,
-        body: impl FnOnce(&mut Builder<'_>, [Tensor; N]) -> Result<Tensor>,
+        views: [&View<'_>; N],
+        body: impl Fn(&mut Builder<'_>, [Tensor; N]) -> Result<Tensor>,
     ) -> Result<()> {
-        let run = || {
-            let module = self.module(device, result, body)?;
-            let inputs = NAMES.into_iter().zip(&self.arguments).map(|(name, argument)| match argument {
-                Argument::View(view) => (name, Input::Tensor(&view.tensor.0)),
-                Argument::Number(dtype, number) => (name, Input::Host(*dtype, &number.0[..dtype.size()], &[])),
-                Argument::Result => (name, Input::Output),
-            });
-            let mut session = Session::for_one_run(&module)?;
-            session.run(inputs, std::slice::from_mut(result), |tensor| &mut tensor.0, None)
-        };
-        run().map_err(|error| {
-            // What would be a fault of a model is here a fault of the arguments.
-            let kind = if error.kind() == ErrorKind::InvalidModel { ErrorKind::InvalidInput } else { error.kind() };
-            Error::new(kind, format!("{}: {error}", self.name))
+        self.run(views.map(Argument::View), body)
+    }
+
+    /// Runs an operation that has one result.
+    pub fn run<const N: usize>(
+        self,
+        arguments: [Argument<'_>; N],
+        body: impl Fn(&mut Builder<'_>, [Tensor; N]) -> Result<Tensor>,
+    ) -> Result<()> {
+        self.run_any(&arguments, &|graph, inputs| {
+            Ok(vec![body(graph, inputs.try_into().expect("there is an input for each argument"))?])
         })
     }
 
-    fn module(
-        &self,
-        device: &Device,
-        result: &SharedTensor,
-        body: impl FnOnce(&mut Builder<'_>, [Tensor; N]) -> Result<Tensor>,
-    ) -> Result<Arc<Module>> {
-        let of_view = |view: &View<'_>| (view.tensor.dtype(), view.tensor.shape().into(), view.layout.clone());
-        let signature = self.arguments.iter().map(|argument| match argument {
-            Argument::View(view) => of_view(view),
-            Argument::Number(dtype, _) => (*dtype, Shape::new(), Layout::default()),
-            Argument::Result => of_view(&result.view()),
-        });
-        let key: Key = (self.name, self.settings.clone(), signature.collect());
-        if let Some(module) = lock(&device.ops.0).get(&key) {
-            return Ok(Arc::clone(module));
+    /// Runs an operation with any number of arguments and results.
+    pub fn run_any(self, arguments: &[Argument<'_>], body: Body<'_>) -> Result<()> {
+        let Self { device, cache, results, targets } = self;
+        let mut inputs = SmallVec::<[Input<'_>; NAMES.len()]>::new();
+        for argument in arguments {
+            match argument {
+                Argument::View(view @ View { tensor, layout }) => {
+                    let part = view.part();
+                    // The size of a part follows from the view, so a size that no tensor with data has stands for it.
+                    cache.key.add_tensor(
+                        tensor.dtype(),
+                        if part.is_some() { &[usize::MAX] } else { tensor.shape() },
+                        layout.as_ref(),
+                    );
+                    inputs.push(
+                        part.map_or(Input::Tensor(&tensor.0), |part| Input::Part(&tensor.0, part.start, part.len())),
+                    );
+                }
+                Argument::Number(number) => {
+                    cache.key.add_tensor(number.dtype, &[], None);
+                    inputs.push(Input::Host(number.dtype, number.bytes(), &[]));
+                }
+                Argument::Result => {
+                    cache.key.add_tensor(results[0].dtype(), results[0].shape(), None);
+                    inputs.push(Input::Output);
+                }
+            }
         }
-
-        let evaluator = CpuBackend::new(Isa::available()[0], 1);
-        let mut graph = Builder::new(&evaluator);
-        graph.set_name(self.name);
-        let mut inputs = Vec::new();
-        for (name, (dtype, shape, layout)) in NAMES.into_iter().zip(&key.2) {
-            byte_size(*dtype, shape)?;
-            let whole = graph.input(name, *dtype, shape.iter().map(|&size| Axis::Fixed(size)).collect())?;
-            inputs.push(graph.strided(&whole, layout)?);
-        }
-        let output = body(&mut graph, inputs.try_into().expect("there is an input for each argument"))?;
-        let updates = self.arguments.iter().any(|argument| matches!(argument, Argument::Result));
-        let (made, held) = (text::shape(output.shape()), text::shape(result.shape()));
-        ensure!(
-            !updates || made == held,
-            InvalidInput,
-            "the result has shape {made}, but the tensor to update has {held}"
-        );
-        graph.output("result", &output)?;
-        // Reuse could have an earlier launch write the result while its present data is still needed.
-        let options = Options { reuse: !updates, ..Options::default() };
-        let devices = crate::device::with_host(&[device]);
-        let module = Arc::new(Module::new(compile(graph.finish(), &devices, options), &devices)?);
-        // A cached operation must hold no memory of the device.
-        if !module.executable().weights.is_empty() {
-            return Ok(module);
-        }
-
-        let mut compiled = lock(&device.ops.0);
-        if compiled.len() >= MAX_COMPILED {
-            compiled.clear();
-        }
-        compiled.insert(key, Arc::clone(&module));
-        Ok(module)
+        let Entry { module, session } = match cache.get() {
+            Some(entry) => entry,
+            None => cache.insert(build(cache.key.name, device, arguments, results[0], body)?),
+        };
+        let names = module.executable().inputs.iter().map(|spec| &*spec.name);
+        let options = RunOptions { targets, queues: true, timings: None };
+        session.run(names.zip(inputs.iter().copied()), results, |tensor| &mut tensor.0, options)
     }
+}
+
+/// Adds the input for a view. It is only the part of the tensor that the view reaches, so the program holds no offset.
+fn add_view(graph: &mut Builder<'_>, name: &str, view: &View<'_>) -> Result<Tensor> {
+    let dtype = view.tensor.dtype();
+    byte_size(dtype, view.tensor.shape())?;
+    let (start, axes) = match view.part() {
+        Some(part) => (part.start, vec![Axis::Fixed(part.len())]),
+        None => (0, view.tensor.shape().iter().map(|&size| Axis::Fixed(size)).collect()),
+    };
+    let input = graph.input(name, dtype, axes)?;
+    let Some(layout) = &view.layout else { return Ok(input) };
+    graph.strided(
+        &input,
+        &Layout { offset: if layout.is_empty() { 0 } else { layout.offset - start }, ..layout.clone() },
+    )
+}
+
+#[cold]
+fn build(
+    name: &str,
+    device: &Device,
+    arguments: &[Argument<'_>],
+    result: &SharedTensor,
+    body: Body<'_>,
+) -> Result<Entry> {
+    // Folded constants would be weights, which hold memory, and which a GPU is waited for to load and to free.
+    let mut graph = Builder::without_folding();
+    graph.set_name(name);
+    let mut inputs = Vec::new();
+    for (position, argument) in arguments.iter().enumerate() {
+        let name = NAMES.get(position).map_or_else(|| format!("number {}", position + 1), |&name| name.into());
+        inputs.push(match argument {
+            Argument::View(view) => add_view(&mut graph, &name, view),
+            Argument::Number(number) => graph.input(&name, number.dtype, Vec::new()),
+            Argument::Result => add_view(&mut graph, &name, &result.view()),
+        }?);
+    }
+    for (name, output) in ["result", "indices"].into_iter().zip(body(&mut graph, inputs)?) {
+        graph.output(name, &output)?;
+    }
+    // Reuse could have an earlier launch write the result while its present data is still needed.
+    let updates = arguments.iter().any(|argument| matches!(argument, Argument::Result));
+    let options = Options { reuse: !updates, ..Options::default() };
+    let devices = crate::device::with_host(&[device]);
+    let module = Arc::new(Module::new(compile(graph.finish(), &devices, options), &devices)?);
+    debug_assert!(module.executable().weights.is_empty(), "{name} has weights");
+    Ok(Entry { session: Session::for_operation(&module)?, module })
+}
+
+/// What would be a fault of a model is here a fault of the arguments.
+#[cold]
+fn blame_arguments(error: Error) -> Error {
+    if error.kind() == ErrorKind::InvalidModel { Error::new(ErrorKind::InvalidInput, error.to_string()) } else { error }
 }

@@ -8,8 +8,9 @@ use std::mem::MaybeUninit;
 use std::ops::{Deref, DerefMut};
 
 use tenstow_core::memory::{Access, Block};
-use tenstow_core::{Element, Result, byte_size, ensure, text};
+use tenstow_core::{Element, Result, byte_size};
 
+use crate::adopt::size_as;
 use crate::{Device, SharedTensor};
 
 /// A vector in host memory that a device has pinned. It dereferences to a slice; what can allocate returns a `Result`,
@@ -34,7 +35,13 @@ pub struct PinnedVec<T> {
     elements: PhantomData<T>,
 }
 
+/// Memory for `capacity` elements, for which runs that are in the way are waited for.
 fn pinned_block<T: Element>(device: &tenstow_core::Device, capacity: usize) -> Result<Block> {
+    let bytes = byte_size(T::DTYPE, &[capacity])?;
+    device.pinned().pool().wait_if_short(bytes, || pinned_block_at_once::<T>(device, capacity))
+}
+
+fn pinned_block_at_once<T: Element>(device: &tenstow_core::Device, capacity: usize) -> Result<Block> {
     let (pool, bytes) = (device.pinned().pool(), byte_size(T::DTYPE, &[capacity])?);
     // Nobody can trim the default device, so it caches nothing: locked pages count against the whole process.
     let block = if *device == super::locking_device().core { pool.alloc(bytes) } else { pool.reserve(bytes) }?;
@@ -75,7 +82,7 @@ impl<T: Element> PinnedVec<T> {
     pub fn reserve(&mut self, additional: usize) -> Result<()> {
         let (needed, len) = (self.len.saturating_add(additional), self.len);
         if needed > self.capacity() {
-            let roomy = pinned_block::<T>(&self.device, needed.max(2 * self.capacity()));
+            let roomy = pinned_block_at_once::<T>(&self.device, needed.max(2 * self.capacity()));
             let block = roomy.or_else(|_| pinned_block::<T>(&self.device, needed))?;
             let mut grown = Self { device: self.device.clone(), block, len: 0, elements: PhantomData };
             grown.spare()[..len].write_copy_of_slice(self);
@@ -113,19 +120,10 @@ impl<T: Element> PinnedVec<T> {
 
     /// Turns the vector into a tensor of the given shape, with no copy. The tensor's current copy is the device's
     /// pinned one.
-    pub fn into_tensor(mut self, shape: &[usize]) -> Result<SharedTensor> {
-        let (bytes, len) = (byte_size(T::DTYPE, shape)?, self.len);
-        ensure!(
-            bytes == len * size_of::<T>(),
-            InvalidInput,
-            "{len} elements cannot take the shape {}",
-            text::shape(shape)
-        );
-        self.block.truncate(bytes);
-        // SAFETY: the block is from that place's pool, and now holds exactly the initialised elements.
-        Ok(SharedTensor(unsafe {
-            tenstow_core::SharedTensor::from_block(T::DTYPE, shape, self.device.pinned(), self.block)
-        }))
+    pub fn into_tensor(self, shape: &[usize]) -> Result<SharedTensor> {
+        let bytes = size_as::<T>(self.len, shape)?;
+        // SAFETY: the block is from that place's pool, and starts with the initialised elements.
+        Ok(unsafe { SharedTensor::from_start_of(self.block, self.device.pinned(), T::DTYPE, shape, bytes) })
     }
 
     fn start(&self) -> *mut T {

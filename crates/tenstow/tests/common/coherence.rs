@@ -2,34 +2,37 @@
 
 use std::mem::forget;
 
-use proptest::prelude::*;
-use proptest::test_runner::{RngSeed, TestRunner};
 use tenstow::{DType, Device, ErrorKind, Place, SharedTensor, pinned_vec};
 
 use super::gpus::{open, pair, peek, poke};
 
 /// The places, in order: the CPU, two pinned ones, and two GPUs.
 const PLACES: usize = 5;
-const HOST: u8 = 0b00111;
 const PINNED: u8 = 0b00110;
 
-pub struct Machine([Device; 3]);
+pub struct Machine {
+    /// The CPU and two GPUs.
+    pub devices: [Device; 3],
+}
 
 impl Machine {
     pub fn with(kind: &str) -> Self {
         let [first, second] = pair(kind).map(|name| open(&name));
-        Self([Device::cpu(), first, second])
+        Self { devices: [Device::cpu(), first, second] }
     }
 
     fn place(&self, index: usize) -> (&Device, Place<'_>) {
-        let device = &self.0[[0, 0, 1, 1, 2][index]];
+        let device = &self.devices[[0, 0, 1, 1, 2][index]];
         (device, if PINNED >> index & 1 == 1 { device.pinned() } else { device.into() })
     }
 
     /// The bytes uploaded, downloaded and copied within the host.
-    fn traffic(&self) -> [usize; 3] {
-        let all =
-            self.0.each_ref().map(Device::traffic).map(|t| [t.uploaded_bytes, t.downloaded_bytes, t.host_copied_bytes]);
+    pub fn traffic(&self) -> [usize; 3] {
+        let all = self
+            .devices
+            .each_ref()
+            .map(Device::traffic)
+            .map(|t| [t.uploaded_bytes, t.downloaded_bytes, t.host_copied_bytes]);
         std::array::from_fn(|kind| all.iter().map(|one| one[kind] as usize).sum())
     }
 
@@ -38,115 +41,6 @@ impl Machine {
         // SAFETY: the closure only reads, and has finished when it returns.
         unsafe { tensor.read(place)?.with_raw(|raw| peek(device, raw)) }
     }
-}
-
-/// What a tensor should hold, and where.
-#[derive(Clone, Default)]
-struct Expected {
-    values: Vec<u32>,
-    current: u8,
-}
-
-impl Expected {
-    /// The copies that would serve a read at `place`.
-    fn serving(&self, place: usize) -> u8 {
-        match self.current & 1 << place {
-            0 if place == 0 => self.current & PINNED,
-            current => current,
-        }
-    }
-
-    /// Adds the least traffic that makes `place` current, and says whether there is any data.
-    fn fetch(&mut self, place: usize, traffic: &mut [usize; 3]) -> bool {
-        if self.current != 0 && self.serving(place) == 0 {
-            let (from_host, to_host) = (self.current & HOST != 0, HOST >> place & 1 == 1);
-            for (total, needed) in traffic.iter_mut().zip([!to_host, !from_host, from_host && to_host]) {
-                *total += usize::from(needed) * 4 * self.values.len();
-            }
-            self.current |= 1 << place;
-        }
-        self.current != 0
-    }
-}
-
-pub fn random_operations_match_a_plain_model(machine: &Machine) {
-    // One length shares its page with others, and one has its own and uses the copy stream.
-    let lengths = [6, 9000];
-    let steps = prop::collection::vec((0..12u8, 0..2usize, 0..PLACES, any::<u32>()), 1..50);
-    let config = ProptestConfig {
-        rng_seed: RngSeed::Fixed(1),
-        cases: 150,
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    };
-    let outcome = TestRunner::new(config).run(&steps, |steps| {
-        let mut tensors = lengths.map(|length| SharedTensor::new(DType::U32, &[length]));
-        let mut models = lengths.map(|length| Expected { values: vec![0; length], current: 0 });
-        let mut traffic = machine.traffic();
-        for (action, which, index, number) in steps {
-            let (tensor, model, (device, place)) = (&mut tensors[which], &mut models[which], machine.place(index));
-            let length = model.values.len();
-            match action {
-                0..=2 => {
-                    let read = machine.contents(tensor, index).map_err(|error| error.kind());
-                    let has_data = model.fetch(index, &mut traffic);
-                    prop_assert_eq!(
-                        read,
-                        if has_data { Ok(model.values.clone()) } else { Err(ErrorKind::Uninitialized) }
-                    );
-                }
-                3 | 4 => prop_assert_eq!(tensor.prefetch(place).is_ok(), model.fetch(index, &mut traffic)),
-                5 | 6 if model.fetch(index, &mut traffic) => {
-                    // SAFETY: the closure queues one write within the tensor.
-                    unsafe { tensor.read_write(place)?.with_raw(|raw| poke(device, raw, number)) }?;
-                    let candidates = model.serving(index);
-                    // Either pinned copy may have served the CPU.
-                    let kept = (0..PLACES)
-                        .rev()
-                        .find(|&other| candidates >> other & 1 == 1 && tensor.is_current(machine.place(other).1));
-                    (model.values[0], model.current) = (number, 1 << kept.expect("a serving copy stays current"));
-                }
-                5 | 6 => prop_assert!(tensor.read_write(place).is_err()),
-                7 => {
-                    *model = Expected {
-                        values: (0..length as u32).map(|index| index ^ number).collect(),
-                        current: 1 << index,
-                    };
-                    tensor.write_only(place)?.copy_from_slice(&model.values)?;
-                    traffic[0] += if HOST >> index & 1 == 0 { 4 * length } else { 0 };
-                }
-                8 => {
-                    *model = Expected { values: vec![number; length], current: 1 << index };
-                    tensor.write_only(place)?.fill(number)?;
-                }
-                9 => {
-                    let is_only_copy = model.current == 1 << index;
-                    prop_assert_eq!(tensor.drop_device(place).is_err(), is_only_copy);
-                    model.current &= if is_only_copy { u8::MAX } else { !(1 << index) };
-                }
-                10 => tensor.reshape(&[[length, 1], [3, length / 3]][number as usize % 2])?,
-                _ => {
-                    model.current = 0;
-                    match number % 4 {
-                        0 => tensor.invalidate(),
-                        1 => _ = tensor.write_only(place)?,
-                        2 => *tensor = SharedTensor::new(DType::U32, &[length]),
-                        _ => {
-                            model.values.resize(lengths[index % 2], 0);
-                            tensor.resize(&[model.values.len()]);
-                        }
-                    }
-                }
-            }
-            prop_assert_eq!(machine.traffic(), traffic);
-            prop_assert!(
-                (0..PLACES).all(|index| tensor.is_current(machine.place(index).1) == (model.serving(index) != 0))
-            );
-        }
-        Ok(())
-    });
-    outcome.unwrap_or_else(|failure| panic!("{failure}"));
-    assert!((0..PLACES).all(|index| machine.place(index).1.pool().stats().in_use_bytes == 0));
 }
 
 pub fn concurrent_readers_share_each_transfer(machine: &Machine) {
@@ -204,15 +98,15 @@ pub fn memory_outlives_a_tensor_that_is_dropped_during_a_prefetch(machine: &Mach
             let tensor = SharedTensor::from_slice(machine.place(from).1, &[1u32; LENGTH], &[LENGTH]).unwrap();
             tensor.prefetch(machine.place(to).1).unwrap();
             drop(tensor);
-            machine.0.iter().filter(|_| trim).for_each(Device::trim);
+            machine.devices.iter().filter(|_| trim).for_each(Device::trim);
             // The next owners of those blocks must not be overwritten by the old copy.
-            let vector = pinned_vec![in &machine.0[1]; 3u32; LENGTH].unwrap();
+            let vector = pinned_vec![in &machine.devices[1]; 3u32; LENGTH].unwrap();
             let next = SharedTensor::from_slice(machine.place(to).1, &[2u32; LENGTH], &[LENGTH]).unwrap();
             assert!(
                 machine.contents(&next, from).unwrap() == [2; LENGTH]
                     && machine.contents(&next, to).unwrap() == [2; LENGTH]
             );
-            machine.0.iter().for_each(Device::trim);
+            machine.devices.iter().for_each(Device::trim);
             assert!(vector[..] == [3; LENGTH]);
         }
     }

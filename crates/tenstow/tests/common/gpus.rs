@@ -28,10 +28,11 @@ pub fn has_card() -> bool {
     std::env::var("TENSTOW_TEST_DEVICE").is_ok_and(|name| name == "cuda")
 }
 
-/// The names of two devices of a kind. A machine's only card is opened twice.
+/// The names of two devices of a kind. A machine's only card, or a simulator's only device, is opened twice.
 pub fn pair(kind: &str) -> [String; 2] {
     let second = format!("{kind}:1");
-    let is_alone = has_card() && Device::list().iter().flatten().all(|device| device.name != second);
+    let may_be_alone = has_card() || std::env::var_os("TENSTOW_TEST_SMALL").is_some();
+    let is_alone = may_be_alone && Device::list().iter().flatten().all(|device| device.name != second);
     [format!("{kind}:0"), if is_alone { format!("{kind}:0") } else { second }]
 }
 

@@ -4,7 +4,10 @@
 
 pub mod coherence;
 pub mod gpus;
+pub mod images;
 mod models;
 pub mod networks;
+pub mod operations;
+pub mod random_steps;
 
 pub use models::*;

@@ -2,7 +2,10 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+
+mod callers;
 mod contention;
+mod exact_sizes;
 mod gates;
 mod leases;
 
@@ -204,7 +207,7 @@ fn every_limit_from_the_least_up_gives_the_same_result_and_is_planned_exactly() 
                 "{limit}"
             );
             assert_eq!(planned.streamed_bytes == 0, limit == plan.peak_bytes);
-            drop(outputs);
+            drop((ids, outputs));
             let refusal = logits(&mut session, &[0, 1, 5000, 2, 3]).unwrap_err().to_string();
             assert!(refusal.contains("input 'ids'") && refusal.contains("index 5000 is out of range"), "{refusal}");
         }

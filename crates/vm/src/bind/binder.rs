@@ -11,10 +11,13 @@ use tenstow_ir::bytecode::{
 use tenstow_ir::expr::Evaluator;
 
 use super::arena::{Temporary, assign_offsets};
-use super::binding::{Binding, DevicePart, Extent, Location, Output, Slot, Step, Storage, StorageId, Work};
+use super::binding::{
+    Binding, DevicePart, Extent, Location, Output, Slot, Step, Storage, StorageId, TextureEdge, Work,
+};
 use super::growth::{Growth, GrowthRecorder};
 use super::kv_layout::{KvCacheId, KvLayout};
 use super::registers::{Content, Registers};
+use super::textures::{KeptLaunch, Rewriter};
 use crate::module::{Loaded, Module};
 use crate::weights::{ResidencySnapshot, WeightSlot};
 
@@ -25,6 +28,7 @@ pub(crate) struct Env<'a> {
     pub inherited: &'a dyn Fn(StorageRegister) -> Option<Extent>,
     pub kv_caches: &'a IndexSlice<KvCacheId, [KvLayout]>,
     pub residency: &'a ResidencySnapshot,
+    pub texture_edges: &'a [TextureEdge],
 }
 
 impl Env<'_> {
@@ -41,6 +45,9 @@ pub(super) struct Binder<'a> {
     pub recorder: Option<GrowthRecorder>,
     /// The operands that have been made for the next launch.
     pub tensors: [Option<(StorageId, Layout)>; MAX_OPERANDS],
+    /// The launch of each step that is a kernel. They are kept only if the caller's textures may replace their
+    /// operands.
+    pub launches: Vec<Option<KeptLaunch>>,
     registers: &'a mut Registers,
     /// For each storage, its life so far if this region has allocated it and not yet killed it.
     live: IndexVec<StorageId, Option<Temporary>>,
@@ -53,8 +60,8 @@ impl<'a> Binder<'a> {
     pub fn new(module: &'a Module, binding: Binding, env: Env<'a>, registers: &'a mut Registers) -> Self {
         env.sizes.begin();
         binding.sets.iter().for_each(|&(symbol, value)| env.sizes.set(symbol, value));
-        let (recorder, tensors, live, temporaries) = Default::default();
-        Self { module, binding, env, recorder, tensors, registers, live, temporaries }
+        let (recorder, tensors, launches, live, temporaries) = Default::default();
+        Self { module, binding, env, recorder, tensors, launches, registers, live, temporaries }
     }
 
     /// Binds the region that starts at `start`. With a `recorder`, it also finds how the binding can grow.
@@ -64,6 +71,7 @@ impl<'a> Binder<'a> {
         (self.binding.residency, self.recorder) = (self.env.residency.clone(), recorder);
         self.follow(start)?;
         self.give_slots_to_survivors()?;
+        self.connect_textures()?;
         let Self { module, mut binding, temporaries, env, recorder, .. } = self;
         binding.symbols = env.sizes.consulted().to_vec();
         assign_offsets(&mut binding, &temporaries, module.devices())?;
@@ -194,6 +202,26 @@ impl<'a> Binder<'a> {
         let fits = is_whole && dtype == self.module.executable().outputs[id].dtype && texture.is_none();
         ensure!(fits, InvalidModel, "output {id} does not fit its storage");
         Ok(shape)
+    }
+
+    /// Has the region read and write the caller's textures.
+    fn connect_textures(&mut self) -> Result<()> {
+        self.binding.texture_edges = self.env.texture_edges.into();
+        for &edge in self.env.texture_edges {
+            let (shape, name) = match edge.location {
+                Location::Input(id) => (self.input_shape(id), &self.module.executable().inputs[id].name),
+                Location::Output(id) => {
+                    (self.binding.outputs[id].shape.clone(), &self.module.executable().outputs[id].name)
+                }
+                _ => unreachable!("an edge is an input or an output"),
+            };
+            let Self { module, binding, temporaries, launches, .. } = self;
+            launches.resize(binding.steps.len(), None);
+            Rewriter { module, binding, temporaries, launches }
+                .connect(edge, &shape)
+                .context(|| format!("'{name}'"))?;
+        }
+        Ok(())
     }
 
     /// Gives each storage that outlives the region a block of its own.

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tenstow_alloc::Lifetime;
 use tenstow_core::index::IndexVec;
 use tenstow_core::memory::{Image, Texture};
-use tenstow_core::{DType, DeviceId, Kernel, Packing, PerDevice, Shape, Weight};
+use tenstow_core::{DType, DeviceId, Kernel, Packing, PerDevice, Scope, Shape, Weight};
 use tenstow_ir::bytecode::{InputId, InstructionId, OutputId, StorageRegister, WeightId};
 use tenstow_ir::dim::SymbolId;
 
@@ -36,6 +36,14 @@ pub(crate) enum Location {
     KvCache(KvCacheId),
     Arena,
     Image(ImageId),
+}
+
+/// An input or an output that the caller has, or wants, in a texture of `device`.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct TextureEdge {
+    pub location: Location,
+    pub device: DeviceId,
+    pub scope: Scope,
 }
 
 /// Memory that views look into, for as long as a region runs.
@@ -149,6 +157,16 @@ impl Work {
         }
     }
 
+    /// Whether the work reads or writes `storage`, other than as scratch.
+    pub fn uses(&self, storage: StorageId) -> bool {
+        self.outputs().contains(&storage)
+            || match self {
+                Self::Kernel { operands, .. } => operands.contains(&storage),
+                Self::Transfer { from, .. } => *from == storage,
+                Self::Read(read) => matches!(read.selection, Selection::Rows { indices, .. } if indices == storage),
+            }
+    }
+
     /// The storages that the work uses only while it lasts.
     pub fn scratch(&self) -> Vec<StorageId> {
         match self {
@@ -193,7 +211,8 @@ pub(crate) struct DevicePart {
     pub needs_report: bool,
 }
 
-/// A region that is ready to run. It holds while `symbols`, `inherited` and `residency` stay as they are.
+/// A region that is ready to run. It holds while `symbols`, `inherited`, `residency` and `texture_edges` stay as they
+/// are.
 #[derive(Default)]
 pub(crate) struct Binding {
     /// A number that the interpreter gives to no other binding.
@@ -203,6 +222,7 @@ pub(crate) struct Binding {
     /// The registers that the binding depends on, with what they held.
     pub inherited: Vec<(StorageRegister, Option<Extent>)>,
     pub residency: ResidencySnapshot,
+    pub texture_edges: Vec<TextureEdge>,
     /// The symbols that the region sets, with their new values.
     pub sets: Vec<(SymbolId, i64)>,
     /// The instruction after the region, unless the region returns.

@@ -74,9 +74,10 @@ impl BindingCache {
     }
 }
 
-/// Whether the weights and the inherited storages are as `binding` takes them to be.
+/// Whether the weights, the inherited storages and the caller's textures are as `binding` takes them to be.
 fn has_same_memory(binding: &Binding, env: &Env<'_>) -> bool {
     binding.residency == *env.residency
+        && binding.texture_edges == env.texture_edges
         && binding.inherited.iter().all(|&(register, extent)| (env.inherited)(register) == extent)
 }
 

@@ -8,6 +8,7 @@ use tenstow_ir::bytecode::{Instruction, InstructionId, TensorRegister};
 
 use super::binder::Binder;
 use super::binding::{Location, Storage, StorageId, Work};
+use super::textures::KeptLaunch;
 use crate::module::Origin;
 
 /// A launch whose sizes are known.
@@ -153,6 +154,11 @@ impl<'a> Binder<'a> {
         self.binding.devices[device].launches += 1;
         self.binding.devices[device].needs_report |= kernel.reports_later();
         let scratch = self.begin_life(Storage::in_arena(device, DType::U8, kernel.scratch_bytes()), None);
+        if !self.env.texture_edges.is_empty() {
+            self.launches.resize(self.binding.steps.len(), None);
+            let (primitive, operands, dims) = (sized.primitive.clone(), sized.operands, sized.dims);
+            self.launches.push(Some(KeptLaunch { primitive, operands, dims }));
+        }
         let work = Work::Kernel { kernel, operands: sized.storages, input_count: sized.input_count, scratch };
         self.add_step(sized.instruction, work, device, shape);
         self.end_life(scratch);

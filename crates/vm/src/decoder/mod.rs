@@ -17,7 +17,7 @@ use self::branches::Branches;
 use self::interface::{FilledInputs, Interface};
 pub use self::sizing::{DecoderPlan, plan_decoder};
 use crate::module::Module;
-use crate::run::Session;
+use crate::run::{RunOptions, Session};
 
 /// One sequence of a language model.
 pub struct Decoder {
@@ -118,7 +118,7 @@ impl Decoder {
             let end = if self.branches.takes_padding { length.min(past + self.piece) } else { mask_length };
             self.inputs.fill(past, &self.tokens[past..end], mask_length);
             let (inputs, outputs) = (self.inputs.named(program), &mut self.outputs);
-            self.session.run_unless_cancelled(inputs, outputs, |tensor| tensor, None, |_| Ok(()))?;
+            self.session.run_unless_cancelled(inputs, outputs, |tensor| tensor, RunOptions::default(), |_| Ok(()))?;
             let cached = self.session.kv_length();
             ensure!(
                 cached == mask_length,

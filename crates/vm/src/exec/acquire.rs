@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use tenstow_core::memory::Pool;
 use tenstow_core::{Device, DeviceId, ErrorKind, Result, WithContext, text};
 use tenstow_ir::bytecode::InstructionId;
 
@@ -23,17 +24,25 @@ impl<'a, E: Effects> Run<'a, E> {
     pub fn acquire(&mut self, start: InstructionId) -> Result<(Arc<Binding>, PinnedWeights<'a>)> {
         let (module, arguments, residency) = (self.module, self.arguments, self.residency);
         let subject = || arguments.refusal(module.executable());
-        if self.workspace.policy() == ArenaPolicy::PerRegion {
-            self.workspace.free_arenas()?;
-        }
+        let _planned = self.follows_plan().then(|| residency.pools.apply(Pool::follow_plan));
+        let use_exact_sizes = || residency.pools.apply(Pool::use_exact_sizes);
+        let mut exact = (self.workspace.policy() == ArenaPolicy::PerRegion).then(use_exact_sizes);
+        self.workspace.begin_region()?;
         // Once in each run, the room that is left over takes more weights.
         let mut may_load = self.stage == Stage::BeforeFirstRegion && !residency.pools.limited.is_empty();
         let mut has_freed_arenas = false;
         loop {
             let snapshot = residency.snapshot(*self.slices);
-            let binding = self.frame.with_env(&snapshot, |env| self.bindings.get(module, start, env));
+            let binding =
+                self.frame.with_env(&snapshot, &arguments.texture_edges, |env| self.bindings.get(module, start, env));
             let binding = binding.context(subject)?;
-            match self.reserve(&binding) {
+            // Padding must not push out the staging, which a dry run's budgets hold from the start.
+            let keeps_staging = exact.is_none() && self.follows_plan() && std::ptr::eq(residency, &*module.residency);
+            let devices = module.devices().all().iter().filter(|_| keeps_staging);
+            let staging: Vec<_> = devices.filter_map(Device::hold_staging).collect();
+            let outcome = self.reserve(&binding);
+            drop(staging);
+            match outcome {
                 Ok(()) if std::mem::take(&mut may_load) && residency.fill(&module.weights, Fill::WhatFits)? => {}
                 Ok(()) => {
                     if let Some(weights) = residency.pin(&snapshot) {
@@ -47,7 +56,20 @@ impl<'a, E: Effects> Run<'a, E> {
                     (*self.slices, has_freed_arenas) = (SliceSize::Minimal, false);
                 }
                 // An earlier binding may have left a larger arena than this one needs.
-                Err(_) if !std::mem::replace(&mut has_freed_arenas, true) && self.workspace.free_arenas()? => {}
+                Err(_) if !std::mem::replace(&mut has_freed_arenas, true) && self.workspace.make_way()? => {}
+                // The padding of one block may have taken the room of a later one. Getting them all anew without any is
+                // what makes a run that fits one limit fit every higher one.
+                Err(_) if exact.is_none() => {
+                    exact = Some(use_exact_sizes());
+                    self.effects.release_outputs();
+                    self.workspace.make_way()?;
+                    residency
+                        .pools
+                        .all
+                        .iter()
+                        .filter(|pool| pool.budget().limit().is_some())
+                        .for_each(|pool| pool.trim());
+                }
                 Err(error) => {
                     return Err(arguments.over_limit(module.executable(), error.to_string(), needs(module, &binding)));
                 }
@@ -55,10 +77,15 @@ impl<'a, E: Effects> Run<'a, E> {
         }
     }
 
+    /// Whether the run keeps to its plan even if that means waiting for the work on cached memory.
+    pub fn follows_plan(&self) -> bool {
+        self.workspace.policy() != ArenaPolicy::PerRun && !self.effects.is_queued()
+    }
+
     /// Gets the arenas, the slots and the outputs of a binding.
     fn reserve(&mut self, binding: &Binding) -> Result<()> {
         // Memory of the wrong size goes before any is asked for, so that old and new are never held together.
-        self.effects.reset_outputs(binding);
+        self.effects.reset_outputs(binding)?;
         self.workspace.fit(binding)?;
         self.frame.reserve_slots(binding, &self.residency.pools)?;
         self.effects.reserve_outputs(binding, self.workspace.policy())

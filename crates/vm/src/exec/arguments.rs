@@ -5,24 +5,38 @@ use tenstow_core::{DType, Error, ErrorKind, Result, Shape, bail, byte_size, ensu
 use tenstow_ir::bytecode::{Axis, Executable, InputId, InputSpec};
 use tenstow_ir::dim::SymbolId;
 
+use crate::bind::TextureEdge;
+
 /// The sizes of one call's inputs. It is reused from call to call, so that a good call allocates nothing.
 #[derive(Clone, PartialEq)]
 pub(crate) struct Arguments {
     /// The size of each dynamic axis.
     pub symbols: IndexVec<SymbolId, i64>,
+    /// The inputs and outputs that kernels are to reach in the caller's textures.
+    pub texture_edges: Vec<TextureEdge>,
+    /// Whether the program is an eager operation, whose inputs are not what its caller sees. Messages then leave them
+    /// out.
+    pub is_operation: bool,
     given: IndexVec<InputId, bool>,
+    /// The input after the one that was last taken by name.
+    next: InputId,
 }
 
 impl Arguments {
     pub fn new(program: &Executable) -> Self {
-        Self { symbols: vec![0; program.dynamic_axes()].into(), given: vec![false; program.inputs.len()].into() }
+        let (symbols, given) = (vec![0; program.dynamic_axes()].into(), vec![false; program.inputs.len()].into());
+        Self { symbols, texture_edges: Vec::new(), is_operation: false, given, next: InputId::new(0) }
     }
 
+    #[inline]
     pub fn clear(&mut self) {
         self.given.raw.fill(false);
+        self.texture_edges.clear();
+        self.next = InputId::new(0);
     }
 
     /// Takes one input, and returns its position among the program's.
+    #[inline]
     pub fn accept(
         &mut self,
         program: &Executable,
@@ -31,7 +45,9 @@ impl Arguments {
         shape: &[usize],
     ) -> Result<InputId> {
         let specs = &program.inputs;
-        let Some(index) = specs.position(|spec| spec.name == name) else {
+        // Inputs usually come in the program's order, and then there is no search.
+        let expected = specs.get(self.next).is_some_and(|spec| spec.name == name).then_some(self.next);
+        let Some(index) = expected.or_else(|| specs.position(|spec| spec.name == name)) else {
             ensure!(
                 !program.frozen_inputs.iter().any(|frozen| frozen == name),
                 InvalidInput,
@@ -44,6 +60,7 @@ impl Arguments {
                 if specs.is_empty() { "none" } else { &names }
             );
         };
+        self.next = index + 1;
         self.accept_at(program, index, dtype, shape).map(|()| index)
     }
 
@@ -106,6 +123,7 @@ impl Arguments {
     /// The start of a message about a run that fails, with the inputs and their shapes.
     pub fn refusal(&self, program: &Executable) -> String {
         match program.inputs.is_empty() {
+            _ if self.is_operation => "it cannot run".into(),
             true => "the model cannot run".into(),
             false => format!("the model cannot run on {}", self.listed(program)),
         }
@@ -113,7 +131,8 @@ impl Arguments {
 
     /// The error for a run that does not fit a limit: its `cause`, then a line of `detail`, and then the inputs.
     pub fn over_limit(&self, program: &Executable, cause: String, detail: String) -> Error {
-        let inputs = (!program.inputs.is_empty()).then(|| format!("the inputs are {}", self.listed(program)));
+        let inputs = (!program.inputs.is_empty() && !self.is_operation)
+            .then(|| format!("the inputs are {}", self.listed(program)));
         Error::new(ErrorKind::OverLimit, cause).with_lines([detail].into_iter().chain(inputs))
     }
 

@@ -30,6 +30,11 @@ pub(crate) trait Effects {
     /// Whether the run goes on. The interpreter asks before each jump and each region.
     fn proceeds(&mut self) -> Result<bool>;
 
+    /// Whether the run returns without waiting for its devices.
+    fn is_queued(&self) -> bool {
+        false
+    }
+
     /// Fills `bytes` once the work so far has finished. Returns false if they cannot be known, which ends the run.
     fn read(&mut self, from: ReadSource, bytes: &mut [u8], workspace: &LockedWorkspace<'_>) -> Result<bool>;
 
@@ -39,8 +44,9 @@ pub(crate) trait Effects {
     /// Frees all the memory that the outputs have.
     fn release_outputs(&mut self);
 
-    /// Frees the outputs' memory that is of no use to the region, if that is the last.
-    fn reset_outputs(&mut self, binding: &Binding);
+    /// Frees the outputs' memory that is of no use to the region, if that is the last. It first refuses outputs that
+    /// cannot go where the caller wants them.
+    fn reset_outputs(&mut self, binding: &Binding) -> Result<()>;
 
     /// Gets memory for the outputs that the region writes. It may be called again after a failure.
     fn reserve_outputs(&mut self, binding: &Binding, policy: ArenaPolicy) -> Result<()>;
@@ -48,11 +54,21 @@ pub(crate) trait Effects {
     /// Queues the steps of a region.
     fn execute(&mut self, region: ReadyRegion<'_, '_>) -> Result<()>;
 
-    /// Waits for all the work, after which the outputs that the last region wrote hold data.
-    fn finish(&mut self, binding: &Binding, workspace: &LockedWorkspace<'_>) -> Result<()>;
+    /// Waits for all the work or makes it pending on its memory, after which the outputs that the last region wrote
+    /// hold data.
+    fn finish(
+        &mut self,
+        binding: &Binding,
+        frame: &Frame,
+        weights: &PinnedWeights<'_>,
+        workspace: &mut LockedWorkspace<'_>,
+    ) -> Result<()>;
 
     /// Makes a block that an earlier region wrote the memory of an output.
     fn adopt(&mut self, binding: &Binding, output: OutputId, block: Block);
+
+    /// Sends the outputs, which all hold data now, to where the caller wants them.
+    fn deliver(&mut self, binding: &Binding) -> Result<()>;
 
     /// Cleans up after a run that ends early. When it returns, no kernel of the run is still running.
     fn abandon(&mut self);

@@ -7,7 +7,7 @@ use tenstow_ir::bytecode::{Executable, StorageRegister};
 use tenstow_ir::expr::Evaluator;
 
 use super::kv_cache::KvCaches;
-use crate::bind::{Binding, Env, Extent, SlotId};
+use crate::bind::{Binding, Env, Extent, SlotId, TextureEdge};
 use crate::pools::Pools;
 use crate::weights::ResidencySnapshot;
 
@@ -32,7 +32,7 @@ fn release(block: Option<Block>) -> Result<()> {
 }
 
 fn reserve(pools: &Pools, device: DeviceId, bytes: usize) -> Result<Block> {
-    let block = pools[device].reserve(bytes).context(|| "no room for a tensor that outlives its region")?;
+    let block = pools[device].reserve_class(bytes).context(|| "no room for a tensor that outlives its region")?;
     block.prepare_for_kernels(Access::Write).map(|()| block)
 }
 
@@ -43,9 +43,14 @@ impl Frame {
     }
 
     /// Calls `bind` with what the binder needs to know of the frame.
-    pub fn with_env<T>(&mut self, residency: &ResidencySnapshot, bind: impl FnOnce(Env<'_>) -> T) -> T {
+    pub fn with_env<T>(
+        &mut self,
+        residency: &ResidencySnapshot,
+        texture_edges: &[TextureEdge],
+        bind: impl FnOnce(Env<'_>) -> T,
+    ) -> T {
         let inherited = &|register: StorageRegister| Some(self.registers.get(register)?.as_ref()?.extent);
-        bind(Env { sizes: &mut self.sizes, inherited, kv_caches: &self.kv_caches.layouts, residency })
+        bind(Env { sizes: &mut self.sizes, inherited, kv_caches: &self.kv_caches.layouts, residency, texture_edges })
     }
 
     /// The storage in a register, and its memory.
@@ -129,7 +134,12 @@ impl Frame {
         Ok(())
     }
 
-    /// Frees all that belongs to one run. No kernel may be using it.
+    /// The blocks that belong to one run.
+    pub fn blocks(&self) -> impl Iterator<Item = &Block> {
+        self.registers.iter().flatten().map(|carried| &carried.block).chain(self.slots.iter().flatten())
+    }
+
+    /// Frees all that belongs to one run, whose kernels have finished or are pending on those blocks.
     pub fn clear(&mut self) {
         self.registers.clear();
         self.slots.clear();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use smallvec::SmallVec;
-use tenstow_core::memory::Lease;
+use tenstow_core::memory::{Lease, Pool};
 use tenstow_core::{ErrorKind, Result, Scalar, WithContext, byte_size, ensure};
 use tenstow_ir::Expr;
 use tenstow_ir::bytecode::{Instruction, InstructionId, MAX_READ, StorageRegister};
@@ -16,7 +16,7 @@ use super::kv_cache::KvCaches;
 use super::workspace::{ArenaPolicy, LockedWorkspace, Workspace};
 use crate::bind::{Binding, BindingCache, Location};
 use crate::module::{Loaded, Module};
-use crate::weights::{Residency, SliceSize};
+use crate::weights::{PinnedWeights, Residency, SliceSize};
 
 /// What is kept from one run of a module to the next.
 pub(crate) struct Interpreter {
@@ -76,8 +76,9 @@ impl Interpreter {
         let mut run = Run { module, arguments, effects, residency, workspace, frame, bindings, slices, stage };
         run.workspace.begin_run()?;
         if module.has_regions {
-            // The outputs of an earlier run would be in the way of the first regions.
+            // What an earlier run got for its later regions would be in the way of the first ones.
             run.effects.release_outputs();
+            run.workspace.release_reports();
         }
         run.walk(lease)
     }
@@ -160,15 +161,18 @@ impl<E: Effects> Run<'_, E> {
             ReadyRegion { binding: &binding, frame: self.frame, workspace: &self.workspace, weights: &weights };
         self.effects.execute(region)?;
         match binding.next {
-            Some(_) => self.frame.leave(&binding)?,
-            None => self.finish(&binding)?,
+            Some(_) => {
+                self.workspace.leave_region();
+                self.frame.leave(&binding)?
+            }
+            None => self.finish(&binding, &weights)?,
         }
         Ok(binding.next)
     }
 
-    /// Waits for the last region, and hands over the outputs that earlier regions wrote.
-    fn finish(&mut self, binding: &Binding) -> Result<()> {
-        self.effects.finish(binding, &self.workspace)?;
+    /// Ends the last region, and hands over the outputs, some of which earlier regions may have written.
+    fn finish(&mut self, binding: &Binding, weights: &PinnedWeights<'_>) -> Result<()> {
+        self.effects.finish(binding, self.frame, weights, &mut self.workspace)?;
         for (id, output) in binding.outputs.iter_enumerated() {
             if let Location::Slot(slot) = output.location {
                 let mut block = self.frame.take_slot(slot);
@@ -176,6 +180,7 @@ impl<E: Effects> Run<'_, E> {
                 self.effects.adopt(binding, id, block);
             }
         }
+        self.effects.deliver(binding)?;
         self.stage = Stage::Finished;
         Ok(())
     }
@@ -184,6 +189,7 @@ impl<E: Effects> Run<'_, E> {
         let ((extent, row), (stack, _)) = (self.frame.storage(from)?, self.frame.storage(to)?);
         ensure!((stack.device, stack.dtype) == (extent.device, extent.dtype), InvalidModel, "it stacks unlike tensors");
         let expected = self.value(expected).max(0) as usize;
+        let _planned = self.follows_plan().then(|| self.residency.pools.apply(Pool::follow_plan));
         let mut copy = |from, to| self.effects.copy(extent.device, from, to);
         let mut lengthen = || self.frame.lengthen(to, row.bytes, expected, &self.residency.pools, &mut copy);
         let end = match lengthen() {

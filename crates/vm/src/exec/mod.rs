@@ -15,6 +15,7 @@ mod workspace;
 
 pub(crate) use arguments::Arguments;
 pub(crate) use effects::{Effects, ReadSource, ReadyRegion};
+pub(crate) use frame::Frame;
 pub(crate) use interpreter::Interpreter;
 pub(crate) use kv_cache::{KvCaches, full_kv_shape};
 pub(crate) use workspace::{ArenaPolicy, LockedWorkspace};

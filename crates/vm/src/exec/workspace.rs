@@ -1,6 +1,6 @@
 //! The arenas and images that a session holds between runs, and the rules by which they shrink and are evicted.
 
-use std::ops::Index;
+use std::ops::{Index, IndexMut};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use smallvec::SmallVec;
@@ -24,7 +24,7 @@ pub(crate) enum ArenaPolicy {
     Reserved,
     /// Arenas are cached blocks of the pool, which go back after the run. That suits an eager operation.
     PerRun,
-    /// Each region gets just the arena that it needs, as when a limit leaves no choice.
+    /// Each region gets just the arena that it needs, to the byte, as when a limit leaves no choice.
     PerRegion,
 }
 
@@ -38,6 +38,8 @@ struct Arena {
     block: Option<Block>,
     /// For how many runs in a row the arena has been much too large.
     idle_runs: usize,
+    /// Whether the block was allocated for the region that is getting its memory, and so is not yet reserved.
+    is_new: bool,
 }
 
 fn range(block: &Option<Block>) -> MemoryRange {
@@ -56,6 +58,8 @@ pub(crate) struct DeviceWorkspace {
     image_arena: Arena,
     /// Where kernels report a [`BadIndex`].
     report: Option<Block>,
+    /// Whether an earlier region of the run may have kernels queued, which are not pending on the blocks.
+    is_mid_run: bool,
 }
 
 impl DeviceWorkspace {
@@ -67,6 +71,11 @@ impl DeviceWorkspace {
     /// The memory in which kernels report a bad index. It is empty if none can.
     pub fn report(&self) -> MemoryRange {
         range(&self.report)
+    }
+
+    /// The block in which kernels report a bad index. Whoever takes it leaves the next run to get another.
+    pub fn report_block(&mut self) -> &mut Option<Block> {
+        &mut self.report
     }
 
     pub fn image(&self, id: ImageId) -> MemoryRange {
@@ -83,16 +92,17 @@ impl DeviceWorkspace {
         }
         for (arena, bytes) in [(&mut self.arena, part.arena_bytes), (&mut self.image_arena, part.image_arena_bytes)] {
             if bytes > range(&arena.block).bytes {
-                self.pool.drain()?;
+                arena.block.iter().filter(|_| self.is_mid_run).try_for_each(|_| self.pool.drain())?;
                 arena.block = None;
                 arena.block = Some(allocate_arena(&self.pool, bytes, self.policy).context(|| "no room for the arena")?);
+                arena.is_new = true;
             }
             if bytes >= range(&arena.block).bytes / 4 {
                 arena.idle_runs = 0;
             }
         }
         if part.needs_report && self.report.is_none() {
-            self.report = Some(self.pool.reserve(size_of::<BadIndex>())?);
+            self.report = Some(self.pool.reserve_class(size_of::<BadIndex>())?);
         }
         if self.images_for.is_none() && !part.images.is_empty() {
             self.make_images(part).context(|| "no room for the textures")?;
@@ -120,7 +130,9 @@ impl DeviceWorkspace {
 
     /// Frees the images, once the kernels of earlier regions have finished with them.
     fn drop_images(&mut self) -> Result<()> {
-        self.pool.drain()?;
+        if self.is_mid_run {
+            self.pool.drain()?;
+        }
         self.images_for = None;
         self.images.clear();
         Ok(())
@@ -137,7 +149,19 @@ impl DeviceWorkspace {
         Ok(true)
     }
 
-    /// Frees everything and ends any reservation. No kernel may be running.
+    /// Frees all but what an earlier region or run has reserved, and says whether there was any.
+    fn make_way(&mut self) -> Result<bool> {
+        if self.policy != ArenaPolicy::Reserved || !(self.arena.is_new || self.image_arena.is_new) {
+            return self.free_arenas();
+        }
+        self.drop_images()?;
+        for arena in [&mut self.arena, &mut self.image_arena].into_iter().filter(|arena| arena.is_new) {
+            *arena = Arena::default();
+        }
+        Ok(true)
+    }
+
+    /// Frees everything and ends any reservation. Any kernel that is still running is pending on its blocks.
     fn clear(&mut self) {
         if self.policy == ArenaPolicy::Reserved {
             self.policy = ArenaPolicy::Evictable;
@@ -176,9 +200,17 @@ pub(crate) struct Workspace(PerDevice<Arc<Lockable>>);
 impl Workspace {
     pub fn new(pools: &Pools, policy: ArenaPolicy) -> Self {
         let empty = |pool: &Arc<Pool>| {
-            let (images, images_for, arena, image_arena, report) = Default::default();
-            let workspace =
-                DeviceWorkspace { pool: pool.clone(), policy, images, images_for, arena, image_arena, report };
+            let (images, images_for, arena, image_arena, report, is_mid_run) = Default::default();
+            let workspace = DeviceWorkspace {
+                pool: pool.clone(),
+                policy,
+                images,
+                images_for,
+                arena,
+                image_arena,
+                report,
+                is_mid_run,
+            };
             let lockable = Arc::new(Lockable { pool: pool.clone(), workspace: Mutex::new(workspace) });
             if policy != ArenaPolicy::PerRun {
                 pool.budget().register(Evictable::Arenas, &lockable);
@@ -189,8 +221,11 @@ impl Workspace {
     }
 
     /// Keeps the memory from being evicted. Only the holder of a lease may do that, since other runs wait only for those.
+    #[inline]
     pub fn lock(&self) -> LockedWorkspace<'_> {
-        LockedWorkspace(self.0.iter().map(|device| lock(&device.workspace)).collect())
+        let mut locked = LockedWorkspace(SmallVec::new());
+        self.0.iter().for_each(|device| locked.0.push(lock(&device.workspace)));
+        locked
     }
 
     /// Frees everything, reserved or not, between runs.
@@ -198,6 +233,7 @@ impl Workspace {
         for device in &self.0 {
             let _budget = device.pool.budget().lock();
             lock(&device.workspace).clear();
+            device.pool.driver().finish_frees();
         }
     }
 }
@@ -212,6 +248,7 @@ impl Drop for Workspace {
 pub(crate) struct LockedWorkspace<'a>(SmallVec<[MutexGuard<'a, DeviceWorkspace>; 2]>);
 
 impl LockedWorkspace<'_> {
+    #[inline]
     pub fn policy(&self) -> ArenaPolicy {
         self.0[0].policy
     }
@@ -235,9 +272,37 @@ impl LockedWorkspace<'_> {
         Ok(())
     }
 
-    /// Frees what no budget could evict later. The run's kernels have finished.
+    /// Frees the blocks in which kernels report a bad index, between runs.
+    pub(super) fn release_reports(&mut self) {
+        self.0.iter_mut().for_each(|device| device.report = None);
+    }
+
+    /// Prepares for a region to get its memory.
+    #[inline]
+    pub(super) fn begin_region(&mut self) -> Result<()> {
+        self.0.iter_mut().for_each(|device| (device.arena.is_new, device.image_arena.is_new) = (false, false));
+        if self.policy() == ArenaPolicy::PerRegion { self.free_arenas().map(drop) } else { Ok(()) }
+    }
+
+    /// Frees the arenas and the images for a region that is short of room, unless an earlier region or run has reserved
+    /// them. Says whether there were any.
+    pub(super) fn make_way(&mut self) -> Result<bool> {
+        self.0.iter_mut().try_fold(false, |has_freed, device| Ok(device.make_way()? || has_freed))
+    }
+
+    /// Notes that a region has been launched, and that another follows.
+    pub(super) fn leave_region(&mut self) {
+        self.0.iter_mut().for_each(|device| device.is_mid_run = true);
+    }
+
+    /// Frees what no budget could evict later. The run's kernels have finished, or are pending on its blocks.
     pub(super) fn end_run(&mut self) {
-        self.0.iter_mut().filter(|device| device.policy == ArenaPolicy::PerRun).for_each(|device| device.clear());
+        for device in &mut self.0 {
+            device.is_mid_run = false;
+            if device.policy == ArenaPolicy::PerRun {
+                device.clear();
+            }
+        }
     }
 
     /// Gets the arenas and images that `binding` needs.
@@ -250,9 +315,21 @@ impl LockedWorkspace<'_> {
         self.0.iter_mut().try_fold(false, |has_freed, device| Ok(device.free_arenas()? || has_freed))
     }
 
-    /// The blocks that kernels reach as buffers.
-    pub fn buffers(&self) -> impl Iterator<Item = &Block> {
-        self.0.iter().flat_map(|device| [&device.arena.block, &device.image_arena.block, &device.report]).flatten()
+    /// Calls `visit` with each block that kernels reach. An image that lies over an arena is part of that arena's
+    /// block.
+    #[inline]
+    pub fn visit_blocks(&self, mut visit: impl FnMut(&Block) -> Result<()>) -> Result<()> {
+        for device in &self.0 {
+            for block in [&device.arena.block, &device.image_arena.block, &device.report] {
+                block.as_ref().map_or(Ok(()), &mut visit)?;
+            }
+            for image in &device.images {
+                if let HeldImage::Block(block) = image {
+                    visit(block)?;
+                }
+            }
+        }
+        Ok(())
     }
 }
 
@@ -261,5 +338,11 @@ impl Index<DeviceId> for LockedWorkspace<'_> {
 
     fn index(&self, device: DeviceId) -> &DeviceWorkspace {
         &self.0[device.index()]
+    }
+}
+
+impl IndexMut<DeviceId> for LockedWorkspace<'_> {
+    fn index_mut(&mut self, device: DeviceId) -> &mut DeviceWorkspace {
+        &mut self.0[device.index()]
     }
 }

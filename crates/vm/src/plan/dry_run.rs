@@ -9,9 +9,10 @@ use tenstow_ir::bytecode::{HostFallback, InputId, OutputId};
 
 use super::report::{ArenaAllocation, Fallback, arena_allocations};
 use crate::bind::{Binding, StorageId, Work};
-use crate::exec::{ArenaPolicy, Effects, LockedWorkspace, ReadSource, ReadyRegion};
+use crate::exec::{ArenaPolicy, Effects, Frame, LockedWorkspace, ReadSource, ReadyRegion};
 use crate::module::Module;
 use crate::pools::Pools;
+use crate::weights::PinnedWeights;
 
 /// A dry run follows loops for this many jumps and regions, since one may never end.
 const MAX_JUMPS: usize = 1 << 19;
@@ -98,13 +99,14 @@ impl Effects for DryRun<'_> {
         self.outputs.clear();
     }
 
-    fn reset_outputs(&mut self, _: &Binding) {
-        self.release_outputs();
+    /// A real run keeps the outputs that an earlier attempt at its last region got, and there are no others.
+    fn reset_outputs(&mut self, _: &Binding) -> Result<()> {
+        Ok(())
     }
 
     fn reserve_outputs(&mut self, binding: &Binding, _: ArenaPolicy) -> Result<()> {
         let outputs = self.module.executable().outputs.iter().zip(&binding.outputs);
-        for (spec, output) in outputs.filter(|(_, output)| output.is_fresh()) {
+        for (spec, output) in outputs.filter(|(_, output)| output.is_fresh()).skip(self.outputs.len()) {
             let (pool, bytes) = (&self.pools[output.device], byte_size(spec.dtype, &output.shape)?);
             pool.make_room(bytes, false);
             let block = pool.reserve(bytes).context(|| format!("no room for output '{}'", spec.name))?;
@@ -131,12 +133,16 @@ impl Effects for DryRun<'_> {
         Ok(())
     }
 
-    fn finish(&mut self, _: &Binding, _: &LockedWorkspace<'_>) -> Result<()> {
+    fn finish(&mut self, _: &Binding, _: &Frame, _: &PinnedWeights<'_>, _: &mut LockedWorkspace<'_>) -> Result<()> {
         Ok(())
     }
 
     fn adopt(&mut self, binding: &Binding, output: OutputId, block: Block) {
         self.outputs.push(TensorBlock { device: binding.outputs[output].device, block });
+    }
+
+    fn deliver(&mut self, _: &Binding) -> Result<()> {
+        Ok(())
     }
 
     fn abandon(&mut self) {}

@@ -37,7 +37,7 @@ enum Mode {
     Limited,
     /// The first device has this limit, and the others have none.
     Under(usize),
-    /// Every weight is streamed, and nothing is held that the run can do without.
+    /// Every weight is streamed, and nothing is held that the run can do without, padding included.
     Minimal,
 }
 
@@ -143,7 +143,7 @@ fn dry_run(request: &PlanRequest<'_>, mode: Mode) -> Result<Plans> {
         Mode::Minimal => (Loading::Never, ArenaPolicy::PerRegion),
         _ => (Loading::DryRun, ArenaPolicy::Evictable),
     };
-    let residency = Arc::new(Residency::new(empty_pools(module, mode), loading));
+    let residency = Arc::new(Residency::new(module.executable(), empty_pools(module, mode), loading));
     let (pools, mut interpreter) = (&residency.pools, Interpreter::new(module, &residency, policy));
 
     let mut inputs = request.reserve_host_inputs(pools)?;

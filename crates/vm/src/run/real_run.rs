@@ -9,15 +9,17 @@ use tenstow_core::index::IndexVec;
 use tenstow_core::memory::{Access, Block, Cancellation, MemoryRange};
 use tenstow_core::primitive::Primitive;
 use tenstow_core::{BadIndex, DType, DeviceId, Error, ErrorKind, Launch, Layout, Memory, Operand, PerDevice};
-use tenstow_core::{Result, SharedTensor, WithContext, byte_size, text};
+use tenstow_core::{Result, RunEnd, text};
 use tenstow_ir::bytecode::{Instruction, InstructionId, OutputId};
 
 use super::inputs::InputMemory;
+use super::outputs::OutputTensors;
 use super::steps::Launcher;
-use crate::bind::{Binding, Step};
-use crate::exec::{ArenaPolicy, Arguments, Effects, LockedWorkspace, ReadSource, ReadyRegion};
+use crate::bind::{Binding, Step, Work};
+use crate::exec::{ArenaPolicy, Arguments, Effects, Frame, LockedWorkspace, ReadSource, ReadyRegion};
 use crate::module::Module;
 use crate::plan::describe_step;
+use crate::weights::PinnedWeights;
 
 /// How long one step took.
 #[derive(Clone, Debug)]
@@ -53,17 +55,21 @@ pub(super) struct RunState {
     pub inputs: InputMemory,
     outputs: IndexVec<OutputId, MemoryRange>,
     devices: PerDevice<DeviceState>,
+    /// The instructions whose kernels a queued run has launched, and that may report a bad index.
+    reporters: Vec<InstructionId>,
 }
 
 impl RunState {
     pub fn new(module: &Module) -> Self {
         let outputs = vec![MemoryRange::default(); module.executable().outputs.len()].into();
-        Self { inputs: InputMemory::new(module), outputs, devices: module.devices().map(|_| DeviceState::default()) }
+        let devices = module.devices().map(|_| DeviceState::default());
+        Self { inputs: InputMemory::new(module), outputs, devices, reporters: Vec::new() }
     }
 
     /// Forgets what the last run did.
     pub fn reset(&mut self) {
         self.devices.iter_mut().for_each(|device| *device = DeviceState::default());
+        self.reporters.clear();
     }
 
     pub fn usage(&self, device: DeviceId) -> Usage {
@@ -71,40 +77,28 @@ impl RunState {
     }
 }
 
-/// The caller's tensors that a run gives new data.
-pub(super) struct OutputTensors<'a, T> {
-    tensors: &'a mut [T],
-    unwrap: fn(&mut T) -> &mut SharedTensor,
-    /// Whether the run has discarded their data.
-    are_reset: bool,
-}
-
-impl<'a, T> OutputTensors<'a, T> {
-    /// If the only output `is_updated` where it lies, it keeps its memory and its data, so it is left out.
-    pub fn new(tensors: &'a mut [T], unwrap: fn(&mut T) -> &mut SharedTensor, is_updated: bool) -> Self {
-        let tensors = if is_updated { &mut [] } else { tensors };
-        Self { tensors, unwrap, are_reset: false }
-    }
-
-    fn iter_mut(&mut self) -> impl Iterator<Item = &mut SharedTensor> {
-        self.tensors.iter_mut().map(self.unwrap)
-    }
-}
-
 /// One real run. The ranges of its inputs are live and unchanging for as long as it exists, except that the run itself
 /// may update its output in place.
-pub(super) struct RealRun<'a, T> {
+pub(super) struct RealRun<'a, 'target, T> {
     pub module: &'a Module,
     pub arguments: &'a Arguments,
     pub state: &'a mut RunState,
-    pub outputs: OutputTensors<'a, T>,
+    pub outputs: OutputTensors<'a, 'target, T>,
     pub timings: Option<&'a mut Vec<Timing>>,
     pub cancellation: &'a Cancellation,
+    /// Whether the run returns without waiting for its devices.
+    pub is_queued: bool,
+    /// The end of a queued run, once all its steps have been launched. It is pending on all the memory but the inputs'.
+    pub end: Option<RunEnd>,
 }
 
-impl<T> Effects for RealRun<'_, T> {
+impl<T> Effects for RealRun<'_, '_, T> {
     fn proceeds(&mut self) -> Result<bool> {
         self.cancellation.check().map(|()| true)
+    }
+
+    fn is_queued(&self) -> bool {
+        self.is_queued
     }
 
     fn read(&mut self, from: ReadSource, bytes: &mut [u8], workspace: &LockedWorkspace<'_>) -> Result<bool> {
@@ -142,79 +136,83 @@ impl<T> Effects for RealRun<'_, T> {
     }
 
     fn release_outputs(&mut self) {
-        self.outputs.iter_mut().for_each(|tensor| *tensor = SharedTensor::new(tensor.dtype(), tensor.shape()));
+        self.outputs.release();
     }
 
-    fn reset_outputs(&mut self, binding: &Binding) {
-        self.outputs.are_reset = true;
-        let specs = &self.module.executable().outputs;
-        for ((tensor, spec), output) in self.outputs.iter_mut().zip(specs).zip(&binding.outputs) {
-            tensor.reset(spec.dtype, &output.shape);
-        }
+    fn reset_outputs(&mut self, binding: &Binding) -> Result<()> {
+        self.outputs.reset(binding)
     }
 
     fn reserve_outputs(&mut self, binding: &Binding, policy: ArenaPolicy) -> Result<()> {
-        // Cached blocks go before an output raises the pool's peak, except for eager operations, which reuse them.
-        let keeps_peak_low = policy != ArenaPolicy::PerRun;
-        let outputs = self.outputs.iter_mut().zip(binding.outputs.iter_enumerated());
-        for (tensor, (id, output)) in outputs.filter(|(_, (_, output))| output.is_fresh()) {
-            let subject = || format!("no room for output '{}'", self.module.executable().outputs[id].name);
-            let place = self.module.devices()[output.device].global();
-            if keeps_peak_low && !tensor.has_memory(place) {
-                place.pool().make_room(byte_size(tensor.dtype(), &output.shape)?, false);
-            }
-            let guard = tensor.write_only(place).context(subject)?;
-            guard.block().prepare_for_kernels(Access::Write)?;
-            self.state.outputs[id] = guard.block().range();
-        }
-        Ok(())
+        self.outputs.reserve(binding, policy, |id, range| self.state.outputs[id] = range)
     }
 
     fn execute(&mut self, region: ReadyRegion<'_, '_>) -> Result<()> {
-        let mut blocks = region.workspace.buffers().chain(&region.frame.kv_caches.blocks);
-        blocks.try_for_each(|block| block.prepare_for_kernels(Access::Write))?;
+        let prepare = |block: &Block| block.prepare_for_kernels(Access::Write);
+        region.workspace.visit_blocks(prepare)?;
+        region.frame.kv_caches.blocks.iter().try_for_each(prepare)?;
         self.count_usage(region.binding);
         self.clear_reports(region)?;
         region.binding.steps.iter().try_for_each(|step| self.run_step(region, step))
     }
 
-    fn finish(&mut self, binding: &Binding, workspace: &LockedWorkspace<'_>) -> Result<()> {
-        self.check_reports(workspace)?;
-        self.module.devices().finish()?;
-        for (tensor, output) in self.outputs.iter_mut().zip(&binding.outputs).filter(|(_, output)| output.is_fresh()) {
-            // SAFETY: the compiler gives each output a storage that its launches cover, and all of them have run.
-            unsafe { tensor.write_only(self.module.devices()[output.device].global())?.assume_init() };
+    fn finish(
+        &mut self,
+        binding: &Binding,
+        frame: &Frame,
+        weights: &PinnedWeights<'_>,
+        workspace: &mut LockedWorkspace<'_>,
+    ) -> Result<()> {
+        if self.is_queued {
+            let end = self.end.insert(self.module.devices().mark_run_end()?);
+            let mut hold = |block: &Block| {
+                end.add_to(block, Access::Write);
+                Ok(())
+            };
+            workspace.visit_blocks(&mut hold).and_then(|()| frame.blocks().try_for_each(hold))?;
+            weights.blocks().for_each(|block| end.add_to(block, Access::Read));
+            self.hand_over_reports(workspace);
+        } else {
+            self.check_reports(workspace)?;
+            self.module.devices().finish()?;
         }
-        Ok(())
+        // SAFETY: this is the last region, all of whose steps have been launched.
+        unsafe { self.outputs.complete(binding, self.end.as_ref()) }
     }
 
     fn adopt(&mut self, binding: &Binding, id: OutputId, block: Block) {
-        let (tensor, output) = ((self.outputs.unwrap)(&mut self.outputs.tensors[id.index()]), &binding.outputs[id]);
-        let place = self.module.devices()[output.device].global();
         // SAFETY: the block is from that device's pool and as large as the output, and an earlier region has filled it.
-        *tensor = unsafe { SharedTensor::from_block(tensor.dtype(), &output.shape, place, block) };
+        unsafe { self.outputs.adopt(binding, id, block) };
+    }
+
+    fn deliver(&mut self, binding: &Binding) -> Result<()> {
+        self.outputs.deliver(binding, &self.state.inputs.reports)
     }
 
     fn abandon(&mut self) {
         // The run has failed already, and its first error is the one to report.
         let _ = self.module.devices().finish();
         // Outputs without data must not keep memory from the runs that wait for this lease to end.
-        if self.outputs.are_reset {
-            self.release_outputs();
-        }
+        self.outputs.abandon();
     }
 }
 
-impl<T> RealRun<'_, T> {
+impl<T> RealRun<'_, '_, T> {
     fn run_step(&mut self, region: ReadyRegion<'_, '_>, step: &Step) -> Result<()> {
         self.cancellation.check()?;
         let (module, RunState { inputs, outputs, .. }) = (self.module, &*self.state);
         let node = module.executable().code[step.instruction].node();
         let _span = tracing::trace_span!("launch", node = node.map(|node| &**node)).entered();
         let start = self.timings.is_some().then(Instant::now);
-        // SAFETY: the steps go in order, and the interpreter waits for them before any of their memory goes.
+        // SAFETY: the steps go in order, and their memory goes only once they have finished or are pending on it.
         unsafe { Launcher { module, region, inputs, outputs }.launch(step) }
             .map_err(|error| self.explain(step.instruction, &error))?;
+        if self.is_queued
+            && matches!(&step.work, Work::Kernel { kernel, .. } if kernel.reports_later())
+            && let Err(position) = self.state.reporters.binary_search(&step.instruction)
+        {
+            self.state.reporters.insert(position, step.instruction);
+        }
         if let Some((timings, start)) = self.timings.as_mut().zip(start) {
             module.devices()[step.device].finish()?;
             let (duration, (node, operation)) = (start.elapsed(), describe_step(module.executable(), step));
@@ -239,16 +237,24 @@ impl<T> RealRun<'_, T> {
     fn clear_reports(&mut self, ReadyRegion { binding, workspace, .. }: ReadyRegion<'_, '_>) -> Result<()> {
         for ((device, part), state) in binding.devices.iter_enumerated().zip(&mut self.state.devices) {
             if part.needs_report && !std::mem::replace(&mut state.has_report, true) {
-                let zeros = MemoryRange::of_host(&[0; size_of::<BadIndex>()][..]);
+                let (device, report) = (&self.module.devices()[device], workspace[device].report());
                 // SAFETY: the block is the workspace's and as large as a report, and no kernel of this run has used it.
-                unsafe { self.module.devices()[device].copy_from_host(zeros, workspace[device].report()) }?;
+                unsafe {
+                    match self.is_queued {
+                        true => device.pool().driver().fill(report, &[0]),
+                        // This waits, but a checking driver such as Oclgrind's loses track of memory that is filled.
+                        false => device.copy_from_host(MemoryRange::of_host(&[0; size_of::<BadIndex>()][..]), report),
+                    }
+                }?;
             }
         }
         Ok(())
     }
 
-    /// Waits for the devices whose kernels can report a bad index, and fails if one has.
+    /// Waits for the devices whose kernels can report a bad index, and fails if one has, in this run or in a queued one
+    /// that made its inputs.
     fn check_reports(&self, workspace: &LockedWorkspace<'_>) -> Result<()> {
+        self.state.inputs.reports.check()?;
         for (device, _) in self.state.devices.iter_enumerated().filter(|(_, state)| state.has_report) {
             let mut report = BadIndex::default();
             let bytes = std::ptr::slice_from_raw_parts_mut((&raw mut report).cast(), size_of::<BadIndex>());
@@ -263,17 +269,41 @@ impl<T> RealRun<'_, T> {
         Ok(())
     }
 
-    /// Says which node failed, and which of the caller's inputs it got its data from.
+    /// Leaves the reports of a queued run to their devices, and adds them to those that its outputs depend on.
+    fn hand_over_reports(&mut self, workspace: &mut LockedWorkspace<'_>) {
+        for device in self.state.devices.indices() {
+            let Some(block) = workspace[device].report_block().take_if(|_| self.state.devices[device].has_report)
+            else {
+                continue;
+            };
+            // The report may outlive the program, so its words are prepared now.
+            let culprits: Vec<_> = self.state.reporters.iter().map(|&id| (id.index() + 1, self.culprit(id))).collect();
+            let explain = move |report: BadIndex| {
+                let (error, culprit) =
+                    (report.to_error(), culprits.iter().find(|(step, _)| *step == report.step as usize));
+                culprit.map_or(error.clone(), |(_, culprit)| Error::new(error.kind(), format!("{culprit}: {error}")))
+            };
+            self.state.inputs.reports.push(self.module.devices()[device].add_report(block, explain));
+        }
+    }
+
+    /// Puts the culprit before the error of a step, unless a file is at fault.
     fn explain(&self, instruction: InstructionId, error: &Error) -> Error {
+        match error.kind() {
+            ErrorKind::Io => error.clone(),
+            kind => Error::new(kind, format!("{}: {error}", self.culprit(instruction))),
+        }
+    }
+
+    /// Says which node an instruction is, and which of the caller's inputs it gets its data from.
+    fn culprit(&self, instruction: InstructionId) -> String {
         let (program, instruction) = (self.module.executable(), &self.module.executable().code[instruction]);
         let subject = match instruction {
-            _ if error.kind() == ErrorKind::Io => return error.clone(),
             Instruction::Launch { blame, .. } if !blame.is_empty() => {
                 format!("input {}", text::list(blame.iter().map(|&input| format!("'{}'", program.inputs[input].name))))
             }
             _ => self.arguments.refusal(program),
         };
-        let node = instruction.node().expect("a step comes from a launch or a copy");
-        Error::new(error.kind(), format!("{subject}: {node}: {error}"))
+        format!("{subject}: {}", instruction.node().expect("a step comes from a launch or a copy"))
     }
 }

@@ -7,10 +7,23 @@ use tenstow_core::{DeviceId, Result, SharedTensor};
 use tenstow_ir::bytecode::InputId;
 
 use super::inputs::{self, Input};
-use super::real_run::{OutputTensors, RealRun, RunState, Timing, Usage};
+use super::outputs::{self, OutputTensors, Target};
+use super::real_run::{RealRun, RunState, Timing, Usage};
 use crate::exec::{ArenaPolicy, Arguments, Interpreter, KvCaches};
 use crate::module::Module;
 use crate::plan::{self, InputCopies, PlanRequest, PlannedInput};
+
+/// What a run does besides its default, which is to leave each output on its device and wait for all.
+#[derive(Default)]
+pub struct RunOptions<'a, 'target> {
+    /// Where each output goes. This is empty, or has an entry for each.
+    pub targets: &'a mut [Target<'target>],
+    /// Whether the run returns once its work is queued. A session that keeps KV caches always waits, since a run that
+    /// fails must add nothing to them.
+    pub queues: bool,
+    /// Where to put the time of each step.
+    pub timings: Option<&'a mut Vec<Timing>>,
+}
 
 /// The state that one thread needs to run a module: its arenas, its KV caches, and the bindings of recent shapes.
 pub struct Session {
@@ -32,8 +45,8 @@ impl Session {
         Self::with_policy(module, ArenaPolicy::Evictable)
     }
 
-    /// A session for one eager operation, whose arenas are cached blocks of the pools.
-    pub fn for_one_run(module: &Arc<Module>) -> Result<Self> {
+    /// A session for an eager operation, whose arenas are cached blocks of the pools.
+    pub fn for_operation(module: &Arc<Module>) -> Result<Self> {
         Self::with_policy(module, ArenaPolicy::PerRun)
     }
 
@@ -54,10 +67,12 @@ impl Session {
 
     fn without_memory(module: &Arc<Module>, policy: ArenaPolicy) -> Self {
         let (residency, budgets) = (&module.residency, &module.residency.pools.limited);
+        let mut arguments = Arguments::new(module.executable());
+        arguments.is_operation = policy == ArenaPolicy::PerRun;
         Self {
             module: Arc::clone(module),
             interpreter: Interpreter::new(module, residency, policy),
-            arguments: Arguments::new(module.executable()),
+            arguments,
             input_order: Vec::new(),
             state: RunState::new(module),
             known_to_fit: None,
@@ -106,7 +121,7 @@ impl Session {
     }
 
     /// Runs the program into `outputs`, one for each of its own, and reuses their memory where the size allows. It waits
-    /// once, at the end, and at each copy between devices and each size that depends on data.
+    /// at each copy between devices and each size that depends on data, and unless it is queued, at the end.
     ///
     /// After a failure the outputs are untouched or hold no data. `unwrap` finds the tensor in the caller's own type.
     pub fn run<'a, T>(
@@ -114,9 +129,9 @@ impl Session {
         inputs: impl IntoIterator<Item = (&'a str, Input<'a>)> + Clone,
         outputs: &mut [T],
         unwrap: fn(&mut T) -> &mut SharedTensor,
-        timings: Option<&mut Vec<Timing>>,
+        options: RunOptions<'_, '_>,
     ) -> Result<()> {
-        self.run_then(inputs, outputs, unwrap, timings, |_| Ok(()))
+        self.run_then(inputs, outputs, unwrap, options, |_| Ok(()))
     }
 
     /// Does a [run](Session::run), and calls `deliver` with its outputs before its lease ends. Other runs then wait for the
@@ -128,11 +143,11 @@ impl Session {
         inputs: impl IntoIterator<Item = (&'a str, Input<'a>)> + Clone,
         outputs: &mut [T],
         unwrap: fn(&mut T) -> &mut SharedTensor,
-        timings: Option<&mut Vec<Timing>>,
+        options: RunOptions<'_, '_>,
         deliver: impl FnMut(&mut [T]) -> Result<R>,
     ) -> Result<R> {
         self.cancellation.clear();
-        self.run_unless_cancelled(inputs, outputs, unwrap, timings, deliver)
+        self.run_unless_cancelled(inputs, outputs, unwrap, options, deliver)
     }
 
     /// Does [`Session::run_then`] as one of several runs, which a cancellation between two of them stops too.
@@ -141,15 +156,16 @@ impl Session {
         inputs: impl IntoIterator<Item = (&'a str, Input<'a>)> + Clone,
         outputs: &mut [T],
         unwrap: fn(&mut T) -> &mut SharedTensor,
-        mut timings: Option<&mut Vec<Timing>>,
+        RunOptions { targets, queues, mut timings }: RunOptions<'_, '_>,
         mut deliver: impl FnMut(&mut [T]) -> Result<R>,
     ) -> Result<R> {
         assert_eq!(outputs.len(), self.module.executable().outputs.len());
         self.state.reset();
-        self.accept(inputs.clone(), outputs.first_mut().map(|first| &*unwrap(first)))?;
+        self.accept(inputs.clone(), outputs.first_mut().map(|first| &*unwrap(first)), targets)?;
 
         let Self { module, interpreter, arguments, input_order, state, cancellation, .. } = self;
         let has_kv_caches = !interpreter.kv_caches().layouts.is_empty();
+        let is_queued = queues && !has_kv_caches && module.devices().all().len() > 1;
         // This check must refuse only what could not run alone. It counts no input, since tensors may share their memory
         // or be the output. A plan knows nothing of KV caches, and a program of several regions has been planned already.
         let before_waiting = || plan::require_room(module, arguments, InputCopies::None);
@@ -162,14 +178,22 @@ impl Session {
             // The lease may call this again, and nothing of an earlier call may be counted.
             state.reset();
             timings.iter_mut().for_each(|timings| timings.clear());
-            let data = input_order.iter().copied().zip(inputs.clone().into_iter().map(|(_, input)| input));
-            let outcome = state.inputs.bring(module, data, outputs.first_mut().map(unwrap)).and_then(|()| {
-                let outputs = OutputTensors::new(outputs, unwrap, state.inputs.updated_output.is_some());
-                let timings = timings.as_deref_mut();
-                // The ranges of the inputs have just been set from borrows that last for this call.
-                let mut real_run = RealRun { module, arguments, state, outputs, timings, cancellation };
-                interpreter.run(module, arguments, lease, &mut real_run)
-            });
+            let data = || input_order.iter().copied().zip(inputs.clone().into_iter().map(|(_, input)| input));
+            let edges = &arguments.texture_edges;
+            let outcome =
+                state.inputs.bring(module, edges, data(), outputs.first_mut().map(unwrap), is_queued).and_then(|()| {
+                    let outputs =
+                        OutputTensors::new(module, outputs, unwrap, targets, state.inputs.updated_output.is_some());
+                    let timings = timings.as_deref_mut();
+                    // The ranges of the inputs have just been set from borrows that last for this call.
+                    let mut run =
+                        RealRun { module, arguments, state, outputs, timings, cancellation, is_queued, end: None };
+                    interpreter.run(module, arguments, lease, &mut run).map(|_| run.end)
+                });
+            if let Ok(Some(end)) = &outcome {
+                let updated = outputs.first_mut().map(unwrap).filter(|_| state.inputs.updated_output.is_some());
+                state.inputs.hold_until(end, module, edges, data(), updated);
+            }
             state.inputs.release();
             outcome?;
             interpreter.kv_caches_mut().commit(|output, axis| unwrap(&mut outputs[output.index()]).shape()[axis]);
@@ -177,15 +201,18 @@ impl Session {
         })
     }
 
-    /// Checks the inputs. A program of several regions is also planned, so that it is refused before its first region
-    /// runs if a later one cannot fit.
+    /// Checks the inputs and the targets. A program of several regions is also planned, so that it is refused before
+    /// its first region runs if a later one cannot fit.
     fn accept<'a>(
         &mut self,
         inputs: impl IntoIterator<Item = (&'a str, Input<'a>)>,
         output: Option<&SharedTensor>,
+        targets: &[Target<'_>],
     ) -> Result<()> {
         let Self { module, interpreter, arguments, input_order, known_to_fit, .. } = self;
         inputs::accept(module, interpreter.kv_caches(), inputs, output, arguments, input_order)?;
+        let edges = inputs::binds_textures(module, interpreter.kv_caches()).then_some(&mut arguments.texture_edges);
+        outputs::accept(module, interpreter.kv_caches(), targets, edges)?;
         let is_limited = !module.residency.pools.limited.is_empty();
         if is_limited && module.has_regions && known_to_fit.as_ref() != Some(arguments) {
             plan::require_room(module, arguments, InputCopies::Uploads)?;

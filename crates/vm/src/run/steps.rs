@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use tenstow_core::index::IndexSlice;
-use tenstow_core::memory::{MemoryRange, POISON};
+use tenstow_core::memory::{MemoryRange, POISON, Stream};
 use tenstow_core::{DeviceId, MAX_OPERANDS, Memory, Result, Weight};
 use tenstow_ir::bytecode::OutputId;
 
@@ -44,6 +44,7 @@ impl Launcher<'_, '_> {
                         scratch: self.range(scratch),
                         report: self.region.workspace[step.device].report(),
                         step: step.instruction.index() as u32,
+                        stream: Stream::Compute,
                     })
                 }
                 Work::Transfer { from, to } if binding.storages[to].device == step.device => {
@@ -82,6 +83,7 @@ impl Launcher<'_, '_> {
         if is_host { Ok(()) } else { unsafe { device.copy_from_host(filled, self.range(read.target)) } }
     }
 
+    #[inline(always)]
     fn range(&self, storage: StorageId) -> MemoryRange {
         let ReadyRegion { binding, frame, workspace, weights } = self.region;
         let storage = &binding.storages[storage];

@@ -80,7 +80,7 @@ impl WeightLayout {
             slot.chunk = chunks.last_idx();
             let (chunk, alignment) = (&mut chunks[slot.chunk], device.pool().driver().limits().alignment);
             slot.offset = chunk.bytes;
-            slot.texture = image.map(|image| Texture { channels: 4, pixels_per_row: image.width });
+            slot.texture = image.map(|image| Texture { channels: 4, pixels_per_row: image.width, in_panels: false });
             chunk.bytes += image.map_or(bytes.next_multiple_of(alignment), Image::bytes);
             chunk.weights.push(weight);
         }

@@ -7,8 +7,9 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use smallvec::SmallVec;
-use tenstow_core::memory::{Evict, Evictable, MemoryRange, Pool};
+use tenstow_core::memory::{Block, Evict, Evictable, MemoryRange, Pool};
 use tenstow_core::{DeviceId, ErrorKind, PerDevice, Result};
+use tenstow_ir::bytecode::Executable;
 
 use super::layout::{Chunk, ChunkId};
 use super::load::{ChunkLoader, LoadedChunks, Loading};
@@ -45,7 +46,7 @@ pub(crate) enum Fill {
 /// What a binding takes for granted about the weights.
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct ResidencySnapshot {
-    /// For each device, how many of its chunks are resident.
+    /// For each device, how many of its chunks are resident. It is empty if there are no weights.
     counts: SmallVec<[usize; 4]>,
     /// The largest slice in which any other weight is streamed.
     pub slice_bytes: usize,
@@ -54,7 +55,7 @@ pub(crate) struct ResidencySnapshot {
 impl ResidencySnapshot {
     /// How many of a device's chunks are resident.
     pub fn resident_chunks(&self, device: DeviceId) -> usize {
-        self.counts[device.index()]
+        self.counts.get(device.index()).copied().unwrap_or(0)
     }
 }
 
@@ -94,6 +95,11 @@ impl PinnedWeights<'_> {
     pub fn chunk(&self, device: DeviceId, chunk: ChunkId) -> MemoryRange {
         self.0[device.index()].ranges[chunk.index()]
     }
+
+    /// The blocks of all the resident chunks.
+    pub fn blocks(&self) -> impl Iterator<Item = &Block> {
+        self.0.iter().flat_map(|chunks| &chunks.blocks)
+    }
 }
 
 /// The weights of one program that are resident in some pools. All the program's sessions share them.
@@ -101,12 +107,14 @@ pub(crate) struct Residency {
     pub pools: Pools,
     devices: PerDevice<Arc<ResidentChunks>>,
     loading: Loading,
+    /// Whether there is any weight. If not, as for an eager operation, a run takes none of the locks.
+    has_weights: bool,
     is_preloaded: AtomicBool,
 }
 
 impl Residency {
     /// A residency in which no weight is resident yet.
-    pub fn new(pools: Pools, loading: Loading) -> Self {
+    pub fn new(program: &Executable, pools: Pools, loading: Loading) -> Self {
         let empty = |pool: &Arc<Pool>| {
             let resident =
                 Arc::new(ResidentChunks { pool: Arc::clone(pool), chunks: RwLock::default(), reserved: 0.into() });
@@ -115,11 +123,16 @@ impl Residency {
             }
             resident
         };
-        Self { devices: pools.all.iter().map(empty).collect(), pools, loading, is_preloaded: AtomicBool::new(false) }
+        let (devices, has_weights) = (pools.all.iter().map(empty).collect(), !program.weights.is_empty());
+        Self { devices, pools, loading, has_weights, is_preloaded: AtomicBool::new(false) }
     }
 
     /// What is resident now. Until the weights are [pinned](Residency::pin), any allocation may evict some.
+    #[inline]
     pub fn snapshot(&self, slices: SliceSize) -> ResidencySnapshot {
+        if !self.has_weights {
+            return ResidencySnapshot::default();
+        }
         let limit = self.pools.all.iter().filter_map(|pool| pool.budget().limit()).min();
         let large = limit.filter(|_| slices == SliceSize::Large).map_or(0, |limit| limit / SLICES_IN_LIMIT);
         let counts = self.devices.iter().map(|resident| resident.read().ranges.len()).collect();
@@ -127,7 +140,11 @@ impl Residency {
     }
 
     /// Pins the weights, unless a chunk of `snapshot` has been evicted since it was taken.
+    #[inline]
     pub fn pin(&self, snapshot: &ResidencySnapshot) -> Option<PinnedWeights<'_>> {
+        if !self.has_weights {
+            return Some(PinnedWeights(SmallVec::new()));
+        }
         let pinned = PinnedWeights(self.devices.iter().map(|resident| resident.read()).collect());
         pinned.0.iter().zip(&snapshot.counts).all(|(chunks, &count)| chunks.ranges.len() >= count).then_some(pinned)
     }
@@ -196,6 +213,7 @@ impl Drop for Residency {
         for resident in &self.devices {
             let _budget = resident.pool.budget().lock();
             *resident.write() = LoadedChunks::default();
+            resident.pool.driver().finish_frees();
         }
     }
 }

@@ -9,7 +9,7 @@ use tenstow_ir::Expr;
 use tenstow_ir::bytecode::{Axis, Executable, InputSpec, Instruction, OutputSpec};
 use tenstow_ir::bytecode::{PlaceId, ReturnValue, StorageRegister};
 use tenstow_ir::expr::{Entry, Function};
-use tenstow_vm::{Input, Module, Plan, PlannedInput, Session};
+use tenstow_vm::{Input, Module, Plan, PlannedInput, RunOptions, Session};
 
 /// The register that holds the input.
 pub const X: StorageRegister = StorageRegister::from_raw_unchecked(0);
@@ -174,7 +174,7 @@ impl Loaded {
             [("x", Input::Host(DType::F32, bytes_of(&x), &shape))],
             &mut outputs,
             |tensor| tensor,
-            None,
+            RunOptions::default(),
         )?;
         Ok(outputs[0].read(self.device.global())?.as_slice()?.to_vec())
     }
@@ -182,7 +182,7 @@ impl Loaded {
     /// Runs the program on an empty KV cache of this capacity, and returns how many positions that then holds.
     pub fn run_with_kv_cache(&mut self, capacity: usize) -> Result<usize> {
         self.session.keep_kv_caches(1, capacity)?;
-        self.session.run([], &mut [SharedTensor::new(DType::F32, &[])], |tensor| tensor, None)?;
+        self.session.run([], &mut [SharedTensor::new(DType::F32, &[])], |tensor| tensor, RunOptions::default())?;
         Ok(self.session.kv_length())
     }
 

@@ -10,6 +10,9 @@
 //! A job that has started never waits for memory, which rules out deadlock. If it needs more, as for a size that depends
 //! on data, and there is none, it is called again from the beginning under an exclusive lease. So a job is refused only
 //! if it has failed alone, or if its request shows that it would. Timing does not decide that.
+//!
+//! The caller's own tensors are allocated at once, and queue as such a job only if that
+//! [is refused](LimitedBudgets::retry).
 
 #[cfg(test)]
 mod model_check;
@@ -23,7 +26,7 @@ pub(super) use self::queue::Queue;
 use self::queue::{State, Ticket};
 use super::Budget;
 use super::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use crate::{ErrorKind, Result, ensure};
+use crate::{Error, ErrorKind, Result, ensure};
 
 /// The budgets on which a program's runs queue: those of its devices that have a limit.
 #[derive(Clone)]
@@ -47,6 +50,15 @@ impl LimitedBudgets {
     /// A request for an ordinary lease on these budgets, which cannot be cancelled.
     pub fn request(&self) -> LeaseRequest<'_> {
         LeaseRequest { budgets: self, cancellation: None, is_exclusive: false, before_waiting: None }
+    }
+
+    /// Repeats a `job` that has met with `refusal` outside a lease, for as long as runs hold the memory that it lacks.
+    ///
+    /// The thread must hold no lease, and no lock that a run may need.
+    #[cold]
+    pub fn retry<T>(&self, refusal: Error, mut job: impl FnMut() -> Result<T>) -> Result<T> {
+        let may_help = refusal.kind() == ErrorKind::OverLimit && !self.is_empty();
+        if may_help { self.request().run(|_| job()) } else { Err(refusal) }
     }
 }
 
@@ -136,6 +148,7 @@ pub struct Lease<'a> {
 
 impl<'a> Lease<'a> {
     /// Waits until the run is first in each queue, and for an exclusive lease, until no other is running.
+    #[inline]
     fn at_front(request: &LeaseRequest<'a>) -> Result<Self> {
         let mut lease = Self { places: SmallVec::new(), is_exclusive: request.is_exclusive };
         for Budget { queue, .. } in request.budgets.0.iter().map(Arc::as_ref) {
@@ -147,6 +160,7 @@ impl<'a> Lease<'a> {
     }
 
     /// Says that the job has its memory, and lets the next run in unless the lease is exclusive. Later calls do nothing.
+    #[inline]
     pub fn start(&mut self) {
         for (queue, ticket) in self.places.iter_mut().filter(|_| !self.is_exclusive) {
             if ticket.take().is_some() {
@@ -164,6 +178,7 @@ impl<'a> Lease<'a> {
     }
 
     /// A queue in which other runs hold memory, if there is one, and how many have ended there so far.
+    #[inline]
     fn running_now(&self) -> Option<(&'a Queue, u64)> {
         self.places.iter().find_map(|&(queue, _)| {
             let state = queue.state();

@@ -40,7 +40,7 @@ impl Drop for Counted {
 // SAFETY: its allocations have no memory, but these tests never reach into a block, and `fill` does nothing.
 unsafe impl Driver for CountingDriver {
     fn limits(&self) -> Limits {
-        Limits { total_bytes: 64 * UNIT, largest_allocation: 64 * UNIT, alignment: 64 }
+        Limits { total_bytes: 64 * UNIT, largest_allocation: 64 * UNIT, alignment: 64, shares_pages: true }
     }
 
     fn allocate(&self, bytes: usize) -> Result<Allocation> {
@@ -201,6 +201,20 @@ fn an_allocation_is_not_refused_while_evictable_memory_is_on_its_way_out() {
         ];
         let _block = pool.alloc(9 * UNIT).unwrap();
         threads.into_iter().for_each(|thread| thread.join().unwrap());
+    });
+}
+
+#[test]
+fn a_block_of_the_callers_waits_for_runs_and_is_refused_only_if_it_cannot_fit() {
+    check(|| {
+        let pool = pool();
+        // Each run fits beside the caller's block, but two of them do not.
+        let runs = [(1, 4, 0), (2, 1, 2), (0, 5, 0)].map(|(input, arena, later)| Needs { input, arena, later });
+        let runs = runs.map(|needs| spawn_runs(&[&pool], needs));
+        let get = |units: usize| pool.wait_if_short(units * UNIT, || pool.reserve(units * UNIT));
+        let _held = get(4).unwrap();
+        assert_eq!(get(7).err().unwrap().kind(), ErrorKind::OverLimit);
+        join_all(runs);
     });
 }
 

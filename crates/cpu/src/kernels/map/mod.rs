@@ -4,6 +4,7 @@
 mod peephole;
 
 use peephole::{Peephole, works_in_floats};
+use smallvec::SmallVec;
 use tenstow_core::primitive::{Op, Program, Step};
 use tenstow_core::{DType, Launch, Result};
 
@@ -19,7 +20,10 @@ pub struct Map {
     peepholes: Vec<Peephole>,
     /// The tiles of the output, which is view 0, and then of the inputs.
     tiles: Tiles,
+    /// The scratch for one step's tile.
     register_bytes: usize,
+    /// Where each step's register starts in a thread's scratch, and then where the last ends. Some steps have none.
+    register_starts: Vec<usize>,
     /// Whether booleans and bytes are held as `f32` too, which lets every step use vectors.
     in_floats: bool,
 }
@@ -51,7 +55,25 @@ impl Map {
         let register_bytes = (tiles.elements() * widest).next_multiple_of(64);
         let peepholes =
             if in_floats { peephole::find(&program.steps) } else { vec![Peephole::None; program.steps.len()] };
-        Ok(Self { steps: program.steps.clone(), peepholes, tiles, register_bytes, in_floats })
+        let (steps, register_starts) = (program.steps.clone(), vec![0]);
+        let mut map = Self { steps, peepholes, tiles, register_bytes, register_starts, in_floats };
+        for index in 0..map.steps.len() {
+            let bytes = if map.is_in_place(index) { 0 } else { register_bytes };
+            map.register_starts.push(map.register_starts[index] + bytes);
+        }
+        Ok(map)
+    }
+
+    /// Whether a step reads its input, or writes the result, where that lies, and so needs no register.
+    fn is_in_place(&self, index: usize) -> bool {
+        let Step { op, dtype } = self.steps[index];
+        let view = match (op, self.peepholes[index]) {
+            (Op::Input(input), Peephole::None) => input + 1,
+            (Op::Unary(..) | Op::Binary(..) | Op::Select(..), Peephole::None) if index + 1 == self.steps.len() => 0,
+            _ => return false,
+        };
+        // If the first tile is dense, so are the smaller ones at the edges.
+        with_compute_type!(self.held(dtype), |C| dtype == C::DTYPE) && self.tiles.get(0).of(view).grid.is_dense()
     }
 
     /// The type whose compute type holds the values of a step.
@@ -68,15 +90,16 @@ impl Map {
                     (dtype == C::DTYPE && grid.is_dense())
                         .then(|| bytes.part(offset * size_of::<C>(), count * size_of::<C>()))
                 };
-                let register = scratch.part(index * self.register_bytes, count * size_of::<C>());
+                let register = || scratch.part(self.register_starts[index], count * size_of::<C>());
                 let is_result = index + 1 == self.steps.len();
                 let mut written = false;
                 values[index].cells = match (op, self.peepholes[index]) {
-                    (Op::Constant(_), _) | (_, Peephole::Unread) => register,
+                    (Op::Constant(_), _) | (_, Peephole::Unread) => register(),
                     (_, Peephole::Same(step)) => values[step].cells,
                     (Op::Input(input), _) => {
                         let (bytes, view) = (context.inputs[input], tile.of(input + 1));
                         in_place(bytes, view).unwrap_or_else(|| {
+                            let register = register();
                             let loaded = Loaded { offset: view.offset, rows: tile.rows, columns: tile.columns };
                             if std::mem::replace(&mut values[index].loaded, loaded) == loaded {
                                 return register;
@@ -93,7 +116,7 @@ impl Map {
                     (_, peephole) => {
                         let output = is_result.then(|| in_place(context.output(), tile.of(0))).flatten();
                         written = output.is_some();
-                        let to = output.unwrap_or(register);
+                        let to = output.unwrap_or_else(register);
                         match peephole {
                             Peephole::Clamp { x, low, high } => {
                                 float32::clamp_between(context.isa, (low, high), values[x].cells.of(), to.of())
@@ -164,7 +187,7 @@ fn compute_floats(context: &Context<'_>, Step { op, dtype }: Step, values: &[Val
 #[allow(unsafe_code)]
 unsafe impl CpuKernel for Map {
     fn scratch_per_thread(&self) -> usize {
-        self.steps.len() * self.register_bytes
+        self.register_starts[self.steps.len()]
     }
 
     fn run(&self, context: &Context<'_>) -> Result<()> {
@@ -173,11 +196,12 @@ unsafe impl CpuKernel for Map {
             let scratch = context.thread_scratch(thread);
             for (index, step) in self.steps.iter().enumerate() {
                 if let (Op::Constant(value), Peephole::None) = (step.op, self.peepholes[index]) {
-                    let register = scratch.part(index * self.register_bytes, self.register_bytes);
+                    let register = scratch.part(self.register_starts[index], self.register_bytes);
                     with_compute_type!(self.held(step.dtype), |C| fill(register.of(), C::from_scalar(value)));
                 }
             }
-            let mut values = [Value { cells: ByteCells::EMPTY, loaded: Loaded::default() }; Program::MAX_STEPS];
+            let mut values = SmallVec::<[Value<'_>; Program::MAX_STEPS]>::new();
+            self.steps.iter().for_each(|_| values.push(Value { cells: ByteCells::EMPTY, loaded: Loaded::default() }));
             tiles.for_each(|tile| self.run_tile(context, &self.tiles.get(tile), scratch, &mut values));
         });
         Ok(())

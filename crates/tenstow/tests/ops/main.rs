@@ -1,6 +1,12 @@
 //! The eager operations, against plain `f64` arithmetic.
 
-use tenstow::ops::{self, View, Window, blas};
+mod caching;
+mod destinations;
+mod indexing;
+mod numbers;
+mod views;
+
+use tenstow::ops::{self, Window, blas};
 use tenstow::{DType, Device, ErrorKind, Result, SharedTensor};
 
 /// The device that `TENSTOW_TEST_DEVICE` names, or else the CPU.
@@ -45,6 +51,12 @@ fn check(device: &Device, result: Result<SharedTensor>, shape: &[usize], expecte
         let close = got == want || (got - want).abs() <= 1e-5 * (1.0 + want.abs()) || got.is_nan() && want.is_nan();
         assert!(close, "at {index:?} of {result:?}: {got} is not {want}");
     }
+}
+
+#[track_caller]
+fn refused<T: std::fmt::Debug>(result: Result<T>, message: &str) {
+    let error = result.unwrap_err();
+    assert_eq!((error.kind(), &*error.to_string()), (ErrorKind::InvalidInput, message));
 }
 
 type Unary<'a> = fn(&Device, &'a SharedTensor) -> Result<SharedTensor>;
@@ -110,21 +122,6 @@ fn functions_of_two_elements_broadcast_in_every_signed_type() {
 }
 
 #[test]
-fn views_take_any_strides() -> Result<()> {
-    let device = device();
-    let x = known(&device, DType::F32, &[40, 50]);
-    let odd = x.tensor.view().slice(0, 3..20, 2)?.slice(1, ..=40, -5)?.transpose(&[1, 0])?;
-    let row: View<'_> = x.tensor.view().slice(0, 7..8, 1)?.slice(1, ..9, 1)?.broadcast(&[2, 9, 9])?;
-    check(&device, ops::sub(&device, odd.clone(), row), &[2, 9, 9], |at| {
-        x.at(&[3 + 2 * at[2], 40 - 5 * at[1]]) - x.at(&[7, at[2]])
-    });
-    check(&device, ops::reshape(&device, odd, &[81]), &[81], |at| x.at(&[3 + 2 * (at[0] % 9), 40 - 5 * (at[0] / 9)]));
-    check(&device, ops::transpose(&device, &x.tensor, &[1, 0]), &[50, 40], |at| x.at(&[at[1], at[0]]));
-    check(&device, ops::exp(&device, x.tensor.view().slice(1, 50.., -1)?), &[40, 0], |_| f64::NAN);
-    Ok(())
-}
-
-#[test]
 fn products() {
     let device = device();
     for dtype in [DType::F32, DType::F64, DType::I32] {
@@ -156,21 +153,71 @@ fn products() {
 fn reductions_and_softmax() {
     let device = device();
     for x in [DType::F32, DType::F64].map(|dtype| known(&device, dtype, &[3, 20, 33])) {
-        let cases: [(Reduce<'_>, Pairwise, f64); 4] = [
-            (ops::sum, |a, b| a + b, 1.0),
-            (ops::mean, |a, b| a + b, 99.0),
-            (ops::max, f64::max, 1.0),
-            (ops::min, f64::min, 1.0),
+        let cases: [(Reduce<'_>, Reduce<'_>, Pairwise, f64); 4] = [
+            (ops::sum, ops::sum_keepdim, |a, b| a + b, 1.0),
+            (ops::mean, ops::mean_keepdim, |a, b| a + b, 99.0),
+            (ops::max, ops::max_keepdim, f64::max, 1.0),
+            (ops::min, ops::min_keepdim, f64::min, 1.0),
         ];
-        for (op, combine, divisor) in cases {
+        for (op, keeping, combine, divisor) in cases {
             let total =
                 |at: &[usize]| (0..99).map(|index| x.at(&[index / 33, at[0], index % 33])).reduce(combine).unwrap();
             check(&device, op(&device, &x.tensor, &[2, 0]), &[20], |at| total(at) / divisor);
+            check(&device, keeping(&device, &x.tensor, &[2, 0]), &[1, 20, 1], |at| total(&at[1..]) / divisor);
         }
         let log = |at: &[usize]| x.at(at) - (0..20).map(|other| x.at(&[at[0], other, at[2]]).exp()).sum::<f64>().ln();
         check(&device, ops::log_softmax(&device, &x.tensor, 1), &[3, 20, 33], log);
         check(&device, ops::softmax(&device, &x.tensor, 1), &[3, 20, 33], |at| log(at).exp());
     }
+}
+
+#[test]
+fn layer_norm() -> Result<()> {
+    let device = device();
+    for dtype in [DType::F32, DType::F64] {
+        let [x, scale, shift] = [&[3, 5, 37][..], &[37], &[5, 37]].map(|shape| known(&device, dtype, shape));
+        let unit = |value: f64, row: Vec<f64>| {
+            let mean = row.iter().sum::<f64>() / row.len() as f64;
+            let variance = row.iter().map(|x| (x - mean).powi(2)).sum::<f64>() / row.len() as f64;
+            (value - mean) / (variance + 0.25).sqrt()
+        };
+        let norm = |axis| ops::layer_norm(&device, &x.tensor, axis, &scale.tensor, &shift.tensor, 0.25);
+        check(&device, norm(2), &[3, 5, 37], |at| {
+            unit(x.at(at), (0..37).map(|k| x.at(&[at[0], at[1], k])).collect()) * scale.at(at) + shift.at(at)
+        });
+        check(&device, norm(1), &[3, 5, 37], |at| {
+            unit(x.at(at), (0..185).map(|k| x.at(&[at[0], k / 37, k % 37])).collect()) * scale.at(at) + shift.at(at)
+        });
+        // The scale and the shift are views into the middle of their tensor.
+        let [part, next] = [3..8, 9..14].map(|range| scale.tensor.view().slice(0, range, 1).unwrap());
+        let strided = x.tensor.view().slice(2, 1.., 9)?.transpose(&[2, 0, 1])?;
+        check(&device, ops::layer_norm(&device, strided, 2, part, next, 0.25), &[4, 3, 5], |at| {
+            let row: Vec<_> = (0..5).map(|k| x.at(&[at[1], k, 1 + 9 * at[0]])).collect();
+            unit(row[at[2]], row) * scale.at(&[3 + at[2]]) + scale.at(&[9 + at[2]])
+        });
+        check(&device, ops::layer_norm(&device, &scale.tensor, 0, 2, -1.5, 0.25), &[37], |at| {
+            unit(scale.at(at), scale.values.clone()) * 2.0 - 1.5
+        });
+        for shape in [[0, 4], [4, 0]] {
+            let empty = known(&device, dtype, &shape).tensor;
+            check(&device, ops::layer_norm(&device, &empty, 1, 1, 0, 1e-5), &shape, |_| f64::NAN);
+        }
+    }
+    let [x, half, whole] = [DType::F32, DType::F16, DType::I32].map(|dtype| known(&device, dtype, &[2, 2]));
+    check(&device, ops::layer_norm(&device, &half.tensor, 1, 3, &half.tensor, 0.0), &[2, 2], |at| {
+        3.0 * (half.at(at) - half.at(&[at[0], 1 - at[1]])).signum() + half.at(at)
+    });
+    let (x, wide) = (&x.tensor, x.tensor.view().reshape(&[4])?);
+    for (result, message) in [
+        (ops::layer_norm(&device, x, 2, 1, 0, 0.1), "a tensor of rank 2 has no axis 2"),
+        (ops::layer_norm(&device, &whole.tensor, 1, 1, 0, 0.1), "expected floats, but got int32"),
+        (ops::layer_norm(&device, x, 1, &half.tensor, 0, 0.1), "expected a scale of float32, but got float16"),
+        (ops::layer_norm(&device, x, 1, 1, wide, 0.1), "an axis of size 4 cannot be broadcast to size 2"),
+        (ops::layer_norm(&device, x, 1, 1, 0, -1.0), "expected a finite epsilon of 0 or more, but got -1.0"),
+    ] {
+        refused(result, &format!("layer_norm: {message}"));
+    }
+    Ok(())
 }
 
 #[test]
@@ -279,17 +326,6 @@ fn bad_arguments_are_named() {
         (ops::dropout(&device, &x, 1.0, 0), "dropout: expected a rate from 0 to below 1, but got 1"),
     ];
     for (result, message) in refusals {
-        assert_eq!(
-            result.map_err(|error| (error.kind(), error.to_string())).unwrap_err(),
-            (ErrorKind::InvalidInput, message.into())
-        );
+        refused(result, message);
     }
-}
-
-#[test]
-fn compiled_operations_hold_no_memory() {
-    let device = device();
-    (1000..1004)
-        .for_each(|count| drop(ops::dropout(&device, &known(&device, DType::F32, &[count]).tensor, 0.5, 1).unwrap()));
-    assert_eq!(device.pool().stats().in_use_bytes, 0);
 }

@@ -1,13 +1,19 @@
-//! Blocks of device memory, kept for reuse.
+//! Blocks of device memory, kept for reuse. `cache` holds what is kept, and `growth` says when it goes.
+
+mod cache;
+mod growth;
 
 use std::sync::Arc;
 
-use tenstow_alloc::{SizeClasses, Slabs, Slot};
+use tenstow_alloc::{SizeClasses, Slot};
 
-use super::Stream;
+use self::cache::{Cache, Page};
+pub use self::growth::RuleGuard;
+use super::Streams;
+use super::sync::atomic::AtomicUsize;
 use super::sync::{Mutex, lock};
-use super::{Access, Allocation, Block, Budget, Driver, Event, Evict, Evictable, Image, LockedBudget, MemoryRange};
-use crate::{Error, ErrorKind, Result, error, text};
+use super::{Access, Allocation, Block, Budget, Driver, Event, Evictable, Image, MemoryRange, Stream};
+use crate::{Error, Result, error, text};
 
 /// The byte that `TENSTOW_POISON=1` fills fresh memory with: NaN as any float, -1 as any signed integer.
 pub const POISON: u8 = 0xFF;
@@ -51,31 +57,32 @@ pub struct PoolStats {
     pub driver_calls: u64,
 }
 
-/// An allocation, with the work that is still running on its free slots.
-struct Page {
-    allocation: Allocation,
-    pending: Vec<(Slot, Event)>,
-}
-
-impl Drop for Page {
-    fn drop(&mut self) {
-        self.pending.iter().for_each(|(_, event)| drop(event.fence.wait()));
-    }
-}
-
 /// Where a block's memory goes back to.
 pub(super) enum Backing {
     Nothing,
     /// A slot of this many bytes.
     Slot(Slot, usize),
-    Own(Box<Allocation>),
-    Image(Box<(Image, Allocation)>),
+    Own(Box<Page>),
+    /// Memory from elsewhere, which is freed at once or, if work is still running on it, as a cached page is.
+    Adopted(Box<Page>),
+    Image(Box<(Image, Page)>),
+}
+
+impl Backing {
+    /// The image that the memory is, if it is one.
+    pub fn image(&self) -> Option<Image> {
+        if let Self::Image(image) = self { Some(image.0) } else { None }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Sizing {
+    Class,
+    ClassOrExact,
 }
 
 struct State {
-    slabs: Slabs<Page>,
-    /// The images that are cached, oldest first.
-    images: Vec<(Image, Allocation)>,
+    cache: Cache,
     stats: PoolStats,
 }
 
@@ -83,10 +90,16 @@ struct State {
 pub struct Pool {
     name: String,
     driver: Arc<dyn Driver>,
+    /// Whether the driver has streams. It saves a call to the driver at each use of a block of host memory.
+    has_streams: bool,
     budget: Arc<Budget>,
     cap: Option<usize>,
     options: PoolOptions,
     state: Mutex<State>,
+    /// How many runs have the pool [follow their plan](Pool::follow_plan).
+    planned_runs: AtomicUsize,
+    /// How many runs have it [use exact sizes](Pool::use_exact_sizes).
+    exact_runs: AtomicUsize,
 }
 
 impl Pool {
@@ -99,9 +112,18 @@ impl Pool {
         options: PoolOptions,
     ) -> Arc<Self> {
         let limits = driver.limits();
-        let slabs = Slabs::new(SizeClasses::for_device(limits.alignment, limits.largest_allocation));
-        let state = Mutex::new(State { slabs, images: Vec::new(), stats: PoolStats::default() });
-        let pool = Arc::new(Self { name: name.into(), driver, budget: Arc::clone(budget), cap, options, state });
+        let classes = SizeClasses::for_device(limits.alignment, limits.largest_allocation, limits.shares_pages);
+        let pool = Arc::new(Self {
+            name: name.into(),
+            has_streams: driver.streams().is_some(),
+            driver,
+            budget: Arc::clone(budget),
+            cap,
+            options,
+            state: Mutex::new(State { cache: Cache::new(classes), stats: PoolStats::default() }),
+            planned_runs: AtomicUsize::new(0),
+            exact_runs: AtomicUsize::new(0),
+        });
         budget.register(Evictable::PoolCache, &pool);
         pool
     }
@@ -111,19 +133,38 @@ impl Pool {
         &*self.driver
     }
 
+    /// The streams through which the pool's memory is reached, or `None` if it is host memory.
+    #[inline]
+    pub fn streams(&self) -> Option<&dyn Streams> {
+        if self.has_streams { self.driver.streams() } else { None }
+    }
+
     /// The budget that the pool draws on.
     pub fn budget(&self) -> &Arc<Budget> {
         &self.budget
     }
 
     /// Whether memory is poisoned before each use.
+    #[inline]
     pub fn poisons(&self) -> bool {
         self.options.poison
     }
 
-    /// A block of the first size class that holds `bytes`, reused if possible. It returns to the pool on drop.
+    /// A block of the first size class that holds `bytes`, reused if possible, which returns to the pool on drop. If
+    /// there is no room for a page of that class, the block is [allocated](Pool::alloc) at its exact size.
     #[inline]
     pub fn reserve(self: &Arc<Self>, bytes: usize) -> Result<Block> {
+        self.reserve_sized(bytes, Sizing::ClassOrExact)
+    }
+
+    /// As [`Pool::reserve`], but never at the exact size. What a run carries between its regions is reserved in this
+    /// way: it cannot be got anew when a later region is short, so it must take the same room under every limit.
+    pub fn reserve_class(self: &Arc<Self>, bytes: usize) -> Result<Block> {
+        self.reserve_sized(bytes, Sizing::Class)
+    }
+
+    #[inline]
+    fn reserve_sized(self: &Arc<Self>, bytes: usize, sizing: Sizing) -> Result<Block> {
         if bytes == 0 {
             return self.lend(MemoryRange::default(), Backing::Nothing, Vec::new());
         }
@@ -131,26 +172,26 @@ impl Pool {
             return self.alloc(bytes);
         }
         let mut state = lock(&self.state);
-        let class = state.slabs.classes().first_fit(bytes).ok_or_else(|| self.too_large(bytes))?;
-        let size = state.slabs.classes().all()[class];
-        let slot = match state.slabs.take(class) {
+        let class = state.cache.slabs.classes().first_fit(bytes).ok_or_else(|| self.too_large(bytes))?;
+        let size = state.cache.slabs.classes().all()[class];
+        let slot = match state.cache.slabs.take(class) {
             Some(slot) => {
                 state.stats.hits += 1;
                 slot
             }
             None => {
                 drop(state);
-                let allocation = self.allocate(size.page_bytes(), &|| self.driver.allocate(size.page_bytes()))?;
+                let Some(page) =
+                    self.allocate_page(size, sizing == Sizing::ClassOrExact && bytes < size.page_bytes())?
+                else {
+                    return self.alloc(bytes);
+                };
                 state = lock(&self.state);
-                state.slabs.add_page(class, Page { allocation, pending: Vec::new() })
+                state.cache.slabs.add_page(class, page)
             }
         };
-        let (page, offset) = state.slabs.locate(slot);
-        let (range, mut inherited) = (page.allocation.range().part(offset, bytes), Vec::new());
-        if !page.pending.is_empty() {
-            let pending = state.slabs.page_of(slot).pending.extract_if(.., |(of, _)| *of == slot);
-            inherited.extend(pending.map(|(_, event)| (Access::Read, event)));
-        }
+        let (page, offset) = state.cache.slabs.locate(slot);
+        let (range, inherited) = (page.range().part(offset, bytes), page.inherit(offset));
         state.count_in_use(bytes, size.bytes - bytes);
         drop(state);
         self.lend(range, Backing::Slot(slot, size.bytes), inherited)
@@ -164,67 +205,61 @@ impl Pool {
         if bytes > self.driver.limits().largest_allocation {
             return Err(self.too_large(bytes));
         }
-        let allocation = self.allocate(bytes, &|| self.driver.allocate(bytes))?;
+        let mut page = Page::new(self.allocate(bytes, &|| self.driver.allocate(bytes))?, 1);
+        let (range, inherited) = (page.range(), page.inherit(0));
         lock(&self.state).count_in_use(bytes, 0);
-        self.lend(allocation.range(), Backing::Own(Box::new(allocation)), Vec::new())
+        self.lend(range, Backing::Own(Box::new(page)), inherited)
     }
 
-    /// A block of the `bytes` that `make` maps from a file. They count against the budget as any others do.
+    /// A block of the `bytes` that `make` has from elsewhere, such as a mapped file. They count against the budget as
+    /// any others do, and `make` is called only once that has room.
     ///
     /// # Safety
-    /// `make` returns `bytes` bytes of this pool's kind of memory, and nothing writes the block.
+    /// `make` returns `bytes` bytes, never zero, of this pool's kind of memory. The block is used only as they allow:
+    /// it may be read-only, or less aligned than the driver's.
     #[allow(unsafe_code)]
     pub unsafe fn adopt(self: &Arc<Self>, bytes: usize, make: &dyn Fn() -> Result<Allocation>) -> Result<Block> {
-        let allocation = self.allocate(bytes, make)?;
+        let page = Page::new(self.allocate(bytes, make)?, 1);
         lock(&self.state).count_in_use(bytes, 0);
-        Ok(Block::new(Arc::clone(self), allocation.range(), Backing::Own(Box::new(allocation)), Vec::new()))
+        Ok(Block::new(Arc::clone(self), page.range(), Backing::Adopted(Box::new(page)), Vec::new()))
     }
 
-    /// An image of exactly this size, reused if possible. It returns to the pool on drop, with nothing pending on it.
+    /// An image of exactly this size, reused if possible. It returns to the pool on drop.
+    #[allow(unsafe_code)]
     pub fn reserve_image(self: &Arc<Self>, image: Image) -> Result<Block> {
         let mut state = lock(&self.state);
-        let cached =
-            state.images.iter().position(|(cached, _)| *cached == image).map(|index| state.images.remove(index).1);
+        let cached = state.cache.take_image(image);
         state.stats.hits += u64::from(cached.is_some());
         drop(state);
-        let allocation =
-            cached.map_or_else(|| self.allocate(image.bytes(), &|| self.driver.allocate_image(image)), Ok)?;
+        let mut page = match cached {
+            Some(page) => page,
+            None => Page::new(self.allocate(image.bytes(), &|| self.driver.allocate_image(image))?, 1),
+        };
+        let (range, inherited) = (page.range(), page.inherit(0));
         lock(&self.state).count_in_use(image.bytes(), 0);
-        Ok(Block::new(Arc::clone(self), allocation.range(), Backing::Image(Box::new((image, allocation))), Vec::new()))
+        let block = Block::new(Arc::clone(self), range, Backing::Image(Box::new((image, page))), inherited);
+        if let Some(images) = self.driver.images().filter(|_| self.options.poison) {
+            // SAFETY: the block is that image and has no other user yet, and `access` orders the fill.
+            block.access(Access::Write, || unsafe { images.poison(range, image) })?;
+        }
+        Ok(block)
     }
 
-    /// The size of the first class that holds `bytes`. Growing by classes takes logarithmically many steps.
+    /// The size of the first class that holds `bytes`, unless [exact sizes](Pool::use_exact_sizes) are in use. Growing
+    /// by classes takes logarithmically many steps.
     pub fn round_up(&self, bytes: usize) -> usize {
         let state = lock(&self.state);
-        let classes = state.slabs.classes();
-        classes.first_fit(bytes).filter(|_| bytes > 0).map_or(bytes, |class| classes.all()[class].bytes)
-    }
-
-    /// Gives every cached page back to the driver.
-    pub fn trim(&self) {
-        let _budget = self.budget.lock();
-        while self.evict() {}
-    }
-
-    /// Releases cached pages rather than let a block of `bytes` raise the pool's high-water mark. `fresh` says whether it will
-    /// be [allocated](Pool::alloc) rather than reserved.
-    pub fn make_room(&self, bytes: usize, fresh: bool) {
-        let would_rise = || {
-            let state = lock(&self.state);
-            let class = state.slabs.classes().first_fit(bytes).filter(|_| bytes > 0 && !fresh);
-            let is_cached = class.is_some_and(|class| state.slabs.has_free(class));
-            let growth = class.map_or(bytes, |class| state.slabs.classes().all()[class].page_bytes());
-            !is_cached && state.stats.reserved_bytes.saturating_add(growth) > state.stats.peak_bytes
-        };
-        if would_rise() {
-            let _budget = self.budget.lock();
-            while would_rise() && self.evict() {}
-        }
+        let classes = state.cache.slabs.classes();
+        classes
+            .first_fit(bytes)
+            .filter(|_| bytes > 0 && !self.uses_exact_sizes())
+            .map_or(bytes, |class| classes.all()[class].bytes)
     }
 
     /// Blocks until the kernels that are queued on the pool's device have finished.
+    #[inline]
     pub fn drain(&self) -> Result<()> {
-        self.driver.streams().map_or(Ok(()), |streams| streams.finish(Stream::Compute))
+        self.streams().map_or(Ok(()), |streams| streams.finish(Stream::Compute))
     }
 
     /// The counters now.
@@ -247,111 +282,42 @@ impl Pool {
         (stats.in_use_bytes, stats.padding_bytes) = (stats.in_use_bytes - bytes, stats.padding_bytes + bytes);
     }
 
-    /// Takes back the memory of a dropped block. A slot is free at once, and its next owner inherits what is
-    /// `pending`.
+    /// Takes back the memory of a dropped block. A slot or an image is free at once, and its next owner inherits what
+    /// is `pending`.
     #[inline]
     pub(super) fn take_back(&self, backing: Backing, bytes: usize, pending: Vec<(Access, Event)>) {
         match backing {
             Backing::Nothing => {}
             Backing::Slot(slot, size) => {
                 let mut state = lock(&self.state);
-                if !pending.is_empty() {
-                    state.slabs.page_of(slot).pending.extend(pending.into_iter().map(|(_, event)| (slot, event)));
-                }
-                state.slabs.give_back(slot);
+                let (page, offset) = state.cache.slabs.locate(slot);
+                page.bequeath(offset, pending);
+                state.cache.slabs.give_back(slot);
                 state.count_returned(bytes, size - bytes);
             }
-            Backing::Image(image) => {
+            Backing::Image(mut image) => {
+                image.1.bequeath(0, pending);
                 let mut state = lock(&self.state);
-                state.images.push(*image);
+                state.cache.whole.push_back((Some(image.0), image.1));
                 state.count_returned(bytes, 0);
             }
-            Backing::Own(allocation) => {
-                pending.iter().for_each(|(_, event)| drop(event.fence.wait()));
-                lock(&self.state).count_returned(bytes, allocation.range().bytes - bytes);
-                self.free(Page { allocation: *allocation, pending: Vec::new() });
+            Backing::Adopted(mut page) if pending.iter().any(|(_, event)| !event.fence.is_done()) => {
+                page.bequeath(0, pending);
+                let mut state = lock(&self.state);
+                state.count_returned(bytes, page.range().bytes - bytes);
+                state.cache.whole.push_back((None, *page));
+            }
+            Backing::Own(mut page) | Backing::Adopted(mut page) => {
+                page.bequeath(0, pending);
+                lock(&self.state).count_returned(bytes, page.range().bytes - bytes);
+                self.free(*page);
             }
         }
-    }
-
-    /// Takes `bytes` from the cap, the budget and the driver in turn, giving up cached pages where one is short.
-    #[cold]
-    fn allocate(&self, bytes: usize, make: &dyn Fn() -> Result<Allocation>) -> Result<Allocation> {
-        let budget = self.budget.lock();
-        // Cached pages may fill the room that live blocks have needed before, but they don't push far past it.
-        let stats = self.stats();
-        let needed = stats.peak_in_use_bytes.max(stats.in_use_bytes.saturating_add(bytes));
-        let would_pass = |most: usize| self.stats().reserved_bytes.saturating_add(bytes) > most;
-        while (self.options.no_cache || would_pass(needed.saturating_add(needed / 8))) && self.evict() {}
-        while self.cap.is_some_and(would_pass) {
-            if !self.evict() {
-                return Err(self.over_limit(bytes, self.stats().reserved_bytes, "cap", self.cap));
-            }
-        }
-        if !budget.take(bytes) {
-            return Err(self.over_limit(bytes, self.budget.held(), "memory limit", self.budget.limit()));
-        }
-        let allocation = self.call_driver(&budget, bytes, make).inspect_err(|_| self.budget.give_back(bytes))?;
-        budget.mark_peak();
-        let stats = &mut lock(&self.state).stats;
-        stats.reserved_bytes += bytes;
-        stats.peak_bytes = stats.peak_bytes.max(stats.reserved_bytes);
-        Ok(allocation)
-    }
-
-    /// Calls `make`, and evicts for as long as the device itself is full.
-    fn call_driver(
-        &self,
-        budget: &LockedBudget<'_>,
-        bytes: usize,
-        make: &dyn Fn() -> Result<Allocation>,
-    ) -> Result<Allocation> {
-        loop {
-            lock(&self.state).stats.driver_calls += 1;
-            match make() {
-                Ok(allocation) => return Ok(allocation),
-                Err(cause) if cause.kind() == ErrorKind::DeviceFull && budget.evict(Evictable::Weights) => {
-                    while budget.evict(Evictable::Arenas) {}
-                }
-                Err(cause) => {
-                    let figures = [bytes, self.stats().reserved_bytes, self.driver.limits().total_bytes];
-                    let [wanted, held, total] = figures.map(text::exact_size);
-                    let message =
-                        format!("{} cannot allocate {wanted} while it holds {held} of {total}: {cause}", self.name);
-                    return Err(Error::new(cause.kind(), message));
-                }
-            }
-        }
-    }
-
-    fn free(&self, page: Page) {
-        let bytes = page.allocation.range().bytes;
-        drop(page);
-        lock(&self.state).stats.reserved_bytes -= bytes;
-        self.budget.give_back(bytes);
-    }
-
-    fn over_limit(&self, bytes: usize, held: usize, what: &str, limit: Option<usize>) -> Error {
-        let [wanted, held, limit] = [bytes, held, limit.unwrap_or(usize::MAX)].map(text::exact_size);
-        error!(OverLimit, "{} needs {wanted} more, but holds {held} of its {what} of {limit}", self.name)
     }
 
     fn too_large(&self, bytes: usize) -> Error {
         let [wanted, largest] = [bytes, self.driver.limits().largest_allocation].map(text::exact_size);
         error!(TooLarge, "{} cannot allocate {wanted}: its largest allocation is {largest}", self.name)
-    }
-}
-
-impl Evict for Pool {
-    /// Gives the oldest cached image, or else an idle page, back to the driver.
-    fn evict(&self) -> bool {
-        let mut state = lock(&self.state);
-        let page = match state.images.is_empty() {
-            true => state.slabs.remove_idle_page(),
-            false => Some(Page { allocation: state.images.remove(0).1, pending: Vec::new() }),
-        };
-        drop(state);
-        page.map(|page| self.free(page)).is_some()
     }
 }
 
@@ -374,6 +340,7 @@ impl State {
 mod tests {
     use super::super::{DryDriver, Limits};
     use super::*;
+    use crate::ErrorKind;
 
     const MIB: usize = 1 << 20;
 
@@ -383,7 +350,7 @@ mod tests {
     }
 
     fn pool(limit: Option<usize>) -> Arc<Pool> {
-        let limits = Limits { total_bytes: 256 * MIB, largest_allocation: 64 * MIB, alignment: 64 };
+        let limits = Limits { total_bytes: 256 * MIB, largest_allocation: 64 * MIB, alignment: 64, shares_pages: true };
         Pool::new("test", Arc::new(DryDriver(limits)), &Budget::new(limit), None, PoolOptions::default())
     }
 
@@ -409,6 +376,21 @@ mod tests {
             drop(block);
             assert!(pool.alloc(1).is_ok());
             assert_eq!(pool.stats().peak_bytes, 4 * MIB);
+        });
+    }
+
+    #[test]
+    fn a_block_is_exact_where_its_page_does_not_fit_or_a_run_asks_for_that() {
+        in_model_checker(|| {
+            let pool = pool(Some(70_000));
+            assert_eq!(pool.reserve_class(69_999).err().unwrap().kind(), ErrorKind::OverLimit);
+            assert_eq!(pool.reserve(69_999).map(|_block| pool.stats().reserved_bytes).unwrap(), 69_999);
+            let exact = pool.use_exact_sizes();
+            let _first = pool.reserve(1000).unwrap();
+            assert_eq!((pool.stats().reserved_bytes, pool.round_up(1000)), (1000, 1000));
+            drop(exact);
+            let _second = pool.reserve(1000).unwrap();
+            assert_eq!((pool.stats().reserved_bytes, pool.round_up(1000)), (1000 + 64 * 1024, 1024));
         });
     }
 
