@@ -38,7 +38,7 @@ impl fmt::Debug for Place<'_> {
 ///
 /// A request fails with [`TooLarge`](crate::ErrorKind::TooLarge), [`OverLimit`](crate::ErrorKind::OverLimit) or
 /// [`DeviceFull`](crate::ErrorKind::DeviceFull). Cached memory is released before the last two, and the pool works
-/// afterwards. A request that could fit the device's limit waits for the runs that hold its room.
+/// afterwards. A request that could fit the device's limits waits for the runs and copies that hold its room.
 ///
 /// ```
 /// let cpu = tenstow::Device::cpu();

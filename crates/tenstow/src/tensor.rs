@@ -13,7 +13,7 @@ use crate::{Place, ReadGuard, ReadWriteGuard, WriteOnlyGuard};
 /// | [`read`](Self::read), [`prefetch`](Self::prefetch) | if stale, from the nearest current copy | those before, and this |
 /// | [`read_write`](Self::read_write) | if stale | this alone |
 /// | [`write_only`](Self::write_only) | never | none until the write is complete, then this alone |
-/// | [`drop_device`](Self::drop_device) | never | the others |
+/// | [`drop_device`](Self::drop_device) | only from one CPU to another | the others |
 ///
 /// Any current copy in host memory, pinned or of another opened CPU, serves a CPU's `read` and `read_write` with no
 /// transfer.
@@ -141,9 +141,11 @@ impl SharedTensor {
         self.wait_if_short(Some(place), |tensor| tensor.prefetch(place))
     }
 
-    /// Frees the copy at `place`, if there is one. It refuses to drop the only current copy.
+    /// Frees the copy at `place`, if there is one. It refuses to drop the only current copy, unless that has served
+    /// another opened CPU: the data then moves to that CPU's own memory.
     pub fn drop_device<'p>(&mut self, place: impl Into<Place<'p>>) -> Result<()> {
-        self.0.drop_device(place.into().0)
+        let (place, heir) = (place.into().0, self.0.heir());
+        self.change_or_wait(heir.as_ref().map(tenstow_core::Device::global), |tensor| tensor.drop_device(place))
     }
 
     /// Discards the data, and keeps the memory for the next write.

@@ -9,10 +9,9 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc;
 use std::time::Duration;
 
-use opencl3::event::{self, CL_COMPLETE, Event};
 use tenstow::{DType, Device, ErrorKind, Input, Model, Output, Result, Session, SharedTensor, ops};
 
-use crate::common::gpus::{CUDA, StandIn, open, poke};
+use crate::common::gpus::{CUDA, HeldUp, StandIn, open, poke};
 use crate::common::networks::classifier;
 use crate::common::{FLOAT, INT64, Onnx, every_primitive};
 
@@ -47,22 +46,14 @@ fn behind_a_kernel<T>(gpu: &Device, job: impl FnOnce() -> Result<T>) -> Result<T
             outcome
         };
     }
-    // SAFETY: the closure queues only a barrier.
-    let gate = unsafe {
-        busy.read_write(gpu)?.with_raw(|raw| {
-            let gate = Event::new(event::create_user_event(raw.context).unwrap());
-            let barrier = opencl3::command_queue::enqueue_barrier_with_wait_list(raw.stream, 1, &gate.get());
-            drop(Event::new(barrier.unwrap()));
-            gate
-        })
-    }?;
+    let held_up = HeldUp::new(gpu, &mut busy);
     let ((done, is_done), was_stuck) = (mpsc::channel::<()>(), &AtomicBool::new(false));
     let outcome = std::thread::scope(|scope| {
         scope.spawn(move || {
             // The limit only turns a deadlock into a failure.
             let end = is_done.recv_timeout(Duration::from_secs(120));
             was_stuck.store(end == Err(mpsc::RecvTimeoutError::Timeout), SeqCst);
-            event::set_user_event_status(gate.get(), CL_COMPLETE).unwrap();
+            drop(held_up);
         });
         let _done = done;
         job()

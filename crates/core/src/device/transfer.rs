@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Device, Place};
 use crate::Result;
-use crate::memory::{Access, Block, MemoryRange, Pool, Stream, Streams, enqueue};
+use crate::memory::{Access, Block, MemoryRange, Pool, StagingPair, Stream, Streams, enqueue};
 
 /// Staging alternates between two blocks, so that filling one overlaps with emptying the other. Their size does not
 /// depend on the copy, so a device needs one pair, which a plan can count.
@@ -105,7 +105,9 @@ pub(crate) unsafe fn copy_at(from: End<'_>, to: End<'_>, offset: usize, urgency:
     };
     // SAFETY: this function's contract is the same, and staging blocks are ours alone.
     let step = |from, to, offsets, bytes| unsafe { copy_directly(from, to, offsets, bytes, stream) };
-    let Some(Staging { place, blocks }) = &staging else { return step(from, to, [0, offset], bytes) };
+    let Some(Staging { place, pair: StagingPair { blocks, .. } }) = &staging else {
+        return step(from, to, [0, offset], bytes);
+    };
 
     let size = blocks[0].range().bytes;
     let stage = |piece: usize| End::Block(*place, &blocks[piece % 2]);
@@ -135,13 +137,13 @@ pub(crate) fn staging_bytes(cap: Option<usize>) -> usize {
 
 struct Staging<'a> {
     place: Place<'a>,
-    blocks: [Block; 2],
+    pair: StagingPair<'a>,
 }
 
 impl<'a> Staging<'a> {
     /// Reserves a pair of blocks from `pool`, which is one of `device`'s. They are smaller if room is short.
-    fn reserve(device: &'a Device, pool: &Arc<Pool>) -> Result<Self> {
-        let pair = |size| Ok(Self { place: device.pinned(), blocks: [pool.reserve(size)?, pool.reserve(size)?] });
+    fn reserve(device: &'a Device, pool: &'a Arc<Pool>) -> Result<Self> {
+        let pair = |size| Ok(Self { place: device.pinned(), pair: pool.reserve_staging(size)? });
         staging_sizes().skip(1).fold(pair(STAGING_BYTES), |outcome, size| outcome.or_else(|_| pair(size)))
     }
 

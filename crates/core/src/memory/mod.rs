@@ -18,6 +18,7 @@ pub(crate) use driver::DryDriver;
 pub use driver::{Allocation, Driver, Limits, MemoryRange};
 pub use host::{HostDriver, LockedDriver};
 pub use lease::{Cancellation, Lease, LeaseRequest, LimitedBudgets};
+pub(crate) use pool::StagingPair;
 pub use pool::{POISON, Pool, PoolOptions, PoolStats, RuleGuard};
 pub use scope::Scope;
 pub use streams::{Event, Fence, Stream, Streams, enqueue};

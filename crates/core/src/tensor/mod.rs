@@ -174,13 +174,18 @@ impl SharedTensor {
         *self.current.get_mut() = 0;
     }
 
-    /// Frees the copy at `place`, if there is one, unless it is the only one that holds the data.
+    /// The CPU to which the data moves if its last copy is dropped, if there is one.
+    pub fn heir(&self) -> Option<Device> {
+        lock(&self.borrower).clone()
+    }
+
+    /// Frees the copy at `place`, if there is one, unless it alone holds the data and there is no [heir](Self::heir).
     pub fn drop_device(&mut self, place: Place<'_>) -> Result<()> {
         self.borrower().take_if(|borrower| borrower.global() == place);
         let Some((index, _)) = self.find(place) else { return Ok(()) };
         if *self.current.get_mut() == 1 << index {
             let refusal = "holds the only current copy; read the tensor elsewhere or invalidate it first";
-            let heir = self.borrower().clone().ok_or_else(|| error!(InvalidInput, "{place} {refusal}"))?;
+            let heir = self.heir().ok_or_else(|| error!(InvalidInput, "{place} {refusal}"))?;
             self.copy_into(self.find_or_add(heir.global())?, Urgency::Now)?;
         }
         self.drop_replicas(|replica, _| replica.place() == place);

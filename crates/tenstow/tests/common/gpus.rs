@@ -5,8 +5,8 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 use opencl3::command_queue as cl;
-use opencl3::event::Event;
-use tenstow::{Device, Raw};
+use opencl3::event::{self, CL_COMPLETE, Event};
+use tenstow::{Device, Raw, SharedTensor};
 
 /// A missing device is a failure, not a skip.
 pub fn open(name: &str) -> Device {
@@ -34,6 +34,30 @@ pub fn pair(kind: &str) -> [String; 2] {
     let may_be_alone = has_card() || std::env::var_os("TENSTOW_TEST_SMALL").is_some();
     let is_alone = may_be_alone && Device::list().iter().flatten().all(|device| device.name != second);
     [format!("{kind}:0"), if is_alone { format!("{kind}:0") } else { second }]
+}
+
+/// A user's write of a tensor on OpenCL that holds up the compute stream until this is dropped.
+pub struct HeldUp(Event);
+
+impl HeldUp {
+    pub fn new(gpu: &Device, tensor: &mut SharedTensor) -> Self {
+        let mut guard = tensor.read_write(gpu).unwrap();
+        // SAFETY: the closure queues only a barrier.
+        let gate = unsafe {
+            guard.with_raw(|raw| {
+                let gate = Event::new(event::create_user_event(raw.context).unwrap());
+                drop(Event::new(cl::enqueue_barrier_with_wait_list(raw.stream, 1, &gate.get()).unwrap()));
+                gate
+            })
+        };
+        Self(gate.unwrap())
+    }
+}
+
+impl Drop for HeldUp {
+    fn drop(&mut self) {
+        event::set_user_event_status(self.0.get(), CL_COMPLETE).unwrap();
+    }
 }
 
 /// Sole use of the stand-in for CUDA. When it is dropped, there must have been no fault and no leak.

@@ -1,10 +1,11 @@
-//! The caller's own tensors and buffers wait for runs to give memory back.
+//! The caller's own tensors and buffers wait for runs and copies to give memory back.
 
 use std::thread::scope;
 
 use tenstow::pinned::{PinnedAllocator, PinnedVec};
 use tenstow::{DType, Device, ErrorKind, Result, SharedTensor};
 
+use crate::common::gpus::{HeldUp, open};
 use crate::gates::Job;
 use crate::{MIB, alone, outer_product, run_square, serial_cpu};
 
@@ -35,6 +36,11 @@ fn each_way_to_get_memory_waits_for_a_run() {
     waits(&cpu, || cpu.pool().alloc(4 * LENGTH));
     waits(&cpu, || SharedTensor::new(DType::F32, &SHAPE).write_only(&cpu)?.fill(0.0f32));
     waits(&cpu, || SharedTensor::from_vec(&cpu, values.clone(), &SHAPE));
+    waits(&cpu, || {
+        let mut tensor = SharedTensor::from_slice(&gpu.host(), &values, &SHAPE)?;
+        tensor.read(&cpu)?;
+        tensor.drop_device(&gpu.host())
+    });
 
     let on_host = || SharedTensor::from_slice(&gpu.host(), &values, &SHAPE);
     waits(&gpu, || on_host()?.read(&gpu).map(drop));
@@ -55,6 +61,29 @@ fn the_buffer_that_a_texture_is_converted_through_waits_too() {
     waits(&gpu, || texture.read(&gpu.host()).map(drop));
     waits(&gpu, || texture.write_only(gpu.texture())?.copy_from_slice(&values));
     waits(&gpu, || texture.reshape(&[LENGTH]));
+}
+
+#[test]
+fn pinned_memory_waits_for_a_copy_whose_staging_holds_its_room() {
+    let (_alone, other) = (alone(), open("opencl:1"));
+    let gpu = Device::builder("opencl:0").pinned_limit(2 * MIB).open().unwrap();
+    let requests: [&(dyn Fn() -> Result<()> + Sync); 3] =
+        [&|| gpu.pinned().pool().reserve(64).map(drop), &|| gpu.pinned().pool().alloc(2 * MIB).map(drop), &|| {
+            SharedTensor::from_slice(gpu.pinned(), &[1.0f32; 16], &[16]).map(drop)
+        }];
+    for request in requests {
+        let mut tensor = SharedTensor::from_slice(&gpu, &[7u32; 16], &[16]).unwrap();
+        let held_up = HeldUp::new(&gpu, &mut tensor);
+        scope(|scope| {
+            let copy = Job::waiting(scope, || tensor.copy_to(&other)?.to_vec::<u32>());
+            assert_eq!(gpu.pinned().pool().stats().in_use_bytes, 2 * MIB);
+            assert_eq!(gpu.pinned().pool().reserve(2 * MIB + 1).unwrap_err().kind(), ErrorKind::OverLimit);
+            let request = Job::waiting(scope, request);
+            drop(held_up);
+            assert_eq!(copy.finish().unwrap(), [7; 16]);
+            request.finish().unwrap();
+        });
+    }
 }
 
 #[test]

@@ -1,14 +1,17 @@
-//! Blocks of device memory, kept for reuse. `cache` holds what is kept, and `growth` says when it goes.
+//! Blocks of device memory, kept for reuse. `cache` holds what is kept, `growth` says when it goes, and `staging` lends
+//! blocks to copies.
 
 mod cache;
 mod growth;
+mod staging;
 
-use std::sync::Arc;
+use std::sync::{Arc, RwLock};
 
 use tenstow_alloc::{SizeClasses, Slot};
 
 use self::cache::{Cache, Page};
 pub use self::growth::RuleGuard;
+pub(crate) use self::staging::StagingPair;
 use super::Streams;
 use super::sync::atomic::AtomicUsize;
 use super::sync::{Mutex, lock};
@@ -100,6 +103,8 @@ pub struct Pool {
     planned_runs: AtomicUsize,
     /// How many runs have it [use exact sizes](Pool::use_exact_sizes).
     exact_runs: AtomicUsize,
+    /// Each [`StagingPair`] holds this for reading, and a request that needs their room takes it for writing.
+    staging: RwLock<()>,
 }
 
 impl Pool {
@@ -123,6 +128,7 @@ impl Pool {
             state: Mutex::new(State { cache: Cache::new(classes), stats: PoolStats::default() }),
             planned_runs: AtomicUsize::new(0),
             exact_runs: AtomicUsize::new(0),
+            staging: RwLock::new(()),
         });
         budget.register(Evictable::PoolCache, &pool);
         pool
@@ -154,7 +160,8 @@ impl Pool {
     /// there is no room for a page of that class, the block is [allocated](Pool::alloc) at its exact size.
     #[inline]
     pub fn reserve(self: &Arc<Self>, bytes: usize) -> Result<Block> {
-        self.reserve_sized(bytes, Sizing::ClassOrExact)
+        let request = || self.reserve_sized(bytes, Sizing::ClassOrExact);
+        request().or_else(|refusal| self.retry_without_staging(bytes, refusal, request))
     }
 
     /// As [`Pool::reserve`], but never at the exact size. What a run carries between its regions is reserved in this
@@ -169,7 +176,7 @@ impl Pool {
             return self.lend(MemoryRange::default(), Backing::Nothing, Vec::new());
         }
         if self.options.no_pool {
-            return self.alloc(bytes);
+            return self.alloc_now(bytes);
         }
         let mut state = lock(&self.state);
         let class = state.cache.slabs.classes().first_fit(bytes).ok_or_else(|| self.too_large(bytes))?;
@@ -184,7 +191,7 @@ impl Pool {
                 let Some(page) =
                     self.allocate_page(size, sizing == Sizing::ClassOrExact && bytes < size.page_bytes())?
                 else {
-                    return self.alloc(bytes);
+                    return self.alloc_now(bytes);
                 };
                 state = lock(&self.state);
                 state.cache.slabs.add_page(class, page)
@@ -199,6 +206,10 @@ impl Pool {
 
     /// A fresh block of exactly `bytes`, which goes straight back to the driver on drop.
     pub fn alloc(self: &Arc<Self>, bytes: usize) -> Result<Block> {
+        self.alloc_now(bytes).or_else(|refusal| self.retry_without_staging(bytes, refusal, || self.alloc_now(bytes)))
+    }
+
+    fn alloc_now(self: &Arc<Self>, bytes: usize) -> Result<Block> {
         if bytes == 0 {
             return self.reserve(0);
         }
