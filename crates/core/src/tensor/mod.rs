@@ -81,7 +81,7 @@ impl SharedTensor {
     /// The block is from the pool of `place`, is exactly as large as the tensor, and is initialised.
     pub unsafe fn from_block(dtype: DType, shape: &[usize], place: Place<'_>, block: Block) -> Self {
         let mut tensor = Self::new(dtype, shape);
-        tensor.replicas.fill(0, || Replica { device: place.device.clone(), scope: place.scope, block });
+        tensor.replicas.fill(0, Replica { device: place.device.clone(), scope: place.scope, block });
         *tensor.current.get_mut() = 1;
         tensor
     }
@@ -358,7 +358,7 @@ impl SharedTensor {
         let index = (0..MAX_PLACES).find(|&index| self.replicas.get(index).is_none());
         let index = index.ok_or_else(|| error!(InvalidInput, "a tensor can be in at most {MAX_PLACES} places"))?;
         let block = self.new_block(place)?;
-        Ok((index, self.replicas.fill(index, || Replica { device: place.device.clone(), scope: place.scope, block })))
+        Ok((index, self.replicas.fill(index, Replica { device: place.device.clone(), scope: place.scope, block })))
     }
 
     /// Memory for a copy of the tensor at `place`.

@@ -38,8 +38,11 @@ impl<T> Slots<T> {
 
     /// Fills the slot at `index`, which is empty.
     #[inline]
-    pub fn fill(&self, index: usize, make: impl FnOnce() -> T) -> &T {
-        (0..index).fold(self, |slots, _| slots.rest.get_or_init(Box::default)).first.get_or_init(make)
+    pub fn fill(&self, index: usize, value: T) -> &T {
+        let slot = &(0..index).fold(self, |slots, _| slots.rest.get_or_init(Box::default)).first;
+        // `OnceLock` is optimised for size here, and would copy a closure that owned the value twice, byte by byte.
+        let mut value = Some(value);
+        slot.get_or_init(|| value.take().expect("a slot is filled once"))
     }
 
     /// Empties each slot for which `keeps` does not hold, given its index.

@@ -108,6 +108,10 @@ impl ThreadPool {
 
 /// Part `index` of `0..items`, cut into `parts` whose lengths differ by at most one.
 pub fn even_part(items: usize, index: usize, parts: usize) -> Range<usize> {
+    // A small kernel has one part, and would spend longer on the divisions than on its work.
+    if parts == 1 {
+        return 0..items;
+    }
     let start = |index: usize| index * (items / parts) + index * (items % parts) / parts;
     start(index)..start(index + 1)
 }

@@ -127,12 +127,13 @@ impl Map {
                         to
                     }
                 };
-                match (is_result && !written, tile.of(0).within(context.output())) {
-                    (true, to) if C::DTYPE == DType::F32 => {
-                        convert::narrow(context.isa, dtype, values[index].cells.of(), to)
+                if is_result && !written {
+                    let to = tile.of(0).within(context.output());
+                    if C::DTYPE == DType::F32 {
+                        convert::narrow(context.isa, dtype, values[index].cells.of(), to);
+                    } else {
+                        C::narrow(dtype, values[index].cells.of(), to);
                     }
-                    (true, to) => C::narrow(dtype, values[index].cells.of(), to),
-                    (false, _) => {}
                 }
             });
         }
