@@ -15,6 +15,7 @@ The folders of tests are not packages, so no two test files may have the same na
 
 import json
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -27,6 +28,9 @@ from graphs import build
 ROOT = Path(__file__).resolve().parent.parent
 BINARY = os.environ.get("TENSTOW_BIN", ROOT / "target" / "debug" / "tenstow")
 STAND_IN = Path(BINARY).parent / "deps/libtenstow_cuda_stand_in.so"
+
+# A script that runs in the background inherits an ignored SIGINT, which the tests of Ctrl-C would then send in vain.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def command(*arguments, isa="", cwd=None):
