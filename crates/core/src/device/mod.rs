@@ -265,7 +265,8 @@ impl Device {
     pub fn hold_staging(&self) -> Option<[Block; 2]> {
         let (pool, bytes) = (&self.0.pinned, self.0.staging_bytes / 2);
         pool.budget().limit().filter(|_| bytes > 0)?;
-        Some([pool.reserve(bytes).ok()?, pool.reserve(bytes).ok()?])
+        // Only the blocks are kept, since the run goes on to ask this pool for more.
+        pool.reserve_staging(bytes).ok().map(|pair| pair.blocks)
     }
 
     pub(crate) fn pageable_pool(&self) -> &Arc<Pool> {

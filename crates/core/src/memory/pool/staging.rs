@@ -16,8 +16,8 @@ pub(crate) struct StagingPair<'a> {
 impl Pool {
     /// Two blocks of `bytes` for a copy. It never waits, since a copy can use pageable memory instead.
     pub(crate) fn reserve_staging(self: &Arc<Self>, bytes: usize) -> Result<StagingPair<'_>> {
-        let is_wanted = |_| error!(OverLimit, "{} has no room for staging", self.name);
-        let _in_use = self.staging.try_read().map_err(is_wanted)?;
+        let refusal = |_| error!(OverLimit, "{} has no room for staging", self.name);
+        let _in_use = self.staging.try_read().map_err(refusal)?;
         let block = || self.reserve_sized(bytes, Sizing::ClassOrExact);
         Ok(StagingPair { blocks: [block()?, block()?], _in_use })
     }
