@@ -10,7 +10,7 @@ use tenstow_core::{DType, Result, WithContext, ensure, text};
 use super::call::{Argument, Call};
 use super::define::operations;
 use super::number::Number;
-use super::view::View;
+use super::view::{View, expect_floats};
 use crate::{Device, SharedTensor};
 
 fn over_all(graph: &mut Builder<'_>, op: Reduction, x: &Tensor) -> Result<Tensor> {
@@ -19,7 +19,7 @@ fn over_all(graph: &mut Builder<'_>, op: Reduction, x: &Tensor) -> Result<Tensor
 
 /// Casts `x`, which must hold floats, to the type that sums and products are computed in.
 fn to_compute_type(graph: &mut Builder<'_>, x: &Tensor) -> Result<Tensor> {
-    ensure!(x.dtype().is_float(), InvalidInput, "expected floats, but got {}", x.dtype());
+    expect_floats(x.dtype())?;
     graph.widen_half(x)
 }
 

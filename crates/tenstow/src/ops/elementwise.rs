@@ -8,7 +8,7 @@ use super::call::Argument;
 use super::define::operations;
 use super::number::Number;
 use super::operand::Operand;
-use super::view::View;
+use super::view::{View, expect_floats};
 
 /// Defines functions of one element, from when they fail, and for each its primitive and an example.
 macro_rules! unary {
@@ -172,7 +172,7 @@ operations! {
     fn dropout, dropout_into(call, x: impl Into<View<'a>>, rate: f64, seed: u64) {
         let x = x.into();
         let dtype = x.tensor.dtype();
-        ensure!(dtype.is_float(), InvalidInput, "expected floats, but got {dtype}");
+        expect_floats(dtype)?;
         ensure!((0.0..1.0).contains(&rate), InvalidInput, "expected a rate from 0 to below 1, but got {rate}");
         let word = |value: u64| Scalar::Int(value.into());
         let [seed, threshold] = [seed, (rate * 2f64.powi(64)) as u64]

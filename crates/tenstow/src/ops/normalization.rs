@@ -6,7 +6,7 @@ use tenstow_core::{Result, ensure};
 use super::call::{Argument, Call};
 use super::define::operations;
 use super::operand::Operand;
-use super::view::{View, expect_axes};
+use super::view::{View, expect_axes, expect_floats};
 
 operations! {
     /// Softmax along `axis`.
@@ -42,7 +42,7 @@ operations! {
     ) {
         let (x, scale, shift) = (x.into(), scale.into(), shift.into());
         let dtype = x.tensor.dtype();
-        ensure!(dtype.is_float(), InvalidInput, "expected floats, but got {dtype}");
+        expect_floats(dtype)?;
         let epsilon = epsilon as f32;
         let is_usable = epsilon >= 0.0 && epsilon.is_finite();
         ensure!(is_usable, InvalidInput, "expected a finite epsilon of 0 or more, but got {epsilon:?}");

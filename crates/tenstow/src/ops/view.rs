@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::{Bound, Range, RangeBounds};
 
-use tenstow_core::{Layout, Result, byte_size, ensure, text};
+use tenstow_core::{DType, Layout, Result, byte_size, ensure, text};
 
 use crate::SharedTensor;
 
@@ -199,5 +199,11 @@ pub(super) fn expect_axes(axes: &[usize], rank: usize) -> Result<()> {
         ensure!(*axis < rank, InvalidInput, "a tensor of rank {rank} has no axis {axis}");
         ensure!(!axes[..position].contains(axis), InvalidInput, "axis {axis} is given twice");
     }
+    Ok(())
+}
+
+/// Refuses an operand that does not hold floats.
+pub(super) fn expect_floats(dtype: DType) -> Result<()> {
+    ensure!(dtype.is_float(), InvalidInput, "expected floats, but got {dtype}");
     Ok(())
 }
