@@ -96,7 +96,10 @@ fn a_vector_is_freed_with_its_copy_and_is_not_reused_for_a_type_that_it_is_not_a
     let adopt = || SharedTensor::from_vec(&cpu, vec![1u8; ODD_BYTES], &[ODD_BYTES]);
     let mut tensor = adopt()?;
     assert_eq!((tensor.read(&cpu)?.as_bytes()?.as_ptr().addr() % 2, ODD_VECTORS.load(SeqCst)), (1, 1));
-    tensor.prefetch(&open("opencl"))?;
+    let gpu = open("opencl");
+    tensor.prefetch(&gpu)?;
+    // A vector that the upload was still reading would stay in the pool's cache.
+    gpu.synchronize()?;
     tensor.drop_device(&cpu)?;
     assert_eq!(ODD_VECTORS.load(SeqCst), 0);
     assert!(tensor.read(&cpu)?.as_bytes()?.iter().all(|&byte| byte == 1));
