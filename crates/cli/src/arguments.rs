@@ -168,6 +168,9 @@ pub struct Target {
     /// On CUDA, let cuBLAS round the factors of float32 products to TF32
     #[arg(long, conflicts_with = "no_cublas")]
     tf32: bool,
+    /// On CUDA, launch every kernel by itself instead of replaying CUDA graphs
+    #[arg(long)]
+    no_cuda_graphs: bool,
     /// On the CPU, convolve without Winograd's method, which can spread a huge value to nearby outputs
     #[arg(long)]
     no_winograd: bool,
@@ -225,6 +228,7 @@ impl Target {
 
     fn open(&self, name: &str) -> Result<Device> {
         let builder = Device::builder(name).cublas(!self.no_cublas).tf32(self.tf32).winograd(!self.no_winograd);
+        let builder = builder.cuda_graphs(!self.no_cuda_graphs);
         let mut builder = builder.map_weights(!self.no_map);
         if self.textures != "auto" {
             builder = builder.textures(self.textures == "on");

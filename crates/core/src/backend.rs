@@ -53,6 +53,26 @@ pub trait Backend: Send + Sync {
     fn loader(&self) -> Option<&dyn Loader> {
         None
     }
+
+    /// What records launches, if the device can replay many for the price of one.
+    fn recorder(&self) -> Option<&dyn Recorder> {
+        None
+    }
+}
+
+/// Records launches, as a CUDA graph does.
+pub trait Recorder {
+    /// Records what `launches` puts on [`Stream::Recording`]. Nothing runs, and so nothing is lost by a failure.
+    fn record(&self, launches: &mut dyn FnMut() -> Result<()>) -> Result<Box<dyn Recording>>;
+}
+
+/// Launches with the memory that they were given.
+pub trait Recording: Send {
+    /// Queues the launches on the compute stream, in their order.
+    ///
+    /// # Safety
+    /// The kernels still exist, and each launch meets the contract of [`Kernel::launch`] with the same memory.
+    unsafe fn replay(&self) -> Result<()>;
 }
 
 /// Arranges weights in host memory.
@@ -84,7 +104,7 @@ pub struct Memory<'a> {
     pub report: MemoryRange,
     /// The number by which that report names the launch.
     pub step: u32,
-    /// The stream on which a device queues a copy. Every other launch is on the compute stream.
+    /// The stream of the launch. That is the compute stream, unless the launch is a copy or is being recorded.
     pub stream: Stream,
 }
 
@@ -140,6 +160,14 @@ pub trait Kernel: Send + Sync {
     fn reports_later(&self) -> bool {
         false
     }
+
+    /// Whether the launch may go into a [`Recording`]: it is queued, and does the same each time.
+    fn can_be_recorded(&self) -> bool {
+        false
+    }
+
+    /// Compiles what the first launch would otherwise have to. Threads may do that for many kernels at once.
+    fn compile_ahead(&self) {}
 
     /// Runs the launch, or queues it on the compute stream. On the CPU it allocates nothing unless it fails.
     ///

@@ -26,7 +26,7 @@ pub mod sys;
 mod tensor;
 pub mod text;
 
-pub use backend::{Backend, BadIndex, Kernel, Loader, Memory, Weight};
+pub use backend::{Backend, BadIndex, Kernel, Loader, Memory, Recorder, Recording, Weight};
 pub use destination::Destination;
 pub use device::{Device, DeviceId, DeviceInfo, DeviceOptions, Devices, Hardware, PerDevice, Place, Traffic};
 pub use device::{Report, Reports, RunEnd, TextureForm};

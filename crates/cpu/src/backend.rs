@@ -62,7 +62,7 @@ impl Backend for CpuBackend {
             Primitive::Conv(..) => FloatMicrokernel::packing(isa, columns, 1),
             Primitive::IntegerGemm(IntegerGemm { window: Some(_), .. }) => Int8Microkernel::packing(isa, columns, 1),
             _ if shape.len() != 2 => Packing::Strided,
-            Primitive::MatMul(_) => FloatMicrokernel::packing(isa, columns, 0),
+            Primitive::MatMul(..) => FloatMicrokernel::packing(isa, columns, 0),
             Primitive::IntegerGemm(_) => Int8Microkernel::packing(isa, columns, 0),
             &Primitive::BlockQuantMatMul(blocks, _) => match BlockMethod::packing(isa, blocks, columns) {
                 Packing::Panels { width, batch_axes, .. } if position != 1 => {

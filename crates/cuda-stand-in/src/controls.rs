@@ -47,6 +47,7 @@ extern "C" fn stand_in_objects() -> usize {
         + streams
         + machine.events.len()
         + machine.modules.len()
+        + machine.graphs.len()
         + machine.descriptors.len()
         + machine.device.len()
         + machine.pinned.len()
@@ -62,4 +63,16 @@ extern "C" fn stand_in_pageable_copies() -> usize {
 #[unsafe(no_mangle)]
 extern "C" fn stand_in_products() -> usize {
     machine().gemms
+}
+
+/// Counts the times so far that the host has queued a kernel, a GEMM or a graph.
+#[unsafe(no_mangle)]
+extern "C" fn stand_in_launches() -> usize {
+    machine().launches
+}
+
+/// Has the stream-ordered allocator refuse more than `bytes` at once.
+#[unsafe(no_mangle)]
+extern "C" fn stand_in_limit_ordered_allocations(bytes: usize) {
+    machine().ordered_bytes = bytes;
 }

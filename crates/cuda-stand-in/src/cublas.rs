@@ -1,15 +1,20 @@
-//! cuBLASLt's functions, for `float32`. An algorithm here relies on all that it was promised: it faults on a matrix that
-//! is less aligned, and overwrites the whole workspace. Card 1 has none for a batch.
+//! cuBLASLt's functions, for sums in `float32`. An algorithm here relies on all that it was promised: it faults on a matrix that
+//! is less aligned, and overwrites the whole workspace. Card 1 has none for a batch, and calls a large one invalid.
 
 #![allow(non_snake_case, clippy::too_many_arguments)]
 
 use std::collections::BTreeMap;
 
+use half::{bf16, f16};
+
 use crate::driver::context;
-use crate::export::{Status, export, require};
+use crate::export::{REFUSED, Status, export, require};
 use crate::machine::{Machine, Work};
 
 const INVALID_VALUE: u32 = 7;
+const REAL_32: u32 = 0;
+const REAL_16: u32 = 2;
+const REAL_BFLOAT: u32 = 14;
 const COMPUTE_32: u32 = 68;
 const COMPUTE_TF32: u32 = 77;
 
@@ -47,13 +52,14 @@ fn int64(number: u32, value: u64) -> (u32, Attribute) {
 /// One of cuBLASLt's opaque objects.
 pub enum Descriptor {
     Handle { context: usize },
-    Layout { rows: usize, columns: usize, leading: usize, attributes: Attributes },
+    Layout { dtype: u32, rows: usize, columns: usize, leading: usize, attributes: Attributes },
     Operation { compute_type: u32, attributes: Attributes },
     Preference { attributes: Attributes },
 }
 
 #[derive(Clone, Copy, PartialEq)]
 struct Matrix {
+    dtype: u32,
     address: usize,
     /// The rows and the columns, after any transposition.
     shape: [usize; 2],
@@ -63,6 +69,7 @@ struct Matrix {
 }
 
 /// A call of `cublasLtMatmul`: `D = alpha * A * B + beta * C + bias`.
+#[derive(Clone)]
 pub struct Gemm {
     /// `A`, `B`, `C` and `D`.
     matrices: [Matrix; 4],
@@ -110,7 +117,8 @@ impl Machine {
         };
         let matrix = |index: usize| {
             let (address, layout) = matrices[index];
-            let Descriptor::Layout { rows, columns, leading, attributes: batch } = self.descriptors.get(&layout)?
+            let Descriptor::Layout { dtype, rows, columns, leading, attributes: batch } =
+                self.descriptors.get(&layout)?
             else {
                 return None;
             };
@@ -120,7 +128,14 @@ impl Machine {
                 strides.reverse();
             }
             let (count, batch_stride) = (batch[&BATCH_COUNT].value as usize, batch[&BATCH_STRIDE].value as usize);
-            (leading >= rows && !shape.contains(&0)).then_some(Matrix { address, shape, strides, batch_stride, count })
+            (leading >= rows && !shape.contains(&0)).then_some(Matrix {
+                dtype: *dtype,
+                address,
+                shape,
+                strides,
+                batch_stride,
+                count,
+            })
         };
         let matrices @ [a, b, c, d] = [matrix(0)?, matrix(1)?, matrix(2)?, matrix(3)?];
         let agree = [a.shape[0], b.shape[1]] == d.shape && a.shape[1] == b.shape[0] && c.shape == d.shape;
@@ -131,7 +146,9 @@ impl Machine {
             _ => return None,
         };
         let rounds_factors = *compute_type == COMPUTE_TF32;
-        (agree && counts_agree).then_some(Gemm {
+        let types_agree =
+            a.dtype == b.dtype && [c.dtype, d.dtype] == [REAL_32; 2] && (a.dtype == REAL_32 || !rounds_factors);
+        (agree && counts_agree && types_agree).then_some(Gemm {
             matrices,
             bias,
             alpha: 0.0,
@@ -149,7 +166,8 @@ impl Matrix {
     }
 
     fn bytes(&self) -> usize {
-        4 * (self.position(self.count - 1, self.shape[0] - 1, self.shape[1] - 1) + 1)
+        (if self.dtype == REAL_32 { 4 } else { 2 })
+            * (self.position(self.count - 1, self.shape[0] - 1, self.shape[1] - 1) + 1)
     }
 }
 
@@ -158,14 +176,21 @@ impl Gemm {
     pub fn compute(&self, machine: &mut Machine, context: usize) -> Option<()> {
         let Self { matrices: [a, b, c, d], alpha, beta, .. } = *self;
         machine.bytes(context, self.workspace, self.workspace_bytes)?.fill(0xFF);
-        let mut read = |address, bytes, mask: u32| {
-            let words = machine.bytes(context, address, bytes)?.as_chunks().0.iter();
-            Some(words.map(|&word| f32::from_bits(u32::from_ne_bytes(word) & mask)).collect::<Vec<_>>())
+        let mut read = |address, bytes, dtype, mask: u32| {
+            let bytes = machine.bytes(context, address, bytes)?;
+            let (words, halves) = (bytes.as_chunks().0.iter(), bytes.as_chunks().0.iter());
+            Some(match dtype {
+                REAL_16 => halves.map(|&half| f16::from_ne_bytes(half).to_f32()).collect(),
+                REAL_BFLOAT => halves.map(|&half| bf16::from_ne_bytes(half).to_f32()).collect(),
+                _ => words.map(|&word| f32::from_bits(u32::from_ne_bytes(word) & mask)).collect::<Vec<_>>(),
+            })
         };
         let mask = if self.rounds_factors { u32::MAX << 13 } else { u32::MAX };
-        let (a_values, b_values) = (read(a.address, a.bytes(), mask)?, read(b.address, b.bytes(), mask)?);
-        let addend = read(c.address, c.bytes(), u32::MAX)?;
-        let bias = self.bias.map_or(Some(vec![0.0; d.shape[0]]), |bias| read(bias, 4 * d.shape[0], u32::MAX))?;
+        let (a_values, b_values) =
+            (read(a.address, a.bytes(), a.dtype, mask)?, read(b.address, b.bytes(), b.dtype, mask)?);
+        let addend = read(c.address, c.bytes(), REAL_32, u32::MAX)?;
+        let bias =
+            self.bias.map_or(Some(vec![0.0; d.shape[0]]), |bias| read(bias, 4 * d.shape[0], REAL_32, u32::MAX))?;
 
         let out = machine.bytes(context, d.address, d.bytes())?.as_chunks_mut().0;
         for (batch, column) in (0..d.count).flat_map(|batch| (0..d.shape[1]).map(move |column| (batch, column))) {
@@ -190,9 +215,9 @@ export! {
     cublasLtDestroy(machine, handle: usize) { context().and_then(|_| machine.forget(handle))? }
 
     cublasLtMatrixLayoutCreate(machine, layout: &mut usize, dtype: u32, rows: usize, columns: usize, leading: usize) {
-        require(dtype == 0, INVALID_VALUE)?;
+        require([REAL_32, REAL_16, REAL_BFLOAT].contains(&dtype), INVALID_VALUE)?;
         let attributes = [int32(BATCH_COUNT, 1), int64(BATCH_STRIDE, 0)].into();
-        *layout = machine.describe(Descriptor::Layout { rows, columns, leading, attributes });
+        *layout = machine.describe(Descriptor::Layout { dtype, rows, columns, leading, attributes });
     }
     cublasLtMatmulDescCreate(machine, operation: &mut usize, compute_type: u32, scale_type: u32) {
         require([COMPUTE_32, COMPUTE_TF32].contains(&compute_type) && scale_type == 0, INVALID_VALUE)?;
@@ -225,6 +250,8 @@ export! {
         let workspace = limits[&MAX_WORKSPACE].value;
         // The first eight words are the opaque algorithm, in which the promises come back to `cublasLtMatmul`.
         *result = [a, b, c, d, workspace, 0, 0, 0, workspace, 0, 0, 0];
+        // A program must expect this refusal, so it is no fault.
+        require(context()? == 1 || gemm.matrices[3].count < 4, REFUSED | INVALID_VALUE)?;
         *found = (context()? == 1 || gemm.matrices[3].count == 1).into();
     }
     cublasLtMatmul(

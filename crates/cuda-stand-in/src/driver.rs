@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use crate::cubin::Cubin;
 use crate::export::{NOT_READY, OUT_OF_MEMORY, Status, UNKNOWN, export, require};
-use crate::machine::{CARD_BYTES, DeviceBlock, Event, Machine, Module, Stream, StreamPosition, Work};
+use crate::machine::{DeviceBlock, Event, Machine, Module, Stream, StreamPosition, Work};
 
 const INVALID_VALUE: u32 = 1;
 const INVALID_DEVICE: u32 = 101;
@@ -17,6 +17,7 @@ const INVALID_CONTEXT: u32 = 201;
 const NO_BINARY_FOR_GPU: u32 = 209;
 const INVALID_HANDLE: u32 = 400;
 const NOT_SUPPORTED: u32 = 801;
+const CAPTURE_UNSUPPORTED: u32 = 900;
 
 thread_local! {
     /// This thread's stack of contexts. Card `n` has context `n + 1`.
@@ -25,6 +26,10 @@ thread_local! {
 
 fn setting(name: &str, usual: i32) -> i32 {
     std::env::var(name).map_or(usual, |value| value.parse().expect("a setting is a number"))
+}
+
+fn card_bytes() -> usize {
+    (setting("STAND_IN_MEBIBYTES", 256) as usize) << 20
 }
 
 pub fn context() -> Result<usize, u32> {
@@ -43,7 +48,14 @@ impl Machine {
 
     pub fn queue(&mut self, handle: usize, work: Work) -> Status {
         let stream = self.stream(handle)?;
-        self.streams[stream].queued.push_back(work);
+        let is_launch = matches!(work, Work::Launch { .. } | Work::Gemm(_));
+        match &mut self.streams[stream].captured {
+            Some(captured) => captured.push(work),
+            None => {
+                self.launches += usize::from(is_launch);
+                self.streams[stream].queued.push_back(work);
+            }
+        }
         Ok(())
     }
 
@@ -67,9 +79,9 @@ impl Machine {
         require(bytes > 0, INVALID_VALUE)?;
         let held: usize =
             self.device.values().filter(|block| block.context == context).map(|block| block.bytes.len()).sum();
-        require(bytes <= CARD_BYTES - held && self.may_allocate(), OUT_OF_MEMORY)?;
+        require(bytes <= card_bytes() - held && self.may_allocate(), OUT_OF_MEMORY)?;
         let address = self.fresh_address(bytes);
-        self.device.insert(address, DeviceBlock { bytes: vec![0xCD; bytes], context, exists });
+        self.device.insert(address, DeviceBlock { bytes: vec![0xCD; bytes], context, exists, is_ordered: !exists });
         Ok(address)
     }
 
@@ -90,13 +102,15 @@ export! {
         *device = index;
     }
     cuDeviceGetName(_machine, name: &mut [u8; 9], _length: i32, _device: i32) { *name = *b"stand-in\0" }
-    cuDeviceTotalMem_v2(_machine, bytes: &mut usize, _device: i32) { *bytes = CARD_BYTES }
+    cuDeviceTotalMem_v2(_machine, bytes: &mut usize, _device: i32) { *bytes = card_bytes() }
     cuDeviceGetAttribute(_machine, value: &mut i32, attribute: u32, device: i32) {
+        const MULTIPROCESSORS: u32 = 16;
         const MAJOR_VERSION: u32 = 75;
         const MINOR_VERSION: u32 = 76;
         const MEMORY_POOLS_SUPPORTED: u32 = 115;
         let first = setting("STAND_IN_ARCHITECTURE", 90);
         *value = match attribute {
+            MULTIPROCESSORS => [132, 4],
             MAJOR_VERSION => [first / 10, 7],
             MINOR_VERSION => [first % 10, 5],
             MEMORY_POOLS_SUPPORTED => [1, 0],
@@ -111,6 +125,17 @@ export! {
     cuCtxPopCurrent_v2(_machine, popped: Option<&mut usize>) {
         let context = CONTEXTS.with_borrow_mut(Vec::pop).ok_or(INVALID_CONTEXT)?;
         popped.into_iter().for_each(|popped| *popped = context);
+    }
+
+    cuCtxSynchronize(machine) {
+        let context = context()?;
+        require(machine.streams.iter().all(|stream| stream.captured.is_none()), CAPTURE_UNSUPPORTED)?;
+        machine.synchronizations += 1;
+        for stream in 0..machine.streams.len() {
+            if machine.streams[stream].context == context {
+                machine.run_until(machine.end_of(stream));
+            }
+        }
     }
 
     cuStreamCreate(machine, stream: &mut usize, _flags: u32) {
@@ -129,6 +154,29 @@ export! {
     cuStreamWaitEvent(machine, stream: usize, event: usize, _flags: u32) {
         machine.recorded(event)?.map_or(Ok(()), |position| machine.queue(stream, Work::Wait(position)))?;
     }
+
+    cuStreamBeginCapture_v2(machine, handle: usize, _mode: u32) {
+        let stream = machine.stream(handle)?;
+        require(machine.streams[stream].captured.replace(Vec::new()).is_none(), INVALID_VALUE)?;
+    }
+    cuStreamEndCapture(machine, handle: usize, graph: &mut usize) {
+        let stream = machine.stream(handle)?;
+        let commands = machine.streams[stream].captured.take().ok_or(INVALID_VALUE)?;
+        *graph = machine.fresh_address(0);
+        machine.graphs.insert(*graph, commands);
+    }
+    cuGraphInstantiate_v2(machine, instance: &mut usize, graph: usize, _node: usize, _log: usize, _length: usize) {
+        let commands = machine.graphs.get(&graph).ok_or(INVALID_VALUE)?.clone();
+        *instance = machine.fresh_address(0);
+        machine.graphs.insert(*instance, commands);
+    }
+    cuGraphLaunch(machine, instance: usize, handle: usize) {
+        let (commands, stream) = (machine.graphs.get(&instance).ok_or(INVALID_VALUE)?.clone(), machine.stream(handle)?);
+        machine.launches += 1;
+        machine.streams[stream].queued.extend(commands);
+    }
+    cuGraphDestroy(machine, graph: usize) { machine.graphs.remove(&graph).ok_or(INVALID_VALUE)? }
+    cuGraphExecDestroy(machine, instance: usize) { machine.graphs.remove(&instance).ok_or(INVALID_VALUE)? }
 
     cuEventCreate(machine, event: &mut usize, _flags: u32) {
         *event = machine.fresh_address(0);
@@ -154,6 +202,7 @@ export! {
     cuMemFree_v2(machine, address: usize) { machine.device.remove(&address).ok_or(INVALID_VALUE)? }
     cuMemAllocAsync(machine, address: &mut usize, bytes: usize, stream: usize) {
         require(context()? == 1, NOT_SUPPORTED)?;
+        require(bytes <= machine.ordered_bytes, OUT_OF_MEMORY)?;
         *address = machine.allocate(bytes, false)?;
         machine.queue(stream, Work::Allocate(*address))?;
     }
@@ -181,6 +230,10 @@ export! {
         machine.modules.insert(*module, Module { context: context()?, cubin: Arc::new(cubin) });
     }
     cuModuleGetFunction(_machine, function: &mut usize, module: usize, _name: *const u8) { *function = module }
+    cuFuncGetAttribute(_machine, threads: &mut i32, attribute: u32, _function: usize) {
+        require(attribute == 0, INVALID_VALUE)?;
+        *threads = 1024;
+    }
     cuModuleUnload(machine, module: usize) { machine.modules.remove(&module).ok_or(INVALID_HANDLE)? }
     cuLaunchKernel(
         machine, function: usize, x: u32, y: u32, z: u32, width: u32, height: u32, depth: u32, shared: u32, stream: usize,

@@ -6,6 +6,8 @@ pub type Status = Result<(), u32>;
 pub const OUT_OF_MEMORY: u32 = 2;
 pub const NOT_READY: u32 = 600;
 pub const UNKNOWN: u32 = 999;
+/// Marks a status that a correct program can get too.
+pub const REFUSED: u32 = 1 << 31;
 
 /// Exports functions that return a status.
 macro_rules! export {
@@ -21,19 +23,24 @@ macro_rules! export {
 }
 pub(crate) use export;
 
-/// Runs a call, unless it is due to fail. Any status but the two that a correct program can get counts as a fault.
+/// Runs a call, unless it is due to fail. Any status but those that a correct program can get counts as a fault.
 pub fn answer(name: &str, call: impl FnOnce(&mut Machine) -> Status) -> u32 {
     let machine = &mut *machine();
     // Calls that release or change the context never fail on request: nothing could be done about it.
-    let may_fail = !["Free", "Destroy", "Unload", "Release", "Ctx", "ErrorName"].iter().any(|part| name.contains(part));
+    let may_fail = !["Free", "Destroy", "Unload", "Release", "Ctx", "EndCapture", "ErrorName"]
+        .iter()
+        .any(|part| name.contains(part));
     machine.calls_until_failure = machine.calls_until_failure.wrapping_sub(may_fail.into());
     let fails = may_fail && machine.calls_until_failure == usize::MAX;
     // A wait fails by reporting the failure of work that is over.
     let status = if fails && !name.contains("Synchronize") { 0 } else { call(machine).err().unwrap_or(0) };
-    if ![0, OUT_OF_MEMORY, NOT_READY].contains(&status) {
+    if std::mem::take(&mut machine.has_computed) {
+        crate::audit::note("wait", "");
+    }
+    if ![0, OUT_OF_MEMORY, NOT_READY].contains(&status) && status & REFUSED == 0 {
         machine.fault(&format!("{name} failed with {status}"));
     }
-    if fails { UNKNOWN } else { status }
+    if fails { UNKNOWN } else { status & !REFUSED }
 }
 
 pub fn require(condition: bool, status: u32) -> Status {

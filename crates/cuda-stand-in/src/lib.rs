@@ -5,6 +5,7 @@
 //! is an sm_90 with stream-ordered allocation, and card 1 an sm_75 without. Kernels and GEMMs are computed on the host.
 //!
 //! `STAND_IN_VERSION` and `STAND_IN_ARCHITECTURE` make it another driver, such as 11000, or card 0 another card.
+//! `STAND_IN_MEBIBYTES` is the memory of each card, which is otherwise 256.
 //!
 //! | Module | Job |
 //! |---|---|
@@ -13,11 +14,13 @@
 //! | `export` | The macro that exports a function, and reports misuse |
 //! | `machine` | The streams, events and memory of the two cards, and the queued work |
 //! | `cubin`, `kernels` | Reads a compiled kernel's signature, and runs its source on the host |
+//! | `audit` | Logs each launch and how its warps use memory, for `scripts/gpu-audit` |
 //!
 //! This crate is internal to Tenstow and has no stable API; use the `tenstow` crate.
 
 #![allow(unsafe_code)]
 
+mod audit;
 mod controls;
 mod cubin;
 mod cublas;

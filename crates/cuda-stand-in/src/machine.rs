@@ -3,14 +3,15 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use crate::audit::{self, Meter};
 use crate::cubin::Cubin;
 use crate::cublas::{Descriptor, Gemm};
 
-pub const CARD_BYTES: usize = 256 << 20;
 /// Device addresses start here, where the host faults if it touches them.
 const FIRST_DEVICE_ADDRESS: usize = 1 << 56;
 
 /// A command on a stream.
+#[derive(Clone)]
 pub enum Work {
     Allocate(usize),
     Free(usize),
@@ -73,6 +74,8 @@ pub struct Stream {
     pub queued: VecDeque<Work>,
     pub done: usize,
     pub destroyed: bool,
+    /// The commands that have gone into a graph instead, while the stream is captured.
+    pub captured: Option<Vec<Work>>,
 }
 
 pub struct DeviceBlock {
@@ -80,6 +83,7 @@ pub struct DeviceBlock {
     pub context: usize,
     /// Whether the memory may be used. That of a stream-ordered allocation may not until its stream reaches it.
     pub exists: bool,
+    pub is_ordered: bool,
 }
 
 /// The state of both cards and of their driver.
@@ -89,6 +93,8 @@ pub struct Machine {
     pub device: BTreeMap<usize, DeviceBlock>,
     pub pinned: BTreeMap<usize, Box<[u128]>>,
     pub modules: BTreeMap<usize, Module>,
+    /// The commands of each graph, and of each instance of one.
+    pub graphs: BTreeMap<usize, Vec<Work>>,
     pub descriptors: BTreeMap<usize, Descriptor>,
     /// How many more calls that can fail succeed, before one fails.
     pub calls_until_failure: usize,
@@ -96,8 +102,14 @@ pub struct Machine {
     pub faults: usize,
     pub pageable_copies: usize,
     pub gemms: usize,
+    /// How often the host has queued a kernel, a GEMM or a graph.
+    pub launches: usize,
+    /// The largest allocation that the stream-ordered allocator gives.
+    pub ordered_bytes: usize,
     /// How often the host has waited for a stream or an event.
     pub synchronizations: usize,
+    /// Whether a kernel or a GEMM has run during this call, which has therefore waited for the card.
+    pub has_computed: bool,
     /// How many more allocations succeed.
     pub allowance: usize,
     next: usize,
@@ -116,6 +128,10 @@ pub fn machine() -> MutexGuard<'static, Machine> {
         pageable_copies: 0,
         gemms: 0,
         synchronizations: 0,
+        has_computed: false,
+        graphs: BTreeMap::new(),
+        launches: 0,
+        ordered_bytes: usize::MAX,
         descriptors: BTreeMap::new(),
         allowance: usize::MAX,
         next: FIRST_DEVICE_ADDRESS,
@@ -168,13 +184,16 @@ impl Machine {
     }
 
     fn perform(&mut self, work: Work, context: usize) {
+        self.has_computed |= matches!(work, Work::Launch { .. } | Work::Gemm(_));
         let done = match work {
             Work::Allocate(address) => self.device.get_mut(&address).map(|block| block.exists = true),
-            Work::Free(address) => self.device.remove(&address).filter(|block| block.exists).map(drop),
+            Work::Free(address) => {
+                self.device.remove(&address).filter(|block| block.exists && block.is_ordered).map(drop)
+            }
             Work::Launch { module, blocks, threads, arguments } => {
                 self.launch(context, module, blocks, threads, arguments)
             }
-            Work::Gemm(gemm) => gemm.compute(self, context),
+            Work::Gemm(gemm) => gemm.compute(self, context).map(|()| audit::note("cublas", "")),
             Work::Wait(position) => return self.run_until(position),
             Work::Copy { from, to, bytes } => {
                 let data = self.bytes(context, from, bytes).map(|from| from.to_vec());
@@ -207,16 +226,18 @@ impl Machine {
         threads: u32,
         mut arguments: Vec<Vec<u8>>,
     ) -> Option<()> {
-        let cubin = Arc::clone(&self.modules.get(&module)?.cubin);
+        let (cubin, mut meter) = (Arc::clone(&self.modules.get(&module)?.cubin), Meter::default());
         // The last argument is the struct of sizes. Among the others, only addresses are this large.
         for argument in arguments.split_last_mut()?.1 {
             let word = argument[..].try_into().map_or(0, usize::from_ne_bytes);
             if word >= FIRST_DEVICE_ADDRESS {
                 *argument = self.bytes(context, word, 0)?.as_mut_ptr().expose_provenance().to_ne_bytes().into();
+                let whole = self.device.range(..=word).next_back()?.1.bytes.as_ptr_range();
+                meter.allocations.push(whole.start.addr()..whole.end.addr());
             }
         }
         // SAFETY: the arguments are those that the kernel was launched with, and their allocations are live.
-        if let Err(cause) = unsafe { crate::kernels::run(&cubin, blocks, threads, &arguments) } {
+        if let Err(cause) = unsafe { crate::kernels::run(&cubin, blocks, threads, &arguments, meter) } {
             self.fault(&cause);
         }
         Some(())

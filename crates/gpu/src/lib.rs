@@ -2,6 +2,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
+//! | `family` | Which set of kernels a device gets |
 //! | `kernels` | The kernels, in the C that OpenCL and CUDA share, and the back end that picks them |
 //! | `disk_cache` | The kernel cache on disk |
 //! | `fork` | Refuses the use of a driver in a forked child |
@@ -16,6 +17,7 @@
 mod cuda;
 #[cfg(any(feature = "opencl", feature = "cuda"))]
 mod disk_cache;
+mod family;
 #[cfg(any(feature = "opencl", feature = "cuda"))]
 mod fork;
 #[cfg(any(feature = "opencl", feature = "cuda"))]
@@ -24,7 +26,8 @@ mod kernels;
 mod opencl;
 
 #[cfg(feature = "cuda")]
-pub use cuda::copy_on_cuda_card;
+pub use cuda::{add_python_packages, copy_on_cuda_card, wait_for_cuda_card};
+pub use family::Family;
 use tenstow_core::{DeviceInfo, Hardware, Result};
 
 /// A GPU driver, such as OpenCL or CUDA: how to list its devices and open one.
@@ -34,28 +37,32 @@ pub struct GpuDriver {
     /// Lists the driver's devices, or says why there are none and what to install.
     pub list: fn() -> Result<Vec<DeviceInfo>>,
     /// Opens the device at an index of the list.
-    pub open: fn(usize, Arithmetic) -> Result<Hardware>,
+    pub open: fn(usize, GpuOptions) -> Result<Hardware>,
 }
 
-/// What the user allows for `float32` GEMMs.
+/// What the user has chosen for a GPU.
 #[derive(Clone, Copy, Debug)]
-pub struct Arithmetic {
-    /// Whether cuBLAS computes `float32` GEMMs where it is installed.
+pub struct GpuOptions {
+    /// Whether cuBLAS computes GEMMs where it is installed.
     pub cublas: bool,
-    /// Whether cuBLAS may round the LHS and the RHS to TF32.
+    /// Whether cuBLAS may round the LHS and the RHS of a `float32` GEMM to TF32.
     pub tf32: bool,
+    /// Whether launches that repeat are replayed as CUDA graphs.
+    pub graphs: bool,
+    /// The kernels to use, if not those that `TENSTOW_GPU_KERNELS` names or that suit the device.
+    pub family: Option<Family>,
 }
 
-impl Default for Arithmetic {
+impl Default for GpuOptions {
     fn default() -> Self {
-        Self { cublas: true, tf32: false }
+        Self { cublas: true, tf32: false, graphs: true, family: None }
     }
 }
 
 /// The drivers that this build has.
 pub const DRIVERS: &[GpuDriver] = &[
     #[cfg(feature = "opencl")]
-    GpuDriver { name: "opencl", list: opencl::list, open: |index, _| opencl::open(index) },
+    GpuDriver { name: "opencl", list: opencl::list, open: opencl::open },
     #[cfg(feature = "cuda")]
     GpuDriver { name: "cuda", list: cuda::list, open: cuda::open },
 ];

@@ -57,7 +57,7 @@ impl<'a> WeightUse<'a> {
 
     /// Whether a gather can share the copy of this use, which is a matrix on the right of a matmul.
     pub fn can_be_tied(self) -> bool {
-        let is_matmul = matches!(self.primitive, Primitive::MatMul(_) | Primitive::BlockQuantMatMul(..));
+        let is_matmul = matches!(self.primitive, Primitive::MatMul(..) | Primitive::BlockQuantMatMul(..));
         is_matmul && self.view.rank() == 2 && (self.position == 1 || self.is_block_parameter())
     }
 
@@ -79,7 +79,7 @@ impl<'a> WeightUse<'a> {
         }
         let packing = device.backend().packing(primitive, position, dtype, &view.shape);
         // A matmul and block parameters take any strides. Other weights must be dense, even where they are not packed.
-        if packing == Packing::Strided && (!is_rhs || matches!(primitive, Primitive::MatMul(_))) {
+        if packing == Packing::Strided && (!is_rhs || matches!(primitive, Primitive::MatMul(..))) {
             return None;
         }
         let is_image = matches!(primitive, Primitive::Conv(..) | Primitive::DepthwiseConv(..))

@@ -37,7 +37,10 @@ mod _native {
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
     #[pymodule_init]
-    fn start(_module: &Bound<'_, PyModule>) -> PyResult<()> {
+    fn start(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        // An environment that is not activated shows nowhere else.
+        let path = module.py().import("sys")?.getattr("path")?;
+        tenstow_gpu::add_python_packages(path.try_iter()?.filter_map(|folder| folder.ok()?.extract().ok()));
         tenstow_cli::logging::start();
         Ok(())
     }

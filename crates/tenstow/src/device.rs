@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tenstow_core::memory::{Driver, HostDriver};
 use tenstow_core::{DeviceOptions, Devices, Hardware, Result, Traffic, WithContext, bail, ensure, text};
 use tenstow_cpu::{CpuBackend, Isa, default_thread_count};
-use tenstow_gpu::{Arithmetic, DRIVERS};
+use tenstow_gpu::{DRIVERS, GpuOptions};
 
 use crate::ops::Caches;
 use crate::{Place, Pool};
@@ -45,7 +45,7 @@ impl Device {
             name: name.into(),
             threads: None,
             winograd: true,
-            arithmetic: Arithmetic::default(),
+            gpu: GpuOptions::default(),
             limits: DeviceOptions { pinned: Some(pinned), ..DeviceOptions::default() },
         }
     }
@@ -129,7 +129,7 @@ pub struct DeviceBuilder {
     name: String,
     threads: Option<usize>,
     winograd: bool,
-    arithmetic: Arithmetic,
+    gpu: GpuOptions,
     pub(crate) limits: DeviceOptions,
 }
 
@@ -169,16 +169,23 @@ impl DeviceBuilder {
         self
     }
 
-    /// Whether a CUDA device multiplies `float32` matrices through cuBLAS where that is installed, as it does by default.
+    /// Whether a CUDA device multiplies float matrices through cuBLAS where that is installed, as it does by default.
     pub fn cublas(mut self, wanted: bool) -> Self {
-        self.arithmetic.cublas = wanted;
+        self.gpu.cublas = wanted;
         self
     }
 
     /// Whether cuBLAS may round the factors of a product to TF32, which keeps 10 of their 23 bits of mantissa, so as to
     /// use the tensor cores of Ampere and later cards. By default it may not.
     pub fn tf32(mut self, allowed: bool) -> Self {
-        self.arithmetic.tf32 = allowed;
+        self.gpu.tf32 = allowed;
+        self
+    }
+
+    /// Whether a CUDA device replays the launches that repeat from run to run as CUDA graphs, as it does by default. While
+    /// one is recorded, a wait for the whole card by another thread, such as `cudaDeviceSynchronize`, fails.
+    pub fn cuda_graphs(mut self, wanted: bool) -> Self {
+        self.gpu.graphs = wanted;
         self
     }
 
@@ -197,7 +204,7 @@ impl DeviceBuilder {
             "expected 1 to {MAX_THREADS} threads, but got {threads}"
         );
         let gpu = (self.name != "cpu")
-            .then(|| open_gpu(&self.name, self.arithmetic).context(|| format!("cannot open device '{}'", self.name)));
+            .then(|| open_gpu(&self.name, self.gpu).context(|| format!("cannot open device '{}'", self.name)));
         Ok(self.open_on(CpuBackend::new(Isa::detect()?, threads).with_winograd(self.winograd), gpu.transpose()?))
     }
 
@@ -218,7 +225,7 @@ pub(crate) fn with_host(named: &[&Device]) -> Devices {
     Devices::new(named.iter().map(|device| device.core.clone()).collect(), || named[0].host.clone())
 }
 
-fn open_gpu(name: &str, arithmetic: Arithmetic) -> Result<Hardware> {
+fn open_gpu(name: &str, options: GpuOptions) -> Result<Hardware> {
     let (kind, number) = name.split_once(':').unwrap_or((name, "0"));
     let Some(driver) = DRIVERS.iter().find(|driver| driver.name == kind) else {
         let kinds = DRIVERS.iter().map(|driver| format!("{}[:N]", driver.name));
@@ -226,7 +233,7 @@ fn open_gpu(name: &str, arithmetic: Arithmetic) -> Result<Hardware> {
     };
     let devices = (driver.list)()?;
     match number.parse().ok().filter(|&index| index < devices.len()) {
-        Some(index) => (driver.open)(index, arithmetic),
+        Some(index) => (driver.open)(index, options),
         None => bail!(Device, "this machine has {}", text::list(devices.iter().map(|device| &device.name))),
     }
 }

@@ -9,14 +9,15 @@ mod common;
 use std::sync::LazyLock;
 
 use tenstow::ops::{self, View};
-use tenstow::{Device, ErrorKind, Input, Model, Outputs, Result, Session, SharedTensor};
+use tenstow::{Decoder, Device, ErrorKind, Input, Model, Outputs, Result, Session, SharedTensor};
 
-use crate::common::gpus::{StandIn, open, pair};
-use crate::common::networks::{Encoder, classifier};
+use crate::common::gpus::{StandIn, has_card, open, pair};
+use crate::common::networks::{Encoder, Llama, classifier};
 use crate::common::{FLOAT, Onnx};
 
 static CPU: LazyLock<Device> = LazyLock::new(Device::cpu);
 const SMALL: Encoder = Encoder { vocabulary: 50, layers: 2, heads: 3, width: 24 };
+const LLAMA: Llama = Llama { vocabulary: 50, layers: 3, heads: 4, kv_heads: 2, width: 64, hidden_width: 96 };
 
 fn waves(shape: &[usize]) -> SharedTensor {
     let values: Vec<f32> = (0..shape.iter().product()).map(|index: usize| (index as f32).sin()).collect();
@@ -47,8 +48,79 @@ fn products() -> usize {
     StandIn::count("stand_in_products")
 }
 
+/// What `job` returns, and the kernels, GEMMs and graphs that it queues. A real card counts none.
+fn counting_launches<T>(job: impl FnOnce() -> T) -> (T, usize) {
+    let count = || if has_card() { 0 } else { StandIn::count("stand_in_launches") };
+    let before = count();
+    (job(), count() - before)
+}
+
+/// Whether runs can be replayed, and their launches be counted. Poison comes between the launches.
+fn counts_replays() -> bool {
+    !has_card() && std::env::var("TENSTOW_POISON").map_or(true, |value| value == "0")
+}
+
 mod on_any_card {
     use super::*;
+
+    #[test]
+    fn a_repeated_run_is_replayed_on_its_own_inputs_and_a_bad_index_is_still_found() {
+        let _stand_in = StandIn::unless_there_is_a_card();
+        let devices = [true, false].map(|graphs| Device::builder("cuda").cuda_graphs(graphs).open().unwrap());
+        let mut sessions = devices.map(|device| Model::from_bytes(SMALL.build(), &device).unwrap().session().unwrap());
+        let (mask, mut kept) = (waves(&[1, 1, 1, 9]), Vec::new());
+        for turn in 0..12 {
+            let ids: Vec<i64> = (0..9).map(|index| if turn == 7 { 50 } else { turn + index }).collect();
+            let inputs = [("ids", Input::from_slice(&ids, &[1, 9])), ("mask", (&mask).into())];
+            let [(got, few), (want, all)] =
+                sessions.each_mut().map(|session| counting_launches(|| session.run(&inputs)));
+            if turn == 7 {
+                assert_eq!(got.unwrap_err().to_string(), want.unwrap_err().to_string());
+                continue;
+            }
+            assert!(!counts_replays() || turn < 4 || few <= 4 && all > 20, "{few} launches of {all} in run {turn}");
+            // Outputs that are kept make each run write to new memory.
+            kept.push([got.unwrap(), want.unwrap()]);
+        }
+        assert!(kept.iter().all(|[got, want]| distance(&got[0], &want[0]) == 0.0));
+    }
+
+    #[test]
+    fn a_token_is_replayed_as_the_kv_cache_grows() {
+        let _stand_in = StandIn::unless_there_is_a_card();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, LLAMA.build()).unwrap();
+        let devices = [open("cuda"), Device::builder("cuda").cuda_graphs(false).open().unwrap(), Device::cpu()];
+        let mut decoders = devices.map(|device| Decoder::builder(&file, 100).open(&device).unwrap());
+        for turn in 0..50 {
+            let tokens = &[turn; 25][..if turn % 25 == 0 { 25 } else { 1 }];
+            let [(got, few), (plain, all), (want, _)] =
+                decoders.each_mut().map(|decoder| counting_launches(|| decoder.feed(tokens).unwrap()));
+            assert_eq!(got, plain);
+            assert!(got.iter().zip(want).all(|(a, b)| (a - b).abs() < 0.02), "{got:?} is not {want:?}");
+            assert!(!counts_replays() || turn != 20 || 2 * few < all, "{few} launches of {all}");
+        }
+    }
+
+    #[test]
+    fn half_floats_and_pointwise_convolutions_go_through_cublas() {
+        let _stand_in = StandIn::unless_there_is_a_card();
+        let (ids, mask) = ([3i64, 1, 4, 1, 5, 9, 2, 6, 5, 3], [tenstow::f16::ZERO; 10]);
+        let text = [("ids", Input::from_slice(&ids, &[1, 10])), ("mask", Input::from_slice(&mask, &[1, 1, 1, 10]))];
+        let convolutions =
+            Onnx::default().input("x", FLOAT, &[2, 8, 5, 5]).weight("w", &[8, 8, 1, 1]).weight("b", &[8]);
+        let convolutions =
+            convolutions.nodes("a = Conv x w b\n c = Relu a\n d = Conv c w\n y = Add d c").finish(&["y"]);
+        let image = waves(&[2, 8, 5, 5]);
+        let cases =
+            [(SMALL.build_in_half(), &text[..], 6 * SMALL.layers), (convolutions, &[("x", (&image).into())], 2)];
+        for (bytes, inputs, expected) in cases {
+            let on = |name| Model::from_bytes(bytes.clone(), &open(name))?.session()?.run(inputs);
+            let before = (!has_card()).then(products);
+            assert!(distance(&on("cuda").unwrap()[0], &on("cpu").unwrap()[0]) < 2e-3);
+            assert!(before.is_none_or(|before| products() == before + expected));
+        }
+    }
 
     #[test]
     fn models_match_the_cpu_as_shapes_change_on_two_threads() {
@@ -172,15 +244,25 @@ fn factors_keep_every_bit_unless_tf32_is_allowed() {
 #[test]
 fn a_product_that_cublas_has_no_kernel_for_keeps_its_epilogue() {
     let _stand_in = StandIn::take();
-    let model = Onnx::default().input("x", FLOAT, &[3, 5, 5]).weight("bias", &[5]);
+    let model = Onnx::default().input("x", FLOAT, &[-1, 5, 5]).weight("bias", &[5]);
     let bytes = model.nodes("a = MatMul x x\n b = Add a bias\n c = Add b x\n y = Relu c").finish(&["y"]);
-    let x = waves(&[3, 5, 5]);
-    let on = |name| Model::from_bytes(bytes.clone(), &open(name))?.session()?.run(&[("x", (&x).into())]);
-    for (name, expected) in [("cuda:0", 1), ("cuda:1", 0)] {
-        let before = products();
+    // The second card has no algorithm for a small batch, and calls a larger one invalid.
+    for (name, batch, expected) in [("cuda:0", 3, 1), ("cuda:1", 3, 0), ("cuda:1", 4, 0)] {
+        let (x, before) = (waves(&[batch, 5, 5]), products());
+        let on = |name| Model::from_bytes(bytes.clone(), &open(name))?.session()?.run(&[("x", (&x).into())]);
         assert!(distance(&on(name).unwrap()[0], &on("cpu").unwrap()[0]) < 1e-5);
         assert_eq!(products() - before, expected);
     }
+}
+
+#[test]
+fn memory_that_the_stream_ordered_allocator_refuses_comes_from_the_plain_one() {
+    let stand_in = StandIn::take();
+    let (gpu, x) = (open("cuda"), waves(&[1 << 20]));
+    let got = stand_in.with_ordered_allocations_up_to(1 << 20, || ops::add(&gpu, &x, &x)).unwrap();
+    assert_eq!(distance(&got, &ops::add(&CPU, &x, &x).unwrap()), 0.0);
+    drop((x, got));
+    CPU.trim();
 }
 
 #[test]

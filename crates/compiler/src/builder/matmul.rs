@@ -1,6 +1,6 @@
 //! Matrix products.
 
-use tenstow_core::primitive::{Epilogue, Primitive};
+use tenstow_core::primitive::{Epilogue, Lhs, Primitive};
 use tenstow_core::{DType, Result, ensure};
 use tenstow_ir::dim::Dim;
 
@@ -10,6 +10,11 @@ use crate::graph::{Tensor, View};
 impl Builder<'_> {
     /// NumPy's `matmul`.
     pub fn matmul(&mut self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+        self.unrounded_matmul(a, b).and_then(|product| self.cast(&product, a.dtype))
+    }
+
+    /// The same, with the result in the type in which it is summed, which is `float32` for half floats.
+    pub fn unrounded_matmul(&mut self, a: &Tensor, b: &Tensor) -> Result<Tensor> {
         Self::require_same_type(a, b)?;
         ensure!(a.rank() > 0 && b.rank() > 0, InvalidModel, "a matrix product cannot take a scalar");
         let wide = match a.dtype {
@@ -21,15 +26,19 @@ impl Builder<'_> {
         let left = if a.rank() == 1 { left.insert_axis(0) } else { left };
         let right = if b.rank() == 1 { right.insert_axis(1) } else { right };
         let (right, shape) = self.matmul_operands(&left, &right)?;
-        let mut product =
-            self.compute(Primitive::MatMul(Epilogue::default()), vec![left, right], wide, View::dense(&shape))?;
+        let mut product = self.compute(
+            Primitive::MatMul(Epilogue::default(), Lhs::of(a.dtype)),
+            vec![left, right],
+            wide,
+            View::dense(&shape),
+        )?;
         if a.rank() == 1 {
             product = product.remove_axis(shape.len() - 2);
         }
         if b.rank() == 1 {
             product = product.remove_axis(product.rank() - 1);
         }
-        self.cast(&product, a.dtype)
+        Ok(product)
     }
 
     /// For factors of rank two or more, the RHS as a primitive takes it, and the shape of the product.

@@ -1,6 +1,6 @@
 //! Convolution and pooling. Callers see `[N, C, S..]`; in memory, results have their channels last.
 
-use tenstow_core::primitive::{Binary, Epilogue, OutputRule, Pooling, Primitive, Window, WindowAxis};
+use tenstow_core::primitive::{Binary, Epilogue, Lhs, OutputRule, Pooling, Primitive, Window, WindowAxis};
 use tenstow_core::{DType, Result, bail, ensure, text};
 use tenstow_ir::dim::Dim;
 
@@ -46,7 +46,10 @@ impl Builder<'_> {
                 let taps = weights.remove_axis(1).move_axis(0, x.rank() - 2);
                 (Primitive::DepthwiseConv(window, Epilogue::default()), self.arranged(taps)?)
             }
-            _ => (Primitive::Conv(window, Epilogue::default()), self.grouped_weights(&weights, groups)?),
+            _ => (
+                Primitive::Conv(window, Epilogue::default(), Lhs::of(x.dtype)),
+                self.grouped_weights(&weights, groups)?,
+            ),
         };
         self.slide(primitive, x, Some(weights), padding, image)
     }

@@ -4,7 +4,7 @@ use fastrand::Rng;
 use tenstow_core::primitive::{Masking, Primitive};
 use tenstow_core::{DType, Device, Layout, Scalar};
 
-use crate::harness::{SMALL, cpus, gpus};
+use crate::harness::{SMALL, case_count, cpus, gpus};
 use crate::launches::{Stored, launch};
 
 fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
@@ -251,8 +251,7 @@ fn check(devices: &[(String, Device)], seed: u64, variant: Variant, budget: usiz
 #[test]
 fn random_cases_on_each_instruction_set() {
     let devices = [1, 2, 7].map(cpus);
-    let count = std::env::var("TENSTOW_TEST_CASES").map_or(300, |count| count.parse().unwrap());
-    for seed in (0..count).filter(|_| SMALL.is_none()) {
+    for seed in (0..case_count(300)).filter(|_| SMALL.is_none()) {
         let budget = if seed % 8 == 0 { 6_000_000 } else { 500_000 };
         check(&devices[seed as usize % devices.len()], seed, Variant::random(&mut Rng::with_seed(!seed)), budget);
     }
@@ -269,6 +268,8 @@ fn random_cases_on_a_gpu() {
     ];
     let (devices, (count, budget)) = (gpus(), if SMALL.is_some() { (8, 60_000) } else { (60, 400_000) });
     for (index, variant) in (0..).zip(variants) {
-        (index * count..(index + 1) * count).for_each(|seed| check(&devices, seed, variant, budget));
+        for (seed, device) in (index * count..(index + 1) * count).zip(devices.chunks(1).cycle()) {
+            check(device, seed, variant, budget);
+        }
     }
 }

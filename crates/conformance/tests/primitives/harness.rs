@@ -6,6 +6,7 @@ use tenstow_compiler::{Builder, Options, Tensor, compile};
 use tenstow_core::memory::Allocation;
 use tenstow_core::{DType, Device, DeviceOptions, Devices, Layout, Result, Scalar, SharedTensor};
 use tenstow_cpu::{CpuBackend, Isa};
+use tenstow_gpu::{Family, GpuOptions};
 use tenstow_ir::bytecode::Axis;
 use tenstow_vm::{Input, Module, RunOptions, Session};
 
@@ -18,30 +19,36 @@ pub type Target = (String, Devices);
 pub static TARGETS: LazyLock<Vec<Target>> = LazyLock::new(|| {
     let cpu = |isa| Device::new(CpuBackend::new(isa, 2).into_hardware(), DeviceOptions::default());
     let cpus = Isa::available().into_iter().map(|isa| (isa.name().to_owned(), (&cpu(isa)).into()));
-    let open = |name: &str, index, cublas| {
+    let open = |name: &str, index, cublas, family| {
         let driver = tenstow_gpu::DRIVERS.iter().find(|driver| driver.name == name).unwrap();
-        (driver.open)(index, tenstow_gpu::Arithmetic { cublas, tf32: false })
+        (driver.open)(index, GpuOptions { cublas, family, ..GpuOptions::default() })
             .expect("a missing device is a failure, not a skip")
     };
     if is_stand_in() || common::gpus::has_card() {
         std::mem::forget(common::gpus::StandIn::unless_there_is_a_card());
-        let card = |(index, cublas)| {
-            let device = Device::new(open("cuda", index, cublas), DeviceOptions::default());
-            (format!("cuda:{index}, cuBLAS {cublas}"), Devices::new(vec![device], || cpu(Isa::available()[0])))
+        let card = |(index, cublas, family)| {
+            let device = Device::new(open("cuda", index, cublas, Some(family)), DeviceOptions::default());
+            let name = format!("cuda:{index}, cuBLAS {cublas}, {family:?}");
+            (name, Devices::new(vec![device], || cpu(Isa::available()[0])))
         };
-        return (0..=usize::from(is_stand_in())).flat_map(|index| [(index, true), (index, false)]).map(card).collect();
+        // The stand-in's second card has few multiprocessors, and so takes the largest tiles at small sizes.
+        let second = usize::from(is_stand_in());
+        let discrete = [(0, false), (second, true), (0, true)].map(|(index, cublas)| (index, cublas, Family::Discrete));
+        return discrete.into_iter().take(2 + second).chain([(0, false, Family::Mobile)]).map(card).collect();
     }
-    let mut hardware = open("opencl", 0, false);
-    if SMALL.is_some() {
-        // Oclgrind gives a new buffer the record of written bytes that a freed one had, so none is freed.
-        hardware.memory = common::drivers::intercept(hardware.memory, |driver, bytes| {
-            Ok(Allocation::new(std::mem::ManuallyDrop::new(driver.allocate(bytes)?).range().handle, bytes, ()))
-        });
-    }
-    let gpus = [("buffers", false), ("textures", true)].map(|(name, textures)| {
-        let device =
-            Device::new(hardware.clone(), DeviceOptions { textures: Some(textures), ..DeviceOptions::default() });
-        (name.to_owned(), Devices::new(vec![device], || cpu(Isa::available()[0])))
+    let [mobile, discrete] = [Family::Mobile, Family::Discrete].map(|family| {
+        let mut hardware = open("opencl", 0, false, Some(family));
+        if SMALL.is_some() {
+            // Oclgrind gives a new buffer the record of written bytes that a freed one had, so none is freed.
+            hardware.memory = common::drivers::intercept(hardware.memory, |driver, bytes| {
+                Ok(Allocation::new(std::mem::ManuallyDrop::new(driver.allocate(bytes)?).range().handle, bytes, ()))
+            });
+        }
+        hardware
+    });
+    let gpus = [("buffers", &mobile), ("textures", &mobile), ("discrete", &discrete)].map(|(name, hardware)| {
+        let options = DeviceOptions { textures: Some(name == "textures"), ..DeviceOptions::default() };
+        (name.to_owned(), Devices::new(vec![Device::new(hardware.clone(), options)], || cpu(Isa::available()[0])))
     });
     let targets: Vec<_> = cpus.chain(gpus).filter(|(name, _)| SMALL.as_ref().is_none_or(|only| only == name)).collect();
     assert!(!targets.is_empty());
@@ -62,10 +69,15 @@ pub fn cpus(threads: usize) -> Vec<(String, Device)> {
     Isa::available().into_iter().filter(|_| SMALL.is_none()).map(cpu).collect()
 }
 
-/// One GPU, for kernels that use neither textures nor cuBLAS.
+/// The GPUs, for launches that have no textures.
 pub fn gpus() -> Vec<(String, Device)> {
     let first = TARGETS.iter().map(|(name, devices)| (name.clone(), devices.all()[0].clone()));
-    first.filter(|(_, device)| !device.global().is_host()).take(1).collect()
+    first.filter(|(_, device)| !device.global().is_host() && device.textures().is_none()).collect()
+}
+
+/// The number of random cases: `usual`, unless `TENSTOW_TEST_CASES` gives another.
+pub fn case_count(usual: u64) -> u64 {
+    std::env::var("TENSTOW_TEST_CASES").map_or(usual, |count| count.parse().unwrap())
 }
 
 /// Fails if a kernel has broken a rule of the stand-in for CUDA.

@@ -1,6 +1,7 @@
 //! Every primitive, on every back end and scope, against plain `f64` arithmetic, at odd, empty and large sizes.
 //!
-//! For a simulated device, `TENSTOW_TEST_SMALL=buffers` or `textures` runs only that target, without the large sizes.
+//! For a simulated device, `TENSTOW_TEST_SMALL=buffers`, `textures` or `discrete` runs only that target, without the
+//! large sizes. The first two have the mobile family of kernels.
 //! `cuda` runs on two cards of the stand-in driver. `TENSTOW_TEST_DEVICE=cuda` runs all sizes on a real card.
 
 mod attention;
@@ -9,6 +10,7 @@ mod common;
 mod harness;
 mod kv_append;
 mod launches;
+mod products;
 mod windows;
 
 use tenstow_compiler::{Builder, Tensor};

@@ -19,6 +19,8 @@ pub enum Stream {
     Deferred,
     /// Allocations, and copies that the host waits for. It depends on no other stream, so it never waits for a kernel.
     Direct,
+    /// Kernels that do not run, but go into the [`Recording`](crate::Recording) that their back end is making.
+    Recording,
 }
 
 /// A driver's own event.

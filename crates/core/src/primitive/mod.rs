@@ -79,14 +79,14 @@ pub enum Primitive {
     Blend,
     /// `[.., M, K]` times `[.., K, N]`, with the leading axes broadcast; then the epilogue's inputs. The weights of
     /// a `float32` product, here and in `Conv`, may be half floats if they are packed.
-    MatMul(Epilogue),
+    MatMul(Epilogue, Lhs),
     /// A `MatMul` of `float32` by a constant matrix that is quantised in blocks of rows.
     BlockQuantMatMul(BlockQuant, Epilogue),
     /// A `MatMul` or `Conv` of 8-bit integers less their zero points, summed exactly in `int32`.
     IntegerGemm(IntegerGemm),
     /// Convolves `[N, S.., G * C]` with weights `[G, K.., C, M]` into `[N, O.., G * M]`; then come the epilogue's
     /// inputs. Channels are adjacent in the input, and the weights are dense or packed.
-    Conv(Window, Epilogue),
+    Conv(Window, Epilogue, Lhs),
     /// Convolves each channel of `[N, S.., C]` alone, with dense weights `[K.., C]`; otherwise as `Conv`.
     DepthwiseConv(Window, Epilogue),
     /// Pools `[N, S.., C]` into `[N, O.., C]`. Channels are adjacent in the input.
@@ -136,7 +136,7 @@ impl Primitive {
             Self::Blend => "blend",
             Self::Host(_) => "host",
             Self::Gather { .. } => "gather",
-            Self::MatMul(_) => "matmul",
+            Self::MatMul(..) => "matmul",
             Self::BlockQuantMatMul(..) => "blocked_matmul",
             Self::IntegerGemm(IntegerGemm { window: None, .. }) => "integer_matmul",
             Self::IntegerGemm(_) => "integer_conv",
@@ -161,7 +161,7 @@ impl Primitive {
             Self::Map(_) | Self::Copy | Self::Reduce { .. } | Self::Cumulative { .. } => OutputRule::Any,
             Self::Sort { .. } | Self::Scatter { .. } | Self::Blend => OutputRule::Any,
             Self::Gather { .. } | Self::Attention { .. } | Self::KvAppend => OutputRule::Any,
-            Self::MatMul(_) | Self::Softmax { .. } | Self::Normalize(_) => OutputRule::AdjacentRows,
+            Self::MatMul(..) | Self::Softmax { .. } | Self::Normalize(_) => OutputRule::AdjacentRows,
             Self::BlockQuantMatMul(..) | Self::IntegerGemm(IntegerGemm { window: None, .. }) => {
                 OutputRule::AdjacentRows
             }
@@ -183,7 +183,7 @@ impl Primitive {
     /// The epilogue, for the primitives that have one.
     pub fn epilogue(&self) -> Option<Epilogue> {
         match *self {
-            Self::MatMul(epilogue) | Self::Conv(_, epilogue) | Self::DepthwiseConv(_, epilogue) => Some(epilogue),
+            Self::MatMul(epilogue, _) | Self::Conv(_, epilogue, _) | Self::DepthwiseConv(_, epilogue) => Some(epilogue),
             Self::BlockQuantMatMul(_, epilogue) | Self::IntegerGemm(IntegerGemm { epilogue, .. }) => Some(epilogue),
             _ => None,
         }
@@ -197,14 +197,31 @@ impl Primitive {
 
     /// Replaces the epilogue, if there is one.
     pub fn set_epilogue(&mut self, new: Epilogue) {
-        if let Self::MatMul(epilogue)
-        | Self::Conv(_, epilogue)
+        if let Self::MatMul(epilogue, _)
+        | Self::Conv(_, epilogue, _)
         | Self::DepthwiseConv(_, epilogue)
         | Self::BlockQuantMatMul(_, epilogue)
         | Self::IntegerGemm(IntegerGemm { epilogue, .. }) = self
         {
             *epilogue = new;
         }
+    }
+}
+
+/// How much of the `float32` LHS of a product counts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Lhs {
+    /// Every bit.
+    #[default]
+    Exact,
+    /// The model multiplies half floats, so where the weights are stored as those, a back end may round it to their type.
+    Half,
+}
+
+impl Lhs {
+    /// What counts of a factor that the model has as `dtype`.
+    pub fn of(dtype: DType) -> Self {
+        if dtype.is_half() { Self::Half } else { Self::Exact }
     }
 }
 

@@ -72,7 +72,7 @@ impl Launch<'_> {
                     shape(indices) == shape(weights) && shape(indices).split_last()?.1 == [batch, &[*rows]].concat();
                 is_typed && has_taps && table_batch == batch && columns == width
             }
-            (&Primitive::MatMul(epilogue), [left, right, rest @ ..]) => {
+            (&Primitive::MatMul(epilogue, _), [left, right, rest @ ..]) => {
                 let is_plain =
                     epilogue == Epilogue::default() && matches!(output.dtype, DType::F64 | DType::I64 | DType::U64);
                 let is_typed =
@@ -97,7 +97,7 @@ impl Launch<'_> {
             (Primitive::IntegerGemm(settings), [left, right, rest @ ..]) => {
                 self.fits_integers(settings, left, right, rest)?
             }
-            (Primitive::Conv(window, epilogue), [input, weights, rest @ ..]) => {
+            (Primitive::Conv(window, epilogue, _), [input, weights, rest @ ..]) => {
                 let is_typed = is_f32(input) && is_f32(output) && is_weight_for(weights, output);
                 is_typed && self.convolves(window, input, weights)? && self.after(*epilogue, rest)?.is_empty()
             }

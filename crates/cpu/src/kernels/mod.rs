@@ -40,14 +40,14 @@ pub fn prepare(cpu: &Cpu, launch: Launch<'_>) -> Result<Box<dyn CpuKernel>> {
         &Primitive::Host(routine) => routines::prepare(routine, launch)?,
         &Primitive::Gather { batch_axes } => Box::new(index::Gather::new(batch_axes, launch)),
         Primitive::IntegerGemm(settings) => Box::new(int8_gemm::Int8Product::new(cpu, settings, launch)?),
-        Primitive::MatMul(_) if !is_f32 => Box::new(matmul::GenericMatMul::new(launch)?),
+        Primitive::MatMul(..) if !is_f32 => Box::new(matmul::GenericMatMul::new(launch)?),
         Primitive::KvAppend => Box::new(attention::KvAppend::new(launch)?),
         primitive if !is_f32 => {
             tenstow_core::bail!(Unsupported, "the CPU has no {} for {}", primitive.name(), launch.output().dtype)
         }
-        Primitive::MatMul(_) => Box::new(matmul::MatMul::new(cpu, launch)?),
+        Primitive::MatMul(..) => Box::new(matmul::MatMul::new(cpu, launch)?),
         &Primitive::BlockQuantMatMul(blocks, _) => Box::new(matmul::BlockQuantMatMul::new(cpu, blocks, launch)?),
-        Primitive::Conv(window, _) => Box::new(conv::Conv::new(cpu, window, launch)?),
+        Primitive::Conv(window, ..) => Box::new(conv::Conv::new(cpu, window, launch)?),
         Primitive::DepthwiseConv(window, _) => Box::new(conv::DepthwisePool::new(cpu, window, None, launch)?),
         Primitive::Pool(window, pooling) => Box::new(conv::DepthwisePool::new(cpu, window, Some(*pooling), launch)?),
         &Primitive::Softmax { log } => Box::new(reduce::Softmax::new(log, launch)?),

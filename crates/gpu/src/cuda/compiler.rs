@@ -4,14 +4,18 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::{Arc, OnceLock};
 
-use tenstow_core::memory::Stream;
+use tenstow_core::memory::{MemoryRange, Stream};
 use tenstow_core::{Result, ensure, error};
 
 use super::device::CudaDevice;
 use super::libraries::{call, fetch};
+use super::memory::address;
 use super::nvrtc::{Binary, Nvrtc};
 use crate::disk_cache::CacheEntry;
-use crate::kernels::{Argument, Compiled, Compiler, WORK_GROUP_SIZE};
+use crate::kernels::{Argument, Compiled, Compiler, Grid};
+
+/// `CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK`.
+const MAX_THREADS_PER_BLOCK: u32 = 0;
 
 pub(super) struct CudaCompiler {
     device: Arc<CudaDevice>,
@@ -46,24 +50,23 @@ impl CudaCompiler {
         // unloaded on drop.
         self.device.enter(|cuda| unsafe {
             let module = fetch!(cuda, cuModuleLoadData(cubin.as_ptr().cast()))?;
-            let mut kernel = CudaKernel { module, function: 0, sizes, device: Arc::clone(&self.device) };
+            let mut kernel =
+                CudaKernel { module, function: 0, largest_block: 0, sizes, device: Arc::clone(&self.device) };
             kernel.function = fetch!(cuda, cuModuleGetFunction(module, c"run".as_ptr()))?;
+            kernel.largest_block = fetch!(cuda, cuFuncGetAttribute(MAX_THREADS_PER_BLOCK, kernel.function))? as usize;
             Ok(kernel)
         })
     }
 }
 
 impl Compiler for CudaCompiler {
-    fn has_doubles(&self) -> bool {
-        true
+    fn address(&self, range: MemoryRange) -> usize {
+        address(range)
     }
 
     fn compile(&self, source: &str) -> Result<Arc<dyn Compiled>> {
         let architecture = self.device.architecture;
-        let text = format!(
-            "// sm_{architecture}\n#define WORK_GROUP_SIZE {WORK_GROUP_SIZE}\n{}{source}",
-            include_str!("preamble.cu")
-        );
+        let text = format!("// sm_{architecture}\n{}{source}", include_str!("preamble.cu"));
         let entry = CacheEntry::new(&text);
         if let Some(kernel) = entry.read().and_then(|cached| self.load(&cached).ok()) {
             return Ok(Arc::new(kernel));
@@ -84,13 +87,19 @@ impl Compiler for CudaCompiler {
 struct CudaKernel {
     module: usize,
     function: usize,
+    largest_block: usize,
     /// The size of each parameter, as it was compiled.
     sizes: Vec<usize>,
     device: Arc<CudaDevice>,
 }
 
 impl Compiled for CudaKernel {
-    unsafe fn launch(&self, arguments: &[Argument<'_>], groups: usize, stream: Stream) -> Result<()> {
+    fn largest_work_group(&self) -> usize {
+        self.largest_block
+    }
+
+    unsafe fn launch(&self, arguments: &[Argument<'_>], grid: Grid, stream: Stream) -> Result<()> {
+        let groups = grid.work_groups;
         let values = arguments.iter().flat_map(|argument| match argument {
             Argument::Buffer(range) => [&range.handle, &range.offset].map(|word| Some(bytemuck::bytes_of(word))),
             Argument::Plain(bytes) => [Some(*bytes), None],
@@ -112,7 +121,7 @@ impl Compiled for CudaKernel {
         }
         let mut pointers: Vec<*mut c_void> = values.map(|value| value.as_ptr().cast_mut().cast()).collect();
         let (pointers, stream) = (pointers.as_mut_ptr(), self.device.stream(stream));
-        let (function, blocks, threads) = (self.function, groups as u32, WORK_GROUP_SIZE as u32);
+        let (function, blocks, threads) = (self.function, groups as u32, grid.work_group_size as u32);
         // SAFETY: there is one pointer for each parameter, to as many bytes as it has, which the driver only reads and
         // has copied when it returns. A grid's first axis takes 1 to 2^31 - 1 blocks; no shared memory is dynamic.
         self.device.enter(|cuda| unsafe {

@@ -1,11 +1,11 @@
-//! `float32` GEMM through cuBLASLt. Unlike the classic interface, it takes its stream and its workspace with each call,
-//! so threads can share a handle and a plan can count the workspace.
+//! GEMM through cuBLASLt. Unlike the classic interface, it takes its stream and its workspace with each call, so
+//! threads can share a handle and a plan can count the workspace.
 
 use std::ffi::{c_int, c_uint, c_void};
 use std::sync::{Arc, Mutex};
 
 use tenstow_core::memory::{MemoryRange, Stream};
-use tenstow_core::{Result, bail, lock};
+use tenstow_core::{DType, Result, bail, lock};
 
 use super::device::CudaDevice;
 use super::gemm::{Gemm, Matrix};
@@ -13,10 +13,13 @@ use super::libraries::{Status, call, candidates, fetch, functions, load, majors}
 use super::memory::address;
 
 const ALLOCATION_FAILED: Status = 3;
+const INVALID_VALUE: Status = 7;
 const ARCHITECTURE_MISMATCH: Status = 8;
 const NOT_SUPPORTED: Status = 15;
 
 const REAL_32: c_uint = 0;
+const REAL_16: c_uint = 2;
+const REAL_BFLOAT: c_uint = 14;
 const COMPUTE_32: c_uint = 68;
 const COMPUTE_TF32: c_uint = 77;
 
@@ -105,16 +108,35 @@ pub(super) struct Operands {
     /// The address of a vector to add to each column of `D`.
     pub bias: Option<usize>,
     pub workspace: MemoryRange,
+    pub stream: Stream,
 }
 
-/// The alignments that a GEMM has run with, and for each the algorithm that cuBLAS chose, if it had any. They vary with
-/// the offsets of an eager operation's views.
-#[derive(Default)]
-pub(super) struct CachedAlgorithm(Mutex<Vec<(PerMatrix<u32>, Option<Algorithm>)>>);
+/// One GEMM, and what cuBLAS is told of it. That is made at its first call, so that a plan makes none.
+pub(super) struct Plan {
+    pub gemm: Gemm,
+    /// The type of `A` and `B`. The others are `float32`.
+    pub factors: DType,
+    described: Mutex<Option<Described>>,
+}
+
+struct Described {
+    operation: Descriptor,
+    /// The layouts of `A`, `B` and `D`, and that of `C` if it is not the same as `D`'s.
+    layouts: ([Descriptor; 3], Option<Descriptor>),
+    /// The alignments that the GEMM has run with, and for each the algorithm that cuBLAS chose, if it had any. They vary
+    /// with the offsets of an eager operation's views.
+    algorithms: Vec<(PerMatrix<u32>, Option<Algorithm>)>,
+}
+
+impl Plan {
+    pub fn new(gemm: Gemm, factors: DType) -> Self {
+        Self { gemm, factors, described: Mutex::default() }
+    }
+}
 
 /// The alignment in bytes, up to 256, that every column has in a batch of matrices that starts at `address`.
-fn alignment(address: usize, matrix: Matrix) -> u32 {
-    let distances = size_of::<f32>() * (matrix.leading | matrix.batch_stride);
+fn alignment(address: usize, matrix: Matrix, dtype: DType) -> u32 {
+    let distances = dtype.size() * (matrix.leading | matrix.batch_stride);
     1 << (address | distances | 256).trailing_zeros()
 }
 
@@ -153,9 +175,10 @@ impl Cublas {
         }
     }
 
-    /// Whether a call succeeded. It is `false`, and no error, if cuBLAS has no kernel for this GEMM or this card.
+    /// Whether a call succeeded. It is `false`, and no error, if cuBLAS has no kernel for this GEMM or this card. Some
+    /// versions say so of an odd shape or alignment by calling a value invalid.
     fn is_supported(&self, status: Status, function: &str) -> Result<bool> {
-        let lacks_kernel = [NOT_SUPPORTED, ARCHITECTURE_MISMATCH].contains(&status);
+        let lacks_kernel = [NOT_SUPPORTED, INVALID_VALUE, ARCHITECTURE_MISMATCH].contains(&status);
         if lacks_kernel { Ok(false) } else { self.check(status, function).map(|()| true) }
     }
 
@@ -167,12 +190,17 @@ impl Cublas {
         Ok(*handle.insert(made))
     }
 
-    fn layout(&self, matrix: Matrix, count: usize) -> Result<Descriptor> {
+    fn layout(&self, matrix: Matrix, dtype: DType, count: usize) -> Result<Descriptor> {
+        let element = match dtype {
+            DType::F16 => REAL_16,
+            DType::BF16 => REAL_BFLOAT,
+            _ => REAL_32,
+        };
         let (rows, columns, leading) = (matrix.rows as u64, matrix.columns as u64, matrix.leading as i64);
         // SAFETY: a layout is by columns unless it is told otherwise, and describes the matrix before any transposition.
         // The count is an `int32_t`, and the stride an `int64_t` of elements.
         unsafe {
-            let layout = fetch!(self, cublasLtMatrixLayoutCreate(REAL_32, rows, columns, leading))?;
+            let layout = fetch!(self, cublasLtMatrixLayoutCreate(element, rows, columns, leading))?;
             let layout = Descriptor { handle: layout, destroy: self.functions.cublasLtMatrixLayoutDestroy };
             if count > 1 {
                 set!(self, cublasLtMatrixLayoutSetAttribute(layout, LAYOUT_BATCH_COUNT, count as i32))?;
@@ -182,22 +210,32 @@ impl Cublas {
         }
     }
 
-    fn operation(&self, gemm: &Gemm, bias: Option<usize>) -> Result<Descriptor> {
+    fn operation(&self, Plan { gemm, factors, .. }: &Plan, has_bias: bool) -> Result<Descriptor> {
         // SAFETY: `CUBLAS_COMPUTE_32F` keeps every bit of the factors. A transposition is an `int32_t`, 1 for yes, and
         // the epilogue a `uint32_t`. The bias has one element for each row of `D`, and the whole batch shares it.
         unsafe {
-            let precision = if self.tf32 { COMPUTE_TF32 } else { COMPUTE_32 };
+            let precision = if self.tf32 && *factors == DType::F32 { COMPUTE_TF32 } else { COMPUTE_32 };
             let operation = fetch!(self, cublasLtMatmulDescCreate(precision, REAL_32))?;
             let operation = Descriptor { handle: operation, destroy: self.functions.cublasLtMatmulDescDestroy };
             for (attribute, factor) in [(OPERATION_TRANSPOSE_A, gemm.a), (OPERATION_TRANSPOSE_B, gemm.b)] {
                 set!(self, cublasLtMatmulDescSetAttribute(operation, attribute, i32::from(factor.transposed)))?;
             }
-            if let Some(bias) = bias {
+            if has_bias {
                 set!(self, cublasLtMatmulDescSetAttribute(operation, OPERATION_EPILOGUE, EPILOGUE_BIAS))?;
-                set!(self, cublasLtMatmulDescSetAttribute(operation, OPERATION_BIAS, bias))?;
             }
             Ok(operation)
         }
+    }
+
+    fn describe(&self, plan: &Plan, has_bias: bool) -> Result<Described> {
+        let Gemm { a, b, c, d, batch_count } = plan.gemm;
+        let layout = |matrix, dtype| self.layout(matrix, dtype, batch_count);
+        let c_differs = Matrix { offset: d.offset, ..c } != d;
+        let layouts = (
+            [layout(a, plan.factors)?, layout(b, plan.factors)?, layout(d, DType::F32)?],
+            c_differs.then(|| layout(c, DType::F32)).transpose()?,
+        );
+        Ok(Described { operation: self.operation(plan, has_bias)?, layouts, algorithms: Vec::new() })
     }
 
     /// The algorithm that cuBLAS's heuristic expects to be fastest, if it has any.
@@ -227,44 +265,46 @@ impl Cublas {
         Ok(is_found.then_some(best.algorithm))
     }
 
-    /// Queues the GEMM on the compute stream. Returns `false` if cuBLAS has no kernel for it.
+    /// Queues the GEMM. Returns `false` if cuBLAS has no kernel for it.
     ///
     /// # Safety
-    /// The operands are memory of the card that `gemm` stays within, and last until the GEMM has finished. Nothing
-    /// overlaps `D` or the workspace, except that `C` may be `D` itself. `cached` has served no other GEMM.
-    pub unsafe fn multiply(&self, gemm: &Gemm, operands: &Operands, cached: &CachedAlgorithm) -> Result<bool> {
-        let &Operands { addresses: PerMatrix { a, b, c, d }, adds_c, bias, workspace } = operands;
-        let describe = |matrix| self.layout(matrix, gemm.batch_count);
-        let (a_layout, b_layout, d_layout) = (describe(gemm.a)?, describe(gemm.b)?, describe(gemm.d)?);
-        let c_differs = Matrix { offset: gemm.d.offset, ..gemm.c } != gemm.d;
-        let c_layout = c_differs.then(|| describe(gemm.c)).transpose()?;
-        let operation = self.operation(gemm, bias)?;
+    /// The operands are memory of the card that the GEMM stays within, and last until it has finished. Nothing overlaps
+    /// `D` or the workspace, except that `C` may be `D` itself. Each call of a plan has a bias if the first one has.
+    pub unsafe fn multiply(&self, plan: &Plan, operands: &Operands) -> Result<bool> {
+        let &Operands { addresses: PerMatrix { a, b, c, d }, adds_c, bias, workspace, stream } = operands;
+        let (gemm, mut described) = (&plan.gemm, lock(&plan.described));
+        let made = described.take().map_or_else(|| self.describe(plan, bias.is_some()), Ok)?;
+        let Described { operation, layouts: ([a_layout, b_layout, d_layout], c_layout), algorithms } =
+            described.insert(made);
         let layouts = PerMatrix {
             a: a_layout.handle,
             b: b_layout.handle,
-            c: c_layout.as_ref().unwrap_or(&d_layout).handle,
+            c: c_layout.as_ref().unwrap_or(d_layout).handle,
             d: d_layout.handle,
         };
         let alignments = PerMatrix {
-            a: alignment(a, gemm.a),
-            b: alignment(b, gemm.b),
-            c: alignment(c, gemm.c),
+            a: alignment(a, gemm.a, plan.factors),
+            b: alignment(b, gemm.b, plan.factors),
+            c: alignment(c, gemm.c, DType::F32),
             // The bias is read as `D` is written, so it must be as well aligned.
-            d: alignment(d | bias.unwrap_or(0), gemm.d),
+            d: alignment(d | bias.unwrap_or(0), gemm.d, DType::F32),
         };
+        if let Some(bias) = bias {
+            // SAFETY: the attribute is an address, and the lock keeps the descriptor to this call.
+            unsafe { set!(self, cublasLtMatmulDescSetAttribute(operation, OPERATION_BIAS, bias)) }?;
+        }
         self.device.enter(|_| {
             let handle = self.handle()?;
-            let known = lock(&cached.0).iter().find(|(chosen_for, _)| *chosen_for == alignments).copied();
-            let algorithm = match known {
-                Some((_, algorithm)) => algorithm,
+            let algorithm = match algorithms.iter().find(|(chosen_for, _)| *chosen_for == alignments) {
+                Some(&(_, algorithm)) => algorithm,
                 None => {
                     let algorithm = self.choose(handle, operation.handle, layouts, alignments, workspace.bytes)?;
-                    lock(&cached.0).push((alignments, algorithm));
+                    algorithms.push((alignments, algorithm));
                     algorithm
                 }
             };
             let Some(algorithm) = algorithm else { return Ok(false) };
-            let (alpha, beta, stream) = (1.0, f32::from(adds_c), self.device.stream(Stream::Compute));
+            let (alpha, beta, stream) = (1.0, f32::from(adds_c), self.device.stream(stream));
             // SAFETY: the scalars are host memory, read before the call returns; with a `beta` of zero, `C` is not read.
             // `C` may be `D` if they have one descriptor. The workspace is aligned to 256 bytes and as large as the
             // algorithm was told. The handle's context is current, and the stream is of that context.

@@ -1,10 +1,11 @@
 //! A card's properties, and the context and streams of an opened card.
 
 use std::ffi::{CStr, c_int};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use tenstow_core::memory::{Limits, Stream};
-use tenstow_core::{DeviceInfo, Result};
+use tenstow_core::{DeviceInfo, Result, lock};
 
 use super::driver::{Cuda, FORK_GUARD};
 use super::libraries::{call, fetch};
@@ -19,6 +20,21 @@ enum Attribute {
 
 /// `CU_STREAM_NON_BLOCKING`. Such a stream does not wait for the default stream, which other libraries may be using.
 const NON_BLOCKING: u32 = 1;
+
+/// Held while a stream is captured. It has one user at a time, and nobody may wait for its whole context meanwhile.
+pub(super) static CAPTURE: Mutex<()> = Mutex::new(());
+
+/// Waits for all work that the process has queued on a card, other libraries' too.
+pub fn wait_for_cuda_card(index: usize) -> Result<()> {
+    let (Card { cuda, number }, _no_capture) = (Card::get(index)?, lock(&CAPTURE));
+    // SAFETY: the device is valid, its context stays retained while it is current, and each step is undone.
+    unsafe {
+        let context = fetch!(cuda, cuDevicePrimaryCtxRetain(number))?;
+        let waited = call!(cuda, cuCtxPushCurrent_v2(context))
+            .and_then(|()| call!(cuda, cuCtxSynchronize()).and(fetch!(cuda, cuCtxPopCurrent_v2()).map(drop)));
+        waited.and(call!(cuda, cuDevicePrimaryCtxRelease_v2(number)))
+    }
+}
 
 /// A card that has not been opened.
 #[derive(Clone, Copy)]
@@ -83,6 +99,7 @@ struct StreamHandles {
     copy: usize,
     deferred: usize,
     direct: usize,
+    recording: usize,
 }
 
 impl CudaDevice {
@@ -108,6 +125,7 @@ impl CudaDevice {
         device.streams.copy = device.create_stream()?;
         device.streams.deferred = device.create_stream()?;
         device.streams.direct = device.create_stream()?;
+        device.streams.recording = device.create_stream()?;
         Ok(device)
     }
 
@@ -122,6 +140,7 @@ impl CudaDevice {
             Stream::Copy => self.streams.copy,
             Stream::Deferred => self.streams.deferred,
             Stream::Direct => self.streams.direct,
+            Stream::Recording => self.streams.recording,
         }
     }
 
@@ -170,11 +189,11 @@ impl CudaDevice {
 impl Drop for CudaDevice {
     fn drop(&mut self) {
         let _ = self.finish_frees();
-        let StreamHandles { compute, copy, deferred, direct } = self.streams;
+        let StreamHandles { compute, copy, deferred, direct, recording } = self.streams;
         // SAFETY: every allocation, event and module holds `self`, so none is left. The driver lets a destroyed stream
         // finish its work, and the release matches the one retain.
         unsafe {
-            for stream in [compute, copy, deferred, direct].into_iter().filter(|&stream| stream != 0) {
+            for stream in [compute, copy, deferred, direct, recording].into_iter().filter(|&stream| stream != 0) {
                 let _ = self.enter(|cuda| call!(cuda, cuStreamDestroy_v2(stream)));
             }
             let _ = call!(self.cuda, cuDevicePrimaryCtxRelease_v2(self.number));

@@ -24,6 +24,7 @@ functions! {
     Functions {
         cuCtxPopCurrent_v2(*mut usize);
         cuCtxPushCurrent_v2(usize);
+        cuCtxSynchronize();
         cuDeviceGet(*mut c_int, c_int);
         cuDeviceGetAttribute(*mut c_int, c_uint, c_int);
         cuDeviceGetCount(*mut c_int);
@@ -37,7 +38,12 @@ functions! {
         cuEventQuery(usize);
         cuEventRecord(usize, usize);
         cuEventSynchronize(usize);
+        cuFuncGetAttribute(*mut c_int, c_uint, usize);
         cuGetErrorName(Status, *mut *const c_char);
+        cuGraphDestroy(usize);
+        cuGraphExecDestroy(usize);
+        cuGraphInstantiate_v2(*mut usize, usize, *mut usize, *mut c_char, usize);
+        cuGraphLaunch(usize, usize);
         cuInit(c_uint);
         cuLaunchKernel(
             usize, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, usize, *mut *mut c_void, *mut *mut c_void
@@ -58,8 +64,10 @@ functions! {
         cuModuleGetFunction(*mut usize, usize, *const c_char);
         cuModuleLoadData(*mut usize, *const c_void);
         cuModuleUnload(usize);
+        cuStreamBeginCapture_v2(usize, c_uint);
         cuStreamCreate(*mut usize, c_uint);
         cuStreamDestroy_v2(usize);
+        cuStreamEndCapture(usize, *mut usize);
         cuStreamSynchronize(usize);
         cuStreamWaitEvent(usize, usize, c_uint);
     }

@@ -3,8 +3,18 @@
 use std::env::{split_paths, var_os};
 use std::ffi::c_int;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use libloading::Library;
+use tenstow_core::lock;
+
+/// The folders of packages that the Python in this process imports from.
+static PYTHON_PACKAGES: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+
+/// Has NVIDIA's pip packages looked for in `folders`, before any other Python's.
+pub fn add_python_packages(folders: impl IntoIterator<Item = PathBuf>) {
+    lock(&PYTHON_PACKAGES).extend(folders);
+}
 
 /// What each of NVIDIA's functions returns: zero, or a number for what went wrong. Each release adds numbers, so this
 /// cannot be an enum.
@@ -91,7 +101,9 @@ fn folders() -> impl Iterator<Item = PathBuf> {
     let prefixes = listed("VIRTUAL_ENV").into_iter().chain(listed("CONDA_PREFIX")).chain(on_path).chain(per_user);
     let pythons = prefixes.flat_map(|prefix| ["lib", "lib64"].map(|lib| children(&prefix.join(lib), "python3")));
     let sites = pythons.flatten().flat_map(|python| ["site-packages", "dist-packages"].map(|name| python.join(name)));
-    let packages = listed("PYTHONPATH").into_iter().chain(sites).flat_map(|site| children(&site.join("nvidia"), ""));
+    let own = lock(&PYTHON_PACKAGES).clone();
+    let packages =
+        own.into_iter().chain(listed("PYTHONPATH")).chain(sites).flat_map(|site| children(&site.join("nvidia"), ""));
 
     // A relative folder would make the working folder a place to load code from.
     toolkits.chain(conda).chain(packages.map(|package| package.join("lib"))).filter(|folder| folder.is_absolute())

@@ -37,6 +37,8 @@ pub(super) struct DeviceMemory(pub Arc<CudaDevice>);
 /// An allocation on a card, which is freed on drop.
 struct OnDevice {
     address: usize,
+    /// Whether it came from the stream-ordered allocator.
+    is_ordered: bool,
     device: Arc<CudaDevice>,
 }
 
@@ -46,7 +48,7 @@ impl Drop for OnDevice {
         // SAFETY: no work may use memory once its free is reached, and the pool has waited for all of it. Each kind of
         // allocation gets its kind of free, and a stream-ordered one follows its allocation on the same stream.
         let _ = device.enter(|cuda| unsafe {
-            if device.has_stream_ordered_allocation {
+            if self.is_ordered {
                 call!(cuda, cuMemFreeAsync(address, device.stream(Stream::Direct))).map(|()| device.note_queued_free())
             } else {
                 call!(cuda, cuMemFree_v2(address))
@@ -56,8 +58,7 @@ impl Drop for OnDevice {
 }
 
 impl DeviceMemory {
-    fn allocate_once(&self, bytes: usize) -> Result<Allocation> {
-        let is_ordered = self.0.has_stream_ordered_allocation;
+    fn allocate_once(&self, bytes: usize, is_ordered: bool) -> Result<Allocation> {
         // SAFETY: the size is not zero, which the driver would refuse. Other streams may use a stream-ordered
         // allocation only after an event that follows it, which it is given below.
         let address = self.0.enter(|cuda| unsafe {
@@ -66,7 +67,7 @@ impl DeviceMemory {
                 false => fetch!(cuda, cuMemAlloc_v2(bytes)),
             }
         })?;
-        let allocation = Allocation::new(address, bytes, OnDevice { address, device: Arc::clone(&self.0) });
+        let allocation = Allocation::new(address, bytes, OnDevice { address, is_ordered, device: Arc::clone(&self.0) });
         if is_ordered { allocation.after_direct_stream(self) } else { Ok(allocation) }
     }
 }
@@ -78,10 +79,14 @@ unsafe impl Driver for DeviceMemory {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Allocation> {
-        match self.allocate_once(bytes) {
-            Err(error) if error.kind() == ErrorKind::DeviceFull && self.0.finish_frees()? => self.allocate_once(bytes),
-            outcome => outcome,
+        let is_ordered = self.0.has_stream_ordered_allocation;
+        let is_full = |outcome: &Result<_>| outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::DeviceFull);
+        let mut outcome = self.allocate_once(bytes, is_ordered);
+        if is_full(&outcome) && self.0.finish_frees()? {
+            outcome = self.allocate_once(bytes, is_ordered);
         }
+        // On Jetson the stream-ordered allocator gives out long before the memory does.
+        if is_full(&outcome) && is_ordered { self.allocate_once(bytes, false) } else { outcome }
     }
 
     fn finish_frees(&self) {

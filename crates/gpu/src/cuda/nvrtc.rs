@@ -84,7 +84,9 @@ impl Nvrtc {
     pub fn compile(&self, source: &str) -> Result<Binary> {
         let text = |text: &str| CString::new(text).expect("generated text has no NUL");
         // Only a real architecture, `sm_` and not `compute_`, gives a cubin.
-        let (source, option) = (text(source), text(&format!("--gpu-architecture=sm_{}", self.architecture)));
+        let (source, architecture) = (text(source), text(&format!("--gpu-architecture=sm_{}", self.architecture)));
+        // A product and a sum that became one instruction would round once, where the CPU rounds twice.
+        let options = [architecture.as_ptr(), c"--fmad=false".as_ptr()];
 
         // SAFETY: strings end in NUL and outlive their calls, and there are no headers. Each output gets a buffer of
         // the size that the call before it gave. The program is this thread's alone, and is destroyed after its last use.
@@ -99,7 +101,7 @@ impl Nvrtc {
                     })
                 }};
             }
-            let binary = match call!(self, nvrtcCompileProgram(program, 1, &option.as_ptr())) {
+            let binary = match call!(self, nvrtcCompileProgram(program, options.len() as c_int, options.as_ptr())) {
                 Ok(()) => output!(nvrtcGetCUBINSize, nvrtcGetCUBIN)
                     .and_then(|cubin| Ok(Binary { cubin, ptx: output!(nvrtcGetPTXSize, nvrtcGetPTX)? })),
                 Err(cause) => {

@@ -8,11 +8,14 @@ typedef unsigned char u8;
 typedef unsigned short u16;
 typedef unsigned int u32;
 typedef unsigned long long u64;
+typedef u64 Offset;
 
 #define KERNEL extern "C" __global__ __launch_bounds__(WORK_GROUP_SIZE)
 #define FUNCTION static __device__ __forceinline__
 #define GLOBAL
 #define LOCAL __shared__
+#define IN_LOCAL
+#define UNROLL_ON_GPU UNROLL
 #define BARRIER() __syncthreads()
 #define GLOBAL_ID ((int)(blockIdx.x * WORK_GROUP_SIZE + threadIdx.x))
 #define GROUP_ID ((int)blockIdx.x)
@@ -24,6 +27,22 @@ typedef unsigned long long u64;
 #define saturate_i64(value) ((value) != (value) ? 0 : __double2ll_rz((double)(value)))
 #define saturate_u64(value) ((value) != (value) ? 0 : __double2ull_rz((double)(value)))
 #define claim(word, value) (atomicCAS((word), 0u, (value)) == 0u)
+#define high_product __umulhi
+
+// The compiler is told to fuse nothing by itself, so each operation rounds as it does on the CPU.
+#define multiply_add fmaf
+#define exact_quotient(a, b) ((a) / (b))
+#define exact_root(x) sqrt(x)
+
+// Adds the products of the four signed bytes of two words.
+FUNCTION int dot_add_bytes(u32 a, u32 b, int sum) {
+#if __CUDA_ARCH__ >= 610
+    return __dp4a((int)a, (int)b, sum);
+#else
+    for (int shift = 0; shift < 32; shift += 8) sum += (i8)(a >> shift) * (i8)(b >> shift);
+    return sum;
+#endif
+}
 
 // A float4 must be aligned to its size, and a tensor's rows need not be.
 FUNCTION float4 load_float4(const float *from) {
@@ -42,7 +61,7 @@ FUNCTION void store_float4(float *to, float4 value) {
 FUNCTION float4 add4(float4 a, float4 b) { return make_float4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w); }
 
 FUNCTION float4 multiply_add4(float4 a, float4 b, float4 sum) {
-    return make_float4(a.x * b.x + sum.x, a.y * b.y + sum.y, a.z * b.z + sum.z, a.w * b.w + sum.w);
+    return make_float4(fmaf(a.x, b.x, sum.x), fmaf(a.y, b.y, sum.y), fmaf(a.z, b.z, sum.z), fmaf(a.w, b.w, sum.w));
 }
 
 FUNCTION float4 scale_add4(float scalar, float4 vector, float4 sum) {

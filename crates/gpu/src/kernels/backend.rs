@@ -1,78 +1,100 @@
-//! The back end that both drivers share. It picks the kernels for each launch, and compiles them on first use.
+//! The back end that both drivers share. It picks the kernels for each launch.
 
-#![allow(unsafe_code)]
+use std::sync::Arc;
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, OnceLock};
+use tenstow_core::primitive::{IntegerGemm, Primitive};
+use tenstow_core::{Backend, DType, Kernel, Launch, Packing, Result, bail, ensure};
 
-use tenstow_core::primitive::{Primitive, RandomStream};
-use tenstow_core::{Backend, DType, Kernel, Launch, Memory, Packing, Result, bail, ensure, lock};
-
+use super::cache::KernelCache;
 use super::call::KernelCall;
-use super::compiler::{Compiled, Compiler};
-use super::{attention, elementwise, gemm, indexing, kv_append, rows, scatter, sort, windows};
+use super::compiler::Compiler;
+use super::prepared::Prepared;
+use super::target::Target;
+use super::{attention, elementwise, gemm, indexing, kv_append, reduce, rows, scatter, sort, windows};
 
 /// The most axes that a kernel takes. With more, its arguments could pass the 1 KiB that every device allows.
 const MAX_AXES: usize = 12;
 
-/// A device's compiler, and the kernels that it has compiled, by their source.
-struct KernelCache {
-    compiler: Box<dyn Compiler>,
-    compiled: Mutex<HashMap<String, Arc<dyn Compiled>>>,
-}
-
-impl KernelCache {
-    fn get(&self, source: String) -> Result<Arc<dyn Compiled>> {
-        let mut compiled = lock(&self.compiled);
-        let build =
-            || tracing::info_span!("build", kernel = compiled.len() + 1).in_scope(|| self.compiler.compile(&source));
-        let kernel = compiled.get(&source).cloned().map_or_else(build, Ok)?;
-        Ok(Arc::clone(compiled.entry(source).or_insert(kernel)))
-    }
-}
-
 /// The back end that runs the shared kernels through one driver's [`Compiler`].
-pub struct GpuBackend(Arc<KernelCache>);
+pub struct GpuBackend {
+    target: Target,
+    cache: Arc<KernelCache>,
+}
 
 impl GpuBackend {
-    pub fn new(compiler: impl Compiler + 'static) -> Self {
-        Self(Arc::new(KernelCache { compiler: Box::new(compiler), compiled: Mutex::default() }))
+    pub fn new(target: Target, compiler: impl Compiler + 'static) -> Self {
+        Self { target, cache: Arc::new(KernelCache::new(compiler)) }
     }
 
-    /// Prepares a launch that makes `calls` one after another.
-    fn sequence_of(&self, calls: Vec<KernelCall>, launch: Launch<'_>) -> Result<Box<dyn Kernel>> {
-        let mut operands = launch.inputs.iter().chain([launch.output()]).enumerate();
-        let agrees = operands.all(|(position, operand)| operand.texture.is_some() == calls[0].takes_image(position));
-        ensure!(agrees, InvalidModel, "{} cannot take this operand as a texture", launch.primitive.name());
-        let calls = calls.into_iter().map(|call| (call, OnceLock::new())).collect();
-        Ok(Box::new(Prepared { calls, kernel_cache: Arc::clone(&self.0) }))
+    /// The calls that a launch makes, one after another.
+    fn calls(&self, launch: Launch<'_>) -> Result<Vec<KernelCall>> {
+        let target = self.target;
+        Ok(match launch.primitive {
+            Primitive::Map(program) => vec![elementwise::map(target, program, launch)?],
+            Primitive::Copy => vec![elementwise::copy(target, launch)?],
+            Primitive::Dims | Primitive::Iota => vec![indexing::sequence(launch)],
+            &Primitive::Gather { batch_axes } => vec![indexing::gather(batch_axes, launch)],
+            &Primitive::Reduce { op, axes } => reduce::reduce(target, op, axes, launch)?,
+            &Primitive::Cumulative { op, exclusive } => vec![rows::cumulative(op, exclusive, launch)],
+            Primitive::Random(stream) => vec![indexing::random(stream, launch)],
+            Primitive::Blend => vec![indexing::blend(launch)],
+            &Primitive::Sort { descending } => sort::sort(descending, launch),
+            &Primitive::Scatter { batch_axes, combine } => scatter::scatter(batch_axes, combine, launch),
+            Primitive::Host(routine) => bail!(Unsupported, "a GPU cannot run {routine:?}"),
+            &Primitive::Softmax { log } => vec![rows::softmax(target, log, launch)],
+            &Primitive::Normalize(settings) => vec![rows::normalize(target, settings, launch)],
+            Primitive::Conv(window, epilogue, _) if gemm::stays_in_registers(target, launch) => {
+                vec![windows::conv(window, *epilogue, launch)]
+            }
+            Primitive::MatMul(..)
+            | Primitive::BlockQuantMatMul(..)
+            | Primitive::IntegerGemm(_)
+            | Primitive::Conv(..) => gemm::product(target, launch)?,
+            Primitive::DepthwiseConv(window, epilogue) => vec![windows::depthwise(window, *epilogue, launch)],
+            Primitive::Pool(window, pooling) => vec![windows::pool(window, *pooling, launch)],
+            Primitive::KvAppend => kv_append::kv_append(launch)?,
+            Primitive::Attention { .. } => attention::attention(target, launch)?,
+        })
+    }
+}
+
+/// Whether the kernel of `primitive` on these types has 64-bit integers, as all arithmetic on integers does.
+fn needs_int64(primitive: &Primitive, mut dtypes: impl Iterator<Item = DType>) -> bool {
+    match primitive {
+        Primitive::Attention { .. } | Primitive::KvAppend | Primitive::Random(_) => true,
+        Primitive::Copy | Primitive::Blend | Primitive::BlockQuantMatMul(..) | Primitive::IntegerGemm(_) => {
+            dtypes.any(|dtype| dtype.size() > 4)
+        }
+        _ => dtypes.any(|dtype| dtype.size() > 4 || !dtype.is_float()),
     }
 }
 
 impl Backend for GpuBackend {
-    fn packing(&self, primitive: &Primitive, position: usize, dtype: DType, shape: &[usize]) -> Packing {
+    fn packing(&self, primitive: &Primitive, _position: usize, dtype: DType, shape: &[usize]) -> Packing {
+        let is_conv =
+            matches!(primitive, Primitive::Conv(..) | Primitive::IntegerGemm(IntegerGemm { window: Some(_), .. }));
+        let panels = |width| Packing::Panels { width, batch_axes: usize::from(is_conv), interleaved: false };
         match primitive {
-            _ if position != 1 || dtype.size() > 4 || shape.contains(&0) => Packing::Strided,
-            Primitive::MatMul(_) if shape.len() != 2 => Packing::Strided,
-            _ => Packing::Panels {
-                width: 4,
-                batch_axes: usize::from(matches!(primitive, Primitive::Conv(..))),
-                interleaved: false,
-            },
+            _ if dtype.size() > 4 || shape.contains(&0) => Packing::Strided,
+            Primitive::DepthwiseConv(..) => panels(4),
+            _ if !is_conv && shape.len() != 2 => Packing::Strided,
+            Primitive::MatMul(..) | Primitive::Conv(..) if !self.target.is_discrete() => panels(4),
+            // Each column is then contiguous.
+            _ => panels(1),
         }
     }
 
     fn declines(&self, primitive: &Primitive, dtypes: &[DType], rank: usize) -> Option<String> {
         let steps = if let Primitive::Map(program) = primitive { &program.steps[..] } else { &[] };
+        let computed = || dtypes.iter().copied().chain(steps.iter().map(|step| step.dtype));
         let moves_bits = matches!(primitive, Primitive::Copy | Primitive::Gather { .. } | Primitive::Dims);
-        let computes_doubles = !moves_bits
-            && dtypes.iter().copied().chain(steps.iter().map(|step| step.dtype)).any(|dtype| dtype == DType::F64);
+        let needs_float64 = !moves_bits && computed().any(|dtype| dtype == DType::F64);
         match rank {
             _ if matches!(primitive, Primitive::Host(_)) => Some("only the CPU has this rare operation".into()),
-            _ if matches!(primitive, Primitive::IntegerGemm(_)) => {
-                Some("only the CPU multiplies 8-bit integers".into())
+            _ if needs_float64 && !self.target.has_float64 => Some("the device has no float64".into()),
+            _ if !self.target.has_int64 && needs_int64(primitive, computed()) => {
+                Some("the device has no 64-bit integers".into())
             }
-            _ if computes_doubles && !self.0.compiler.has_doubles() => Some("the device has no float64".into()),
             ..=MAX_AXES => None,
             _ => Some(format!("GPU kernels take up to {MAX_AXES} axes, and this has {rank}")),
         }
@@ -89,62 +111,13 @@ impl Backend for GpuBackend {
             TooLarge,
             "GPU kernels index up to 2^31 elements, but a tensor has {largest}"
         );
-        let call = match launch.primitive {
-            Primitive::Map(program) => elementwise::map(program, launch)?,
-            Primitive::Copy => elementwise::copy(launch)?,
-            Primitive::Dims | Primitive::Iota => indexing::sequence(launch),
-            &Primitive::Gather { batch_axes } => indexing::gather(batch_axes, launch),
-            &Primitive::Reduce { op, axes } => rows::reduce(op, axes, launch)?,
-            &Primitive::Cumulative { op, exclusive } => rows::cumulative(op, exclusive, launch),
-            Primitive::Random(stream) => indexing::random(stream, launch),
-            Primitive::Blend => indexing::blend(launch),
-            &Primitive::Sort { descending } => return self.sequence_of(sort::sort(descending, launch), launch),
-            &Primitive::Scatter { batch_axes, combine } => {
-                return self.sequence_of(scatter::scatter(batch_axes, combine, launch), launch);
-            }
-            Primitive::Host(routine) => bail!(Unsupported, "a GPU cannot run {routine:?}"),
-            &Primitive::Softmax { log } => rows::softmax(log, launch),
-            &Primitive::Normalize(settings) => rows::normalize(settings, launch),
-            Primitive::IntegerGemm(_) => bail!(Unsupported, "a GPU cannot multiply 8-bit integers"),
-            &Primitive::MatMul(epilogue) | &Primitive::BlockQuantMatMul(_, epilogue) => gemm::matmul(epilogue, launch)?,
-            Primitive::Conv(window, epilogue) => windows::conv(window, *epilogue, launch),
-            Primitive::DepthwiseConv(window, epilogue) => windows::depthwise(window, *epilogue, launch),
-            Primitive::Pool(window, pooling) => windows::pool(window, *pooling, launch),
-            Primitive::KvAppend => return self.sequence_of(kv_append::kv_append(launch)?, launch),
-            Primitive::Attention { scale, zero_nan_rows, softcap, masking } => {
-                attention::attention(*scale, *zero_nan_rows, *softcap, masking, launch)?
-            }
-        };
-        self.sequence_of(vec![call], launch)
-    }
-}
-
-/// A prepared launch, which is one or more calls of kernels.
-struct Prepared {
-    /// The calls, each with its kernel. A kernel is compiled at its first launch, so that a plan compiles nothing.
-    calls: Vec<(KernelCall, OnceLock<Arc<dyn Compiled>>)>,
-    kernel_cache: Arc<KernelCache>,
-}
-
-impl Kernel for Prepared {
-    fn scratch_bytes(&self) -> usize {
-        self.calls.iter().map(|(call, _)| call.scratch_bytes).max().unwrap_or(0)
-    }
-
-    fn reports_later(&self) -> bool {
-        self.calls.iter().any(|(call, _)| call.reports)
-    }
-
-    unsafe fn launch(&self, memory: Memory<'_>) -> Result<()> {
-        for (call, cached) in self.calls.iter().filter(|(call, _)| !call.copies_onto_itself(&memory)) {
-            let compiled = match cached.get() {
-                Some(compiled) => compiled,
-                None => self.kernel_cache.get(call.source()).map(|compiled| cached.get_or_init(|| compiled))?,
-            };
-            let key = call.stream.as_ref().map(RandomStream::draw);
-            // SAFETY: the call writes both the signature and the arguments, and its kernel keeps to the operands' views.
-            unsafe { compiled.launch(&call.arguments(&memory, key.as_ref()), call.groups, memory.stream) }?;
+        let mut calls = self.calls(launch)?;
+        let mut operands = launch.inputs.iter().chain([launch.output()]).enumerate();
+        let agrees = operands.all(|(position, operand)| operand.texture.is_some() == calls[0].takes_image(position));
+        ensure!(agrees, InvalidModel, "{} cannot take this operand as a texture", launch.primitive.name());
+        for call in calls.iter_mut().filter(|call| call.work_group_size == 0) {
+            call.work_group_size = self.target.usual_work_group();
         }
-        Ok(())
+        Ok(Box::new(Prepared::new(calls, &self.cache)))
     }
 }

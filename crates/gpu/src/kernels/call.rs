@@ -2,10 +2,11 @@
 
 use std::fmt::{Display, Write};
 
+use tenstow_core::memory::MemoryRange;
 use tenstow_core::primitive::RandomStream;
 use tenstow_core::{DType, Layout, Memory, Operand};
 
-use super::compiler::{Argument, WORK_GROUP_SIZE};
+use super::compiler::{Argument, Grid};
 use super::expressions::{Stored, stored};
 
 /// Index spaces have room for this many axes even if they need fewer, so that shapes share one text.
@@ -14,7 +15,11 @@ const USUAL_AXES: usize = 4;
 /// The position that stands for the scratch among the operands.
 const SCRATCH: usize = usize::MAX;
 
+/// The bytes of the widest load.
+const WIDE_BYTES: usize = 16;
+
 /// A parameter of a kernel that takes an operand.
+#[derive(Clone)]
 struct Parameter {
     name: String,
     /// The operand's position in the launch, or [`SCRATCH`].
@@ -24,8 +29,8 @@ struct Parameter {
     written: bool,
 }
 
-/// One call of a kernel: its source, its arguments and its number of work-groups.
-#[derive(Default)]
+/// One call of a kernel: its source, its arguments and its work-items.
+#[derive(Clone, Default)]
 pub struct KernelCall {
     parameters: Vec<Parameter>,
     /// The declarations of the fields of `Args`, which a kernel reads as `p.name`.
@@ -34,9 +39,16 @@ pub struct KernelCall {
     values: Vec<i32>,
     /// The macros and functions that come before the kernel.
     definitions: String,
-    body: &'static str,
-    /// The number of work-groups.
-    pub groups: usize,
+    pub body: &'static str,
+    /// The number of work-items, if the body takes any work-group that they are dealt out to.
+    items: Option<usize>,
+    work_groups: usize,
+    /// The size of a work-group, which is a power of two. Zero leaves it to the back end.
+    pub work_group_size: usize,
+    /// Whether the body is written for that size alone.
+    pub needs_its_work_group: bool,
+    /// The operands that are read by wide loads if they start at an aligned address.
+    wide: Vec<usize>,
     /// Whether the kernel can report a bad index, for which it takes `report` and `step`.
     pub reports: bool,
     /// The stream whose next draw the kernel also takes, as `key_low` and `key_high`.
@@ -54,12 +66,22 @@ impl KernelCall {
     /// Launches at least `count` work-items. The body must do nothing in work-items from `p.items` on.
     pub fn items(mut self, count: usize) -> Self {
         self.int("items", count);
-        self.work_groups(count.div_ceil(WORK_GROUP_SIZE))
+        Self { items: Some(count), ..self }
     }
 
-    /// Launches exactly `count` work-groups.
-    pub fn work_groups(self, count: usize) -> Self {
-        Self { groups: count, ..self }
+    /// Launches exactly `count` work-groups, of `size` if the device allows that and otherwise smaller.
+    pub fn work_groups(self, count: usize, size: usize) -> Self {
+        Self { work_groups: count, work_group_size: size, ..self }
+    }
+
+    /// Launches exactly `count` work-groups of exactly `size`, for a body whose tiles rest on that size.
+    pub fn tiles(self, count: usize, size: usize) -> Self {
+        Self { needs_its_work_group: true, ..self.work_groups(count, size) }
+    }
+
+    pub fn grid(&self, work_group_size: usize) -> Grid {
+        let work_groups = self.items.map_or(self.work_groups, |items| items.div_ceil(work_group_size));
+        Grid { work_groups, work_group_size }
     }
 
     /// Adds `p.name`. A value that doesn't fit belongs to an axis that is never walked, and wraps.
@@ -70,6 +92,31 @@ impl KernelCall {
 
     pub fn ints<const N: usize>(&mut self, names: [&str; N], values: [impl TryInto<i128>; N]) {
         names.into_iter().zip(values).for_each(|(name, value)| self.int(name, value));
+    }
+
+    /// Adds `p.name`, and what `DIVIDE(number, p.name)` needs to divide by it with a multiplication and a shift.
+    pub fn divisor(&mut self, name: impl Display, value: usize) {
+        let divisor = value.clamp(1, i32::MAX as usize) as u64;
+        let shift = divisor.next_power_of_two().ilog2();
+        self.int(&name, value);
+        self.int(format_args!("{name}_factor"), (((1 << shift) - divisor) << 32) / divisor + 1);
+        self.int(format_args!("{name}_shift"), shift);
+    }
+
+    /// Defines `name_IS_WIDE`, which says whether wide loads may read the operand at `position`. That holds where its
+    /// layout `allows` them and its memory turns out to be aligned.
+    pub fn wide(&mut self, name: &str, position: usize, allows: bool) {
+        self.define(format_args!("{name}_IS_WIDE"), if allows { "IS_ALIGNED" } else { "0" });
+        self.wide.extend(allows.then_some(position));
+    }
+
+    /// Whether the operands that could have wide loads are aligned for them.
+    pub fn is_aligned(&self, memory: &Memory<'_>, address: impl Fn(MemoryRange) -> usize) -> bool {
+        self.wide.iter().all(|&operand| address(memory.operands[operand]).is_multiple_of(WIDE_BYTES))
+    }
+
+    pub fn defines<const N: usize>(&mut self, names: [&str; N], texts: [impl Display; N]) {
+        names.into_iter().zip(texts).for_each(|(name, text)| self.define(name, text));
     }
 
     pub fn define(&mut self, name: impl Display, text: impl Display) {
@@ -161,10 +208,10 @@ impl KernelCall {
         }
         for level in 0..rank.max(USUAL_AXES) {
             let (axis, size) = (rank.checked_sub(level + 1), format!("p->{name}_size{level}"));
-            self.int(&size[3..], axis.map_or(1, |axis| views[0].shape[axis]));
+            self.divisor(&size[3..], axis.map_or(1, |axis| views[0].shape[axis]));
             let _ = writeln!(
                 text,
-                "    along = index;\n    if (p->{name}_rank > {}) {{ index /= {size}; along -= index * {size}; }}",
+                "    along = index;\n    if (p->{name}_rank > {}) {{ index = DIVIDE(index, {size}); along -= index * {size}; }}",
                 level + 1
             );
             for (view, layout) in views.iter().enumerate() {
@@ -186,7 +233,7 @@ impl KernelCall {
     }
 
     /// The kernel's whole text, except for the driver's preamble.
-    pub fn source(&self) -> String {
+    pub fn source(&self, work_group_size: usize, is_aligned: bool) -> String {
         let (mut signature, mut pointers) = (String::new(), String::new());
         let report =
             self.reports.then(|| Parameter { name: "report".into(), operand: 0, element: Some("u32"), written: true });
@@ -196,15 +243,16 @@ impl KernelCall {
                 continue;
             };
             let space = if *written { "GLOBAL" } else { "GLOBAL const" };
-            let _ = write!(signature, "{space} u8 *{name}_memory, u64 {name}_start, ");
+            let _ = write!(signature, "{space} u8 *{name}_memory, Offset {name}_start, ");
             let _ =
                 writeln!(pointers, "{space} {element} *{name} = ({space} {element} *)({name}_memory + {name}_start);");
         }
         let step = if self.reports { "u32 step, " } else { "" };
         let key = if self.stream.is_some() { "u32 key_low, u32 key_high, " } else { "" };
         let (common, Self { fields, definitions, body, .. }) = (include_str!("source/common.cl"), self);
+        let is_aligned = u8::from(is_aligned);
         format!(
-            "{common}\ntypedef struct {{{fields} }} Args;\n{definitions}\nKERNEL void run({signature}{step}{key}Args p) {{\n{pointers}{body}}}\n"
+            "#define WORK_GROUP_SIZE {work_group_size}\n#define IS_ALIGNED {is_aligned}\n{common}\ntypedef struct {{{fields} }} Args;\n{definitions}\nKERNEL void run({signature}{step}{key}Args p) {{\n{pointers}{body}}}\n"
         )
     }
 
@@ -223,4 +271,13 @@ impl KernelCall {
             .chain([bytemuck::cast_slice(&self.values)]);
         operands.chain(values.map(Argument::Plain)).collect()
     }
+}
+
+/// Whether every row of `view` is whole pieces of `count` adjacent elements, which start at multiples of `count`.
+pub fn has_aligned_rows(view: &Layout, count: usize) -> bool {
+    let mut axes = view.shape.iter().zip(&view.strides).rev();
+    let has_pieces = axes.next().is_some_and(|(&size, &stride)| stride == 1 && size > 0 && size.is_multiple_of(count));
+    has_pieces
+        && view.offset.is_multiple_of(count)
+        && axes.all(|(&size, stride)| size == 1 || stride.unsigned_abs().is_multiple_of(count))
 }

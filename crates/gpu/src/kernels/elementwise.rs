@@ -7,18 +7,23 @@ use tenstow_core::{DType, Launch, Layout, Operand, Result};
 
 use super::call::KernelCall;
 use super::expressions::{binary, bits, cast, compute_type, constant, rounded, unary};
+use super::target::Target;
 
-pub fn copy(launch: Launch<'_>) -> Result<KernelCall> {
+/// The elements of a work-item in a launch that has plenty, whose loads then wait for memory together.
+const ROUNDS: usize = 4;
+
+pub fn copy(target: Target, launch: Launch<'_>) -> Result<KernelCall> {
     let has_texture = launch.inputs[0].texture.or(launch.output().texture).is_some();
     let dtype = if has_texture { launch.output().dtype } else { bits(launch.output().dtype) };
     let [input, output] = [&launch.inputs[0], launch.output()].map(|operand| Operand { dtype, ..operand.clone() });
     map(
+        target,
         &Program { steps: vec![Step { op: Op::Input(0), dtype }] },
         Launch { inputs: &[input], outputs: &[output], ..launch },
     )
 }
 
-pub fn map(program: &Program, launch: Launch<'_>) -> Result<KernelCall> {
+pub fn map(target: Target, program: &Program, launch: Launch<'_>) -> Result<KernelCall> {
     let (mut call, output, count) =
         (KernelCall::new(include_str!("source/map.cl")), launch.output(), launch.inputs.len());
     let inputs = launch.inputs.iter().map(|input| input.layout.broadcast_to(&output.layout.shape));
@@ -47,6 +52,8 @@ pub fn map(program: &Program, launch: Launch<'_>) -> Result<KernelCall> {
         let _ = write!(compute, "{} v{index} = {}; ", compute_type(step.dtype), expression(program, step));
     }
     let result = program.steps.len() - 1;
+    let (texture, length) =
+        (launch.inputs.iter().chain([output]).find_map(|operand| operand.texture), output.layout.len());
     if output.texture.is_some() {
         call.pixels("out", count, output, true);
         call.define("COMPUTE", format_args!("{compute}lanes[lane] = v{result};"));
@@ -56,18 +63,25 @@ pub fn map(program: &Program, launch: Launch<'_>) -> Result<KernelCall> {
         );
     } else {
         call.typed_buffer("out", count, output.dtype, true);
-        call.define("COMPUTE", format_args!("{compute}out_set(at[0], v{result});"));
+        let keep = if texture.is_some() { "out_set(at[0], value)" } else { "results[turn] = value" };
+        call.define("KEEP(value)", keep);
+        call.define("COMPUTE", format_args!("{compute}KEEP(v{result});"));
         call.define("STORE_TEXEL", "");
     }
 
     // Only operands of one shape and order are ever textures here, so they share their channels.
-    let Some(texture) = launch.inputs.iter().chain([output]).find_map(|operand| operand.texture) else {
-        return Ok(call.items(output.layout.len()));
+    let Some(texture) = texture else {
+        let rounds = if target.is_discrete() && length >= 4096 * target.units { ROUNDS } else { 1 };
+        call.define("Element", compute_type(output.dtype));
+        call.define("ROUNDS", rounds);
+        call.int("length", length);
+        // Whole warps keep each round's accesses aligned.
+        return Ok(call.items(length.div_ceil(rounds).next_multiple_of(if rounds > 1 { 32 } else { 1 })));
     };
     call.define("BY_TEXEL", "");
     call.define("LOAD_TEXELS", texels);
     call.int("channels", texture.channels);
-    Ok(call.items(output.layout.len() / texture.channels * texture.channels.div_ceil(4)))
+    Ok(call.items(length / texture.channels * texture.channels.div_ceil(4)))
 }
 
 fn expression(program: &Program, Step { op, dtype }: Step) -> String {

@@ -1,37 +1,14 @@
-//! Convolution and pooling, on buffers or textures.
+//! Pooling, depthwise convolution and register-tiled convolution, on buffers or textures.
 
-use tenstow_core::primitive::{Epilogue, Pooling, Window, WindowAxis};
-use tenstow_core::{Launch, Layout, Operand, Packing};
+use tenstow_core::primitive::{Epilogue, Pooling, Window};
+use tenstow_core::{Launch, Layout, Packing};
 
 use super::call::KernelCall;
 use super::gemm::{dense_rhs, epilogue};
+use super::geometry::{geometry, pixel_layout};
 
 /// The pixels in a convolution's register tile.
 const PIXELS: usize = 4;
-
-/// Where an operand's pixels are, in the positions that [`KernelCall::pixels`] takes.
-fn pixel_layout(operand: &Operand) -> Layout {
-    let pixels = operand.layout.select_axes(0..operand.layout.rank() - 1);
-    if operand.texture.is_some() { Layout::dense(&pixels.shape) } else { pixels }
-}
-
-/// Adds the fields that `window.cl` reads for the spatial axes x, y and z. An axis that is missing has one pixel.
-fn geometry(call: &mut KernelCall, window: &Window, input: &Layout, launch: Launch<'_>) {
-    let spatial = window.axes.len();
-    for (name, from_end) in [("x", 1), ("y", 2), ("z", 3)] {
-        let axis = spatial.checked_sub(from_end);
-        let WindowAxis { size: taps, stride, dilation } =
-            axis.map_or(WindowAxis { size: 1, stride: 1, dilation: 1 }, |axis| window.axes[axis]);
-        call.int(format_args!("taps_{name}"), taps);
-        call.int(format_args!("stride_{name}"), stride);
-        call.int(format_args!("dilation_{name}"), dilation);
-        call.int(format_args!("size_{name}"), axis.map_or(1, |axis| input.shape[axis + 1]));
-        call.int(format_args!("outputs_{name}"), axis.map_or(1, |axis| launch.output().layout.shape[axis + 1]));
-        call.int(format_args!("step_{name}"), axis.map_or(0, |axis| input.strides[axis + 1]));
-        call.int(format_args!("before_{name}"), axis.map_or(0, |axis| launch.dims[axis]));
-        call.int(format_args!("after_{name}"), axis.map_or(0, |axis| launch.dims[spatial + axis]));
-    }
-}
 
 /// The part of a call that convolution and pooling share.
 struct Windowed {
@@ -44,12 +21,11 @@ struct Windowed {
 
 /// Starts a call of `body` with the input, the geometry, the output and the epilogue.
 fn windowed(body: &'static str, window: &Window, fused: Epilogue, launch: Launch<'_>) -> Windowed {
-    let (mut call, input) = (KernelCall::new(body), pixel_layout(&launch.inputs[0]));
-    geometry(&mut call, window, &input, launch);
+    let mut call = KernelCall::new(body);
+    geometry(&mut call, window, launch);
     let (pixels, taps) = (pixel_layout(launch.output()).len(), window.axes.iter().map(|axis| axis.size).product());
-    call.ints(["x_offset", "image_step", "pixels", "taps"], [input.offset, input.strides[0] as usize, pixels, taps]);
+    call.ints(["pixels", "taps"], [pixels, taps]);
     call.pixels("x", 0, &launch.inputs[0], false);
-    call.include(include_str!("source/window.cl"));
 
     let residual = fused.residual_input().map_or(launch.output(), |input| &launch.inputs[input]);
     for (name, operand) in [("out", launch.output()), ("residual", residual)] {
@@ -70,7 +46,7 @@ pub fn conv(window: &Window, fused: Epilogue, launch: Launch<'_>) -> KernelCall 
     };
     let group_step = match (weights.texture, weights.packing) {
         (Some(_), _) => features.div_ceil(4),
-        (None, Packing::Panels { .. }) => taps * channels * features.next_multiple_of(4),
+        (None, Packing::Panels { width, .. }) => taps * channels * features.next_multiple_of(width),
         (None, Packing::Strided) => taps * channels * features,
     };
     call.ints(
@@ -79,7 +55,7 @@ pub fn conv(window: &Window, fused: Epilogue, launch: Launch<'_>) -> KernelCall 
     );
     call.define("PIXELS", PIXELS);
     dense_rhs(&mut call, weights, [taps * channels, features], [features as isize, 1]);
-    call.items(groups * pixels.div_ceil(PIXELS) * features.div_ceil(8))
+    call.items(groups * pixels.div_ceil(PIXELS) * features.div_ceil(4))
 }
 
 /// The call of `sliding.cl`. `more` adds what depthwise convolution or pooling needs, given the numbers of taps and of

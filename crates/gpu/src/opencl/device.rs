@@ -1,11 +1,14 @@
 //! The context and queues of an opened device, and the errors of OpenCL's calls.
 
+use std::sync::atomic::AtomicUsize;
+
 use opencl3::command_queue::CommandQueue;
 use opencl3::context::Context;
 use opencl3::error_codes::{self as codes, ClError};
 use tenstow_core::memory::{Limits, Stream};
 use tenstow_core::{Error, ErrorKind, Result};
 
+use super::quirks::Quirks;
 use crate::fork::ForkGuard;
 
 pub(super) static FORK_GUARD: ForkGuard = ForkGuard::of("OpenCL");
@@ -20,6 +23,9 @@ pub(super) struct ClDevice {
     pub limits: Limits,
     /// Whether the device's memory is the host's, as on a CPU or an integrated GPU.
     pub shares_host_memory: bool,
+    pub quirks: Quirks,
+    /// How many kernels have been queued.
+    pub launches: AtomicUsize,
 }
 
 impl ClDevice {
@@ -30,6 +36,7 @@ impl ClDevice {
             Stream::Copy => &self.copy,
             Stream::Deferred => &self.deferred,
             Stream::Direct => &self.direct,
+            Stream::Recording => unreachable!("OpenCL has no recorder"),
         })
     }
 }

@@ -25,8 +25,7 @@ impl Rgba {
     /// The allocator for `device`, or `None` if it has no images. OpenCL requires RGBA in `float` and `half` of every
     /// device that has images at all.
     pub fn of(device: &Device, opened: &Arc<ClDevice>) -> Option<Self> {
-        let over_buffers =
-            device.extensions().ok()?.split_whitespace().any(|name| name == "cl_khr_image2d_from_buffer");
+        let over_buffers = opened.quirks.has_images_over_buffers;
         let alignments = || Some([device.image_pitch_alignment().ok()?, device.image_base_address_alignment().ok()?]);
         let alignments =
             over_buffers.then(alignments).flatten().filter(|both| both.iter().all(|texels| texels.is_power_of_two()));

@@ -1,10 +1,11 @@
-//! The OpenCL back end, which needs only OpenCL 1.2. This file finds and opens devices. `device` holds an opened
-//! device's context and queues, on which `memory`, `images` and `compiler` build.
+//! The OpenCL back end, which needs only OpenCL 1.2. This file finds and opens devices. `quirks` tells
+//! them apart, and `device` holds an opened one's context and queues, on which `memory`, `images` and `compiler` build.
 
 mod compiler;
 mod device;
 mod images;
 mod memory;
+mod quirks;
 
 use std::sync::{Arc, Mutex};
 
@@ -16,6 +17,8 @@ use tenstow_core::memory::Limits;
 use tenstow_core::{DeviceInfo, Hardware, Result, bail, ensure, error, lock};
 
 use self::device::{ClDevice, During, FORK_GUARD};
+use self::quirks::Quirks;
+use crate::GpuOptions;
 use crate::kernels::GpuBackend;
 
 const INSTALL_A_DRIVER: &str = "install your GPU's OpenCL driver, or pocl-opencl-icd to run OpenCL on the CPU";
@@ -68,7 +71,7 @@ pub fn list() -> Result<Vec<DeviceInfo>> {
     devices()?.iter().enumerate().map(|(index, device)| describe(index, device)).collect()
 }
 
-pub fn open(index: usize) -> Result<Hardware> {
+pub fn open(index: usize, options: GpuOptions) -> Result<Hardware> {
     let device = *devices()?.get(index).ok_or_else(|| error!(Device, "OpenCL device {index} has gone"))?;
     let DeviceInfo { name, description, limits, .. } = describe(index, &device)?;
     let context = Context::from_device(&device).during("clCreateContext")?;
@@ -78,18 +81,29 @@ pub fn open(index: usize) -> Result<Hardware> {
     // OpenCL 2.0 deprecates this query, but has no other that all drivers answer.
     #[allow(deprecated)]
     let shares_host_memory = device.host_unified_memory().unwrap_or(false);
+    let quirks = Quirks::of(&device)?;
+    let target = quirks.target(&device, shares_host_memory).unless_forced(options.family)?;
     let (compute, copy, deferred, direct) = (queue()?, queue()?, queue()?, queue()?);
-    let opened = Arc::new(ClDevice { compute, copy, deferred, direct, context, limits, shares_host_memory });
+    let opened = Arc::new(ClDevice {
+        compute,
+        copy,
+        deferred,
+        direct,
+        context,
+        limits,
+        shares_host_memory,
+        quirks,
+        launches: 0.into(),
+    });
     let compiler = compiler::ClCompiler {
         device: Arc::clone(&opened),
         identity: format!("{description}, driver {}", device.driver_version().unwrap_or_default()),
-        has_doubles: device.extensions().is_ok_and(|extensions| extensions.contains("cl_khr_fp64")),
     };
     let memory = Arc::new(memory::Buffers { device: Arc::clone(&opened), images: images::Rgba::of(&device, &opened) });
     Ok(Hardware {
         name,
         pinned: Arc::new(memory::HostBuffers(Arc::clone(&memory))),
         memory,
-        backend: Arc::new(GpuBackend::new(compiler)),
+        backend: Arc::new(GpuBackend::new(target, compiler)),
     })
 }

@@ -7,16 +7,28 @@
 typedef char i8;
 typedef short i16;
 typedef int i32;
-typedef long i64;
 typedef uchar u8;
 typedef ushort u16;
 typedef uint u32;
+#ifdef LACKS_INT64
+typedef uint Offset;
+#else
+typedef long i64;
 typedef ulong u64;
+typedef ulong Offset;
+#endif
 
 #define KERNEL __kernel __attribute__((reqd_work_group_size(WORK_GROUP_SIZE, 1, 1)))
 #define FUNCTION static inline __attribute__((always_inline))
 #define GLOBAL __global
 #define LOCAL __local
+#define IN_LOCAL __local
+// The longest loops take a driver for the CPU many seconds to compile when they are unrolled, and gain nothing there.
+#ifdef IS_CPU
+#define UNROLL_ON_GPU _Pragma("unroll 1")
+#else
+#define UNROLL_ON_GPU UNROLL
+#endif
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE)
 #define GLOBAL_ID ((int)get_global_id(0))
 #define GROUP_ID ((int)get_group_id(0))
@@ -28,15 +40,45 @@ typedef ulong u64;
 #define saturate_i64(value) convert_long_sat(value)
 #define saturate_u64(value) convert_ulong_sat(value)
 #define claim(word, value) (atomic_cmpxchg((word), 0u, (value)) == 0u)
+#define high_product mul_hi
 
 #define make_int2(x, y) ((int2)((x), (y)))
 #define make_int4(x, y, z, w) ((int4)((x), (y), (z), (w)))
+#define make_uint4(x, y, z, w) ((uint4)((x), (y), (z), (w)))
 #define make_float4(x, y, z, w) ((float4)((x), (y), (z), (w)))
 #define load_float4(address) vload4(0, (address))
 #define store_float4(address, value) vstore4((value), 0, (address))
 #define add4(a, b) ((a) + (b))
-#define scale_add4(scalar, vector, sum) ((scalar) * (vector) + (sum))
-#define multiply_add4(a, b, sum) ((a) * (b) + (sum))
+
+// Only these may fuse a product with a sum. Every other operation rounds as it does on the CPU.
+FUNCTION float multiply_add(float a, float b, float sum) { return a * b + sum; }
+FUNCTION float4 multiply_add4(float4 a, float4 b, float4 sum) { return a * b + sum; }
+FUNCTION float4 scale_add4(float scalar, float4 vector, float4 sum) { return scalar * vector + sum; }
+#pragma OPENCL FP_CONTRACT OFF
+
+// Adds the products of the four signed bytes of two words.
+FUNCTION int dot_add_bytes(u32 a, u32 b, int sum) {
+    int4 products = convert_int4(as_char4(a)) * convert_int4(as_char4(b));
+    return (int)((u32)sum + (u32)(products.x + products.y + products.z + products.w));
+}
+
+#ifdef DIVIDES_EXACTLY
+#define exact_quotient(a, b) ((a) / (b))
+#define exact_root(x) sqrt(x)
+#else
+// OpenCL lets these be a few last places off, but `fma` gives the exact remainder with which to mend them.
+FUNCTION float exact_quotient(float a, float b) {
+    float rough = ROUGH_QUOTIENT(a, b), near = rough + fma(-rough, b, a) / b, rest = fma(-near, b, a);
+    if (!isnormal(near) || !isfinite(rest)) return rough;
+    float other = as_float(as_int(near) + ((rest < 0.0f) == (a < 0.0f) ? 1 : -1));
+    return fabs(fma(-other, b, a)) < fabs(rest) ? other : near;
+}
+
+FUNCTION float exact_root(float x) {
+    float rough = sqrt(x), near = rough + fma(-rough, rough, x) / (2.0f * rough);
+    return isnormal(near) ? near : rough;
+}
+#endif
 
 FUNCTION float float_of_half(u16 bits) { return vload_half(0, (const half *)&bits); }
 

@@ -32,10 +32,11 @@ fn gemm(node: &mut Node<'_, '_>) -> Result<Tensor> {
     ensure!(is_valid, InvalidModel, "it needs matrices, not ranks {} and {}", a.rank(), b.rank());
     let (dtype, alpha, beta) = (a.dtype(), node.float("alpha", 1.0), node.float("beta", 1.0));
     let (a, b) = (oriented(node, a, "transA"), oriented(node, b, "transB"));
-    let (a, b) = (node.graph.widen_half(&a)?, node.graph.widen_half(&b)?);
+    let product = if dtype.is_half() { node.graph.unrounded_matmul(&a, &b)? } else { node.graph.matmul(&a, &b)? };
     // Integers are scaled by a fraction as floats, and rounded once at the end.
-    let wide = if dtype.is_float() || (alpha.fract(), beta.fract()) == (0.0, 0.0) { a.dtype() } else { DType::F64 };
-    let mut result = node.graph.matmul(&a, &b).and_then(|product| scaled(node, &product, alpha, wide))?;
+    let wide =
+        if dtype.is_float() || (alpha.fract(), beta.fract()) == (0.0, 0.0) { product.dtype() } else { DType::F64 };
+    let mut result = scaled(node, &product, alpha, wide)?;
     if let Some(addend) = node.optional(2)?.filter(|_| beta != 0.0) {
         result = scaled(node, &addend, beta, wide).and_then(|addend| node.graph.eval(result + addend))?;
     }

@@ -10,7 +10,8 @@ use pyo3::types::PyCapsule;
 use tenstow::DType;
 
 use super::{
-    DLDevice, DLManagedTensor, DLManagedTensorVersioned, DLPackVersion, DLTensor, UNVERSIONED_NAME, VERSIONED_NAME,
+    CUDA, DLDevice, DLManagedTensor, DLManagedTensorVersioned, DLPackVersion, DLTensor, UNVERSIONED_NAME,
+    VERSIONED_NAME,
 };
 use crate::tensor::Handles;
 
@@ -33,6 +34,8 @@ struct Loan<H> {
     header: H,
     /// The shape and then the strides, to which the header points.
     sizes: Vec<i64>,
+    /// The index of the CUDA card that has the memory, if one does.
+    card: Option<usize>,
     owner: Box<dyn Any + Send>,
 }
 
@@ -69,6 +72,7 @@ pub fn export(
         strides: sizes[rank..].as_ptr(),
         byte_offset: view.handles.offset as u64,
     };
+    let card = (device_type == CUDA).then_some(device_id as usize);
     let (manager_ctx, flags) = (null_mut(), if view.is_copy { IS_COPIED } else { 0 });
     if is_versioned {
         let header = DLManagedTensorVersioned {
@@ -78,9 +82,12 @@ pub fn export(
             flags,
             dl_tensor,
         };
-        capsule(py, Loan { header, sizes, owner })
+        capsule(py, Loan { header, sizes, card, owner })
     } else {
-        capsule(py, Loan { header: DLManagedTensor { dl_tensor, manager_ctx, deleter: Some(end_loan) }, sizes, owner })
+        capsule(
+            py,
+            Loan { header: DLManagedTensor { dl_tensor, manager_ctx, deleter: Some(end_loan) }, sizes, card, owner },
+        )
     }
 }
 
@@ -94,7 +101,9 @@ fn capsule<H: Header>(py: Python<'_>, loan: Loan<H>) -> PyResult<Bound<'_, PyAny
 /// DLPack's deleter, which frees a loan. Any thread may call it, with or without the GIL.
 unsafe extern "C" fn end_loan<H>(header: *mut H) {
     // SAFETY: the header starts a leaked box, and the protocol calls the deleter once.
-    drop(unsafe { Box::from_raw(header.cast::<Loan<H>>()) });
+    let loan = unsafe { Box::from_raw(header.cast::<Loan<H>>()) };
+    // A consumer calls this as soon as it has queued its last use, on any stream. A card that has failed runs no more.
+    let _ = loan.card.map(tenstow_gpu::wait_for_cuda_card);
 }
 
 /// The capsule's destructor, which frees the loan unless a consumer has taken it over.

@@ -96,6 +96,16 @@ impl StandIn {
         (result, set(usize::MAX) > count)
     }
 
+    /// Runs `job` with a stream-ordered allocator that gives no more than `bytes` at once, as on a Jetson.
+    pub fn with_ordered_allocations_up_to<T>(&self, bytes: usize, job: impl FnOnce() -> T) -> T {
+        // SAFETY: that is the function's signature.
+        let set = unsafe { LIBRARY.get::<extern "C" fn(usize)>("stand_in_limit_ordered_allocations").unwrap() };
+        set(bytes);
+        let result = job();
+        set(usize::MAX);
+        result
+    }
+
     /// For a test that leaks on purpose.
     pub fn accept_leaks(&mut self) {
         self.before.1 = Self::count("stand_in_objects");

@@ -5,6 +5,8 @@ use tenstow_onnx::proto;
 
 pub const FLOAT: i32 = 1;
 pub const INT64: i32 = 7;
+pub const FLOAT16: i32 = 10;
+const UINT8: i32 = 2;
 
 #[derive(Default)]
 pub struct Onnx(proto::Graph);
@@ -18,16 +20,46 @@ impl Onnx {
         self
     }
 
-    pub fn weight(mut self, name: &str, dims: &[i64]) -> Self {
-        let float_data =
-            (0..dims.iter().product()).map(|index: i64| ((index * index % 101) as f32 - 50.0) / 200.0).collect();
-        self.0.initializer.push(proto::Stored(proto::Tensor {
-            name: name.into(),
-            dims: dims.into(),
-            data_type: FLOAT,
-            float_data,
-            ..Default::default()
-        }));
+    pub fn weight(self, name: &str, dims: &[i64]) -> Self {
+        self.floats(name, dims, |index| ((index * index % 101) as f32 - 50.0) / 200.0)
+    }
+
+    /// A weight of noise, scaled so that a sum over `fan_in` of its elements keeps the size of its input.
+    pub fn trained(self, name: &str, dims: &[i64], fan_in: i64) -> Self {
+        let (mut rng, scale) = (self.rng(), (3.0 / fan_in as f32).sqrt());
+        self.floats(name, dims, |_| (2.0 * rng.f32() - 1.0) * scale)
+    }
+
+    pub fn floats(self, name: &str, dims: &[i64], value: impl FnMut(i64) -> f32) -> Self {
+        self.raw(name, FLOAT, dims, (0..dims.iter().product()).map(value).flat_map(f32::to_le_bytes).collect())
+    }
+
+    /// A weight of random bytes.
+    pub fn bytes(self, name: &str, dims: &[i64]) -> Self {
+        let mut bytes = vec![0; dims.iter().product::<i64>() as usize];
+        self.rng().fill(&mut bytes);
+        self.raw(name, UINT8, dims, bytes)
+    }
+
+    /// Makes `float16` of all `float32` inputs and weights so far.
+    pub fn halved(mut self) -> Self {
+        let inputs = self.0.input.iter_mut().filter_map(|input| input.r#type.as_mut()?.tensor_type.as_mut());
+        inputs.filter(|input| input.elem_type == FLOAT).for_each(|input| input.elem_type = FLOAT16);
+        for proto::Stored(tensor) in self.0.initializer.iter_mut().filter(|tensor| tensor.data_type == FLOAT) {
+            let floats = tensor.raw_data.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes));
+            let halves: Vec<u8> = floats.flat_map(|value| tenstow::f16::from_f32(value).to_le_bytes()).collect();
+            (tensor.data_type, tensor.raw_data) = (FLOAT16, halves.into());
+        }
+        self
+    }
+
+    fn rng(&self) -> fastrand::Rng {
+        fastrand::Rng::with_seed(self.0.initializer.len() as u64)
+    }
+
+    fn raw(mut self, name: &str, data_type: i32, dims: &[i64], bytes: Vec<u8>) -> Self {
+        let (name, dims, raw_data) = (name.into(), dims.into(), bytes.into());
+        self.0.initializer.push(proto::Stored(proto::Tensor { name, dims, data_type, raw_data, ..Default::default() }));
         self
     }
 
@@ -53,23 +85,18 @@ impl Onnx {
         self
     }
 
-    pub fn number(mut self, name: &str, value: f32) -> Self {
-        let float_data = vec![value];
-        self.0.initializer.push(proto::Stored(proto::Tensor {
-            name: name.into(),
-            data_type: FLOAT,
-            float_data,
-            ..Default::default()
-        }));
-        self
+    pub fn number(self, name: &str, value: f32) -> Self {
+        self.floats(name, &[], |_| value)
     }
 
     /// Adds nodes written as `output = Operator input input attribute=1,2`, one to a line. An input `_` is left out.
+    /// Several outputs are joined by commas, and an operator may start with its domain and a dot.
     pub fn nodes(mut self, text: &str) -> Self {
         for line in text.lines().filter(|line| !line.trim().is_empty()) {
             let words: Vec<_> = line.split_whitespace().collect();
-            let mut node =
-                proto::Node { output: vec![words[0].into()], op_type: words[2].into(), ..Default::default() };
+            let (domain, op_type) = words[2].rsplit_once('.').unwrap_or(("", words[2]));
+            let output = words[0].split(',').map(Into::into).collect();
+            let mut node = proto::Node { output, op_type: op_type.into(), domain: domain.into(), ..Default::default() };
             for word in &words[3..] {
                 match word.split_once('=') {
                     Some((name, values)) => {
@@ -102,7 +129,9 @@ impl Onnx {
     }
 
     pub fn finish(self, outputs: &[&str]) -> Vec<u8> {
-        let opset_import = vec![proto::OperatorSet { domain: String::new(), version: 17 }];
+        let opsets = [("", 17), ("com.microsoft", 1)].into_iter();
+        let opset_import =
+            opsets.map(|(domain, version)| proto::OperatorSet { domain: domain.into(), version }).collect();
         proto::Model { ir_version: 8, graph: Some(self.graph(outputs)), opset_import, ..Default::default() }
             .encode_to_vec()
     }

@@ -1,7 +1,7 @@
 //! What the binder makes: everything about a region that depends only on sizes.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use tenstow_alloc::Lifetime;
 use tenstow_core::index::IndexVec;
@@ -11,6 +11,7 @@ use tenstow_ir::bytecode::{InputId, InstructionId, OutputId, StorageRegister, We
 use tenstow_ir::dim::SymbolId;
 
 use super::kv_layout::{KvCacheId, Pitched};
+use super::replay::Replay;
 use crate::weights::{ChunkId, ResidencySnapshot, Rows};
 
 tenstow_core::index_types! {
@@ -234,4 +235,6 @@ pub(crate) struct Binding {
     pub steps: Vec<Step>,
     pub outputs: IndexVec<OutputId, Output>,
     pub devices: PerDevice<DevicePart>,
+    /// What earlier runs have learnt of the steps.
+    pub replay: Mutex<Replay>,
 }

@@ -4,7 +4,7 @@
 //! An instruction that runs inside a region gets its arm in [`binder`]. [`launch`] checks and prepares each launch, by
 //! way of [`streaming`] if a weight is not resident and of [`host_fallback`] if the device does not support it.
 //! [`textures`] puts in the caller's textures, [`arena`] then assigns the offsets, and [`cache`] keeps the result for
-//! later runs. [`growth`] adapts that result as the KV caches grow.
+//! later runs. [`growth`] adapts that result as the KV caches grow, and [`replay`] notes which of its launches repeat.
 
 mod arena;
 mod binder;
@@ -15,6 +15,7 @@ mod host_fallback;
 mod kv_layout;
 mod launch;
 mod registers;
+mod replay;
 mod streaming;
 mod textures;
 
@@ -24,3 +25,4 @@ pub(crate) use binding::{
 };
 pub(crate) use cache::BindingCache;
 pub(crate) use kv_layout::{KvCacheId, KvLayout};
+pub(crate) use replay::{Fingerprint, Replay, SHORTEST, Stretch};

@@ -6,16 +6,16 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tenstow_core::index::IndexVec;
-use tenstow_core::memory::{Access, Block, Cancellation, MemoryRange};
+use tenstow_core::memory::{Access, Block, Cancellation, MemoryRange, Stream};
 use tenstow_core::primitive::Primitive;
 use tenstow_core::{BadIndex, DType, DeviceId, Error, ErrorKind, Launch, Layout, Memory, Operand, PerDevice};
-use tenstow_core::{Result, RunEnd, text};
+use tenstow_core::{Result, RunEnd, lock, text};
 use tenstow_ir::bytecode::{Instruction, InstructionId, OutputId};
 
 use super::inputs::InputMemory;
 use super::outputs::OutputTensors;
 use super::steps::Launcher;
-use crate::bind::{Binding, Step, Work};
+use crate::bind::{Binding, Fingerprint, Replay, SHORTEST, Step, Stretch, Work};
 use crate::exec::{ArenaPolicy, Arguments, Effects, Frame, LockedWorkspace, ReadSource, ReadyRegion};
 use crate::module::Module;
 use crate::plan::describe_step;
@@ -153,7 +153,19 @@ impl<T> Effects for RealRun<'_, '_, T> {
         region.frame.kv_caches.blocks.iter().try_for_each(prepare)?;
         self.count_usage(region.binding);
         self.clear_reports(region)?;
-        region.binding.steps.iter().try_for_each(|step| self.run_step(region, step))
+        let (steps, host) = (&region.binding.steps, self.module.devices().host());
+        if steps.len() < SHORTEST || region.binding.devices[host].launches == steps.len() {
+            return steps.iter().try_for_each(|step| self.run_step(region, step));
+        }
+        let mut replay = lock(&region.binding.replay);
+        if replay.begin(steps.len()) {
+            self.module.weights.loader().share_out(steps.len(), &|step| {
+                if let Work::Kernel { kernel, .. } = &steps[step].work {
+                    kernel.compile_ahead();
+                }
+            });
+        }
+        self.run_with_replay(region, &mut replay).inspect_err(|_| replay.forget())
     }
 
     fn finish(
@@ -198,21 +210,73 @@ impl<T> Effects for RealRun<'_, '_, T> {
 }
 
 impl<T> RealRun<'_, '_, T> {
-    fn run_step(&mut self, region: ReadyRegion<'_, '_>, step: &Step) -> Result<()> {
-        self.cancellation.check()?;
-        let (module, RunState { inputs, outputs, .. }) = (self.module, &*self.state);
-        let node = module.executable().code[step.instruction].node();
-        let _span = tracing::trace_span!("launch", node = node.map(|node| &**node)).entered();
-        let start = self.timings.is_some().then(Instant::now);
-        // SAFETY: the steps go in order, and their memory goes only once they have finished or are pending on it.
-        unsafe { Launcher { module, region, inputs, outputs }.launch(step) }
-            .map_err(|error| self.explain(step.instruction, &error))?;
+    fn launcher<'a, 'lock>(&'a self, region: ReadyRegion<'a, 'lock>) -> Launcher<'a, 'lock> {
+        Launcher { module: self.module, region, inputs: &self.state.inputs, outputs: &self.state.outputs }
+    }
+
+    /// Runs the steps, and replays those that earlier runs have launched in the same way.
+    fn run_with_replay(&mut self, region: ReadyRegion<'_, '_>, replay: &mut Replay) -> Result<()> {
+        let (steps, devices) = (&region.binding.steps, self.module.devices());
+        // Timing, tracing and poison each add to every step.
+        let is_watched = self.timings.is_some() || tracing::enabled!(tracing::Level::TRACE);
+        let recorder =
+            |device: DeviceId| devices[device].backend().recorder().filter(|_| !devices[device].pool().poisons());
+        if is_watched || region.binding.devices.indices().all(|device| recorder(device).is_none()) {
+            return steps.iter().try_for_each(|step| self.run_step(region, step));
+        }
+        for (index, step @ &Step { device, .. }) in steps.iter().enumerate() {
+            let noted = self.launcher(region).with_kernel(step, |kernel, ranges| {
+                let can_be_recorded = kernel.can_be_recorded() && recorder(device).is_some();
+                replay.note(index, can_be_recorded.then_some(Fingerprint { device, kernel, ranges }));
+            });
+            noted.unwrap_or_else(|| replay.note(index, None));
+        }
+        let mut first = 0;
+        while let Some(step) = steps.get(first) {
+            match replay.next(first) {
+                Stretch::Launch => self.run_step(region, step).map(|()| first += 1)?,
+                Stretch::Record(end) => {
+                    let launcher = self.launcher(region);
+                    // SAFETY: nothing runs now, and the recording is replayed only in the place of these steps.
+                    let launch = |step| unsafe { launcher.launch_kernel(step, Stream::Recording) };
+                    let mut launches = || steps[first..end].iter().try_for_each(launch);
+                    // If that fails the steps are launched one by one, which names the culprit if the failure lasts.
+                    replay.keep(
+                        first..end,
+                        recorder(step.device).and_then(|recorder| recorder.record(&mut launches).ok()),
+                    );
+                }
+                Stretch::Replay(end, recording) => {
+                    self.cancellation.check()?;
+                    // SAFETY: each step has the kernel and the memory that were recorded, and it is their turn.
+                    unsafe { recording.replay() }.map_err(|error| self.explain(step.instruction, &error))?;
+                    steps[first..end].iter().for_each(|step| self.note_reporter(step));
+                    first = end;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Notes a step of a queued run whose kernel may report a bad index.
+    fn note_reporter(&mut self, step: &Step) {
         if self.is_queued
             && matches!(&step.work, Work::Kernel { kernel, .. } if kernel.reports_later())
             && let Err(position) = self.state.reporters.binary_search(&step.instruction)
         {
             self.state.reporters.insert(position, step.instruction);
         }
+    }
+
+    fn run_step(&mut self, region: ReadyRegion<'_, '_>, step: &Step) -> Result<()> {
+        self.cancellation.check()?;
+        let module = self.module;
+        let node = module.executable().code[step.instruction].node();
+        let _span = tracing::trace_span!("launch", node = node.map(|node| &**node)).entered();
+        let start = self.timings.is_some().then(Instant::now);
+        // SAFETY: the steps go in order, and their memory goes only once they have finished or are pending on it.
+        unsafe { self.launcher(region).launch(step) }.map_err(|error| self.explain(step.instruction, &error))?;
+        self.note_reporter(step);
         if let Some((timings, start)) = self.timings.as_mut().zip(start) {
             module.devices()[step.device].finish()?;
             let (duration, (node, operation)) = (start.elapsed(), describe_step(module.executable(), step));

@@ -2,9 +2,11 @@
 
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
+
 use tenstow_core::index::IndexSlice;
 use tenstow_core::memory::{MemoryRange, POISON, Stream};
-use tenstow_core::{DeviceId, MAX_OPERANDS, Memory, Result, Weight};
+use tenstow_core::{DeviceId, Kernel, MAX_OPERANDS, Memory, Result, Weight};
 use tenstow_ir::bytecode::OutputId;
 
 use super::inputs::InputMemory;
@@ -36,17 +38,7 @@ impl Launcher<'_, '_> {
         // an input or a weight, the compiler orders writes before reads, and the workspace is this run's alone.
         unsafe {
             match step.work {
-                Work::Kernel { ref kernel, ref operands, scratch, .. } => {
-                    let mut ranges = [MemoryRange::default(); MAX_OPERANDS];
-                    ranges.iter_mut().zip(operands).for_each(|(range, &storage)| *range = self.range(storage));
-                    kernel.launch(Memory {
-                        operands: &ranges[..operands.len()],
-                        scratch: self.range(scratch),
-                        report: self.region.workspace[step.device].report(),
-                        step: step.instruction.index() as u32,
-                        stream: Stream::Compute,
-                    })
-                }
+                Work::Kernel { .. } => self.launch_kernel(step, Stream::Compute),
                 Work::Transfer { from, to } if binding.storages[to].device == step.device => {
                     device.copy_from_host(self.range(from), self.range(to))
                 }
@@ -54,6 +46,33 @@ impl Launcher<'_, '_> {
                 Work::Read(ref read) => self.read_weight(read, step.device),
             }
         }
+    }
+
+    /// Calls `visit` with a step's kernel and its memory: the operands, the scratch and the report.
+    #[inline(always)]
+    pub fn with_kernel<T>(&self, step: &Step, visit: impl FnOnce(&Arc<dyn Kernel>, &[MemoryRange]) -> T) -> Option<T> {
+        let Work::Kernel { kernel, operands, scratch, .. } = &step.work else { return None };
+        let mut ranges = [MemoryRange::default(); MAX_OPERANDS + 2];
+        ranges.iter_mut().zip(operands).for_each(|(range, &storage)| *range = self.range(storage));
+        ranges[operands.len()] = self.range(*scratch);
+        ranges[operands.len() + 1] = self.region.workspace[step.device].report();
+        Some(visit(kernel, &ranges[..operands.len() + 2]))
+    }
+
+    /// Launches the kernel of a step on `stream`.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`], whenever the kernel runs.
+    #[inline(always)]
+    pub unsafe fn launch_kernel(&self, step: &Step, stream: Stream) -> Result<()> {
+        let launch = |kernel: &Arc<dyn Kernel>, ranges: &[MemoryRange]| {
+            let (operands, &[scratch, report]) = ranges.split_last_chunk().expect("two ranges follow the operands");
+            // SAFETY: by the contract above.
+            unsafe {
+                kernel.launch(Memory { operands, scratch, report, step: step.instruction.index() as u32, stream })
+            }
+        };
+        self.with_kernel(step, launch).expect("the step has a kernel")
     }
 
     /// Streams a weight, or some of its rows, into the arena of `device`.

@@ -101,6 +101,7 @@ records! {
 choices! {
     Axis { 0 Fixed(size), 1 Dynamic { symbol, label } }
     Scope { 0 Global, 1 Pinned, 2 Texture, 3 TextureNhwc, 4 TextureWeight }
+    Lhs { 0 Exact, 1 Half }
     Packing { 0 Strided, 1 Panels { width, batch_axes; interleaved } }
     Entry { 0 Fixed(value), 1 Symbol(symbol), 2 Apply(function, a, b) }
     Function { 0 Add, 1 Mul, 2 FloorDiv, 3 Min, 4 Max, 5 Broadcast, 6 Real(function) }
@@ -138,10 +139,10 @@ choices! {
         8 Gather { batch_axes },
         9 Scatter { batch_axes, combine },
         10 Blend,
-        11 MatMul(epilogue),
+        11 MatMul(epilogue; lhs),
         12 BlockQuantMatMul(blocks, epilogue),
         13 IntegerGemm(settings),
-        14 Conv(window, epilogue),
+        14 Conv(window, epilogue; lhs),
         15 DepthwiseConv(window, epilogue),
         16 Pool(window, pooling),
         17 Softmax { log },

@@ -26,7 +26,7 @@ fn assert_overlaps(primitive: Primitive, inputs: &[View], output: View, culprit:
 }
 
 fn matmul() -> Primitive {
-    Primitive::MatMul(Epilogue::default())
+    Primitive::MatMul(Epilogue::default(), Default::default())
 }
 
 /// The 2 by 2 matrix that starts at `offset`.
@@ -46,7 +46,7 @@ fn a_matmul_may_not_write_any_part_of_its_lhs_or_rhs() {
 
 #[test]
 fn a_matmul_may_write_its_residual_only_exactly_in_place() {
-    let with_residual = || Primitive::MatMul(Epilogue { residual: true, ..Epilogue::default() });
+    let with_residual = || Primitive::MatMul(Epilogue { residual: true, ..Epilogue::default() }, Default::default());
     let inputs = [square(X, 0), square(X, 0), square(Y, 4)];
     let mut in_place = updating(8, with_residual(), &inputs, square(Y, 4));
     assert_eq!(in_place.run(8).unwrap(), [1.0, 2.0, 3.0, 4.0, 12.0, 16.0, 22.0, 30.0]);

@@ -35,7 +35,7 @@ struct Scores<'a> {
 }
 
 pub(super) fn recognise(matcher: Matcher<'_>, node: &Node, additions: &mut Additions<'_>) -> Option<Node> {
-    let (Primitive::MatMul(_), [weights, values], DType::F32) = (&node.primitive, &node.inputs[..], node.output.dtype)
+    let (Primitive::MatMul(..), [weights, values], DType::F32) = (&node.primitive, &node.inputs[..], node.output.dtype)
     else {
         return None;
     };
@@ -142,7 +142,7 @@ fn capped_product<'a>(matcher: Matcher<'a>, tensor: &'a Tensor) -> Option<Scores
         scale *= softcap;
     }
     let product =
-        matcher.producer(as_written(matcher, &inner)).filter(|node| matches!(node.primitive, Primitive::MatMul(_)))?;
+        matcher.producer(as_written(matcher, &inner)).filter(|node| matches!(node.primitive, Primitive::MatMul(..)))?;
     let has_same_rows = product.output.shape().last_chunk::<2>() == inner.shape().last_chunk();
     (has_same_rows && product.output.view.len() == inner.view.len()).then_some(())?;
     Some(Scores { product, scale, softcap, masks: Vec::new(), unmasked: inner })

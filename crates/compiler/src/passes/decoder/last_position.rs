@@ -80,7 +80,7 @@ fn for_last_row(node: &Node, axis: usize, length: &Dim) -> Option<Node> {
         Primitive::Map(_) | Primitive::Copy => (0..node.inputs.len()).map(|input| (input, after)).collect(),
         Primitive::Normalize(_) | Primitive::Softmax { .. } if after > 0 => vec![(0, after)],
         Primitive::Reduce { axes, .. } => vec![(0, after + axes)],
-        Primitive::MatMul(_)
+        Primitive::MatMul(..)
         | Primitive::BlockQuantMatMul(..)
         | Primitive::IntegerGemm(IntegerGemm { window: None, .. })
             if after == 1 =>

@@ -23,7 +23,7 @@ pub(super) fn run(graph: &mut Graph) {
     for index in 0..graph.nodes.len() {
         let node = &graph.nodes[index];
         let weights = weights_of(Matcher { graph, uses: &uses }, node);
-        if let Some(weights) = weights.filter(|_| matches!(node.primitive, Primitive::MatMul(_)))
+        if let Some(weights) = weights.filter(|_| matches!(node.primitive, Primitive::MatMul(..)))
             && let Some((blocks, operands)) = block_quantized(graph, weights)
         {
             let node = &mut graph.nodes[index];
@@ -35,7 +35,7 @@ pub(super) fn run(graph: &mut Graph) {
 
 /// The stored form of the weights of a `float32` product, if every back end packs that.
 fn weights_of(matcher: Matcher<'_>, node: &Node) -> Option<Stored> {
-    let (Primitive::MatMul(_) | Primitive::Conv(..), [_, weights]) = (&node.primitive, &node.inputs[..]) else {
+    let (Primitive::MatMul(..) | Primitive::Conv(..), [_, weights]) = (&node.primitive, &node.inputs[..]) else {
         return None;
     };
     let has_shape = weights.rank() == 2 || matches!(node.primitive, Primitive::Conv(..));
@@ -52,7 +52,7 @@ fn integer_product(matcher: Matcher<'_>, node: &Node, weights: Stored) -> Option
         let is_plain = has_types && stored.blocks.is_none() && stored.rounding.is_none();
         is_plain.then_some((values, only_along(&zeros, axes)?, only_along(&scales, axes)?))
     };
-    let window = if let Primitive::Conv(window, _) = &node.primitive { Some(window.clone()) } else { None };
+    let window = if let Primitive::Conv(window, ..) = &node.primitive { Some(window.clone()) } else { None };
     let last = weights.values.rank() - 1;
     let columns = &[0, last][usize::from(window.is_none())..];
     let (weights, zeros, scales) = parts(weights, columns)?;

@@ -200,7 +200,7 @@ mod tests {
         });
         let operand = |parts: [&[usize]; 3]| Operand::strided(DType::F32, Layout::dense(&parts.concat()));
         let launch = Launch {
-            primitive: &Primitive::Conv(window.clone(), Epilogue::default()),
+            primitive: &Primitive::Conv(window.clone(), Epilogue::default(), Default::default()),
             inputs: &[
                 operand([&image[..1], spatial, &image[1..2]]),
                 operand([&[groups], taps, &[filters[1], filters[0] / groups]]),

@@ -1,8 +1,21 @@
 // Helpers for every kernel.
 
+#define UNROLL _Pragma("unroll")
 #define ZERO4 make_float4(0.0f, 0.0f, 0.0f, 0.0f)
 #define LOWEST float_of_bits(0xFF800000u)
 #define NOT_A_NUMBER float_of_bits(0x7FC00000u)
+
+// The quotient of a number that is not negative and a divisor among the arguments.
+#define DIVIDE(number, divisor) ((int)((high_product((u32)(number), (u32)divisor##_factor) + (u32)(number)) >> divisor##_shift))
+
+// The work-items that share a tile form lines of `across`. Neighbours lie in different lines and every other one in
+// different columns, because local memory serves a wide load in half the time when pairs of them ask for the same.
+#define LINE_OF_ITEM(across) (LOCAL_ID % 2 + LOCAL_ID / (2 * (across)) * 2)
+#define COLUMN_OF_ITEM(across) (LOCAL_ID / 2 % (across))
+
+FUNCTION float dot_add4(float4 a, float4 b, float sum) {
+    return multiply_add(a.w, b.w, multiply_add(a.z, b.z, multiply_add(a.y, b.y, multiply_add(a.x, b.x, sum))));
+}
 
 // Where a pixel starts: a position in a buffer, or a texel of an image.
 typedef int2 Spot;
@@ -38,6 +51,7 @@ FUNCTION u16 bfloat_of_float(float value) {
     return (u16)(value != value ? bits >> 16 | 0x40 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
 }
 
+#ifndef LACKS_INT64
 FUNCTION u64 whole_power(u64 base, u64 exponent) {
     u64 result = 1;
     for (; exponent != 0; exponent >>= 1, base *= base) {
@@ -54,6 +68,7 @@ FUNCTION void report_bad_index(GLOBAL u32 *report, u32 launch, int size, i64 ind
         report[3] = (u32)((u64)index >> 32);
     }
 }
+#endif
 
 #define max_or_nan(a, b) ((a) > (b) || (a) != (a) ? (a) : (b))
 #define sum_of(a, b) ((a) + (b))

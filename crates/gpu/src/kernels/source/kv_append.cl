@@ -27,13 +27,13 @@ for (int row = min(start, p.before) + part; row < p.total; row += p.parts) {
         float size = fabs(new_rows[from + column * p.new_step]);
         largest = max_or_nan(largest, size);
     }
-    float scale = largest / 127.0f;
+    float scale = exact_quotient(largest, 127.0f);
     if (member < p.width - p.features) out[to + (p.features + member) * p.out_step] = (i8)(bits_of_float(scale) >> 8 * member);
 #endif
     for (int column = member; column < p.features; column += TEAM) {
         float value = new_rows[from + column * p.new_step];
 #ifdef IS_INT8
-        value = rint(value / scale);
+        value = rint(exact_quotient(value, scale));
         value = value != value ? 0.0f : value;
 #endif
 #ifdef LARGEST

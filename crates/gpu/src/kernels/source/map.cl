@@ -1,4 +1,4 @@
-// An elementwise program. Each work-item computes one element or, where an operand is a texture, one texel.
+// An elementwise program. Each work-item computes ROUNDS elements or, where an operand is a texture, one texel.
 // LOAD_TEXELS, COMPUTE and STORE_TEXEL are generated.
 
 if (GLOBAL_ID >= p.items) return;
@@ -13,6 +13,19 @@ for (int lane = 0; lane < 4 && channel + lane < p.channels; lane++) {
 }
 STORE_TEXEL
 #else
-locate_elements(&p, GLOBAL_ID, at);
-COMPUTE
+// All loads come before the stores, which for all that the compiler knows could change the inputs.
+Element results[ROUNDS];
+int places[ROUNDS];
+#pragma unroll
+for (int turn = 0; turn < ROUNDS; turn++) {
+    places[turn] = -1;
+    if (ROUNDS > 1 && GLOBAL_ID + turn * p.items >= p.length) continue;
+    locate_elements(&p, GLOBAL_ID + turn * p.items, at);
+    places[turn] = at[0];
+    COMPUTE
+}
+#pragma unroll
+for (int turn = 0; turn < ROUNDS; turn++) {
+    if (places[turn] >= 0) out_set(places[turn], results[turn]);
+}
 #endif

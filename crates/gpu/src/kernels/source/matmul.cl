@@ -13,6 +13,7 @@ for (int r = 0; r < ROWS; r++) {
     lhs_rows[r] = starts[0] + min(row + r, p.rows - 1) * p.lhs_stride;
     sums[r][0] = sums[r][1] = ZERO4;
 }
+#pragma unroll 1
 for (int k = 0; k < p.k_size; k++) {
     float4 first_factors = rhs_load(starts[1], k, column), second_factors = rhs_load(starts[1], k, second);
 #pragma unroll

@@ -1,31 +1,57 @@
-// A reduction. Each work-item computes one result or, with BY_WORK_GROUP, each work-group does.
+// A reduction. A team of TEAM work-items makes one result or, with WRITES_PARTS, one of its `p.splits` parts. With
+// READS_PARTS the elements are those parts.
 
-int starts[2], within[1];
-#ifdef BY_WORK_GROUP
-LOCAL Total partial[WORK_GROUP_SIZE];
-int result = GROUP_ID, first = LOCAL_ID, step_size = WORK_GROUP_SIZE;
-#else
-int result = GLOBAL_ID, first = 0, step_size = 1;
-if (result >= p.items) return;
-#endif
-locate_results(&p, result, starts);
-Total total = START;
-int best = 0;
-for (int index = first; index < p.count; index += step_size) {
-    locate_reduced(&p, index, within);
-    Total value = x_get(starts[0] + within[0]);
 #ifdef BEATS
-    // The first NaN beats everything.
-    if (index == 0 || (total == total && (value != value || value BEATS total))) {
-        total = value;
-        best = index;
+// The first NaN beats everything, and of equal elements the first wins.
+#define TAKE(value, place)                                                                                \
+    if (total != total ? value != value && place < best                                                   \
+                       : value != value || value BEATS total || (value == total && place < best)) {       \
+        total = value, best = place;                                                                      \
     }
 #else
-    total = COMBINE(total, value);
+#define TAKE(value, place) total = COMBINE(total, value);
+#endif
+
+int member = LOCAL_ID % TEAM, task = GROUP_ID * (WORK_GROUP_SIZE / TEAM) + LOCAL_ID / TEAM;
+int result = task % p.outputs, split = task / p.outputs, starts[2];
+locate_results(&p, result, starts);
+Total total = START;
+int best = 0x7FFFFFFF, end = split < p.splits ? min(p.length - split * p.split_size, p.split_size) + split * p.split_size : 0;
+#pragma unroll 4
+for (int index = min(split, p.splits) * p.split_size + member; index < end; index += TEAM) {
+#if READS_PARTS
+    Total value = totals[index * p.outputs + result];
+#ifdef BEATS
+    int place = places[p.first_place + index * p.outputs + result];
+#endif
+#else
+    int within[1] = {index * p.reduced_step0_0}, place = index;
+    if (!IS_FLAT) locate_reduced(&p, index, within);
+    Total value = x_get(starts[0] + within[0]);
+#endif
+    TAKE(value, place)
+}
+
+#if TEAM > 1
+LOCAL Total team_totals[WORK_GROUP_SIZE];
+LOCAL int team_places[WORK_GROUP_SIZE];
+// Each round leaves an eighth of the members.
+UNROLL for (int count = TEAM; count > 1; count = (count + 7) / 8) {
+    int left = (count + 7) / 8;
+    team_totals[LOCAL_ID] = total, team_places[LOCAL_ID] = best;
+    BARRIER();
+    for (int other = member + left; member < left && other < count; other += left) {
+        Total value = team_totals[LOCAL_ID - member + other];
+        int place = team_places[LOCAL_ID - member + other];
+        TAKE(value, place)
+    }
+    BARRIER();
+}
+#endif
+if (member == 0 && split < p.splits) {
+#if WRITES_PARTS
+    totals[task] = total, places[p.first_place + task] = best;
+#else
+    out_set(starts[1], RESULT(total, best));
 #endif
 }
-#ifdef BY_WORK_GROUP
-WORK_GROUP_REDUCE(partial, total, COMBINE)
-if (LOCAL_ID != 0) return;
-#endif
-out_set(starts[1], RESULT(total, best));

@@ -1,22 +1,38 @@
-// What both kernels of attention share: rows of a KV cache, bands, and the masking of a score.
+// What the kernels of attention share: rows of a KV cache, bands, and the masking of a score.
 
-// The views that `locate_queries` finds.
-enum { QUERIES, KEYS, VALUES, OUT, BIAS, FLAGS, OFFSETS, LENGTHS, VIEWS };
+// The views that `locate_heads` finds. `locate_rows` finds the first ROW_VIEWS of them.
+enum { QUERIES, OUT, BIAS, FLAGS, KEYS, VALUES, OFFSETS, LENGTHS, VIEWS, ROW_VIEWS = KEYS };
 
 #define wide(name) ((u64)(u32)p.name##_high << 32 | (u32)p.name##_low)
 
-// Up to four elements, `step` apart, with zeros after them.
-#define LANES(widen)                                                                                          \
-    make_float4(widen(from[0]), count > 1 ? widen(from[step]) : 0.0f, count > 2 ? widen(from[2 * step]) : 0.0f, \
-                count > 3 ? widen(from[3 * step]) : 0.0f)
-FUNCTION float4 load_half_lanes(GLOBAL const u16 *from, int step, int count) { return LANES(float_of_half); }
-FUNCTION float4 load_byte_lanes(GLOBAL const i8 *from, int step, int count) { return LANES((float)); }
+// These give four features of a row that has `size`, which are `step` apart, with zeros after the last.
+#define LANES(widen)                                                                                         \
+    make_float4(widen(row[feature * step]), feature + 1 < size ? widen(row[(feature + 1) * step]) : 0.0f,    \
+                feature + 2 < size ? widen(row[(feature + 2) * step]) : 0.0f,                                \
+                feature + 3 < size ? widen(row[(feature + 3) * step]) : 0.0f)
 
-// The scale at the end of an int8 row, which need not be aligned.
-FUNCTION float load_scale(GLOBAL const i8 *from, int step) {
-    u32 bits = 0;
-    for (int byte = 0; byte < 4; byte++) bits |= (u32)(u8)from[byte * step] << 8 * byte;
-    return float_of_bits(bits);
+FUNCTION float4 float_quad(GLOBAL const float *row, int feature, int size, int step, int is_wide) {
+    return is_wide ? *(GLOBAL const float4 *)(row + feature) : LANES((float));
+}
+
+FUNCTION float4 half_quad(GLOBAL const u16 *row, int feature, int size, int step, int is_wide) {
+    if (!is_wide) return LANES(float_of_half);
+    uint2 pairs = *(GLOBAL const uint2 *)(row + feature);
+    return make_float4(float_of_half((u16)pairs.x), float_of_half((u16)(pairs.x >> 16)), float_of_half((u16)pairs.y),
+                       float_of_half((u16)(pairs.y >> 16)));
+}
+
+// The row ends in the scale of its bytes.
+FUNCTION float4 byte_quad(GLOBAL const i8 *row, int feature, int size, int step, int is_wide) {
+    u32 scale = 0;
+    if (!is_wide) {
+        UNROLL for (int byte = 0; byte < 4; byte++) scale |= (u32)(u8)row[(size + byte) * step] << 8 * byte;
+        return scale_add4(float_of_bits(scale), LANES((float)), ZERO4);
+    }
+    u32 bytes = *(GLOBAL const u32 *)(row + feature);
+    scale = *(GLOBAL const u32 *)(row + size);
+    float4 four = make_float4((float)(i8)bytes, (float)(i8)(bytes >> 8), (float)(i8)(bytes >> 16), (float)(i8)(bytes >> 24));
+    return scale_add4(float_of_bits(scale), four, ZERO4);
 }
 
 // Query i sees the keys from i + start to just before i + end, of the `length` keys that exist.
@@ -61,23 +77,26 @@ FUNCTION int2 keys_of(const Band *band, int first, int last, int part) {
 #define capped(score) (score)
 #endif
 #ifdef HAS_bias
-#define biased(score, key) ((score) + bias[starts[BIAS] + (key) * p.bias_step])
+#define biased(score, row, key) ((score) + bias[starts[BIAS] + (row)[BIAS] + (key) * p.bias_step])
 #else
-#define biased(score, key) (score)
+#define biased(score, row, key) (score)
 #endif
 #ifdef HAS_flags
-#define flag_of(key) (flags[starts[FLAGS] + (key) * p.flags_step] != 0)
+#define flag_of(row, key) (flags[starts[FLAGS] + (row)[FLAGS] + (key) * p.flags_step] != 0)
 #else
-#define flag_of(key) 1
+#define flag_of(row, key) 1
 #endif
 
 FUNCTION float unless_hidden(const Args *p, float score, int is_seen) {
     return is_seen ? score : p->replaces ? float_of_bits(p->fill) : score + float_of_bits(p->fill);
 }
 
-// The score of a key from its product with the query, which sees the keys of `seen`.
-#define score_of(product, key, seen)                                                 \
-    unless_hidden(&p, biased(capped((product) * float_of_bits(p.scale)), key),       \
-                  (key) >= (seen).x && (key) < (seen).y && flag_of(key))
+// The score of a key from its product with the query that starts at `row`, and sees the keys of `seen`.
+#define score_of(product, row, key, seen)                                             \
+    unless_hidden(&p, biased(capped((product) * float_of_bits(p.scale)), row, key),   \
+                  (!HAS_BAND || ((key) >= (seen).x && (key) < (seen).y)) && flag_of(row, key))
+
+// What is taken off each score before its exponential. While every key is masked, the largest score would give NaN.
+#define base_of(max) ((max) == LOWEST ? 0.0f : (max))
 
 #define result_of(total, sum, band) ((sum) > 0.0f ? (total) / (sum) : p.zero_nan_rows || (band).length == 0 ? 0.0f : NOT_A_NUMBER)

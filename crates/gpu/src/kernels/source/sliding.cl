@@ -26,6 +26,7 @@ for (int tap = 0; tap < p.taps; tap++) {
 }
 #ifdef MEAN
 float divisor = (float)max(inside + padded * p.counts_padding, 1);
-total = make_float4(total.x / divisor, total.y / divisor, total.z / divisor, total.w / divisor);
+total = make_float4(exact_quotient(total.x, divisor), exact_quotient(total.y, divisor),
+                    exact_quotient(total.z, divisor), exact_quotient(total.w, divisor));
 #endif
 EPILOGUE(total, p.out_offset + pixel * p.out_stride, p.residual_offset + pixel * p.residual_stride, channel, count)

@@ -4,16 +4,23 @@
 typedef int4 Origin;
 
 FUNCTION Origin origin_of(const Args *p, int pixel) {
-    int line = pixel / p->outputs_x, plane = line / p->outputs_y;
-    return make_int4(pixel % p->outputs_x * p->stride_x - p->before_x, line % p->outputs_y * p->stride_y - p->before_y,
-                     plane % p->outputs_z * p->stride_z - p->before_z, p->x_offset + plane / p->outputs_z * p->image_step);
+    int line = DIVIDE(pixel, p->outputs_x), plane = DIVIDE(line, p->outputs_y), image = DIVIDE(plane, p->outputs_z);
+    return make_int4((pixel - line * p->outputs_x) * p->stride_x - p->before_x,
+                     (line - plane * p->outputs_y) * p->stride_y - p->before_y,
+                     (plane - image * p->outputs_z) * p->stride_z - p->before_z, p->x_offset + image * p->image_step);
+}
+
+// How far a tap lies from the first, along each axis.
+FUNCTION int4 distance_of(const Args *p, int tap) {
+    int line = DIVIDE(tap, p->taps_x), plane = IS_VOLUME ? DIVIDE(line, p->taps_y) : 0;
+    return make_int4((tap - line * p->taps_x) * p->dilation_x, (line - plane * p->taps_y) * p->dilation_y,
+                     plane * p->dilation_z, 0);
 }
 
 // The position of a tap's pixel in the input. It is -1 in the padding, and -2 past even that.
 FUNCTION int tap_position(const Args *p, Origin origin, int tap) {
-    int x = origin.x + tap % p->taps_x * p->dilation_x;
-    int y = origin.y + tap / p->taps_x % p->taps_y * p->dilation_y;
-    int z = origin.z + tap / p->taps_x / p->taps_y * p->dilation_z;
+    int4 apart = distance_of(p, tap);
+    int x = origin.x + apart.x, y = origin.y + apart.y, z = IS_VOLUME ? origin.z + apart.z : 0;
     if (x >= p->size_x + p->after_x || y >= p->size_y + p->after_y || z >= p->size_z + p->after_z) return -2;
     if (x < 0 || y < 0 || z < 0 || x >= p->size_x || y >= p->size_y || z >= p->size_z) return -1;
     return origin.w + z * p->step_z + y * p->step_y + x * p->step_x;

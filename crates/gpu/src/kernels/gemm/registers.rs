@@ -1,13 +1,13 @@
-//! GEMM, and the parts that convolution shares with it: the RHS and the epilogue.
+//! GEMM that is tiled in registers alone, and the parts that such a convolution shares with it: the RHS and the epilogue.
 
-use tenstow_core::primitive::{Activation, Binary, BlockQuant, Epilogue, Primitive, matmul_views};
+use tenstow_core::primitive::{Epilogue, matmul_views};
 use tenstow_core::{DType, Launch, Operand, Packing, Result};
 
-use super::call::KernelCall;
-use super::expressions::{binary, constant, unary};
+use super::finish::activate;
+use crate::kernels::call::KernelCall;
 
 /// The rows of a register tile. A GEMV has tiles of one row instead.
-const ROWS: usize = 8;
+const ROWS: usize = 4;
 
 /// The text of `rhs_load` for an RHS whose elements are decoded one by one, by `rhs_lane`.
 const FOUR_LANES: &str = "make_float4(rhs_lane(start, k, column, 0), rhs_lane(start, k, column, 1), \
@@ -21,6 +21,11 @@ pub fn dense_rhs(call: &mut KernelCall, rhs: &Operand, [k_size, columns]: [usize
     call.ints(["rhs_stride", "rhs_step"], strides);
     let load = match (rhs.texture, rhs.packing) {
         (Some(_), _) => "read_texel(rhs, k, (start) + (column) / 4)",
+        (None, Packing::Panels { width: 1, .. }) => {
+            let at = "(start) + min((column) + lane, p.rhs_columns - 1) * p.rhs_rows + (k)";
+            call.define("rhs_lane(start, k, column, lane)", format_args!("rhs_get({at})"));
+            FOUR_LANES
+        }
         (None, Packing::Panels { .. }) if rhs.dtype != DType::F32 => {
             call.define(
                 "rhs_lane(start, k, column, lane)",
@@ -40,41 +45,6 @@ pub fn dense_rhs(call: &mut KernelCall, rhs: &Operand, [k_size, columns]: [usize
     call.define("rhs_load(start, k, column)", load);
 }
 
-/// Adds input 1 as a block-quantised RHS, with a `rhs_load(start, k, column)` that dequantises four columns of row `k`.
-fn block_quant_rhs(
-    call: &mut KernelCall,
-    blocks: BlockQuant,
-    launch: Launch<'_>,
-    [k_size, columns]: [usize; 2],
-) -> Result<()> {
-    let ([_, rhs, .., scales, zeros], per_byte) = (launch.inputs, blocks.per_byte()) else {
-        unreachable!("block-quantised weights come with scales and zero points")
-    };
-    call.ints(["rhs_rows", "block_rows"], [k_size.div_ceil(per_byte), blocks.rows]);
-    call.typed_buffer("rhs", 1, rhs.dtype, false);
-    // Value `index` of those that `byte` holds.
-    let unpacked = |byte: &str, index: &str| match blocks.bits {
-        8 => format!("(float){byte}"),
-        bits => format!("(float)({byte} >> ({index}) % {per_byte} * {bits} & {})", (1 << bits) - 1),
-    };
-    let parameters = [("scales", scales, 1), ("zeros", zeros, blocks.zeros_per_element(zeros))];
-    for (position, (name, operand, per_element)) in (launch.inputs.len() - 2..).zip(parameters) {
-        let view = operand.layout.broadcast_to(&[k_size.div_ceil(blocks.rows * per_element), columns])?;
-        call.typed_buffer(name, position, operand.dtype, false);
-        call.int(format_args!("{name}_offset"), view.offset);
-        call.ints([&format!("{name}_stride"), &format!("{name}_step")], [view.strides[0], view.strides[1]]);
-        let row = format!("(block) / {per_element} * p.{name}_stride");
-        let element = format!("{name}_get(p.{name}_offset + {row} + min(column, p.columns - 1) * p.{name}_step)");
-        let value = if operand.dtype.is_float() { element } else { unpacked(&element, "block") };
-        call.define(format_args!("{name}_of(block, column)"), value);
-    }
-    let value = unpacked(&format!("rhs_get((column) * p.rhs_rows + (k) / {per_byte} * 4 + lane)"), "k");
-    let at = "((k) / p.block_rows, (column) + lane)";
-    call.define("rhs_lane(start, k, column, lane)", format_args!("(({value} - zeros_of{at}) * scales_of{at})"));
-    call.define("rhs_load(start, k, column)", FOUR_LANES);
-    Ok(())
-}
-
 /// Adds the output and the epilogue's inputs, with `EPILOGUE(value, position, residual_position, channel, count)`.
 pub fn epilogue(call: &mut KernelCall, epilogue: Epilogue, launch: Launch<'_>) {
     let mut text = String::from("{ float4 done = value; ");
@@ -88,16 +58,7 @@ pub fn epilogue(call: &mut KernelCall, epilogue: Epilogue, launch: Launch<'_>) {
         text += "done = add4(done, residual_load(residual_spot(residual_position), channel, count)); ";
     }
     if let Some(activation) = epilogue.activation {
-        let number = |value: f32| constant(DType::F32, f64::from(value).into());
-        let body = match activation {
-            Activation::Unary(op) => format!("return {};", unary(op, DType::F32, "x")),
-            Activation::Clamp(low, high) => {
-                let [raised, lowered] = [(Binary::Max, low), (Binary::Min, high)]
-                    .map(|(op, bound)| binary(op, DType::F32, "x", &number(bound)));
-                format!("x = {raised}; return {lowered};")
-            }
-        };
-        call.include(&format!("FUNCTION float activate(float x) {{ {body} }}\n"));
+        activate(call, activation);
         text += "done = make_float4(activate(done.x), activate(done.y), activate(done.z), activate(done.w)); ";
     }
     call.pixels("out", launch.inputs.len(), launch.output(), true);
@@ -113,9 +74,9 @@ pub fn matmul(fused: Epilogue, launch: Launch<'_>) -> Result<KernelCall> {
     let (k_size, row_axis) = (views[0].shape[batch.len() + 1], batch.len());
     let [lhs, rhs, out, residual] = views.each_ref().map(|view| [view.strides[row_axis], view.strides[row_axis + 1]]);
     let mut call = KernelCall::new(if dtype == DType::F32 {
-        include_str!("source/matmul.cl")
+        include_str!("../source/matmul.cl")
     } else {
-        include_str!("source/plain_matmul.cl")
+        include_str!("../source/plain_matmul.cl")
     });
     call.ints(["rows", "k_size", "columns"], [rows, k_size, columns]);
     call.ints(["lhs_stride", "lhs_step", "out_stride", "residual_stride"], [lhs[0], lhs[1], out[0], residual[0]]);
@@ -136,10 +97,7 @@ pub fn matmul(fused: Epilogue, launch: Launch<'_>) -> Result<KernelCall> {
     let tile_rows = if rows == 1 { 1 } else { ROWS };
     call.define("ROWS", tile_rows);
     call.buffer("lhs", 0, "float", false);
-    match *launch.primitive {
-        Primitive::BlockQuantMatMul(blocks, _) => block_quant_rhs(&mut call, blocks, launch, [k_size, columns])?,
-        _ => dense_rhs(&mut call, &launch.inputs[1], [k_size, columns], rhs),
-    }
+    dense_rhs(&mut call, &launch.inputs[1], [k_size, columns], rhs);
     epilogue(&mut call, fused, launch);
     Ok(call.items(count * rows.div_ceil(tile_rows) * columns.div_ceil(8)))
 }

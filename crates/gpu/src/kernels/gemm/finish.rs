@@ -1,0 +1,92 @@
+//! What becomes of a product's sums: the epilogue, and where K is split, a second call that first adds up the parts.
+
+use tenstow_core::primitive::{Activation, Binary, Primitive};
+use tenstow_core::{DType, Result};
+
+use super::product::Product;
+use crate::kernels::call::KernelCall;
+use crate::kernels::expressions::{binary, constant, unary};
+
+/// Adds the function `activate`.
+pub fn activate(call: &mut KernelCall, activation: Activation) {
+    let number = |value: f32| constant(DType::F32, f64::from(value).into());
+    let body = match activation {
+        Activation::Unary(op) => format!("return {};", unary(op, DType::F32, "x")),
+        Activation::Clamp(low, high) => {
+            let [raised, lowered] = [(Binary::Max, low), (Binary::Min, high)]
+                .map(|(op, bound)| binary(op, DType::F32, "x", &number(bound)));
+            format!("x = {raised}; return {lowered};")
+        }
+    };
+    call.include(&format!("FUNCTION float activate(float x) {{ {body} }}\n"));
+}
+
+/// Adds the input at `position`, which broadcasts to `[groups, columns]`, with `name_of(group, column)`.
+pub fn per_column(call: &mut KernelCall, name: &str, position: usize, product: &Product<'_>) -> Result<()> {
+    let operand = &product.launch.inputs[position];
+    let groups = product.launch.output().layout.shape.last().map_or(1, |channels| channels / product.columns);
+    let view = operand.layout.broadcast_to(&[groups, product.columns])?;
+    call.typed_buffer(name, position, operand.dtype, false);
+    call.int(format_args!("{name}_offset"), view.offset);
+    call.ints([&format!("{name}_stride"), &format!("{name}_step")], [view.strides[0], view.strides[1]]);
+    let at = format!("p.{name}_offset + (group) * p.{name}_stride + (column) * p.{name}_step");
+    call.define(format_args!("{name}_of(group, column)"), format_args!("{name}_get({at})"));
+    Ok(())
+}
+
+/// Starts a call with the product's sizes and spaces, for K in `splits` parts.
+fn sized(body: &'static str, product: &Product<'_>, splits: usize) -> KernelCall {
+    let &Product { batch, rows, k_size, columns, .. } = product;
+    let (mut call, total) = (KernelCall::new(body), if product.is_integer() { "int" } else { "float" });
+    call.ints(["rows", "k_size", "columns", "splits"], [rows, k_size, columns, splits]);
+    call.int("outputs", batch * rows * columns);
+    call.space("batch", &mut product.batch_starts.clone());
+    call.space("row", &mut product.row_starts.clone());
+    call.define("Total", total);
+    if splits > 1 {
+        call.scratch("parts", total, 4 * splits * batch * rows * columns);
+    }
+    call
+}
+
+/// Adds the output and the epilogue's inputs, with `finish.cl`.
+fn epilogue(call: &mut KernelCall, product: &Product<'_>) -> Result<()> {
+    let Product { launch, epilogue, .. } = *product;
+    call.typed_buffer("out", launch.inputs.len(), launch.output().dtype, true);
+    if let Some(bias) = epilogue.bias_input() {
+        call.buffer("bias", bias, "float", false);
+        call.int("bias_offset", launch.inputs[bias].layout.offset);
+    }
+    epilogue.residual_input().into_iter().for_each(|residual| call.buffer("residual", residual, "float", false));
+    match epilogue.activation {
+        Some(activation) => activate(call, activation),
+        None => call.define("activate(x)", "(x)"),
+    }
+    if let Primitive::IntegerGemm(settings) = launch.primitive {
+        // The scales follow the two zero points.
+        for (name, position) in
+            ["scale", "second_scale"].into_iter().zip(product.first_parameter() + 2..).take(settings.scales)
+        {
+            per_column(call, name, position, product)?;
+        }
+    }
+    call.define("Element", if launch.output().dtype == DType::I32 { "int" } else { "float" });
+    Ok(())
+}
+
+/// The calls of a product whose K is in `splits` parts. `complete` adds the factors to the call of `body`, which leaves
+/// its sums in `parts` if it has that buffer, and otherwise finishes them.
+pub fn calls(
+    body: &'static str,
+    product: &Product<'_>,
+    splits: usize,
+    complete: impl FnOnce(KernelCall) -> Result<KernelCall>,
+) -> Result<Vec<KernelCall>> {
+    let mut calls = vec![sized(body, product, splits)];
+    calls.extend((splits > 1).then(|| sized(include_str!("../source/split_k.cl"), product, splits)));
+    epilogue(calls.last_mut().expect("there is a call"), product)?;
+    calls.iter_mut().for_each(|call| call.include(include_str!("../source/finish.cl")));
+    let mut calls = calls.into_iter();
+    let first = calls.next().map(complete).transpose()?;
+    Ok(first.into_iter().chain(calls.map(|call| call.items(product.batch * product.rows * product.columns))).collect())
+}

@@ -1,0 +1,140 @@
+//! What sets one OpenCL device apart from another, beyond its sizes.
+//!
+//! `TENSTOW_OPENCL_QUIRKS` gives any device the quirks that it lists, so that a driver for the CPU can test them.
+
+use opencl3::device::{CL_DEVICE_TYPE_CPU, CL_DEVICE_TYPE_GPU, CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT, Device};
+use tenstow_core::{Result, bail};
+
+use crate::Family;
+use crate::kernels::{LARGEST_WORK_GROUP, Target};
+
+/// The local memory that the discrete family's largest tile takes, at most.
+const DISCRETE_LOCAL_BYTES: u64 = 32 << 10;
+
+/// How a device divides floats and takes their square roots.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Division {
+    /// It rounds correctly when it is asked to.
+    Exact,
+    /// It may be 2.5 last places off, which OpenCL allows.
+    Rough,
+    /// It is made to multiply by the reciprocal, as GPUs do.
+    ByReciprocal,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Quirks {
+    pub is_cpu: bool,
+    pub has_float64: bool,
+    /// An embedded profile need not have 64-bit integers.
+    pub has_int64: bool,
+    pub division: Division,
+    /// Whether an image may lie over a sub-buffer.
+    pub has_images_over_buffers: bool,
+    /// Whether queued kernels start only at a flush, so that a long run would leave the device idle.
+    pub waits_for_flush: bool,
+    /// The largest work-group that any kernel is allowed.
+    pub largest_work_group: usize,
+}
+
+/// Whether images over sub-buffers are known to crash this device or to give wrong results. TensorFlow Lite avoids them
+/// on NVIDIA's cards, on PowerVR before the B series, and on Mali's Midgard and Bifrost.
+fn spoils_images_over_buffers(vendor: &str, name: &str) -> bool {
+    const BIFROST: [&str; 6] = ["G31", "G51", "G52", "G71", "G72", "G76"];
+    let mut words = name.split([' ', '-']);
+    match words.next() {
+        Some("Mali") => words.next().is_none_or(|model| model.starts_with('T') || BIFROST.contains(&model)),
+        Some("PowerVR") => !words.any(|word| ["BX", "CX", "DX"].iter().any(|series| word.starts_with(series))),
+        _ => vendor.contains("NVIDIA"),
+    }
+}
+
+impl Quirks {
+    pub fn of(device: &Device) -> Result<Self> {
+        let [extensions, profile, vendor, name] =
+            [device.extensions(), device.profile(), device.vendor(), device.name()].map(Result::unwrap_or_default);
+        let has = |extension: &str| extensions.split_whitespace().any(|each| each == extension);
+        let rounds = device.single_fp_config().is_ok_and(|config| config & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT != 0);
+        let mut quirks = Self {
+            is_cpu: device.dev_type().is_ok_and(|kind| kind & CL_DEVICE_TYPE_CPU != 0),
+            has_float64: has("cl_khr_fp64"),
+            has_int64: profile != "EMBEDDED_PROFILE" || has("cles_khr_int64"),
+            division: if rounds { Division::Exact } else { Division::Rough },
+            has_images_over_buffers: has("cl_khr_image2d_from_buffer") && !spoils_images_over_buffers(&vendor, &name),
+            waits_for_flush: ["Mali", "PowerVR"].iter().any(|make| name.starts_with(make)),
+            largest_work_group: device.max_work_group_size().unwrap_or(LARGEST_WORK_GROUP),
+        };
+        for forced in std::env::var("TENSTOW_OPENCL_QUIRKS").unwrap_or_default().split_terminator(',') {
+            match forced {
+                "rough-division" => quirks.division = Division::ByReciprocal,
+                "no-int64" => (quirks.has_int64, quirks.has_float64) = (false, false),
+                "no-images-over-buffers" => quirks.has_images_over_buffers = false,
+                "waits-for-flush" => quirks.waits_for_flush = true,
+                "small-work-groups" => quirks.largest_work_group = 32,
+                _ => bail!(
+                    InvalidInput,
+                    "TENSTOW_OPENCL_QUIRKS has '{forced}', but knows only rough-division, no-int64, \
+                    no-images-over-buffers, waits-for-flush and small-work-groups"
+                ),
+            }
+        }
+        Ok(quirks)
+    }
+
+    /// The device as its kernels see it. A GPU with memory of its own is discrete.
+    pub fn target(self, device: &Device, shares_host_memory: bool) -> Target {
+        let is_discrete = device.dev_type().is_ok_and(|kind| kind & CL_DEVICE_TYPE_GPU != 0)
+            && !shares_host_memory
+            && self.largest_work_group >= LARGEST_WORK_GROUP
+            && device.local_mem_size().is_ok_and(|bytes| bytes >= DISCRETE_LOCAL_BYTES);
+        Target {
+            family: if is_discrete { Family::Discrete } else { Family::Mobile },
+            units: device.max_compute_units().map_or(1, |units| units.max(1) as usize),
+            has_float64: self.has_float64,
+            has_int64: self.has_int64,
+        }
+    }
+
+    /// The macros that tell the preamble of these quirks.
+    pub fn definitions(self) -> String {
+        let division = match self.division {
+            Division::Exact => "DIVIDES_EXACTLY",
+            Division::Rough => "ROUGH_QUOTIENT(a, b) ((a) / (b))",
+            Division::ByReciprocal => "ROUGH_QUOTIENT(a, b) ((a) * (1.0f / (b)))",
+        };
+        let names = [Some(division), self.is_cpu.then_some("IS_CPU"), (!self.has_int64).then_some("LACKS_INT64")];
+        names.into_iter().flatten().map(|name| format!("#define {name}\n")).collect()
+    }
+
+    /// The options of the compiler. None names a version of OpenCL C, since drivers disagree on those. Warnings are off,
+    /// since some drivers print them.
+    pub fn build_options(self) -> &'static str {
+        if self.division == Division::Exact { "-w -cl-fp32-correctly-rounded-divide-sqrt" } else { "-w" }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn images_lie_over_buffers_only_where_that_is_known_to_work() {
+        let spoilt = [
+            ("ARM", "Mali-T880"),
+            ("ARM", "Mali-G52 MC2"),
+            ("ARM", "Mali-G76 r0p0"),
+            ("Imagination Technologies", "PowerVR Rogue GE8320"),
+            ("NVIDIA Corporation", "Tesla T4"),
+        ];
+        let sound = [
+            ("ARM", "Mali-G57 MC2 r0p1"),
+            ("ARM", "Mali-G710 r0p0"),
+            ("ARM", "Mali-G720-Immortalis MC12"),
+            ("Imagination Technologies", "PowerVR B-Series BXM-8-256"),
+            ("QUALCOMM", "QUALCOMM Adreno(TM) 740"),
+            ("Intel(R) Corporation", "Intel(R) Iris(R) Xe Graphics"),
+        ];
+        assert!(spoilt.iter().all(|(vendor, name)| spoils_images_over_buffers(vendor, name)));
+        assert!(!sound.iter().any(|(vendor, name)| spoils_images_over_buffers(vendor, name)));
+    }
+}
