@@ -6,6 +6,7 @@
 | `models` | Tests of whole models: a published one, streamed weights and random graphs |
 | `files` | Tests of reading `.onnx` files, and of writing and reading `.stow` files |
 | `cli` | Tests of the command's flags, inputs and reports |
+| `gpu` | Tests of what is particular to GPUs: their drivers' ways, half precision, and the audit of kernels |
 | `python` | Tests of the Python package |
 | `random_graphs` | The generator of random graphs |
 | `stow` | `.stow` files from each version of the format, which are never made again |

@@ -36,7 +36,8 @@ class Device:
     `memory_limit` is in bytes, or text such as `"64MiB"`. `threads` is by default what the process may use. `textures`
     says whether OpenCL convolutions use them, `tf32` lets cuBLAS round to it, and without `map_weights` the weights of
     a `.stow` file are read rather than mapped. Without `winograd` the CPU convolves more slowly, but a huge value
-    reaches only the outputs whose windows hold it.
+    reaches only the outputs whose windows hold it. A `precision` of `"f16"` halves the weights of matmuls and
+    convolutions, and lets a GPU multiply in half precision. Without `cuda_graphs`, each kernel is launched by itself.
     """
 
     def __init__(
@@ -49,12 +50,16 @@ class Device:
         tf32: bool = False,
         map_weights: bool = True,
         winograd: bool = True,
+        precision: str = "f32",
+        cuda_graphs: bool = True,
     ) -> None:
         if isinstance(memory_limit, str):
             memory_limit = _native.parse_size(memory_limit)
         limit = None if memory_limit is None else count(memory_limit, "memory_limit")
         threads = None if threads is None else count(threads, "threads")
-        self._native = _native.Device(name, limit, threads, textures, tf32, map_weights, winograd)
+        self._native = _native.Device(
+            name, limit, threads, textures, tf32, map_weights, winograd, precision, cuda_graphs
+        )
 
     @property
     def name(self) -> str:

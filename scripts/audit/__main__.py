@@ -16,24 +16,28 @@ from audit.rules import Launch, faults, main_launches
 COLUMNS = "launch kernel blocks threads registers spills arithmetic per-weight bytes-used work"
 
 
-def run(command: Path, model: str, inputs: str, flags: list[str]) -> tuple[int, list[dict[str, Any]]]:
-    """Returns the launches that fell back to the CPU, and the stand-in's events."""
-    with tempfile.TemporaryDirectory() as folder:
-        log, outputs = Path(folder, "events"), Path(folder, "outputs.npz")
-        stand_in = command.resolve().parent / "deps/libtenstow_cuda_stand_in.so"
-        settings = {"LD_PRELOAD": str(stand_in), "STAND_IN_AUDIT": str(log), "STAND_IN_MEBIBYTES": str(80 << 10)}
-        done = subprocess.run(
-            [command, "run", model, "--inputs", inputs, "--device", "cuda", "--output", outputs, "--json", *flags],
-            env={**os.environ, **settings, "TENSTOW_POISON": "0"},
-            capture_output=True,
-            text=True,
-        )
-        print(done.stderr, end="", file=sys.stderr)
-        if done.returncode != 0 or "CUDA stand-in:" in done.stderr:
-            print("FAIL: the model did not run")
-            sys.exit(1)
-        on_cpu = sum(device["launches"] for device in json.loads(done.stdout)["devices"][1:])
-        return on_cpu, [json.loads(line) for line in log.read_text().splitlines()]
+def run(command: Path, model: str, inputs: str, flags: list[str], folder: Path) -> tuple[int, list[dict[str, Any]]]:
+    """Returns the launches that fell back to the CPU, and the stand-in's events. The kernels are left in `folder`."""
+    log, outputs = folder / "events", folder / "outputs.npz"
+    settings = {
+        "LD_PRELOAD": str(command.resolve().parent / "deps/libtenstow_cuda_stand_in.so"),
+        "STAND_IN_AUDIT": str(log),
+        "STAND_IN_MEBIBYTES": str(80 << 10),
+        "TENSTOW_CACHE_DIR": str(folder),
+        "TENSTOW_POISON": "0",
+    }
+    done = subprocess.run(
+        [command, "run", model, "--inputs", inputs, "--device", "cuda", "--output", outputs, "--json", *flags],
+        env={**os.environ, **settings},
+        capture_output=True,
+        text=True,
+    )
+    print(done.stderr, end="", file=sys.stderr)
+    if done.returncode != 0 or "CUDA stand-in:" in done.stderr:
+        print("FAIL: the model did not run")
+        sys.exit(1)
+    on_cpu = sum(device["launches"] for device in json.loads(done.stdout)["devices"][1:])
+    return on_cpu, [json.loads(line) for line in log.read_text().splitlines()]
 
 
 def print_row(cells: list[object], remark: str = "") -> None:
@@ -42,14 +46,15 @@ def print_row(cells: list[object], remark: str = "") -> None:
 
 
 def main(command: str, model: str, inputs: str, *flags: str) -> int:
-    on_cpu, events = run(Path(command), model, inputs, list(flags))
-    read = functools.cache(lambda name: kernels.read(Path(os.environ["TENSTOW_CACHE_DIR"], name)))
-    counts = collections.Counter(event["event"] for event in events)
-    launches = [
-        Launch(number, read(event.pop("kernel")), **event)
-        for number, event in enumerate(events, 1)
-        if event.pop("event") == "launch"
-    ]
+    with tempfile.TemporaryDirectory() as folder:
+        on_cpu, events = run(Path(command), model, inputs, list(flags), Path(folder))
+        read = functools.cache(lambda name: kernels.read(Path(folder, name)))
+        counts = collections.Counter(event["event"] for event in events)
+        launches = [
+            Launch(number, read(event.pop("kernel")), **event)
+            for number, event in enumerate(events, 1)
+            if event.pop("event") == "launch"
+        ]
 
     main_numbers, all_work = main_launches(launches), sum(launch.work for launch in launches)
     broken: collections.Counter[str] = collections.Counter()

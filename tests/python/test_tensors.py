@@ -1,6 +1,8 @@
 """Tensors that stay on a device, and DLPack."""
 
+import ctypes
 import gc
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -61,9 +63,24 @@ def exchange_on_cuda(folder):
     np.testing.assert_array_equal(session.run(None, {"x": other})[0], -x)
     assert session.device.traffic().uploaded_bytes == uploaded
 
+    # A consumer ends its loan as soon as it has queued its last use, on a stream of its own.
+    cuda, context, stream, address = ctypes.CDLL("libcuda.so.1"), *(ctypes.c_void_p() for _ in range(3))
+    loan = tenstow.Tensor(x, session.device).__dlpack__()
+    cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+    cuda.cuCtxPushCurrent_v2(context)
+    cuda.cuStreamCreate(ctypes.byref(stream), 0)
+    cuda.cuMemAllocAsync(ctypes.byref(address), ctypes.c_size_t(4), stream)
+    assert cuda.stand_in_queued() > 0
+    del loan
+    assert cuda.stand_in_queued() == cuda.stand_in_faults() == 0
+
 
 @pytest.mark.usefixtures("cuda_driver")
-def test_tensors_stay_on_cuda_and_pass_through_dlpack_there(tmp_path):
+def test_tensors_stay_on_cuda_and_pass_through_dlpack_there(tmp_path, monkeypatch):
+    # NVRTC is needed, and is only in the interpreter's own environment, which is not activated.
+    monkeypatch.setenv("TENSTOW_CACHE_DIR", str(tmp_path / "kernels"))
+    monkeypatch.setenv("PATH", os.defpath)
+    monkeypatch.delenv("VIRTUAL_ENV")
     code = f"import sys, pathlib; sys.path[:0] = {sys.path}; import {Path(__file__).stem} as module"
     subprocess.run([sys.executable, "-c", f"{code}; module.exchange_on_cuda(pathlib.Path('{tmp_path}'))"], check=True)
 

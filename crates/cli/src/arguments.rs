@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
-use tenstow::{CacheType, Decoder, DecoderBuilder, Device, Model, Result};
+use tenstow::{CacheType, Decoder, DecoderBuilder, Device, Model, Precision, Result};
 use tenstow_core::{ensure, text};
 
 use crate::model_folder;
@@ -162,6 +162,9 @@ pub struct Target {
     /// Whether convolutions use textures; auto decides by the kind of device
     #[arg(long, default_value = "auto", value_parser = ["auto", "on", "off"])]
     textures: String,
+    /// The type in which float32 matmuls and convolutions keep their weights; a GPU may multiply in it too
+    #[arg(long, value_name = "TYPE", default_value = "f32", value_parser = precision())]
+    precision: Precision,
     /// On CUDA, multiply matrices with Tenstow's own kernel even where cuBLAS is installed
     #[arg(long)]
     no_cublas: bool,
@@ -228,7 +231,7 @@ impl Target {
 
     fn open(&self, name: &str) -> Result<Device> {
         let builder = Device::builder(name).cublas(!self.no_cublas).tf32(self.tf32).winograd(!self.no_winograd);
-        let builder = builder.cuda_graphs(!self.no_cuda_graphs);
+        let builder = builder.cuda_graphs(!self.no_cuda_graphs).precision(self.precision);
         let mut builder = builder.map_weights(!self.no_map);
         if self.textures != "auto" {
             builder = builder.textures(self.textures == "on");
@@ -255,6 +258,10 @@ pub struct InputFiles {
 
 fn token_count(text: &str) -> Result<usize, &'static str> {
     text.parse().ok().filter(|&count| count > 0).ok_or("expected a number of tokens, from 1 on")
+}
+
+fn precision() -> impl TypedValueParser<Value = Precision> {
+    PossibleValuesParser::new(["f32", "f16"]).try_map(|name| name.parse::<Precision>())
 }
 
 fn cache_type() -> impl TypedValueParser<Value = CacheType> {

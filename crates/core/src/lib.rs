@@ -20,6 +20,7 @@ pub mod index;
 mod layout;
 pub mod memory;
 mod metadata;
+mod precision;
 pub mod primitive;
 mod source;
 pub mod sys;
@@ -35,8 +36,9 @@ pub use error::{Error, ErrorKind, Result, WithContext};
 pub use layout::{Layout, Shape, Strides, byte_size};
 pub use memory::Scope;
 pub use metadata::Metadata;
+pub use precision::Precision;
 pub use primitive::{Launch, MAX_OPERANDS, Operand, Packing};
-pub use source::{FileRange, Source};
+pub use source::{Converted, FileRange, Source};
 pub use tensor::{ReadGuard, ReadWriteGuard, SharedTensor, WriteOnlyGuard};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -4,7 +4,11 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::{Result, WithContext, error, sys};
+use bytemuck::{cast_slice, cast_slice_mut};
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+use crate::{DType, Result, WithContext, error, sys};
 
 /// Bytes that can be read again, in any pieces, for as long as a model lives.
 pub trait Source: Send + Sync {
@@ -37,5 +41,40 @@ impl Source for FileRange {
             }
             result => result.context(|| path.display()),
         }
+    }
+}
+
+/// A source of floats, as one of another type: half floats as `float32`, or `float32` rounded to `float16`.
+pub struct Converted {
+    /// The floats as they are stored.
+    pub source: Arc<dyn Source>,
+    /// Their type.
+    pub from: DType,
+    /// The type that is read.
+    pub to: DType,
+}
+
+impl Source for Converted {
+    fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        /// The elements that are converted at a time, on the stack.
+        const PIECE: usize = 8192;
+        let (mut floats, mut halves) = ([0f32; PIECE], [0u16; PIECE]);
+        let (size, end) = (self.to.size(), offset + bytes.len());
+        for first in (offset / size..end.div_ceil(size)).step_by(PIECE) {
+            let count = PIECE.min(end.div_ceil(size) - first);
+            let (floats, halves) = (&mut floats[..count], &mut halves[..count]);
+            let stored = if self.from == DType::F32 { cast_slice_mut(floats) } else { cast_slice_mut(halves) };
+            self.source.read(first * self.from.size(), stored)?;
+            match (self.from, self.to) {
+                (DType::F16, DType::F32) => cast_slice::<_, f16>(halves).convert_to_f32_slice(floats),
+                (DType::BF16, DType::F32) => cast_slice::<_, bf16>(halves).convert_to_f32_slice(floats),
+                (DType::F32, DType::F16) => cast_slice_mut::<_, f16>(halves).convert_from_f32_slice(floats),
+                (from, to) => unreachable!("{from} is not read as {to}"),
+            }
+            let converted = if self.to == DType::F32 { cast_slice(floats) } else { cast_slice(halves) };
+            let (start, stop) = (offset.max(first * size), end.min((first + count) * size));
+            bytes[start - offset..stop - offset].copy_from_slice(&converted[start - first * size..stop - first * size]);
+        }
+        Ok(())
     }
 }

@@ -28,7 +28,7 @@ mod opencl;
 #[cfg(feature = "cuda")]
 pub use cuda::{add_python_packages, copy_on_cuda_card, wait_for_cuda_card};
 pub use family::Family;
-use tenstow_core::{DeviceInfo, Hardware, Result};
+use tenstow_core::{DeviceInfo, Hardware, Precision, Result};
 
 /// A GPU driver, such as OpenCL or CUDA: how to list its devices and open one.
 pub struct GpuDriver {
@@ -49,13 +49,15 @@ pub struct GpuOptions {
     pub tf32: bool,
     /// Whether launches that repeat are replayed as CUDA graphs.
     pub graphs: bool,
+    /// With `F16`, the mobile family multiplies half floats in half precision, where the device can.
+    pub precision: Precision,
     /// The kernels to use, if not those that `TENSTOW_GPU_KERNELS` names or that suit the device.
     pub family: Option<Family>,
 }
 
 impl Default for GpuOptions {
     fn default() -> Self {
-        Self { cublas: true, tf32: false, graphs: true, family: None }
+        Self { cublas: true, tf32: false, graphs: true, precision: Precision::F32, family: None }
     }
 }
 

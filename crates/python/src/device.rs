@@ -21,8 +21,11 @@ impl Device {
         tf32: bool,
         map_weights: bool,
         winograd: bool,
+        precision: &str,
+        cuda_graphs: bool,
     ) -> PyResult<Self> {
         let mut builder = tenstow::Device::builder(name).tf32(tf32).map_weights(map_weights).winograd(winograd);
+        builder = builder.cuda_graphs(cuda_graphs);
         if let Some(bytes) = memory_limit {
             builder = builder.memory_limit(bytes);
         }
@@ -32,7 +35,7 @@ impl Device {
         if let Some(wanted) = textures {
             builder = builder.textures(wanted);
         }
-        detached(py, || builder.open().map(Self))
+        detached(py, || builder.precision(precision.parse()?).open().map(Self))
     }
 
     fn name(&self) -> &str {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use tenstow_core::memory::{Driver, HostDriver};
-use tenstow_core::{DeviceOptions, Devices, Hardware, Result, Traffic, WithContext, bail, ensure, text};
+use tenstow_core::{DeviceOptions, Devices, Hardware, Precision, Result, Traffic, WithContext, bail, ensure, text};
 use tenstow_cpu::{CpuBackend, Isa, default_thread_count};
 use tenstow_gpu::{DRIVERS, GpuOptions};
 
@@ -166,6 +166,19 @@ impl DeviceBuilder {
     /// a model is a buffer.
     pub fn texture_limit(mut self, texels: usize) -> Self {
         self.limits.texture_extent = Some(texels);
+        self
+    }
+
+    /// The precision of the matmuls and convolutions of the ONNX models that are loaded on the device. With
+    /// [`Precision::F16`] their `float32` weights take half the memory, and a GPU may round the other factor too. A phone's
+    /// GPU then also sums short runs of products in half precision. A `.stow` file keeps the weights that it was given.
+    ///
+    /// ```
+    /// let device = tenstow::Device::builder("cpu").precision(tenstow::Precision::F16).open()?;
+    /// # Ok::<(), tenstow::Error>(())
+    /// ```
+    pub fn precision(mut self, precision: Precision) -> Self {
+        (self.limits.precision, self.gpu.precision) = (precision, precision);
         self
     }
 

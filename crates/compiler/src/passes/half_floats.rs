@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use tenstow_core::index::IndexVec;
 use tenstow_core::primitive::{Op, Primitive, Program};
-use tenstow_core::{DType, Result, Scalar, Source};
+use tenstow_core::{Converted, DType};
 use tenstow_ir::dim::Dim;
 
 use super::patterns::cast_of;
@@ -121,7 +121,7 @@ impl Promotion<'_> {
         if let Some(source) = self.graph.source(tensor).cloned()
             && Dim::product(&buffer.shape).fixed().is_some_and(|len| len <= SMALL)
         {
-            let contents = Contents::Constant(Arc::new(Widened { source, dtype: tensor.dtype }));
+            let contents = Contents::Constant(Arc::new(Converted { source, from: tensor.dtype, to: DType::F32 }));
             let wide = self.allocate(Buffer { contents, ..buffer }, tensor.view.clone());
             self.wide_buffers.insert(tensor.buffer, wide.buffer);
             return wide;
@@ -155,21 +155,4 @@ fn widened(program: &Program) -> Option<Program> {
         (step.dtype, changed) = (DType::F32, true);
     }
     changed.then_some(program)
-}
-
-/// A source of half floats, as one of `float32`.
-struct Widened {
-    source: Arc<dyn Source>,
-    dtype: DType,
-}
-
-impl Source for Widened {
-    fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let elements = offset / 4..(offset + bytes.len()).div_ceil(4);
-        let (mut halves, mut floats) = (vec![0; 2 * elements.len()], Vec::new());
-        self.source.read(2 * elements.start, &mut halves)?;
-        halves.chunks(2).for_each(|half| Scalar::read(self.dtype, half).write(DType::F32, &mut floats));
-        bytes.copy_from_slice(&floats[offset % 4..][..bytes.len()]);
-        Ok(())
-    }
 }

@@ -13,6 +13,7 @@ mod destination_passing;
 mod epilogues;
 mod fuse_maps;
 mod half_floats;
+mod half_weights;
 mod in_place;
 mod normalization;
 mod patterns;
@@ -71,6 +72,7 @@ fn assign_memory(graph: &mut Graph, devices: &Devices, options: Options) {
         destination_passing::run(graph);
     }
     placement::run(graph, devices);
+    half_weights::run(graph, devices);
     scopes::run(graph, devices);
     if options.reuse {
         in_place::run(graph);

@@ -13,7 +13,7 @@ mod launches;
 mod products;
 mod windows;
 
-use tenstow_compiler::{Builder, Tensor};
+use tenstow_compiler::{Arithmetic, Builder, Tensor};
 use tenstow_core::DType;
 use tenstow_core::primitive::{Binary, RandomStream, Reduction, Unary};
 use tenstow_ir::dim::Dim;
@@ -120,6 +120,19 @@ fn copy_that_turns_a_narrow_matrix() {
             let body = |_: &mut Builder<'_>, [x]: [Tensor; 1]| Ok(x.move_axis(2, 1));
             check(("copy", false), [&x], body, &[2, columns, rows], |at| x.at(&[at[0], at[2], at[1]]));
         }
+    }
+}
+
+#[test]
+fn map_of_inputs_that_lie_in_different_orders() {
+    for &[rows, columns] in sizes(&[[8, 33], [40, 9], [300, 257]]) {
+        let (x, y, z) = (floats(&[columns, 3, rows]), floats(&[3, rows, columns]), array(DType::I8, &[columns, rows]));
+        let body = |graph: &mut Builder<'_>, [x, y, z]: [Tensor; 3]| {
+            graph.eval(y - z.permute([1, 0]).to(DType::F32) * x.permute([1, 2, 0]))
+        };
+        check(("map", false), [&x, &y, &z], body, &[3, rows, columns], |at| {
+            y.at(at) - x.at(&[at[2], at[0], at[1]]) * z.at(&[at[2], at[1]])
+        });
     }
 }
 

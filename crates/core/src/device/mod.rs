@@ -15,6 +15,7 @@ pub use self::backlog::{Report, Reports};
 pub use self::list::{DeviceId, Devices, PerDevice, RunEnd};
 pub use self::textures::TextureForm;
 use self::transfer::{End, Urgency};
+use crate::Precision;
 use crate::memory::{Block, Budget, Driver, DryDriver, Evictable, HostDriver, ImageLimits, MemoryRange};
 use crate::memory::{Event, Pool, PoolOptions, Scope, Stream};
 use crate::{Backend, BadIndex, Error, Result};
@@ -58,6 +59,8 @@ pub struct DeviceOptions {
     pub texture_extent: Option<usize>,
     /// Whether weights are read even from a file that could be mapped.
     pub never_maps: bool,
+    /// What the weights of products are rounded to as a model is compiled.
+    pub precision: Precision,
 }
 
 /// The bytes that have been moved for a device since it was opened.
@@ -86,6 +89,7 @@ struct Opened {
     name: String,
     is_host: bool,
     maps_weights: bool,
+    precision: Precision,
     images: Option<ImageLimits>,
     models_use_textures: bool,
     backlog: Arc<Backlog>,
@@ -121,6 +125,7 @@ impl Device {
             backlog,
             is_host: memory.streams().is_none(),
             maps_weights: memory.streams().is_none() && !options.never_maps,
+            precision: options.precision,
             staging_bytes: if is_staged { transfer::staging_bytes(options.pinned) } else { 0 },
             global: pool(&name, memory, None),
             pinned: pool(&format!("the pinned memory of {name}"), pinned, options.pinned),
@@ -167,6 +172,11 @@ impl Device {
     /// Whether the device uses packed weights where their file is mapped.
     pub fn maps_weights(&self) -> bool {
         self.0.maps_weights
+    }
+
+    /// What the weights of products are rounded to as a model is compiled.
+    pub fn precision(&self) -> Precision {
+        self.0.precision
     }
 
     /// Blocks until the device's kernels have finished.

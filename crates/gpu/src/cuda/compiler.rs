@@ -60,6 +60,10 @@ impl CudaCompiler {
 }
 
 impl Compiler for CudaCompiler {
+    fn gains_from_threads(&self) -> bool {
+        true
+    }
+
     fn address(&self, range: MemoryRange) -> usize {
         address(range)
     }

@@ -44,7 +44,13 @@ pub fn open(index: usize, options: GpuOptions) -> Result<Hardware> {
     let card = Card::get(index)?;
     let DeviceInfo { name, limits, compute_units, .. } = card.describe(index)?;
     let device = Arc::new(CudaDevice::open(card, limits)?);
-    let target = Target { family: Family::Discrete, units: compute_units.max(1), has_float64: true, has_int64: true };
+    let target = Target {
+        family: Family::Discrete,
+        units: compute_units.max(1),
+        has_float64: true,
+        has_int64: true,
+        multiplies_halves: false,
+    };
     Ok(Hardware {
         name,
         backend: Arc::new(backend::CudaBackend::new(&device, target.unless_forced(options.family)?, options)),

@@ -10,7 +10,7 @@ typedef unsigned int u32;
 typedef unsigned long long u64;
 typedef u64 Offset;
 
-#define KERNEL extern "C" __global__ __launch_bounds__(WORK_GROUP_SIZE)
+#define KERNEL extern "C" __global__ __launch_bounds__(WORK_GROUP_SIZE, RESIDENT_WORK_GROUPS)
 #define FUNCTION static __device__ __forceinline__
 #define GLOBAL
 #define LOCAL __shared__

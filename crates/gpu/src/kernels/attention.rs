@@ -20,7 +20,7 @@ struct Tile {
 const MOBILE: Tile = Tile { work_group_size: 64, team: 8, item_rows: 1, item_keys: 2, most_chunks: 2 };
 const FOR_MANY: Tile = Tile { work_group_size: 128, team: 8, item_rows: 4, item_keys: 8, most_chunks: 4 };
 const FOR_SOME: Tile = Tile { item_rows: 1, ..FOR_MANY };
-const FOR_DECODING: Tile = Tile { work_group_size: 128, team: 16, item_rows: 1, item_keys: 4, most_chunks: 4 };
+const FOR_DECODING: Tile = Tile { work_group_size: 128, team: 16, item_rows: 1, item_keys: 2, most_chunks: 4 };
 
 /// The floats before the features in a part of a split result: the largest score, the sum, and padding.
 const PART_HEADER: usize = 4;

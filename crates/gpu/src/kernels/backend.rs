@@ -44,7 +44,7 @@ impl GpuBackend {
             &Primitive::Softmax { log } => vec![rows::softmax(target, log, launch)],
             &Primitive::Normalize(settings) => vec![rows::normalize(target, settings, launch)],
             Primitive::Conv(window, epilogue, _) if gemm::stays_in_registers(target, launch) => {
-                vec![windows::conv(window, *epilogue, launch)]
+                vec![windows::conv(target, window, *epilogue, launch)]
             }
             Primitive::MatMul(..)
             | Primitive::BlockQuantMatMul(..)
@@ -76,9 +76,17 @@ impl Backend for GpuBackend {
         let panels = |width| Packing::Panels { width, batch_axes: usize::from(is_conv), interleaved: false };
         match primitive {
             _ if dtype.size() > 4 || shape.contains(&0) => Packing::Strided,
+            // Neighbouring work-items take neighbouring channels.
+            Primitive::DepthwiseConv(..) if self.target.is_discrete() && dtype == DType::F32 => Packing::Strided,
             Primitive::DepthwiseConv(..) => panels(4),
             _ if !is_conv && shape.len() != 2 => Packing::Strided,
             Primitive::MatMul(..) | Primitive::Conv(..) if !self.target.is_discrete() => panels(4),
+            // Columns that are not whole quads would be read unaligned, and rows can be read as they are.
+            Primitive::Conv(..)
+                if dtype == DType::F32 && shape[1..shape.len() - 1].iter().product::<usize>() % 4 != 0 =>
+            {
+                Packing::Strided
+            }
             // Each column is then contiguous.
             _ => panels(1),
         }

@@ -47,6 +47,7 @@ pub struct KernelCall {
     pub work_group_size: usize,
     /// Whether the body is written for that size alone.
     pub needs_its_work_group: bool,
+    resident_items: usize,
     /// The operands that are read by wide loads if they start at an aligned address.
     wide: Vec<usize>,
     /// Whether the kernel can report a bad index, for which it takes `report` and `step`.
@@ -77,6 +78,11 @@ impl KernelCall {
     /// Launches exactly `count` work-groups of exactly `size`, for a body whose tiles rest on that size.
     pub fn tiles(self, count: usize, size: usize) -> Self {
         Self { needs_its_work_group: true, ..self.work_groups(count, size) }
+    }
+
+    /// Says that a compute unit need hold no more than `count` work-items at once, which leaves each more registers.
+    pub fn resident_items(&mut self, count: usize) {
+        self.resident_items = count;
     }
 
     pub fn grid(&self, work_group_size: usize) -> Grid {
@@ -250,9 +256,9 @@ impl KernelCall {
         let step = if self.reports { "u32 step, " } else { "" };
         let key = if self.stream.is_some() { "u32 key_low, u32 key_high, " } else { "" };
         let (common, Self { fields, definitions, body, .. }) = (include_str!("source/common.cl"), self);
-        let is_aligned = u8::from(is_aligned);
+        let (is_aligned, resident) = (u8::from(is_aligned), self.resident_items / work_group_size);
         format!(
-            "#define WORK_GROUP_SIZE {work_group_size}\n#define IS_ALIGNED {is_aligned}\n{common}\ntypedef struct {{{fields} }} Args;\n{definitions}\nKERNEL void run({signature}{step}{key}Args p) {{\n{pointers}{body}}}\n"
+            "#define WORK_GROUP_SIZE {work_group_size}\n#define RESIDENT_WORK_GROUPS {resident}\n#define IS_ALIGNED {is_aligned}\n{common}\ntypedef struct {{{fields} }} Args;\n{definitions}\nKERNEL void run({signature}{step}{key}Args p) {{\n{pointers}{body}}}\n"
         )
     }
 

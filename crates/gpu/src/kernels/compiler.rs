@@ -30,6 +30,9 @@ pub trait Compiler: Send + Sync {
     /// Compiles `source` after the driver's preamble, and returns its kernel, whose name is `run`.
     fn compile(&self, source: &str) -> Result<Arc<dyn Compiled>>;
 
+    /// Whether kernels are worth compiling on several threads. OpenCL's drivers take turns at it, or crash.
+    fn gains_from_threads(&self) -> bool;
+
     /// A number that is aligned as the start of `range` is on the device.
     fn address(&self, range: MemoryRange) -> usize;
 }

@@ -66,7 +66,7 @@ impl Kernel for Prepared {
     }
 
     fn compile_ahead(&self) {
-        for Call { call, kernels } in &self.calls {
+        for Call { call, kernels } in self.calls.iter().filter(|_| self.cache.compiler.gains_from_threads()) {
             // Memory is nearly always aligned. A thread that waited for another's kernel would compile nothing.
             let source = kernels[1].get().is_none().then(|| call.source(call.work_group_size, true));
             if let Some(source) = source.filter(|source| !self.cache.knows(source)) {

@@ -18,6 +18,8 @@ pub struct Target {
     pub units: usize,
     pub has_float64: bool,
     pub has_int64: bool,
+    /// Whether register-tiled products of half floats use the preamble's `Half4`.
+    pub multiplies_halves: bool,
 }
 
 impl Target {

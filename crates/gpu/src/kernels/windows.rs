@@ -4,8 +4,9 @@ use tenstow_core::primitive::{Epilogue, Pooling, Window};
 use tenstow_core::{Launch, Layout, Packing};
 
 use super::call::KernelCall;
-use super::gemm::{dense_rhs, epilogue};
+use super::gemm::{dense_rhs, epilogue, partial_sums};
 use super::geometry::{geometry, pixel_layout};
+use super::target::Target;
 
 /// The pixels in a convolution's register tile.
 const PIXELS: usize = 4;
@@ -38,7 +39,7 @@ fn windowed(body: &'static str, window: &Window, fused: Epilogue, launch: Launch
     Windowed { call, pixels, taps }
 }
 
-pub fn conv(window: &Window, fused: Epilogue, launch: Launch<'_>) -> KernelCall {
+pub fn conv(target: Target, window: &Window, fused: Epilogue, launch: Launch<'_>) -> KernelCall {
     let Windowed { mut call, pixels, taps } = windowed(include_str!("source/conv.cl"), window, fused, launch);
     let weights = &launch.inputs[1];
     let [groups, .., channels, features] = weights.layout.shape[..] else {
@@ -54,6 +55,7 @@ pub fn conv(window: &Window, fused: Epilogue, launch: Launch<'_>) -> KernelCall 
         [channels, features, group_step, weights.layout.offset],
     );
     call.define("PIXELS", PIXELS);
+    partial_sums(&mut call, target, launch);
     dense_rhs(&mut call, weights, [taps * channels, features], [features as isize, 1]);
     call.items(groups * pixels.div_ceil(PIXELS) * features.div_ceil(4))
 }

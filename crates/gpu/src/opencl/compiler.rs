@@ -45,6 +45,10 @@ impl ClCompiler {
 }
 
 impl Compiler for ClCompiler {
+    fn gains_from_threads(&self) -> bool {
+        false
+    }
+
     fn address(&self, range: MemoryRange) -> usize {
         // A buffer itself is aligned for every type.
         range.offset

@@ -82,7 +82,7 @@ pub fn open(index: usize, options: GpuOptions) -> Result<Hardware> {
     #[allow(deprecated)]
     let shares_host_memory = device.host_unified_memory().unwrap_or(false);
     let quirks = Quirks::of(&device)?;
-    let target = quirks.target(&device, shares_host_memory).unless_forced(options.family)?;
+    let target = quirks.target(&device, shares_host_memory, options.precision).unless_forced(options.family)?;
     let (compute, copy, deferred, direct) = (queue()?, queue()?, queue()?, queue()?);
     let opened = Arc::new(ClDevice {
         compute,

@@ -88,6 +88,21 @@ FUNCTION u16 half_of_float(float value) {
     return bits;
 }
 
+// Four half floats. A device without arithmetic on them has floats that are rounded after each operation.
+#ifdef HAS_HALVES
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+typedef half4 Half4;
+#define narrow4 convert_half4
+#define widen4 convert_float4
+FUNCTION Half4 scale_add_half4(float scalar, Half4 vector, Half4 sum) { return mad((half4)((half)scalar), vector, sum); }
+#else
+typedef float4 Half4;
+#define ROUNDED(value) float_of_half(half_of_float(value))
+FUNCTION Half4 narrow4(float4 v) { return (float4)(ROUNDED(v.x), ROUNDED(v.y), ROUNDED(v.z), ROUNDED(v.w)); }
+#define widen4(v) (v)
+FUNCTION Half4 scale_add_half4(float scalar, Half4 vector, Half4 sum) { return narrow4(ROUNDED(scalar) * vector + sum); }
+#endif
+
 #define READ_IMAGE __read_only image2d_t
 #define WRITE_IMAGE __write_only image2d_t
 #define read_texel(image, x, y) read_imagef((image), nearest, (int2)((x), (y)))

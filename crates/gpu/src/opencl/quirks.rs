@@ -3,7 +3,7 @@
 //! `TENSTOW_OPENCL_QUIRKS` gives any device the quirks that it lists, so that a driver for the CPU can test them.
 
 use opencl3::device::{CL_DEVICE_TYPE_CPU, CL_DEVICE_TYPE_GPU, CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT, Device};
-use tenstow_core::{Result, bail};
+use tenstow_core::{Precision, Result, bail};
 
 use crate::Family;
 use crate::kernels::{LARGEST_WORK_GROUP, Target};
@@ -22,6 +22,16 @@ pub(super) enum Division {
     ByReciprocal,
 }
 
+/// How a device multiplies half floats.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Halves {
+    /// It widens them.
+    Lacking,
+    Native,
+    /// It is made to round each result as a device with half arithmetic does.
+    Emulated,
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Quirks {
     pub is_cpu: bool,
@@ -29,6 +39,7 @@ pub(super) struct Quirks {
     /// An embedded profile need not have 64-bit integers.
     pub has_int64: bool,
     pub division: Division,
+    pub halves: Halves,
     /// Whether an image may lie over a sub-buffer.
     pub has_images_over_buffers: bool,
     /// Whether queued kernels start only at a flush, so that a long run would leave the device idle.
@@ -60,6 +71,7 @@ impl Quirks {
             has_float64: has("cl_khr_fp64"),
             has_int64: profile != "EMBEDDED_PROFILE" || has("cles_khr_int64"),
             division: if rounds { Division::Exact } else { Division::Rough },
+            halves: if has("cl_khr_fp16") { Halves::Native } else { Halves::Lacking },
             has_images_over_buffers: has("cl_khr_image2d_from_buffer") && !spoils_images_over_buffers(&vendor, &name),
             waits_for_flush: ["Mali", "PowerVR"].iter().any(|make| name.starts_with(make)),
             largest_work_group: device.max_work_group_size().unwrap_or(LARGEST_WORK_GROUP),
@@ -67,13 +79,14 @@ impl Quirks {
         for forced in std::env::var("TENSTOW_OPENCL_QUIRKS").unwrap_or_default().split_terminator(',') {
             match forced {
                 "rough-division" => quirks.division = Division::ByReciprocal,
+                "emulated-halves" => quirks.halves = Halves::Emulated,
                 "no-int64" => (quirks.has_int64, quirks.has_float64) = (false, false),
                 "no-images-over-buffers" => quirks.has_images_over_buffers = false,
                 "waits-for-flush" => quirks.waits_for_flush = true,
                 "small-work-groups" => quirks.largest_work_group = 32,
                 _ => bail!(
                     InvalidInput,
-                    "TENSTOW_OPENCL_QUIRKS has '{forced}', but knows only rough-division, no-int64, \
+                    "TENSTOW_OPENCL_QUIRKS has '{forced}', but knows only rough-division, emulated-halves, no-int64, \
                     no-images-over-buffers, waits-for-flush and small-work-groups"
                 ),
             }
@@ -82,7 +95,7 @@ impl Quirks {
     }
 
     /// The device as its kernels see it. A GPU with memory of its own is discrete.
-    pub fn target(self, device: &Device, shares_host_memory: bool) -> Target {
+    pub fn target(self, device: &Device, shares_host_memory: bool, precision: Precision) -> Target {
         let is_discrete = device.dev_type().is_ok_and(|kind| kind & CL_DEVICE_TYPE_GPU != 0)
             && !shares_host_memory
             && self.largest_work_group >= LARGEST_WORK_GROUP
@@ -92,6 +105,7 @@ impl Quirks {
             units: device.max_compute_units().map_or(1, |units| units.max(1) as usize),
             has_float64: self.has_float64,
             has_int64: self.has_int64,
+            multiplies_halves: precision == Precision::F16 && self.halves != Halves::Lacking,
         }
     }
 
@@ -102,7 +116,9 @@ impl Quirks {
             Division::Rough => "ROUGH_QUOTIENT(a, b) ((a) / (b))",
             Division::ByReciprocal => "ROUGH_QUOTIENT(a, b) ((a) * (1.0f / (b)))",
         };
-        let names = [Some(division), self.is_cpu.then_some("IS_CPU"), (!self.has_int64).then_some("LACKS_INT64")];
+        let halves = (self.halves == Halves::Native).then_some("HAS_HALVES");
+        let names =
+            [Some(division), halves, self.is_cpu.then_some("IS_CPU"), (!self.has_int64).then_some("LACKS_INT64")];
         names.into_iter().flatten().map(|name| format!("#define {name}\n")).collect()
     }
 

@@ -53,6 +53,8 @@ pub fn gemv(target: Target, product: &Product<'_>) -> Result<Vec<KernelCall>> {
         // Less local memory lets more work-groups run at once.
         let most = STAGED_QUADS / (rows * quads) / team * team;
         call.define("STAGE", if pieces <= most / 4 { (most / 4).next_multiple_of(team) } else { most });
+        // Left to itself, NVRTC spills a few registers so that yet more work-groups fit.
+        call.resident_items(if rows == 1 { 512 } else { 256 });
         call.int("split_size", pieces.div_ceil(splits));
         call.buffer("lhs", 0, "float", false);
         call.int("lhs_step", product.lhs.strides[product.lhs.rank() - 1]);

@@ -18,7 +18,7 @@ pub use gemv::MOST_GEMV_ROWS;
 #[cfg(feature = "cuda")]
 pub use product::Matrices;
 use product::Product;
-pub use registers::{dense_rhs, epilogue};
+pub use registers::{dense_rhs, epilogue, partial_sums};
 use tenstow_core::primitive::Primitive;
 use tenstow_core::{DType, Launch, Result};
 
@@ -35,7 +35,7 @@ pub fn product(target: Target, launch: Launch<'_>) -> Result<Vec<KernelCall>> {
     if let Primitive::MatMul(fused, _) = *launch.primitive
         && stays_in_registers(target, launch)
     {
-        return Ok(vec![registers::matmul(fused, launch)?]);
+        return Ok(vec![registers::matmul(target, fused, launch)?]);
     }
     let product = Product::new(launch)?;
     let suits_gemv = product.rows <= MOST_GEMV_ROWS && product.window.is_none() && !product.is_integer();

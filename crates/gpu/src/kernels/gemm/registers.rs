@@ -1,10 +1,11 @@
 //! GEMM that is tiled in registers alone, and the parts that such a convolution shares with it: the RHS and the epilogue.
 
-use tenstow_core::primitive::{Epilogue, matmul_views};
+use tenstow_core::primitive::{Epilogue, Lhs, Primitive, matmul_views};
 use tenstow_core::{DType, Launch, Operand, Packing, Result};
 
 use super::finish::activate;
 use crate::kernels::call::KernelCall;
+use crate::kernels::target::Target;
 
 /// The rows of a register tile. A GEMV has tiles of one row instead.
 const ROWS: usize = 4;
@@ -68,7 +69,19 @@ pub fn epilogue(call: &mut KernelCall, epilogue: Epilogue, launch: Launch<'_>) {
     );
 }
 
-pub fn matmul(fused: Epilogue, launch: Launch<'_>) -> Result<KernelCall> {
+/// Adds `partial_sums.cl`, in half precision if the target, the primitive and the weights allow that.
+pub fn partial_sums(call: &mut KernelCall, target: Target, launch: Launch<'_>) {
+    // That many fit a compute unit of NVIDIA's when each has 64 registers, which is all that Mali has.
+    call.resident_items(1024);
+    let may_round = matches!(launch.primitive, Primitive::MatMul(_, Lhs::Half) | Primitive::Conv(_, _, Lhs::Half));
+    call.define(
+        "MULTIPLIES_HALVES",
+        u8::from(target.multiplies_halves && may_round && launch.inputs[1].dtype == DType::F16),
+    );
+    call.include(include_str!("../source/partial_sums.cl"));
+}
+
+pub fn matmul(target: Target, fused: Epilogue, launch: Launch<'_>) -> Result<KernelCall> {
     let (views, dtype) = (matmul_views(launch)?, launch.output().dtype);
     let (batch, &[rows, columns]) = launch.output().layout.shape.split_last_chunk().expect("a product has two axes");
     let (k_size, row_axis) = (views[0].shape[batch.len() + 1], batch.len());
@@ -96,6 +109,7 @@ pub fn matmul(fused: Epilogue, launch: Launch<'_>) -> Result<KernelCall> {
     }
     let tile_rows = if rows == 1 { 1 } else { ROWS };
     call.define("ROWS", tile_rows);
+    partial_sums(&mut call, target, launch);
     call.buffer("lhs", 0, "float", false);
     dense_rhs(&mut call, &launch.inputs[1], [k_size, columns], rhs);
     epilogue(&mut call, fused, launch);

@@ -24,10 +24,11 @@ struct Tile {
 }
 
 const MOBILE: Tile = Tile { rows: 32, columns: 32, item_rows: 4, item_columns: 4, depth: 16, efficiency: 40 };
-const DISCRETE: [Tile; 4] = [
+const DISCRETE: [Tile; 5] = [
     Tile { rows: 128, columns: 64, item_rows: 8, item_columns: 8, depth: 16, efficiency: 70 },
     Tile { rows: 64, columns: 64, item_rows: 8, item_columns: 4, depth: 32, efficiency: 62 },
     Tile { rows: 128, columns: 32, item_rows: 8, item_columns: 4, depth: 16, efficiency: 52 },
+    Tile { rows: 64, columns: 32, item_rows: 4, item_columns: 4, depth: 32, efficiency: 44 },
     Tile { rows: 32, columns: 32, item_rows: 4, item_columns: 4, depth: 32, efficiency: 42 },
 ];
 
@@ -69,6 +70,9 @@ pub fn tiled(target: Target, product: &Product<'_>) -> Result<Vec<KernelCall>> {
     let steps = |tile: Tile| product.k_size.div_ceil(tile.depth * per_word);
     let most_splits = (MOST_SCRATCH / (4 * product.batch * product.rows * product.columns)).clamp(1, 64);
     let tiles = if target.is_discrete() { &DISCRETE[..] } else { &[MOBILE] }.iter().copied().map(deepened);
+    // Each row of tiles decodes narrow weights again, and loads less than a sector of each column in a step.
+    let is_narrow = target.is_discrete() && value_bits(product) < 8;
+    let tiles = tiles.filter(|tile| !is_narrow || tile.rows >= product.rows.min(2 * tile.columns));
     let choices = tiles.flat_map(|tile| (1..=most_splits.min(steps(tile).max(1))).map(move |splits| (tile, splits)));
     let (tile, splits) = choices
         .min_by_key(|&(tile, splits)| tile.cycles(target, product, steps(tile), splits))

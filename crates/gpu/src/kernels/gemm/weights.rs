@@ -5,7 +5,7 @@ use tenstow_core::{DType, Result};
 
 use super::product::{Product, as_stored};
 use crate::kernels::call::{KernelCall, has_aligned_rows};
-use crate::kernels::expressions::{bits, compute_type, stored};
+use crate::kernels::expressions::{Stored, bits, compute_type, stored};
 
 /// The most values that one load of a kernel takes from a column.
 const LONGEST_RUN: usize = 64;
@@ -39,38 +39,50 @@ pub fn weights(call: &mut KernelCall, product: &Product<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Adds `scales_of(block, column)`, `zeros_of(block, column)` and `block_of(k)`. `SPAN` values in a row share a block.
+/// Adds, for `scales` and for `zeros`: `name_column(column)`, where a column's elements start; `name_at(column, block)`, the
+/// element that has a block's value; and `name_of(element, block)`, that value. `SPAN` values in a row share a block, and
+/// `block_of(span, size)` is that of one of a column's spans of `size` values, which is no more than `SPAN`.
 fn block_parameters(call: &mut KernelCall, blocks: BlockQuant, product: &Product<'_>) -> Result<()> {
     let count = product.k_size.div_ceil(blocks.rows);
     for (position, name) in (product.first_parameter()..).zip(["scales", "zeros"]) {
         let operand = &product.launch.inputs[position];
         let per_element = blocks.zeros_per_element(operand);
         let view = as_stored(operand, operand.layout.broadcast_to(&[count.div_ceil(per_element), product.columns])?);
-        call.typed_buffer(name, position, operand.dtype, false);
+        let Stored { element, decode, .. } = stored(operand.dtype);
+        call.buffer(name, position, element, false);
         call.int(format_args!("{name}_offset"), view.offset);
         call.ints([&format!("{name}_stride"), &format!("{name}_step")], [view.strides[0], view.strides[1]]);
-        // What a whole column shares is loaded once.
-        let row =
-            if view.strides[0] == 0 { "0".into() } else { format!("(u32)(block) / {per_element} * p.{name}_stride") };
-        let element = format!("{name}_get(p.{name}_offset + (int)({row}) + (column) * p.{name}_step)");
+        // What a column or the whole matrix shares is loaded once.
+        let row = match view.strides[0] {
+            0 => "0".into(),
+            1 => format!("(u32)(block) / {per_element}"),
+            _ => format!("(int)((u32)(block) / {per_element}) * p.{name}_stride"),
+        };
+        let column = if view.strides[1] == 0 { String::new() } else { format!(" + (column) * p.{name}_step") };
         let value = match operand.dtype {
-            DType::I8 => format!("(float)({element} + 128)"),
+            DType::I8 => "(float)((element) + 128)".into(),
             DType::U8 => {
                 let (bits, mask) = (blocks.bits, (1 << blocks.bits) - 1);
-                format!("(float)({element} >> (u32)(block) % {per_element} * {bits} & {mask})")
+                format!("(float)((element) >> (u32)(block) % {per_element} * {bits} & {mask})")
             }
-            _ if name == "zeros" && product.launch.inputs[1].dtype == DType::I8 => format!("({element} + 128.0f)"),
-            _ => element,
+            _ if name == "zeros" && product.launch.inputs[1].dtype == DType::I8 => {
+                format!("({decode}(element) + 128.0f)")
+            }
+            _ => format!("{decode}(element)"),
         };
-        call.define(format_args!("{name}_of(block, column)"), value);
+        call.define(format_args!("{name}_Element"), if operand.dtype.is_float() { element } else { "int" });
+        call.define(format_args!("{name}_column(column)"), format_args!("(p.{name}_offset{column})"));
+        call.define(format_args!("{name}_at(column, block)"), format_args!("{name}[(column) + {row}]"));
+        call.define(format_args!("{name}_of(element, block)"), value);
         if name == "zeros" {
             call.define("HAS_WHOLE_ZEROS", u8::from(!operand.dtype.is_float()));
+            call.define("ZEROS_VARY", u8::from(count > 1 && (view.strides[0] != 0 || per_element > 1)));
         }
     }
-    call.divisor("block_rows", blocks.rows);
     call.int("last_block", count.saturating_sub(1));
     call.int("one", 1f32.to_bits());
-    call.define("block_of(k)", if count == 1 { "0" } else { "min(DIVIDE(k, p.block_rows), p.last_block)" });
+    let block = format!("((u32)(span) / ({}u / (size)))", blocks.rows);
+    call.define("block_of(span, size)", if count == 1 { "0" } else { &block });
     call.define("SPAN", if count == 1 { LONGEST_RUN } else { LONGEST_RUN.min(1 << blocks.rows.trailing_zeros()) });
     Ok(())
 }

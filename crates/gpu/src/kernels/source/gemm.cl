@@ -30,7 +30,8 @@ for (int line = LOCAL_ID; line < ROWS; line += WORK_GROUP_SIZE) {
 BARRIER();
 
 u32 padding = PADDING, lhs_words[LHS_LOADS][4], rhs_words[RHS_LOADS][4];
-float factors[RHS_LOADS][SPANS(RHS_FILLS)], zero_points[RHS_LOADS][SPANS(RHS_FILLS)];
+scales_Element next_scales[RHS_LOADS][SPANS(RHS_FILLS)];
+zeros_Element next_zeros[RHS_LOADS][SPANS(RHS_FILLS)];
 #define LOAD_STEP(step)                                                                                   \
     UNROLL for (int load = 0; load < LHS_LOADS; load++) {                                                 \
         Row row = lhs_rows[LHS_LINE(load)];                                                               \
@@ -40,10 +41,13 @@ float factors[RHS_LOADS][SPANS(RHS_FILLS)], zero_points[RHS_LOADS][SPANS(RHS_FIL
     UNROLL for (int load = 0; load < RHS_LOADS; load++) {                                                 \
         int column = min(first_column + RHS_LINE(load), p.columns - 1), k = (step) + RHS_WORD(load) * K_PER_WORD; \
         LOAD_RHS(rhs_words[load], RHS_WORDS, starts[RHS] + column * p.rhs_step, (int)((u32)k / PER_WORD)) \
-        LOAD_BLOCKS(factors[load], zero_points[load], RHS_FILLS, k, column)                               \
+        LOAD_BLOCKS(next_scales[load], scales, RHS_FILLS, (u32)k / RHS_FILLS, scales_column(column), 0)           \
+        if (ZEROS_VARY || (step) == k_start) {                                                            \
+            LOAD_BLOCKS(next_zeros[load], zeros, RHS_FILLS, (u32)k / RHS_FILLS, zeros_column(column), 0)  \
+        }                                                                                                 \
     }
 #define LHS_VALUE(index) (lhs_words[load][(index) % 4] ^ LHS_FLIP)
-#define RHS_VALUE(index) TILE_WORD(rhs_words[load], (index) % RHS_FILLS, factors[load], zero_points[load])
+#define RHS_VALUE(index) TILE_WORD(rhs_words[load], (index) % RHS_FILLS, factors, zero_points)
 
 Total sums[ITEM_ROWS][ITEM_COLUMNS];
 UNROLL for (int at = 0; at < ITEM_ROWS * ITEM_COLUMNS; at++) sums[at / ITEM_COLUMNS][at % ITEM_COLUMNS] = 0;
@@ -57,6 +61,9 @@ for (int step = k_start; step < k_end; step += DEPTH * K_PER_WORD) {
     }
     UNROLL for (int load = 0; load < RHS_LOADS; load++) {
         if (HAS_RHS_LOAD(load)) {
+            float factors[SPANS(RHS_FILLS)], zero_points[SPANS(RHS_FILLS)];
+            DECODE_BLOCKS(factors, next_scales[load], scales, RHS_FILLS, (u32)(step + RHS_WORD(load)) / RHS_FILLS)
+            DECODE_BLOCKS(zero_points, next_zeros[load], zeros, RHS_FILLS, (u32)(step + RHS_WORD(load)) / RHS_FILLS)
             STORE_WORDS(rhs_tile, RHS_LINE(load), RHS_WORD(load), RHS_FILLS, RHS_VALUE)
         }
     }

@@ -30,15 +30,26 @@ locate_row(&p, min(own_row, p.rows - 1), row_starts);
 float addend = has_result ? SUMMED(0.0f, row_starts[RESIDUAL_ROW], own_column) : 0.0f;
 #endif
 
+int rhs_columns[ITEM_COLUMNS], scale_columns[ITEM_COLUMNS], zero_columns[ITEM_COLUMNS];
 u32 next[ITEM_COLUMNS][4];
-float next_factors[ITEM_COLUMNS][SPANS(VALUES)], next_zero_points[ITEM_COLUMNS][SPANS(VALUES)];
-#define LOAD_PIECE(piece)                                                                   \
-    UNROLL for (int c = 0; c < ITEM_COLUMNS; c++) {                                         \
-        int column = min(first_column + team_column + c, p.columns - 1);                    \
-        if (rhs_IS_WIDE) {                                                                  \
-            load_words(next[c], 4, (GLOBAL const u32 *)(rhs + (starts[RHS] + column * p.rhs_step)) + 4 * (piece)); \
-        } else LOAD_RHS(next[c], 4, starts[RHS] + column * p.rhs_step, 4 * (piece))         \
-        LOAD_BLOCKS(next_factors[c], next_zero_points[c], VALUES, (piece) * VALUES, column) \
+scales_Element next_scales[ITEM_COLUMNS][SPANS(VALUES)];
+zeros_Element next_zeros[ITEM_COLUMNS][SPANS(VALUES)];
+UNROLL for (int c = 0; c < ITEM_COLUMNS; c++) {
+    int column = min(first_column + team_column + c, p.columns - 1);
+    rhs_columns[c] = starts[RHS] + column * p.rhs_step, scale_columns[c] = scales_column(column), zero_columns[c] = zeros_column(column);
+    if (!ZEROS_VARY) {
+        LOAD_BLOCKS(next_zeros[c], zeros, VALUES, 0, zero_columns[c], 1)
+    }
+}
+#define LOAD_PIECE(piece)                                                                                      \
+    UNROLL for (int c = 0; c < ITEM_COLUMNS; c++) {                                                            \
+        if (rhs_IS_WIDE) {                                                                                     \
+            load_words(next[c], 4, (GLOBAL const u32 *)((GLOBAL const uint4 *)(rhs + rhs_columns[c]) + (piece))); \
+        } else LOAD_RHS(next[c], 4, rhs_columns[c], 4 * (piece))                                               \
+        LOAD_BLOCKS(next_scales[c], scales, VALUES, piece, scale_columns[c], 1)                                \
+        if (ZEROS_VARY) {                                                                                      \
+            LOAD_BLOCKS(next_zeros[c], zeros, VALUES, piece, zero_columns[c], 1)                               \
+        }                                                                                                      \
     }
 
 float sums[ROWS][ITEM_COLUMNS];
@@ -62,26 +73,23 @@ for (int stage = split * p.split_size; stage < end; stage += STAGE) {
     }
     BARRIER();
 #pragma unroll 1
-    for (int piece = member; piece < count; piece += TEAM) {
+    for (int ahead = stage + member + TEAM, at = member * PITCH; at < count * PITCH; ahead += TEAM, at += TEAM * PITCH) {
         u32 words[ITEM_COLUMNS][4];
         float factors[ITEM_COLUMNS][SPANS(VALUES)], zero_points[ITEM_COLUMNS][SPANS(VALUES)];
         UNROLL for (int c = 0; c < ITEM_COLUMNS; c++) {
             UNROLL for (int word = 0; word < 4; word++) words[c][word] = next[c][word];
-#ifdef HAS_scales
-            UNROLL for (int span = 0; span < SPANS(VALUES); span++) {
-                factors[c][span] = next_factors[c][span], zero_points[c][span] = next_zero_points[c][span];
-            }
-#endif
+            DECODE_BLOCKS(factors[c], next_scales[c], scales, VALUES, ahead - TEAM)
+            DECODE_BLOCKS(zero_points[c], next_zeros[c], zeros, VALUES, ahead - TEAM)
         }
-        if (stage + piece + TEAM < end) {
-            LOAD_PIECE(stage + piece + TEAM)
+        if (ahead < end) {
+            LOAD_PIECE(ahead)
         }
         float block_sums[ROWS][ITEM_COLUMNS];
         UNROLL for (int quad = 0; quad < QUADS; quad++) {
             float4 left[ROWS];
-            UNROLL for (int r = 0; r < ROWS; r++) left[r] = staged[(r * STAGE + piece) * PITCH + quad];
-            UNROLL for (int at = 0; at < 4 * ITEM_COLUMNS; at++) {
-                int c = at % ITEM_COLUMNS, index = 4 * quad + at / ITEM_COLUMNS;
+            UNROLL for (int r = 0; r < ROWS; r++) left[r] = staged[r * STAGE * PITCH + at + quad];
+            UNROLL for (int each = 0; each < 4 * ITEM_COLUMNS; each++) {
+                int c = each % ITEM_COLUMNS, index = 4 * quad + each / ITEM_COLUMNS;
                 float value = VALUE(words[c], index, zero_points[c]);
                 UNROLL for (int r = 0; r < ROWS; r++) {
                     float activation = lane_of(left[r], index % 4);
@@ -103,14 +111,14 @@ for (int stage = split * p.split_size; stage < end; stage += STAGE) {
 #pragma unroll 1
         for (int span = member; span < count * SPANS(VALUES); span += TEAM) {
             int piece = span / SPANS(VALUES), first = span % SPANS(VALUES) * SPAN;
-            int block = block_of((stage + piece) * VALUES + first), column = min(first_column + team_column + c, p.columns - 1);
-            float fraction = FRACTION(zeros_of(block, column));
+            int block = min(BLOCK(VALUES, stage, span), p.last_block);
+            float fraction = FRACTION(zeros_of(ZEROS_VARY ? zeros_at(zero_columns[c], block) : next_zeros[c][0], block));
             if (fraction == 0.0f) continue;
 #pragma unroll 1
             for (int index = first; index < min(first + SPAN, VALUES); index++) {
                 UNROLL for (int r = 0; r < ROWS; r++) {
                     float activation = ((IN_LOCAL float *)staged)[(r * STAGE + piece) * PITCH * 4 + index];
-                    sums[r][c] = multiply_add(-fraction * scales_of(block, column), activation, sums[r][c]);
+                    sums[r][c] = multiply_add(-fraction * scales_of(scales_at(scale_columns[c], block), block), activation, sums[r][c]);
                 }
             }
         }

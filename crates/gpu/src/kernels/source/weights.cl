@@ -41,10 +41,9 @@ FUNCTION void load_words(u32 *words, int count, GLOBAL const u32 *from) {
 #define WHOLE(zero) (HAS_WHOLE_ZEROS ? (zero) : rint(fmin(fmax(zero, -512.0f), 512.0f)))
 #define FRACTION(zero) (HAS_WHOLE_ZEROS ? 0.0f : (zero) - WHOLE(zero))
 
-// Value `index` of a word, less the whole part of its zero point.
-// Its bits stay where they are in a half of the word, under the exponent
-// that gives the lowest of them a weight of one: a mask and a subtraction, where a conversion would be slower. `one` has
-// the bits of 1.0, as an argument, because two constants don't fit the one instruction that masks and sets bits.
+// Value `index` of a word, less the whole part of its zero point. Its bits stay where they are in a half of the word, under
+// the exponent that gives the lowest of them a weight of one: a mask and a subtraction, where a conversion would be slower.
+// `one` has the bits of 1.0. It is an argument because two constants don't fit the instruction that masks and sets bits.
 FUNCTION float value_of(u32 word, int index, float zero, u32 one) {
     int shift = index * BITS % 16;
     u32 bits = (word ^ RHS_FLIP) >> (index * BITS - shift), lift = one + ((u32)(23 - shift) << 23);
@@ -52,15 +51,26 @@ FUNCTION float value_of(u32 word, int index, float zero, u32 one) {
     return lifted - (float_of_bits(lift) + WHOLE(zero));
 }
 #define VALUE(words, index, zero_points) value_of((words)[(index) / PER_WORD], (index) % PER_WORD, (zero_points)[(index) / SPAN], p.one)
-#define LOAD_BLOCKS(factors, zero_points, count, k, column)        \
-    UNROLL for (int span = 0; span < SPANS(count); span++) {       \
-        int block = block_of((k) + span * SPAN);                   \
-        (factors)[span] = scales_of(block, column);                \
-        (zero_points)[span] = zeros_of(block, column);             \
+
+// Loads the elements of `scales` or `zeros` for the blocks that one of a column's runs of `count` values meets. Past the
+// end of K they are the last block's. Decoding is a step of its own, so that nothing waits for the loads before their turn.
+#define BLOCK(count, run, span) ((int)block_of((run) * SPANS(count) + (span), (count) / SPANS(count)))
+#define LOAD_BLOCKS(elements, name, count, run, column, starts_inside)                              \
+    UNROLL for (int span = 0; span < SPANS(count); span++) {                                        \
+        int block = BLOCK(count, run, span);                                                        \
+        (elements)[span] = name##_at(column, (starts_inside) && span == 0 ? block : min(block, p.last_block)); \
     }
+#define DECODE_BLOCKS(to, elements, name, count, run) \
+    UNROLL for (int span = 0; span < SPANS(count); span++) (to)[span] = name##_of((elements)[span], BLOCK(count, run, span));
 #else
 #define SPANS(count) 1
-#define LOAD_BLOCKS(factors, zero_points, count, k, column)
+#define ZEROS_VARY 0
+#define scales_Element float
+#define zeros_Element float
+#define scales_column(column) 0
+#define zeros_column(column) 0
+#define LOAD_BLOCKS(elements, name, count, run, column, starts_inside)
+#define DECODE_BLOCKS(to, elements, name, count, run)
 #if BITS == 16
 #define VALUE(words, index, zero_points) decode_half((u16)((words)[(index) / 2] >> (index) % 2 * 16))
 #else

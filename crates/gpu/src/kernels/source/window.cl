@@ -17,11 +17,10 @@ FUNCTION int4 distance_of(const Args *p, int tap) {
                      plane * p->dilation_z, 0);
 }
 
-// The position of a tap's pixel in the input. It is -1 in the padding, and -2 past even that.
+// The position of a tap's pixel in the input. It is -1 in the padding.
 FUNCTION int tap_position(const Args *p, Origin origin, int tap) {
     int4 apart = distance_of(p, tap);
     int x = origin.x + apart.x, y = origin.y + apart.y, z = IS_VOLUME ? origin.z + apart.z : 0;
-    if (x >= p->size_x + p->after_x || y >= p->size_y + p->after_y || z >= p->size_z + p->after_z) return -2;
     if (x < 0 || y < 0 || z < 0 || x >= p->size_x || y >= p->size_y || z >= p->size_z) return -1;
     return origin.w + z * p->step_z + y * p->step_y + x * p->step_x;
 }
