@@ -1,8 +1,7 @@
 """Passes tensors between PyTorch and Tenstow by DLPack, on the card, and fails unless their values arrive."""
 
-import torch
-
 import tenstow
+import torch
 
 COUNT = 1 << 22
 

@@ -2,7 +2,7 @@
 //!
 //! | Part | Holds |
 //! |---|---|
-//! | `dtype`, `layout`, `error`, `source`, `sys` | Element types, strided views, errors, sources of weights, system calls |
+//! | `dtype`, `layout`, `error`, `precision`, `source`, `sys` | Element types, strided views, errors, sources of weights, system calls |
 //! | [`memory`] | Drivers, budgets, leases, pools and blocks |
 //! | [`primitive`] | The operations that reach a back end, and the checks of their operands |
 //! | `backend` | The traits that a back end implements |
