@@ -2,7 +2,7 @@
 
 Each argument is a mode of that program, such as "resnet50 8". For each, a line has the mode, a tab, the median
 milliseconds, a tab, and the card's limit: the milliseconds that the model's products would take at the rate of a huge
-GEMM, or its weights at the rate of a huge copy, whichever is more. A last line has those rates.
+GEMM, or its weights at the rate of a huge copy, whichever is more. A first line has those rates.
 
 `float32` is true `float32`, in convolutions too. The decoder's weights are `float16`, since eager has no faster form.
 """
@@ -147,6 +147,8 @@ def main(modes: list[str]) -> None:
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     torch.set_float32_matmul_precision("highest")
     flop_rates, byte_rate = {dtype: gemm_rate(dtype) for dtype in (torch.float32, torch.float16)}, copy_rate()
+    single, half = (rate / 1e12 for rate in flop_rates.values())
+    print(f"limits\t{single:.0f} TFLOP/s in float32, {half:.0f} in float16; {byte_rate / 1e9:.0f} GB/s", flush=True)
     for mode in modes:
         job = job_of(mode)
         with torch.no_grad(), FlopCounterMode(display=False) as counter:
@@ -156,8 +158,6 @@ def main(modes: list[str]) -> None:
         limit = max(counter.get_total_flops() / flop_rates[job.dtype], job.weight_bytes / byte_rate)
         with torch.inference_mode():
             print(f"{mode}\t{1e3 * median_seconds(job.run):.3f}\t{1e3 * limit:.3f}", flush=True)
-    single, half = (rate / 1e12 for rate in flop_rates.values())
-    print(f"limits\t{single:.0f} TFLOP/s in float32, {half:.0f} in float16; {byte_rate / 1e9:.0f} GB/s")
 
 
 if __name__ == "__main__":

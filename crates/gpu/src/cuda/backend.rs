@@ -144,7 +144,7 @@ struct CublasKernel {
 impl Kernel for CublasKernel {
     fn scratch_bytes(&self) -> usize {
         let rounded = self.rounding.as_ref().map_or(0, |&(_, bytes)| bytes);
-        (self.cublas.workspace_bytes(&self.plan.gemm) + rounded).max(self.fallback.scratch_bytes())
+        (self.cublas.workspace_bytes(&self.plan) + rounded).max(self.fallback.scratch_bytes())
     }
 
     fn can_be_recorded(&self) -> bool {
@@ -161,7 +161,7 @@ impl Kernel for CublasKernel {
 
     unsafe fn launch(&self, memory: Memory<'_>) -> Result<()> {
         let (out, residual) = (memory.operands.len() - 1, self.epilogue.residual_input());
-        let workspace = memory.scratch.part(0, self.cublas.workspace_bytes(&self.plan.gemm));
+        let workspace = memory.scratch.part(0, self.cublas.workspace_bytes(&self.plan));
         let lhs = match &self.rounding {
             Some((kernel, bytes)) => {
                 let rounded = memory.scratch.part(workspace.bytes, *bytes);

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use tenstow_core::memory::{MemoryRange, Stream};
 use tenstow_core::{DType, Result, bail, lock};
 
-use super::device::CudaDevice;
+use super::device::{CAPTURE, CudaDevice};
 use super::gemm::{Gemm, Matrix};
 use super::libraries::{Status, call, candidates, fetch, functions, load, majors};
 use super::memory::address;
@@ -162,8 +162,9 @@ impl Cublas {
 
     /// The size of the workspace for a GEMM. It holds the partial results of split-K, so a small GEMM has no use for
     /// all that NVIDIA advises. That is 4 MiB, and 32 MiB for the tensor cores of Hopper and later cards.
-    pub fn workspace_bytes(&self, Gemm { d, batch_count, .. }: &Gemm) -> usize {
-        let advised = if self.tf32 && self.device.architecture >= 90 { 32 << 20 } else { 4 << 20 };
+    pub fn workspace_bytes(&self, Plan { gemm: Gemm { d, batch_count, .. }, factors, .. }: &Plan) -> usize {
+        let advised =
+            if (self.tf32 || factors.is_half()) && self.device.architecture >= 90 { 32 << 20 } else { 4 << 20 };
         (16 * size_of::<f32>() * d.rows * d.columns * batch_count).clamp(64 << 10, advised).next_multiple_of(256)
     }
 
@@ -323,6 +324,8 @@ impl Cublas {
 impl Drop for Cublas {
     fn drop(&mut self) {
         if let Some(handle) = *lock(&self.handle) {
+            // This waits for the whole card, which would spoil another thread's recording.
+            let _no_capture = lock(&CAPTURE);
             // SAFETY: the handle is live, its context is current, and the compute stream is drained of its work first.
             self.device.destroy_after_kernels(|_| unsafe { call!(self, cublasLtDestroy(handle)) });
         }

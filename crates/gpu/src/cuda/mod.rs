@@ -47,6 +47,7 @@ pub fn open(index: usize, options: GpuOptions) -> Result<Hardware> {
     let target = Target {
         family: Family::Discrete,
         units: compute_units.max(1),
+        local_bytes: 48 << 10,
         has_float64: true,
         has_int64: true,
         multiplies_halves: false,

@@ -16,6 +16,8 @@ pub struct Target {
     pub family: Family,
     /// How many compute units a launch should keep busy. CUDA calls them multiprocessors.
     pub units: usize,
+    /// The local memory of a work-group. PowerVR has only 4 KiB, which the mobile family must fit.
+    pub local_bytes: usize,
     pub has_float64: bool,
     pub has_int64: bool,
     /// Whether register-tiled products of half floats use the preamble's `Half4`.

@@ -9,7 +9,7 @@ use crate::Family;
 use crate::kernels::{LARGEST_WORK_GROUP, Target};
 
 /// The local memory that the discrete family's largest tile takes, at most.
-const DISCRETE_LOCAL_BYTES: u64 = 32 << 10;
+const DISCRETE_LOCAL_BYTES: usize = 32 << 10;
 
 /// How a device divides floats and takes their square roots.
 #[derive(Clone, Copy, PartialEq)]
@@ -96,13 +96,15 @@ impl Quirks {
 
     /// The device as its kernels see it. A GPU with memory of its own is discrete.
     pub fn target(self, device: &Device, shares_host_memory: bool, precision: Precision) -> Target {
+        let local_bytes = device.local_mem_size().map_or(0, |bytes| bytes as usize);
         let is_discrete = device.dev_type().is_ok_and(|kind| kind & CL_DEVICE_TYPE_GPU != 0)
             && !shares_host_memory
             && self.largest_work_group >= LARGEST_WORK_GROUP
-            && device.local_mem_size().is_ok_and(|bytes| bytes >= DISCRETE_LOCAL_BYTES);
+            && local_bytes >= DISCRETE_LOCAL_BYTES;
         Target {
             family: if is_discrete { Family::Discrete } else { Family::Mobile },
             units: device.max_compute_units().map_or(1, |units| units.max(1) as usize),
+            local_bytes,
             has_float64: self.has_float64,
             has_int64: self.has_int64,
             multiplies_halves: precision == Precision::F16 && self.halves != Halves::Lacking,

@@ -24,6 +24,8 @@ struct Tile {
 }
 
 const MOBILE: Tile = Tile { rows: 32, columns: 32, item_rows: 4, item_columns: 4, depth: 16, efficiency: 40 };
+/// For a device with less than 8 KiB of local memory.
+const CRAMPED: Tile = Tile { rows: 16, columns: 16, item_rows: 2, item_columns: 2, ..MOBILE };
 const DISCRETE: [Tile; 5] = [
     Tile { rows: 128, columns: 64, item_rows: 8, item_columns: 8, depth: 16, efficiency: 70 },
     Tile { rows: 64, columns: 64, item_rows: 8, item_columns: 4, depth: 32, efficiency: 62 },
@@ -69,7 +71,8 @@ pub fn tiled(target: Target, product: &Product<'_>) -> Result<Vec<KernelCall>> {
     };
     let steps = |tile: Tile| product.k_size.div_ceil(tile.depth * per_word);
     let most_splits = (MOST_SCRATCH / (4 * product.batch * product.rows * product.columns)).clamp(1, 64);
-    let tiles = if target.is_discrete() { &DISCRETE[..] } else { &[MOBILE] }.iter().copied().map(deepened);
+    let mobile = [if target.local_bytes < 8 << 10 { CRAMPED } else { MOBILE }];
+    let tiles = if target.is_discrete() { &DISCRETE[..] } else { &mobile }.iter().copied().map(deepened);
     // Each row of tiles decodes narrow weights again, and loads less than a sector of each column in a step.
     let is_narrow = target.is_discrete() && value_bits(product) < 8;
     let tiles = tiles.filter(|tile| !is_narrow || tile.rows >= product.rows.min(2 * tile.columns));

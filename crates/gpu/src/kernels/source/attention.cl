@@ -77,10 +77,10 @@ for (int part = 0; part < PARTS; part++) {
             STORE_CHUNK(key_quads)
             UNROLL for (int r = 0; r < ITEM_ROWS; r++) by_query[(team + r * TEAMS) * PITCH + member] = query_quads[r];
             BARRIER();
-            UNROLL_ON_GPU for (int quad = 0; quad < TEAM; quad++) {
-                UNROLL for (int r = 0; r < ITEM_ROWS; r++) query_quads[r] = by_query[(team + r * TEAMS) * PITCH + quad];
+            UNROLL_ON_GPU for (int q = 0; q < TEAM; q++) {
+                UNROLL for (int r = 0; r < ITEM_ROWS; r++) query_quads[r] = by_query[(team + r * TEAMS) * PITCH + q];
                 UNROLL for (int k = 0; k < ITEM_KEYS; k++) {
-                    float4 from_key = by_key[(member + k * TEAM) * PITCH + quad];
+                    float4 from_key = by_key[(member + k * TEAM) * PITCH + q];
                     UNROLL for (int r = 0; r < ITEM_ROWS; r++) scores[r][k] = dot_add4(query_quads[r], from_key, scores[r][k]);
                 }
             }
@@ -119,11 +119,11 @@ for (int part = 0; part < PARTS; part++) {
                 LOAD_CHUNK(value_quads, values, VALUES, p.features, first_feature + (chunk + 1) * CHUNK)
             }
 #pragma unroll 4
-            for (int quad = 0; quad < TILE / 4; quad++) {
+            for (int q = 0; q < TILE / 4; q++) {
                 float4 from_values[4];
-                UNROLL for (int k = 0; k < 4; k++) from_values[k] = by_key[(4 * quad + k) * PITCH + member];
+                UNROLL for (int k = 0; k < 4; k++) from_values[k] = by_key[(4 * q + k) * PITCH + member];
                 UNROLL for (int r = 0; r < ITEM_ROWS; r++) {
-                    float4 weights = by_query[(team + r * TEAMS) * WEIGHT_PITCH + quad];
+                    float4 weights = by_query[(team + r * TEAMS) * WEIGHT_PITCH + q];
                     UNROLL for (int k = 0; k < 4; k++) totals[r][chunk] = scale_add4(lane_of(weights, k), from_values[k], totals[r][chunk]);
                 }
             }

@@ -71,11 +71,11 @@ for (int step = k_start; step < k_end; step += DEPTH * K_PER_WORD) {
     if (step + DEPTH * K_PER_WORD < k_end) {
         LOAD_STEP(step + DEPTH * K_PER_WORD)
     }
-    UNROLL_ON_GPU for (int quad = 0; quad < DEPTH / 4; quad++) {
+    UNROLL_ON_GPU for (int q = 0; q < DEPTH / 4; q++) {
         uint4 right[ITEM_COLUMNS];
-        UNROLL for (int c = 0; c < ITEM_COLUMNS; c++) right[c] = rhs_tile[(item_column + c * ACROSS) * PITCH + quad];
+        UNROLL for (int c = 0; c < ITEM_COLUMNS; c++) right[c] = rhs_tile[(item_column + c * ACROSS) * PITCH + q];
         UNROLL for (int r = 0; r < ITEM_ROWS; r++) {
-            uint4 left = lhs_tile[(item_row + r * DOWN) * PITCH + quad];
+            uint4 left = lhs_tile[(item_row + r * DOWN) * PITCH + q];
             UNROLL for (int c = 0; c < ITEM_COLUMNS; c++) sums[r][c] = accumulate(left.x, right[c].x, sums[r][c]);
             UNROLL for (int c = 0; c < ITEM_COLUMNS; c++) sums[r][c] = accumulate(left.y, right[c].y, sums[r][c]);
             UNROLL for (int c = 0; c < ITEM_COLUMNS; c++) sums[r][c] = accumulate(left.z, right[c].z, sums[r][c]);
@@ -87,8 +87,8 @@ for (int step = k_start; step < k_end; step += DEPTH * K_PER_WORD) {
         int line = LOCAL_ID + turn * WORK_GROUP_SIZE;
         if (line < ROWS + COLUMNS) {
             int sum = line_sums[line];
-            UNROLL for (int quad = 0; quad < DEPTH / 4; quad++) {
-                uint4 words = line < ROWS ? lhs_tile[line * PITCH + quad] : rhs_tile[(line - ROWS) * PITCH + quad];
+            UNROLL for (int q = 0; q < DEPTH / 4; q++) {
+                uint4 words = line < ROWS ? lhs_tile[line * PITCH + q] : rhs_tile[(line - ROWS) * PITCH + q];
                 sum = dot_add_bytes(words.x, 0x01010101u, dot_add_bytes(words.y, 0x01010101u, sum));
                 sum = dot_add_bytes(words.z, 0x01010101u, dot_add_bytes(words.w, 0x01010101u, sum));
             }

@@ -60,15 +60,15 @@ if (split * p.split_size + member < end) {
 for (int stage = split * p.split_size; stage < end; stage += STAGE) {
     int count = min(STAGE, end - stage);
 #pragma unroll 4
-    for (int quad = LOCAL_ID; quad < count * QUADS; quad += WORK_GROUP_SIZE) {
-        int k = stage * VALUES + 4 * quad;
+    for (int q = LOCAL_ID; q < count * QUADS; q += WORK_GROUP_SIZE) {
+        int k = stage * VALUES + 4 * q;
         UNROLL for (int r = 0; r < ROWS; r++) {
             float4 four = ZERO4;
             if (k < p.k_size) {
                 four = lhs_IS_WIDE ? *(GLOBAL const float4 *)(lhs + lhs_rows[r] + k)
                                    : load_lanes(lhs + lhs_rows[r] + k * p.lhs_step, p.lhs_step, p.k_size - k);
             }
-            staged[(r * STAGE + (u32)quad / QUADS) * PITCH + (u32)quad % QUADS] = four;
+            staged[(r * STAGE + (u32)q / QUADS) * PITCH + (u32)q % QUADS] = four;
         }
     }
     BARRIER();
@@ -85,11 +85,11 @@ for (int stage = split * p.split_size; stage < end; stage += STAGE) {
             LOAD_PIECE(ahead)
         }
         float block_sums[ROWS][ITEM_COLUMNS];
-        UNROLL for (int quad = 0; quad < QUADS; quad++) {
+        UNROLL for (int q = 0; q < QUADS; q++) {
             float4 left[ROWS];
-            UNROLL for (int r = 0; r < ROWS; r++) left[r] = staged[r * STAGE * PITCH + at + quad];
+            UNROLL for (int r = 0; r < ROWS; r++) left[r] = staged[r * STAGE * PITCH + at + q];
             UNROLL for (int each = 0; each < 4 * ITEM_COLUMNS; each++) {
-                int c = each % ITEM_COLUMNS, index = 4 * quad + each / ITEM_COLUMNS;
+                int c = each % ITEM_COLUMNS, index = 4 * q + each / ITEM_COLUMNS;
                 float value = VALUE(words[c], index, zero_points[c]);
                 UNROLL for (int r = 0; r < ROWS; r++) {
                     float activation = lane_of(left[r], index % 4);
