@@ -34,6 +34,7 @@ MODELS = {
         {"x": noise(200, 512)},
         {"w": random_bytes(512, 640, dtype=np.int8)},
     ),
+    "stem": ("y = Conv<pads=[3,3,3,3], strides=[2,2]>(x, w)", {"x": noise(1, 3, 192, 192)}, {"w": noise(64, 3, 7, 7)}),
     "depthwise": ("y = Conv<pads=[2,2,2,2], group=96>(x, w)", {"x": noise(1, 96, 32, 32)}, {"w": noise(96, 1, 5, 5)}),
     "4-bit token": four_bits(1),
     "4-bit token with zero points": four_bits(1, zero_points=True),

@@ -52,7 +52,8 @@ pub fn attention(target: Target, launch: Launch<'_>) -> Result<Vec<KernelCall>> 
 
     let tile = match rows {
         _ if !target.is_discrete() => MOBILE,
-        ..=8 => FOR_DECODING,
+        ..=4 => Tile { work_group_size: 64, ..FOR_DECODING },
+        5..=8 => FOR_DECODING,
         48.. if heads * rows.div_ceil(FOR_MANY.rows()) >= target.units => FOR_MANY,
         _ => FOR_SOME,
     };

@@ -3,6 +3,8 @@
 use tenstow_core::primitive::{Epilogue, IntegerGemm, Primitive, Window, matmul_views};
 use tenstow_core::{Launch, Layout, Operand, Packing, Result};
 
+use crate::kernels::call::has_aligned_rows;
+
 /// A launch as matrices. A convolution has its groups as the first axis, and its pixels as rows.
 pub struct Matrices<'a> {
     /// The LHS, the RHS as it lies in memory, the output, and the residual or the output again. They share all but
@@ -127,6 +129,17 @@ impl<'a> Product<'a> {
     /// Whether the factors are bytes, whose products are summed in `int32`.
     pub fn is_integer(&self) -> bool {
         matches!(self.launch.primitive, Primitive::IntegerGemm(_))
+    }
+
+    /// The elements of the LHS in a word of 32 bits.
+    pub fn per_word(&self) -> usize {
+        if self.is_integer() { 4 } else { 1 }
+    }
+
+    /// Whether the layout of the LHS lets it be loaded four words at a time.
+    pub fn has_wide_lhs(&self) -> bool {
+        let is_aligned = |view| has_aligned_rows(view, 4 * self.per_word());
+        is_aligned(&self.lhs) && (self.window.is_none() || is_aligned(&self.launch.inputs[0].layout))
     }
 
     /// The RHS with K as its last axis.

@@ -5,7 +5,7 @@ use tenstow_core::{DType, Result};
 use super::finish::{calls, per_column};
 use super::product::Product;
 use super::weights::{value_bits, weights};
-use crate::kernels::call::{KernelCall, has_aligned_rows};
+use crate::kernels::call::KernelCall;
 use crate::kernels::expressions::{bits, compute_type};
 use crate::kernels::geometry::geometry;
 use crate::kernels::target::Target;
@@ -26,13 +26,16 @@ struct Tile {
 const MOBILE: Tile = Tile { rows: 32, columns: 32, item_rows: 4, item_columns: 4, depth: 16, efficiency: 40 };
 /// For a device with less than 8 KiB of local memory.
 const CRAMPED: Tile = Tile { rows: 16, columns: 16, item_rows: 2, item_columns: 2, ..MOBILE };
-const DISCRETE: [Tile; 5] = [
+const DISCRETE: [Tile; 4] = [
     Tile { rows: 128, columns: 64, item_rows: 8, item_columns: 8, depth: 16, efficiency: 70 },
     Tile { rows: 64, columns: 64, item_rows: 8, item_columns: 4, depth: 32, efficiency: 62 },
     Tile { rows: 128, columns: 32, item_rows: 8, item_columns: 4, depth: 16, efficiency: 52 },
-    Tile { rows: 64, columns: 32, item_rows: 4, item_columns: 4, depth: 32, efficiency: 44 },
     Tile { rows: 32, columns: 32, item_rows: 4, item_columns: 4, depth: 32, efficiency: 42 },
 ];
+
+/// For weights of fewer than 8 bits, of which a step loads less than a sector from each column, and which each row of
+/// tiles decodes again. The first is for few rows.
+const TALL: [Tile; 4] = [DISCRETE[3], Tile { rows: 64, efficiency: 44, ..DISCRETE[3] }, DISCRETE[2], DISCRETE[0]];
 
 /// The most bytes of scratch that split K may take.
 const MOST_SCRATCH: usize = 4 << 20;
@@ -57,13 +60,15 @@ impl Tile {
         // Starting and finishing a tile costs about as much as this many more words of K.
         let words = steps.div_ceil(splits) * self.depth + 32;
         let busy = (in_turn + FULL / 3).max(FULL) * self.item_rows * self.item_columns * words / LANES;
+        // An element of the LHS that is loaded by itself takes a dozen instructions.
+        let loading = if product.has_wide_lhs() { 0 } else { busy * 12 * product.per_word() / self.columns };
         let parts = if splits > 1 { SECOND_LAUNCH + groups * self.rows * self.columns / (2 * target.units) } else { 0 };
-        (busy * 100 / self.efficiency + parts) * if 2 * groups < target.units { 3 } else { 2 }
+        (busy * 100 / self.efficiency + loading + parts) * if 2 * groups < target.units { 3 } else { 2 }
     }
 }
 
 pub fn tiled(target: Target, product: &Product<'_>) -> Result<Vec<KernelCall>> {
-    let (launch, per_word) = (product.launch, if product.is_integer() { 4 } else { 1 });
+    let (launch, per_word) = (product.launch, product.per_word());
     let deepened = |tile: Tile| match value_bits(product) {
         // A step takes at least 16 bytes from each column.
         ..=8 if target.is_discrete() && !product.is_integer() => Tile { depth: 32, ..tile },
@@ -71,11 +76,15 @@ pub fn tiled(target: Target, product: &Product<'_>) -> Result<Vec<KernelCall>> {
     };
     let steps = |tile: Tile| product.k_size.div_ceil(tile.depth * per_word);
     let most_splits = (MOST_SCRATCH / (4 * product.batch * product.rows * product.columns)).clamp(1, 64);
-    let mobile = [if target.local_bytes < 8 << 10 { CRAMPED } else { MOBILE }];
-    let tiles = if target.is_discrete() { &DISCRETE[..] } else { &mobile }.iter().copied().map(deepened);
-    // Each row of tiles decodes narrow weights again, and loads less than a sector of each column in a step.
-    let is_narrow = target.is_discrete() && value_bits(product) < 8;
-    let tiles = tiles.filter(|tile| !is_narrow || tile.rows >= product.rows.min(2 * tile.columns));
+    let tiles = match target.is_discrete() {
+        true if value_bits(product) < 8 => &TALL[usize::from(product.rows > TALL[0].rows)..],
+        // The smallest tile would spend as long on loading such an LHS as on multiplying it.
+        true if !product.has_wide_lhs() => &DISCRETE[..3],
+        true => &DISCRETE,
+        false if target.local_bytes < 8 << 10 => &[CRAMPED],
+        false => &[MOBILE],
+    };
+    let tiles = tiles.iter().copied().map(deepened);
     let choices = tiles.flat_map(|tile| (1..=most_splits.min(steps(tile).max(1))).map(move |splits| (tile, splits)));
     let (tile, splits) = choices
         .min_by_key(|&(tile, splits)| tile.cycles(target, product, steps(tile), splits))
@@ -93,14 +102,12 @@ pub fn tiled(target: Target, product: &Product<'_>) -> Result<Vec<KernelCall>> {
         call.buffer("lhs", 0, compute_type(bits(dtype)), false);
         call.int("lhs_step", product.lhs.strides[last]);
         call.define("LHS_RUNS_ACROSS", u8::from(product.lhs.strides[last] == 1 || product.lhs.strides[last - 1] != 1));
-        let mut is_wide = has_aligned_rows(&product.lhs, 4 * per_word);
         if let Some(window) = product.window {
-            is_wide &= has_aligned_rows(&launch.inputs[0].layout, 4 * per_word);
             call.define("IS_CONV", "");
             call.divisor("channels", product.lhs.shape[last]);
             geometry(&mut call, window, launch);
         }
-        call.wide("lhs", 0, is_wide);
+        call.wide("lhs", 0, product.has_wide_lhs());
         if product.is_integer() {
             let position = product.first_parameter();
             call.define("IS_INTEGER", "");

@@ -33,6 +33,7 @@ u32 padding = PADDING, lhs_words[LHS_LOADS][4], rhs_words[RHS_LOADS][4];
 scales_Element next_scales[RHS_LOADS][SPANS(RHS_FILLS)];
 zeros_Element next_zeros[RHS_LOADS][SPANS(RHS_FILLS)];
 #define LOAD_STEP(step)                                                                                   \
+    FIND_REACHES((step) + LHS_WORD(0) * K_PER_WORD)                                                       \
     UNROLL for (int load = 0; load < LHS_LOADS; load++) {                                                 \
         Row row = lhs_rows[LHS_LINE(load)];                                                               \
         int k = (step) + LHS_WORD(load) * K_PER_WORD;                                                     \

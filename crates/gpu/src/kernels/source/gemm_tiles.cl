@@ -55,38 +55,44 @@ FUNCTION Row row_of(const Args *p, int row, int group_start, int row_start) {
     return origin;
 }
 
-FUNCTION int is_inside(const Args *p, Row row, int k) {
-    int4 apart = distance_of(p, DIVIDE(k, p->channels));
-    return ((u32)(row.x + apart.x) < (u32)p->size_x) & ((u32)(row.y + apart.y) < (u32)p->size_y) &
-           (!IS_VOLUME || (u32)(row.z + apart.z) < (u32)p->size_z);
+// How far the element of a window that is number `k` of K lies from the first: along each axis, and in `w` in memory.
+FUNCTION int4 reach_of(const Args *p, int k) {
+    int tap = DIVIDE(k, p->channels);
+    int4 reach = distance_of(p, tap);
+    // The choice also keeps the compiler from working this sum out again for each row.
+    reach.w = k < p->k_size ? SHIFTED(k - tap * p->channels, reach) : 0;
+    return reach;
 }
 
-FUNCTION int lhs_position(const Args *p, Row row, int k) {
-    int tap = DIVIDE(k, p->channels);
-    int4 apart = distance_of(p, tap);
-    return (int)((u32)row.w + (u32)SHIFTED(k - tap * p->channels, apart));
-}
+// All the loads of a work-item in a step have the same part of K, so they share this work.
+#define FIND_REACHES(k)          \
+    int4 reaches[K_PER_WORD];    \
+    UNROLL for (int each = 0; each < K_PER_WORD; each++) reaches[each] = reach_of(&p, (k) + each);
+#define IS_WITHIN(row, each, axis) ((u32)((row).axis + reaches[each].axis) < (u32)p.size_##axis)
+#define is_inside(row, each) (IS_WITHIN(row, each, x) & IS_WITHIN(row, each, y) & (!IS_VOLUME || IS_WITHIN(row, each, z)))
+#define lhs_position(row, k, each) ((int)((u32)(row).w + (u32)reaches[each].w))
 #else
 typedef int Row;
 #define row_of(p, row, product_start, row_start) ((product_start) + (row_start))
-#define is_inside(p, row, k) 1
-#define lhs_position(p, row, k) ((row) + (lhs_IS_WIDE ? (k) : (k) * (p)->lhs_step))
+#define FIND_REACHES(k)
+#define is_inside(row, each) 1
+#define lhs_position(row, k, each) ((row) + (lhs_IS_WIDE ? (k) : ((k) + (each)) * p.lhs_step))
 #endif
 
 // Loads the words of a row from `k` on. Past the end of K they are zero once they are flipped.
-#define LOAD_LHS(words, row, k)                                                                             \
-    if (lhs_IS_WIDE) {                                                                                      \
+#define LOAD_LHS(words, row, k)                                                                                  \
+    if (lhs_IS_WIDE) {                                                                                           \
         UNROLL for (int word = 0; word < LHS_WORDS; word++) (words)[word] = (k) < p.k_size ? padding : LHS_FLIP; \
-        if (((k) < p.k_size) & is_inside(&p, row, k)) {                                                     \
-            load_words(words, LHS_WORDS, (GLOBAL const u32 *)(lhs + lhs_position(&p, row, k)));             \
-        }                                                                                                   \
-    } else {                                                                                                \
-        (words)[0] = 0;                                                                                     \
-        UNROLL for (int each = 0; each < K_PER_WORD; each++) {                                              \
-            u32 element = ((k) + each < p.k_size ? padding : LHS_FLIP) & 0xFF;                              \
-            if (((k) + each < p.k_size) & is_inside(&p, row, (k) + each)) element = lhs[lhs_position(&p, row, (k) + each)]; \
-            (words)[0] |= element << 8 * each;                                                              \
-        }                                                                                                   \
+        if (((k) < p.k_size) & is_inside(row, 0)) {                                                              \
+            load_words(words, LHS_WORDS, (GLOBAL const u32 *)(lhs + lhs_position(row, k, 0)));                   \
+        }                                                                                                        \
+    } else {                                                                                                     \
+        (words)[0] = 0;                                                                                          \
+        UNROLL for (int each = 0; each < K_PER_WORD; each++) {                                                   \
+            u32 element = ((k) + each < p.k_size ? padding : LHS_FLIP) & 0xFF;                                   \
+            if (((k) + each < p.k_size) & is_inside(row, each)) element = lhs[lhs_position(row, k, each)];       \
+            (words)[0] |= element << 8 * each;                                                                   \
+        }                                                                                                        \
     }
 
 // Stores `count` words in a line of a tile, from word `first` on. `value(index)` gives each.
