@@ -69,7 +69,7 @@ mod on_any_card {
         let devices = [true, false].map(|graphs| Device::builder("cuda").cuda_graphs(graphs).open().unwrap());
         let mut sessions = devices.map(|device| Model::from_bytes(SMALL.build(), &device).unwrap().session().unwrap());
         let (mask, mut kept) = (waves(&[1, 1, 1, 9]), Vec::new());
-        for turn in 0..12 {
+        for turn in 0..14 {
             let ids: Vec<i64> = (0..9).map(|index| if turn == 7 { 50 } else { turn + index }).collect();
             let inputs = [("ids", Input::from_slice(&ids, &[1, 9])), ("mask", (&mask).into())];
             let [(got, few), (want, all)] =
@@ -78,9 +78,14 @@ mod on_any_card {
                 assert_eq!(got.unwrap_err().to_string(), want.unwrap_err().to_string());
                 continue;
             }
-            assert!(!counts_replays() || turn < 4 || few <= 4 && all > 20, "{few} launches of {all} in run {turn}");
-            // Outputs that are kept make each run write to new memory.
-            kept.push([got.unwrap(), want.unwrap()]);
+            let outputs = [got.unwrap(), want.unwrap()];
+            assert_eq!(distance(&outputs[0][0], &outputs[1][0]), 0.0);
+            assert!(
+                !counts_replays() || !(2..10).contains(&turn) || turn == 8 || few == 1,
+                "{few} of {all} in run {turn}"
+            );
+            // Outputs that are kept make the next runs write to new memory, and a stale recording would overwrite them.
+            kept.extend((turn >= 9).then_some(outputs));
         }
         assert!(kept.iter().all(|[got, want]| distance(&got[0], &want[0]) == 0.0));
     }
