@@ -4,12 +4,8 @@ use fastrand::Rng;
 use tenstow_core::primitive::{Masking, Primitive};
 use tenstow_core::{DType, Device, Layout, Scalar};
 
-use crate::harness::{SMALL, case_count, cpus, gpus};
+use crate::harness::{SMALL, case_count, cpus, gpus, pick};
 use crate::launches::{Stored, launch};
-
-fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
-    choices[rng.usize(..choices.len())]
-}
 
 /// What a GPU's kernel is compiled for.
 #[derive(Clone, Copy, Debug)]

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, LazyLock};
 
+use fastrand::Rng;
 use tenstow_compiler::{Builder, Options, Tensor, compile};
 use tenstow_core::memory::Allocation;
 use tenstow_core::{DType, Device, DeviceOptions, Devices, Layout, Result, Scalar, SharedTensor};
@@ -73,6 +74,10 @@ pub fn cpus(threads: usize) -> Vec<(String, Device)> {
 pub fn gpus() -> Vec<(String, Device)> {
     let first = TARGETS.iter().map(|(name, devices)| (name.clone(), devices.all()[0].clone()));
     first.filter(|(_, device)| !device.global().is_host() && device.textures().is_none()).collect()
+}
+
+pub fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.usize(..choices.len())]
 }
 
 /// The number of random cases: `usual`, unless `TENSTOW_TEST_CASES` gives another.

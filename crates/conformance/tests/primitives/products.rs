@@ -5,12 +5,8 @@ use fastrand::Rng;
 use tenstow_core::primitive::{Activation, BlockQuant, Epilogue, IntegerGemm, Lhs, Primitive, Window, WindowAxis};
 use tenstow_core::{DType, Device, Layout, Operand, Packing, Scalar};
 
-use crate::harness::{SMALL, case_count, gpus};
+use crate::harness::{SMALL, case_count, gpus, pick};
 use crate::launches::{Stored, launch};
-
-fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
-    choices[rng.usize(..choices.len())]
-}
 
 /// A dense operand.
 #[derive(Clone)]

@@ -19,7 +19,6 @@ const SCRATCH: usize = usize::MAX;
 const WIDE_BYTES: usize = 16;
 
 /// A parameter of a kernel that takes an operand.
-#[derive(Clone)]
 struct Parameter {
     name: String,
     /// The operand's position in the launch, or [`SCRATCH`].
@@ -30,7 +29,7 @@ struct Parameter {
 }
 
 /// One call of a kernel: its source, its arguments and its work-items.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct KernelCall {
     parameters: Vec<Parameter>,
     /// The declarations of the fields of `Args`, which a kernel reads as `p.name`.

@@ -82,11 +82,18 @@ pub fn calls(
     splits: usize,
     complete: impl FnOnce(KernelCall) -> Result<KernelCall>,
 ) -> Result<Vec<KernelCall>> {
-    let mut calls = vec![sized(body, product, splits)];
-    calls.extend((splits > 1).then(|| sized(include_str!("../source/split_k.cl"), product, splits)));
-    epilogue(calls.last_mut().expect("there is a call"), product)?;
-    calls.iter_mut().for_each(|call| call.include(include_str!("../source/finish.cl")));
-    let mut calls = calls.into_iter();
-    let first = calls.next().map(complete).transpose()?;
-    Ok(first.into_iter().chain(calls.map(|call| call.items(product.batch * product.rows * product.columns))).collect())
+    let start = |body, finishes: bool| -> Result<KernelCall> {
+        let mut call = sized(body, product, splits);
+        if finishes {
+            epilogue(&mut call, product)?;
+        }
+        call.include(include_str!("../source/finish.cl"));
+        Ok(call)
+    };
+    let mut calls = vec![complete(start(body, splits == 1)?)?];
+    if splits > 1 {
+        let outputs = product.batch * product.rows * product.columns;
+        calls.push(start(include_str!("../source/split_k.cl"), true)?.items(outputs));
+    }
+    Ok(calls)
 }
