@@ -19,7 +19,7 @@ mod passes;
 
 pub use builder::{
     Arithmetic, Arm, AttentionParams, Builder, ConvTransposeParams, Formula, Iteration, Padding, Quantized,
-    WindowParams,
+    RecurrentOperands, WindowParams,
 };
 pub use graph::{AttentionMask, Graph, QueryOffset, SubByte, Tensor};
 use tenstow_core::{Devices, Result};

@@ -61,6 +61,7 @@ impl Backend for CpuBackend {
             _ if dtype.size() > 4 || shape.contains(&0) => Packing::Strided,
             Primitive::Conv(..) => FloatMicrokernel::packing(isa, columns, 1),
             Primitive::IntegerGemm(IntegerGemm { window: Some(_), .. }) => Int8Microkernel::packing(isa, columns, 1),
+            Primitive::Recurrent(_) if shape.len() == 4 => kernels::recurrent_packing(isa, columns),
             _ if shape.len() != 2 => Packing::Strided,
             Primitive::MatMul(..) => FloatMicrokernel::packing(isa, columns, 0),
             Primitive::IntegerGemm(_) => Int8Microkernel::packing(isa, columns, 0),
@@ -114,7 +115,7 @@ struct Prepared {
 
 impl Kernel for Prepared {
     fn scratch_bytes(&self) -> usize {
-        self.kernel.scratch_per_thread().next_multiple_of(64) * self.cpu.threads.count()
+        self.cpu.scratch_bytes(&*self.kernel)
     }
 
     unsafe fn launch(&self, Memory { operands, scratch, .. }: Memory<'_>) -> Result<()> {

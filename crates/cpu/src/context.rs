@@ -37,6 +37,11 @@ pub unsafe trait CpuKernel: Send + Sync {
         0
     }
 
+    /// The bytes of scratch that belong to no one thread.
+    fn shared_scratch(&self) -> usize {
+        0
+    }
+
     /// Overwrites every element of the outputs.
     fn run(&self, context: &Context<'_>) -> Result<()>;
 }
@@ -49,9 +54,18 @@ pub struct Context<'a> {
     pub outputs: &'a [ByteCells<'a>],
     /// The scratch of all the threads together.
     pub scratch: ByteCells<'a>,
+    /// The scratch that belongs to no one thread.
+    pub shared_scratch: ByteCells<'a>,
 }
 
 impl Cpu {
+    /// The bytes of all the scratch that a kernel needs.
+    pub fn scratch_bytes(&self, kernel: &dyn CpuKernel) -> usize {
+        let [shared, own] =
+            [kernel.shared_scratch(), kernel.scratch_per_thread()].map(|bytes| bytes.next_multiple_of(64));
+        shared + own * self.threads.count()
+    }
+
     /// Runs a kernel on the given memory.
     pub fn run(
         &self,
@@ -60,7 +74,9 @@ impl Cpu {
         outputs: &[ByteCells<'_>],
         scratch: ByteCells<'_>,
     ) -> Result<()> {
-        kernel.run(&Context { isa: self.isa, threads: &self.threads, inputs, outputs, scratch })
+        let shared = kernel.shared_scratch().next_multiple_of(64);
+        let [shared_scratch, scratch] = scratch.split([shared, scratch.len() - shared]);
+        kernel.run(&Context { isa: self.isa, threads: &self.threads, inputs, outputs, scratch, shared_scratch })
     }
 }
 

@@ -70,10 +70,11 @@ impl<'a> WeightUse<'a> {
             && varies
     }
 
-    /// The packing of the RHS of a matmul or a convolution or of its block parameters, or `None` for any other operand.
+    /// The packing of the RHS of a product or of its block parameters, or `None` for any other operand.
     fn in_product(self, device: &Device) -> Option<PackedWeight> {
         let Self { primitive, position, dtype, view } = self;
-        let is_rhs = position == 1 && primitive.epilogue().is_some() && view.rank() >= 2;
+        let multiplies = primitive.epilogue().is_some() || matches!(primitive, Primitive::Recurrent(_));
+        let is_rhs = position == 1 && multiplies && view.rank() >= 2;
         if !is_rhs && !self.is_block_parameter() {
             return None;
         }

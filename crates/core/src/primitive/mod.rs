@@ -7,6 +7,7 @@ mod overlap;
 mod program;
 mod quantized;
 mod random;
+mod recurrent;
 mod routines;
 mod signature;
 mod views;
@@ -17,6 +18,7 @@ pub use launch::{Launch, MAX_OPERANDS, Operand, Packing};
 pub use program::{Binary, Op, Program, Step, Unary};
 pub use quantized::{BlockQuant, IntegerGemm};
 pub use random::RandomStream;
+pub use recurrent::{GateFunction, Recurrence, RecurrenceInputs, RecurrentCell};
 pub use routines::Routine;
 pub use views::{AttentionViews, BlendViews, GatherViews, matmul_views};
 
@@ -116,6 +118,8 @@ pub enum Primitive {
     /// output has the past rows before its start, the new rows from there, and zeros in any others. A start that leaves
     /// the new rows no room is an error. The past rows may be the first P of the output, which then cost nothing.
     KvAppend,
+    /// A recurrent layer over a whole sequence.
+    Recurrent(Recurrence),
     /// A rare operation, which every device but the host declines.
     Host(Routine),
 }
@@ -147,12 +151,17 @@ impl Primitive {
             Self::Normalize(_) => "normalize",
             Self::Attention { .. } => "attention",
             Self::KvAppend => "kv_append",
+            Self::Recurrent(_) => "recurrent",
         }
     }
 
     /// The most outputs that a launch of the primitive has.
     fn max_outputs(&self) -> usize {
-        if matches!(self, Self::Host(Routine::LinearAttention)) { 2 } else { 1 }
+        match self {
+            Self::Host(Routine::LinearAttention) => 2,
+            Self::Recurrent(recurrence) => 1 + recurrence.cell.states(),
+            _ => 1,
+        }
     }
 
     /// What the primitive asks of the layout of each output.
@@ -161,7 +170,9 @@ impl Primitive {
             Self::Map(_) | Self::Copy | Self::Reduce { .. } | Self::Cumulative { .. } => OutputRule::Any,
             Self::Sort { .. } | Self::Scatter { .. } | Self::Blend => OutputRule::Any,
             Self::Gather { .. } | Self::Attention { .. } | Self::KvAppend => OutputRule::Any,
-            Self::MatMul(..) | Self::Softmax { .. } | Self::Normalize(_) => OutputRule::AdjacentRows,
+            Self::MatMul(..) | Self::Softmax { .. } | Self::Normalize(_) | Self::Recurrent(_) => {
+                OutputRule::AdjacentRows
+            }
             Self::BlockQuantMatMul(..) | Self::IntegerGemm(IntegerGemm { window: None, .. }) => {
                 OutputRule::AdjacentRows
             }

@@ -1,8 +1,8 @@
 //! What each primitive asks of its operands. The compiler keeps to it; a program from a file has to be held to it.
 
 use super::{
-    Activation, Binary, Epilogue, IntegerGemm, MaskInputs, Op, OutputRule, Primitive, Program, Reduction, Routine,
-    Window, kv_features,
+    Activation, Binary, Epilogue, IntegerGemm, MaskInputs, Op, OutputRule, Primitive, Program, Recurrence, Reduction,
+    Routine, Window, kv_features,
 };
 use crate::{DType, Launch, Layout, Operand, Packing, Result, Scalar, ensure};
 
@@ -142,6 +142,7 @@ impl Launch<'_> {
                     && has_rows
                     && has_room
             }
+            (Primitive::Recurrent(recurrence), inputs) => fits_recurrence(recurrence, inputs, self.outputs)?,
             (&Primitive::Host(routine), inputs) => fits_routine(routine, inputs, self.outputs)?,
             _ => false,
         })
@@ -297,6 +298,28 @@ fn is_typed(program: &Program, inputs: &[Operand]) -> Option<DType> {
         (fits && index < Program::MAX_STEPS).then_some(())?;
     }
     Some(program.steps.last()?.dtype)
+}
+
+fn fits_recurrence(recurrence: &Recurrence, inputs: &[Operand], outputs: &[Operand]) -> Option<bool> {
+    let (cell, optional) = (recurrence.cell, recurrence.inputs());
+    let &[steps, directions @ (1 | 2), batch, hidden] = shape(outputs.first()?) else { return None };
+    let has_counts = [inputs.len(), outputs.len(), recurrence.backwards.len(), recurrence.functions.len()]
+        == [optional.count, 1 + cell.states(), directions, cell.functions()];
+    has_counts.then_some(())?;
+    let is = |operand: &Operand, dtype, axes: &[usize]| operand.dtype == dtype && shape(operand) == axes;
+    let has_rows = |operand: &Operand, axes: &[usize]| {
+        is(operand, DType::F32, axes) && obeys(&operand.layout, OutputRule::AdjacentRows)
+    };
+    let mut states = inputs[Recurrence::FIRST_STATE..][..cell.states()].iter().chain(&outputs[1..]);
+    Some(
+        outputs[0].dtype == DType::F32
+            && has_rows(&inputs[0], &[steps, directions, batch, hidden.checked_mul(cell.gates())?])
+            && is_single_or_half(inputs[1].dtype)
+            && shape(&inputs[1]) == [directions, cell.gates(), hidden, hidden]
+            && states.all(|state| is(state, DType::F32, &[directions, batch, hidden]))
+            && optional.vectors.is_none_or(|input| has_rows(&inputs[input], &[directions, cell.vectors() * hidden]))
+            && optional.lengths.is_none_or(|input| is(&inputs[input], DType::I32, &[batch])),
+    )
 }
 
 fn fits_routine(routine: Routine, inputs: &[Operand], outputs: &[Operand]) -> Option<bool> {

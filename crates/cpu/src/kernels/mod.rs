@@ -13,12 +13,14 @@ mod int8_gemm;
 mod map;
 mod matmul;
 mod operands;
+mod recurrent;
 mod reduce;
 mod routines;
 
 use tenstow_core::primitive::Primitive;
 use tenstow_core::{DType, Launch, Result};
 
+pub use self::recurrent::packing as recurrent_packing;
 use crate::context::{Cpu, CpuKernel};
 
 /// Chooses the kernel for a launch, and does all the work that depends only on shapes.
@@ -50,6 +52,7 @@ pub fn prepare(cpu: &Cpu, launch: Launch<'_>) -> Result<Box<dyn CpuKernel>> {
         Primitive::Conv(window, ..) => Box::new(conv::Conv::new(cpu, window, launch)?),
         Primitive::DepthwiseConv(window, _) => Box::new(conv::DepthwisePool::new(cpu, window, None, launch)?),
         Primitive::Pool(window, pooling) => Box::new(conv::DepthwisePool::new(cpu, window, Some(*pooling), launch)?),
+        Primitive::Recurrent(recurrence) => Box::new(recurrent::Recurrent::new(cpu, recurrence, launch)),
         &Primitive::Softmax { log } => Box::new(reduce::Softmax::new(log, launch)?),
         &Primitive::Normalize(settings) => Box::new(reduce::Normalize::new(settings, launch)?),
         &Primitive::Attention { scale, zero_nan_rows, softcap, masking } => {

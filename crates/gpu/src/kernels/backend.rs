@@ -10,7 +10,7 @@ use super::call::KernelCall;
 use super::compiler::Compiler;
 use super::prepared::Prepared;
 use super::target::Target;
-use super::{attention, elementwise, gemm, indexing, kv_append, reduce, rows, scatter, sort, windows};
+use super::{attention, elementwise, gemm, indexing, kv_append, recurrent, reduce, rows, scatter, sort, windows};
 
 /// The most axes that a kernel takes. With more, its arguments could pass the 1 KiB that every device allows.
 const MAX_AXES: usize = 12;
@@ -53,6 +53,7 @@ impl GpuBackend {
             Primitive::DepthwiseConv(window, epilogue) => vec![windows::depthwise(window, *epilogue, launch)],
             Primitive::Pool(window, pooling) => vec![windows::pool(window, *pooling, launch)],
             Primitive::KvAppend => kv_append::kv_append(launch)?,
+            Primitive::Recurrent(recurrence) => vec![recurrent::recurrent(target, recurrence, launch)],
             Primitive::Attention { .. } => attention::attention(target, launch)?,
         })
     }
@@ -62,9 +63,11 @@ impl GpuBackend {
 fn needs_int64(primitive: &Primitive, mut dtypes: impl Iterator<Item = DType>) -> bool {
     match primitive {
         Primitive::Attention { .. } | Primitive::KvAppend | Primitive::Random(_) => true,
-        Primitive::Copy | Primitive::Blend | Primitive::BlockQuantMatMul(..) | Primitive::IntegerGemm(_) => {
-            dtypes.any(|dtype| dtype.size() > 4)
-        }
+        Primitive::Copy
+        | Primitive::Blend
+        | Primitive::Recurrent(_)
+        | Primitive::BlockQuantMatMul(..)
+        | Primitive::IntegerGemm(_) => dtypes.any(|dtype| dtype.size() > 4),
         _ => dtypes.any(|dtype| dtype.size() > 4 || !dtype.is_float()),
     }
 }

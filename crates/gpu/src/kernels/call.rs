@@ -53,6 +53,8 @@ pub struct KernelCall {
     pub reports: bool,
     /// The stream whose next draw the kernel also takes, as `key_low` and `key_high`.
     pub stream: Option<RandomStream>,
+    /// How often the kernel is called, if that varies. It then also takes the number of each call, as `round_number`.
+    pub rounds: Option<usize>,
     pub scratch_bytes: usize,
     /// If all that the call does is copy: the position of each of the two operands, and the byte where its view starts.
     pub copies: Option<[(usize, usize); 2]>,
@@ -253,16 +255,17 @@ impl KernelCall {
                 writeln!(pointers, "{space} {element} *{name} = ({space} {element} *)({name}_memory + {name}_start);");
         }
         let step = if self.reports { "u32 step, " } else { "" };
+        let round = if self.rounds.is_some() { "u32 round_number, " } else { "" };
         let key = if self.stream.is_some() { "u32 key_low, u32 key_high, " } else { "" };
         let (common, Self { fields, definitions, body, .. }) = (include_str!("source/common.cl"), self);
         let (is_aligned, resident) = (u8::from(is_aligned), self.resident_items / work_group_size);
         format!(
-            "#define WORK_GROUP_SIZE {work_group_size}\n#define RESIDENT_WORK_GROUPS {resident}\n#define IS_ALIGNED {is_aligned}\n{common}\ntypedef struct {{{fields} }} Args;\n{definitions}\nKERNEL void run({signature}{step}{key}Args p) {{\n{pointers}{body}}}\n"
+            "#define WORK_GROUP_SIZE {work_group_size}\n#define RESIDENT_WORK_GROUPS {resident}\n#define IS_ALIGNED {is_aligned}\n{common}\ntypedef struct {{{fields} }} Args;\n{definitions}\nKERNEL void run({signature}{step}{round}{key}Args p) {{\n{pointers}{body}}}\n"
         )
     }
 
     /// The arguments for the signature that [`source`](Self::source) writes. `key` is the draw from the random stream.
-    pub fn arguments<'a>(&'a self, memory: &'a Memory<'_>, key: Option<&'a u64>) -> Vec<Argument<'a>> {
+    pub fn arguments<'a>(&'a self, memory: &'a Memory<'_>, round: &'a u32, key: Option<&'a u64>) -> Vec<Argument<'a>> {
         let operand = |parameter: &Parameter| match parameter.element {
             Some(_) if parameter.operand == SCRATCH => Argument::Buffer(memory.scratch),
             Some(_) => Argument::Buffer(memory.operands[parameter.operand]),
@@ -270,10 +273,9 @@ impl KernelCall {
         };
         let report = [Argument::Buffer(memory.report), Argument::Plain(bytemuck::bytes_of(&memory.step))];
         let operands = self.parameters.iter().map(operand).chain(report.into_iter().filter(|_| self.reports));
-        let values = key
-            .into_iter()
-            .flat_map(|key| bytemuck::bytes_of(key).chunks(4))
-            .chain([bytemuck::cast_slice(&self.values)]);
+        let round = self.rounds.map(|_| bytemuck::bytes_of(round));
+        let key = key.into_iter().flat_map(|key| bytemuck::bytes_of(key).chunks(4));
+        let values = round.into_iter().chain(key).chain([bytemuck::cast_slice(&self.values)]);
         operands.chain(values.map(Argument::Plain)).collect()
     }
 }

@@ -18,6 +18,7 @@ mod geometry;
 mod indexing;
 mod kv_append;
 mod prepared;
+mod recurrent;
 mod reduce;
 mod rows;
 mod scatter;

@@ -85,8 +85,10 @@ impl Kernel for Prepared {
                 None => self.build(call, is_aligned).map(|built| cached.get_or_init(|| built))?,
             };
             let key = call.stream.as_ref().map(RandomStream::draw);
-            // SAFETY: the call writes both the signature and the arguments, and its kernel keeps to the operands' views.
-            unsafe { kernel.launch(&call.arguments(&memory, key.as_ref()), *grid, memory.stream) }?;
+            for round in 0..call.rounds.unwrap_or(1) as u32 {
+                // SAFETY: the call writes both the signature and the arguments, and its kernel keeps to the operands' views.
+                unsafe { kernel.launch(&call.arguments(&memory, &round, key.as_ref()), *grid, memory.stream) }?;
+            }
         }
         Ok(())
     }

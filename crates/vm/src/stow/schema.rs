@@ -96,6 +96,7 @@ records! {
     Masking { before, after, flags, offsets, lengths, fill, replaces }
     BlockQuant { bits, rows; int8_lhs }
     IntegerGemm { window, scales, epilogue }
+    Recurrence { cell, backwards, functions, clip, lengths }
 }
 
 choices! {
@@ -150,6 +151,7 @@ choices! {
         19 Attention { scale, zero_nan_rows; softcap, masking },
         20 Host(routine),
         21 KvAppend,
+        22 Recurrent(recurrence),
     }
     Op { 0 Input(input), 1 Constant(value), 2 Cast(a), 3 Unary(op, a), 4 Binary(op, a, b), 5 Select(condition, a, b) }
     Scalar { 0 Float(value), 1 Int(value) }
@@ -165,6 +167,8 @@ choices! {
     Reduction { 0 Sum, 1 Mean, 2 Product, 3 Max, 4 Min, 5 LogSumExp, 6 ArgMax, 7 ArgMin }
     Activation { 0 Clamp(low, high), 1 Unary(op) }
     Pooling { 0 Max, 1 Mean, 2 MeanWithPadding }
+    RecurrentCell { 0 Rnn, 1 Gru { resets_last }, 2 Lstm { peepholes, coupled } }
+    GateFunction { 0 Sigmoid, 1 Tanh, 2 Relu, 3 HardSigmoid { slope, offset } }
     Routine { 0 Reinterpret, 1 Determinant, 2 Fourier, 3 SuppressOverlaps, 4 LinearAttention, 5 Dequantize(format) }
     GgufFormat {
         0 Q1_0, 1 Q2_0, 2 Q4_0, 3 Q4_1, 4 Q5_0, 5 Q5_1, 6 Q8_0, 7 Q8_1, 8 Q2_K, 9 Q3_K, 10 Q4_K, 11 Q5_K,
