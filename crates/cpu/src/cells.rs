@@ -87,7 +87,13 @@ pub fn load<S: Simd>(simd: S, from: Floats<'_>) -> S::f32s {
 /// Overwrites the first vector of `to`.
 #[inline(always)]
 pub fn store<S: Simd>(vector: S::f32s, to: Floats<'_>) {
-    let to = &to[..S::f32s::LEN];
+    store_as(vector, to);
+}
+
+/// Overwrites the first vector of `to`, of any element type.
+#[inline(always)]
+pub fn store_as<S: Simd, V: SimdBase<S>>(vector: V, to: &[Cell<V::Element>]) {
+    let to = &to[..V::LEN];
     // SAFETY: the range is in bounds, and nothing else reaches it while the temporary slice lives.
     vector.store_slice(unsafe { std::slice::from_raw_parts_mut(to.as_ptr().cast_mut().cast(), to.len()) });
 }
@@ -173,6 +179,14 @@ impl<'a> ByteCells<'a> {
         Self(unsafe { &*(range.host_bytes() as *const [Cell<u8>]) })
     }
 
+    /// The bytes of some elements.
+    #[inline(always)]
+    pub fn of_cells<T: Pod>(cells: &'a [Cell<T>]) -> Self {
+        // SAFETY: the bytes are those of the cells, a `T` has no padding, and any bytes are a valid `T`.
+        Self(unsafe { std::slice::from_raw_parts(cells.as_ptr().cast(), size_of_val(cells)) })
+    }
+
+    #[inline(always)]
     pub fn len(self) -> usize {
         self.0.len()
     }

@@ -1,18 +1,31 @@
 //! Elementwise functions of `f32` slices. A result may overwrite an argument.
 
 use fearless_simd::prelude::*;
+use tenstow_core::DType;
 use tenstow_core::primitive::{Activation, Binary, Unary};
 
-use super::ComputeType;
-use crate::cells::Floats;
+use super::cast::in_pieces;
+use super::float64;
+use crate::cells::{ByteCells, Floats};
 use crate::simd::lanes::{clamp, fold, map, max_or_nan, splat, total};
 use crate::simd::{Isa, inlined, math, vectorized};
 use crate::view::{Grid, Matrix};
 
-/// Applies `op` if it has a vector form, and says whether it has.
-pub fn unary(isa: Isa, op: Unary, from: Floats<'_>, to: Floats<'_>) -> bool {
+#[inline]
+pub fn unary(isa: Isa, op: Unary, from: Floats<'_>, to: Floats<'_>) {
     let row = Grid::rows(1, to.len(), 0);
-    unary_of_rows(isa, Activation::Unary(op), row.over(from, 0), row.over(to, 0))
+    if !unary_of_rows(isa, Activation::Unary(op), row.over(from, 0), row.over(to, 0)) {
+        unary_in_doubles(isa, op, from, to);
+    }
+}
+
+/// The rarer functions have only a form for `f64`, whose results are rounded.
+fn unary_in_doubles(isa: Isa, op: Unary, from: Floats<'_>, to: Floats<'_>) {
+    in_pieces(isa, [typed(from)], DType::F64, typed(to), |[x]| float64::unary(isa, op, x.of(), x.of()));
+}
+
+fn typed(cells: Floats<'_>) -> (DType, ByteCells<'_>) {
+    (DType::F32, ByteCells::of_cells(cells))
 }
 
 pub fn clamp_between(isa: Isa, (low, high): (f32, f32), from: Floats<'_>, to: Floats<'_>) {
@@ -20,6 +33,7 @@ pub fn clamp_between(isa: Isa, (low, high): (f32, f32), from: Floats<'_>, to: Fl
     unary_of_rows(isa, Activation::Clamp(low, high), row.over(from, 0), row.over(to, 0));
 }
 
+/// Applies a function if it has a form for `f32` vectors, and says whether it has.
 #[inline(never)]
 fn unary_of_rows(isa: Isa, function: Activation, from: Matrix<'_>, to: Matrix<'_>) -> bool {
     vectorized!(isa, |simd| unary_on(simd, function, from, to))
@@ -44,7 +58,7 @@ fn unary_on<S: Simd>(simd: S, function: Activation, from: Matrix<'_>, to: Matrix
     match op {
         Unary::Neg => each!(|x| -x),
         Unary::Abs => each!(|x| x.abs()),
-        Unary::Not => each!(|x| truth(simd, x.simd_eq(0.0))),
+        Unary::Sign => each!(|x| x.abs().simd_gt(0.0).select(splat(simd, 1.0).copysign(x), x)),
         Unary::Floor => each!(|x| x.floor()),
         Unary::Ceil => each!(|x| x.ceil()),
         Unary::Round => each!(|x| x.round_ties_even()),
@@ -84,20 +98,22 @@ fn truth<S: Simd>(simd: S, mask: S::mask32s) -> S::f32s {
     mask.select(splat(simd, 1.0), splat(simd, 0.0))
 }
 
-/// Sets `to` to `a` where `condition` is not zero, and to `b` elsewhere. `from` is `[condition, a, b]`.
-pub fn select(isa: Isa, from: [Floats<'_>; 3], to: Floats<'_>) {
-    #[inline(always)]
-    fn select_on<S: Simd>(simd: S, from: [Floats<'_>; 3], to: Floats<'_>) {
-        map(simd, from, to, inlined!(|[condition, a, b]: [S::f32s; 3]| condition.simd_eq(0.0).select(b, a)));
+/// Applies a binary function. A comparison gives ones and zeros.
+#[inline]
+pub fn binary(isa: Isa, op: Binary, from: [Floats<'_>; 2], to: Floats<'_>) {
+    if !vectorized!(isa, |simd| binary_on(simd, op, from, to)) {
+        binary_in_doubles(isa, op, from, to);
     }
-    vectorized!(isa, |simd| select_on(simd, from, to))
 }
 
-/// Applies `op` if it has a vector form, and says whether it has.
-pub fn binary(isa: Isa, op: Binary, left: Floats<'_>, right: Floats<'_>, to: Floats<'_>) -> bool {
-    vectorized!(isa, |simd| binary_on(simd, op, [left, right], to))
+fn binary_in_doubles(isa: Isa, op: Binary, from: [Floats<'_>; 2], to: Floats<'_>) {
+    in_pieces(isa, from.map(typed), DType::F64, typed(to), |[a, b]| match op {
+        Binary::Pow => float64::rough_pow(isa, [a.of(), b.of()], a.of()),
+        _ => float64::binary(isa, op, [a.of(), b.of()], a.of()),
+    });
 }
 
+/// Applies `op` if it has a form for `f32` vectors, and says whether it has.
 #[inline(always)]
 fn binary_on<S: Simd>(simd: S, op: Binary, from: [Floats<'_>; 2], to: Floats<'_>) -> bool {
     macro_rules! each {
@@ -115,10 +131,6 @@ fn binary_on<S: Simd>(simd: S, op: Binary, from: [Floats<'_>; 2], to: Floats<'_>
         Binary::Equal => each!(|a, b| truth(simd, a.simd_eq(b))),
         Binary::Less => each!(|a, b| truth(simd, a.simd_lt(b))),
         Binary::LessOrEqual => each!(|a, b| truth(simd, a.simd_le(b))),
-        // The arguments of logical operations are ones and zeros.
-        Binary::And => each!(|a, b| a * b),
-        Binary::Or => each!(|a, b| a.max(b)),
-        Binary::Xor => each!(|a, b| (a - b).abs()),
         _ => return false,
     }
     true
@@ -135,7 +147,7 @@ pub fn activate(isa: Isa, activation: Option<Activation>, values: Matrix<'_>) {
         values
     };
     if let (false, Activation::Unary(op)) = (unary_of_rows(isa, activation, values, values), activation) {
-        (0..values.grid.rows).for_each(|row| f32::unary(isa, op, values.row(row), values.row(row)));
+        (0..values.grid.rows).for_each(|row| unary_in_doubles(isa, op, values.row(row), values.row(row)));
     }
 }
 
@@ -166,14 +178,14 @@ mod tests {
                 let mut inputs = inputs.clone();
                 if matches!(op, Unary::Sin | Unary::Cos) {
                     let mut huge = [0.0, -2.0 * math::LARGEST_ANGLE];
-                    let huge = as_cells(&mut huge);
-                    assert!(!unary(isa, op, huge, huge));
+                    let huge = Grid::rows(1, 2, 0).over(as_cells(&mut huge), 0);
+                    assert!(!unary_of_rows(isa, Activation::Unary(op), huge, huge));
                     inputs.retain(|x| x.abs() <= math::LARGEST_ANGLE || x.is_nan());
                 }
                 let (mut got, mut exact) = (inputs.clone(), inputs.iter().map(|&x| f64::from(x)).collect::<Vec<_>>());
                 let (narrow, wide) = (as_cells(&mut got), as_cells(&mut exact));
-                assert!(unary(isa, op, narrow, narrow));
-                f64::unary(isa, op, wide, wide);
+                unary(isa, op, narrow, narrow);
+                float64::unary(isa, op, wide, wide);
                 for ((x, got), want) in inputs.iter().zip(got).zip(exact) {
                     let close = (f64::from(got) - want).abs() <= absolute + relative * want.abs();
                     let same = got == want as f32 || got.is_nan() && want.is_nan();

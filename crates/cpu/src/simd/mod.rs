@@ -3,10 +3,13 @@
 //! [`vectorized`] compiles a body for each instruction set and runs the one that an [`Isa`] holds. An instruction that
 //! `fearless_simd` lacks becomes a method of [`Native`].
 
+pub mod any_width;
+pub mod chunks;
 mod extensions;
 mod isa;
 pub mod lanes;
 pub mod math;
+pub mod math64;
 mod native;
 mod partial;
 mod prefetch;

@@ -47,6 +47,19 @@ pub trait Native: Simd {
         let size = moved.simd_ge(0x0F80_0000).select(moved | 0x7F80_0000, finite.to_bits());
         Self::f32s::from_bits(size | (bits & 0x8000_0000))
     }
+
+    /// Rounds a vector to `float16`, and overwrites the first elements of `to` with it.
+    #[inline(always)]
+    fn store_f16(self, x: Self::f32s, to: &[Cell<u16>]) {
+        let (size, bits) = (x.abs(), x.abs().to_bits());
+        let normal = (bits + ((bits >> 13) & 1) + 0xFFF - (112 << 23)) >> 13;
+        // Adding a half rounds to the spacing of the subnormal numbers.
+        let finite = size.simd_lt(2f32.powi(-14)).select((size + 0.5).to_bits() - 0.5f32.to_bits(), normal);
+        let halves = x.is_nan().select(Self::u32s::splat(self, 0x7E00), finite.min(0x7C00)) | (x.to_bits() >> 31 << 15);
+        for (to, &half) in to[..Self::f32s::LEN].iter().zip(halves.as_slice()) {
+            to.set(half as u16);
+        }
+    }
 }
 
 impl Native for super::isa::Portable {
@@ -80,7 +93,7 @@ mod x86 {
     use fearless_simd::{Avx2, Avx512, kernel, u8x16, u16x8, u16x16};
 
     use super::Native;
-    use crate::cells::load_as;
+    use crate::cells::{load_as, store_as};
 
     /// Calls one intrinsic of the given instruction set, from vectors to a vector.
     macro_rules! intrinsic {
@@ -118,6 +131,17 @@ mod x86 {
             let halves: u16x8<Self> = load_as(self, from);
             intrinsic!(self: Avx2, _mm256_cvtph_ps(halves => a: __m128i) -> __m256)
         }
+
+        #[inline(always)]
+        fn store_f16(self, x: Self::f32s, to: &[Cell<u16>]) {
+            kernel!(
+                #[inline(always)]
+                fn narrow(_token: Avx2, x: __m256) -> __m128i {
+                    _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x)
+                }
+            );
+            store_as::<Self, u16x8<Self>>(narrow(self, x.into()).simd_into(self), to);
+        }
     }
 
     impl Native for Avx512 {
@@ -139,6 +163,17 @@ mod x86 {
         fn load_f16(self, from: &[Cell<u16>]) -> Self::f32s {
             let halves: u16x16<Self> = load_as(self, from);
             intrinsic!(self: Avx512, _mm512_cvtph_ps(halves => a: __m256i) -> __m512)
+        }
+
+        #[inline(always)]
+        fn store_f16(self, x: Self::f32s, to: &[Cell<u16>]) {
+            kernel!(
+                #[inline(always)]
+                fn narrow(_token: Avx512, x: __m512) -> __m256i {
+                    _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(x)
+                }
+            );
+            store_as::<Self, u16x16<Self>>(narrow(self, x.into()).simd_into(self), to);
         }
     }
 }

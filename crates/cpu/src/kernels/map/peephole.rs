@@ -1,9 +1,9 @@
-//! A peephole optimiser for elementwise programs whose values are all held as `f32`.
+//! A peephole optimiser for elementwise programs.
 
 use tenstow_core::DType;
-use tenstow_core::primitive::{Binary, Op, Step, Unary};
+use tenstow_core::primitive::{Binary, Op, Step};
 
-use crate::elementwise::convert;
+use crate::elementwise::cast::keeps_bits;
 
 /// A cheaper way to do one step.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -18,16 +18,6 @@ pub enum Peephole {
     Unread,
 }
 
-/// Whether a step gives the same result on `f32`s that hold its arguments.
-pub fn works_in_floats(&Step { op, dtype }: &Step) -> bool {
-    let is_logic = matches!(op, Op::Unary(Unary::Not, _) | Op::Binary(Binary::And | Binary::Or | Binary::Xor, ..));
-    let is_exact = match op {
-        Op::Binary(op, ..) => op.is_comparison() || matches!(op, Binary::Min | Binary::Max),
-        op => !matches!(op, Op::Unary(..)),
-    };
-    convert::fits_in_float(dtype) && (dtype.is_float() || is_exact || is_logic && dtype == DType::Bool)
-}
-
 /// Finds the peephole of each step.
 pub fn find(steps: &[Step]) -> Vec<Peephole> {
     let bound = |step: usize| match steps[step].op {
@@ -37,7 +27,8 @@ pub fn find(steps: &[Step]) -> Vec<Peephole> {
     let mut peepholes: Vec<Peephole> = Vec::with_capacity(steps.len());
     for step in steps {
         let peephole = match step.op {
-            Op::Cast(from) if step.dtype == DType::F32 => Some(Peephole::Same(from)),
+            Op::Cast(from) if keeps_bits(steps[from].dtype, step.dtype) => Some(Peephole::Same(from)),
+            _ if step.dtype != DType::F32 => None,
             Op::Binary(Binary::Max, x, low) => bound(low).map(|low| Peephole::Clamp { x, low, high: f32::INFINITY }),
             Op::Binary(Binary::Min, x, high) => bound(high).map(|high| match peepholes[x] {
                 Peephole::Clamp { x, low, high: earlier } => Peephole::Clamp { x, low, high: high.min(earlier) },

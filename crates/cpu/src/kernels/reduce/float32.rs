@@ -5,9 +5,10 @@ use fearless_simd::prelude::*;
 use tenstow_core::primitive::Reduction;
 use tenstow_core::{DType, Launch, Layout, Result};
 
-use crate::cells::Floats;
+use crate::cells::{Floats, load, load_rows, store};
 use crate::context::{Context, Cpu, CpuKernel};
-use crate::simd::lanes::{fold, load_some, max_or_nan, splat, store_some};
+use crate::elementwise::fold::rows_of_floats;
+use crate::simd::lanes::{load_some, max_or_nan, splat, store_some};
 use crate::simd::{inlined, vectorized};
 use crate::threads::even_part;
 use crate::view::{Grid, Matrices, Matrix};
@@ -16,6 +17,8 @@ use crate::view::{Grid, Matrices, Matrix};
 const RESULTS: usize = 256;
 /// The rows that are summed before they join the total, which keeps long sums accurate.
 const SUMMED_ROWS: usize = 32;
+/// The vectors of neighbouring results that are combined together.
+const VECTORS: usize = 8;
 
 pub struct FloatReduce {
     op: Reduction,
@@ -68,7 +71,11 @@ impl FloatReduce {
     fn reduce(&self, context: &Context<'_>, from: Matrix<'_>, to: Matrix<'_>, factor: f32) {
         let mut results = [0.0; RESULTS];
         let results = &crate::cells::as_cells(&mut results)[..from.grid.rows];
-        vectorized!(context.isa, |simd| self.reduce_on(simd, from, results));
+        if from.grid.column_stride == 1 && (from.grid.columns >= 16 || from.grid.row_stride != 1) {
+            rows_of_floats(context.isa, self.op.combiner(DType::F32).0, from, results);
+        } else {
+            vectorized!(context.isa, |simd| self.reduce_on(simd, from, results));
+        }
         Grid::rows(1, results.len(), 0).over(results, 0).convert(to.transposed(), |result| result * factor);
     }
 
@@ -88,6 +95,7 @@ impl FloatReduce {
     }
 }
 
+/// Combines the columns of `from`, whose rows are adjacent.
 #[inline(always)]
 fn combine<S: Simd>(
     simd: S,
@@ -97,27 +105,27 @@ fn combine<S: Simd>(
     step: impl Fn(S::f32s, S::f32s) -> S::f32s + Copy,
 ) {
     let lanes = S::f32s::LEN;
-    if from.grid.column_stride == 1 && (from.grid.columns >= 16 || from.grid.row_stride != 1) {
-        for (row, to) in to.iter().enumerate() {
-            let mut total = splat(simd, start);
-            for chunk in from.row(row).chunks(SUMMED_ROWS * 4 * lanes) {
-                let [a, b, c, d] = fold(simd, chunk, start, start, step);
-                total = step(total, step(step(a, b), step(c, d)));
-            }
-            for _ in 0..lanes.ilog2() {
-                let (low, high) = total.interleave(total);
-                total = step(low, high);
-            }
-            to.set(total.as_slice()[0]);
-        }
-        return;
-    }
     let from = from.transposed();
     crate::cells::fill(to, start);
     for first in (0..from.grid.rows).step_by(SUMMED_ROWS) {
-        for lane in (0..to.len()).step_by(lanes) {
+        let rows = first..from.grid.rows.min(first + SUMMED_ROWS);
+        // Several vectors of a row at a time, so that the reads follow the memory.
+        let wide = to.len() - to.len() % (VECTORS * lanes);
+        for lane in (0..wide).step_by(VECTORS * lanes) {
+            let mut totals = [splat(simd, start); VECTORS];
+            for row in rows.clone() {
+                let [values] = load_rows::<S, 1, VECTORS>(simd, &from.cells[from.position(row, lane)..], 0);
+                for (total, value) in totals.iter_mut().zip(values) {
+                    *total = step(*total, value);
+                }
+            }
+            for (total, to) in totals.into_iter().zip(to[lane..].chunks_exact(lanes)) {
+                store::<S>(step(load(simd, to), total), to);
+            }
+        }
+        for lane in (wide..to.len()).step_by(lanes) {
             let (mut totals, width) = ([splat(simd, start); 2], lanes.min(to.len() - lane));
-            for row in first..from.grid.rows.min(first + SUMMED_ROWS) {
+            for row in rows.clone() {
                 let values = &from.cells[from.position(row, lane)..][..width];
                 totals = [totals[1], step(totals[0], load_some(simd, values, start))];
             }
@@ -137,7 +145,7 @@ unsafe impl CpuKernel for FloatReduce {
     fn run<'a>(&self, context: &Context<'a>) -> Result<()> {
         let (Grid { rows, columns: length, column_stride, .. }, parts) = (self.input.grid, self.parts);
         let factor = if self.op == Reduction::Mean { 1.0 / length as f32 } else { 1.0 };
-        let band = if column_stride == 1 { (4096 / length).clamp(1, RESULTS) } else { RESULTS };
+        let band = if column_stride == 1 { (8192 / length).next_power_of_two().min(RESULTS) } else { RESULTS };
         let bands = rows.div_ceil(band);
         let locate = |index: usize| (index / bands, index % bands * band..rows.min((index % bands + 1) * band));
         let partial = |context: &Context<'a>, matrix: usize| {

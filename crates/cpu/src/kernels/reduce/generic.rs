@@ -1,135 +1,218 @@
-//! Reductions of every type and layout. Elements combine a chunk at a time, whichever way the input runs.
+//! Reductions of every type and layout. A task takes a band of results, and reads their elements a block at a time.
+//!
+//! `ArgMax` and `ArgMin` find the extremes first, and then read the blocks again for their positions.
 
 use std::cell::Cell;
-use std::ops::Range;
 
 use tenstow_core::primitive::{Binary, Reduction};
 use tenstow_core::{DType, Launch, Layout, Result, Scalar, ensure};
 
 use crate::cells::{self, ByteCells};
 use crate::context::{Context, CpuKernel};
-use crate::elementwise::{ComputeType, with_compute_type};
-use crate::view::{Grid, Placement, Tiles};
+use crate::elementwise::cast::cast;
+use crate::elementwise::{convert, dense, fold};
+use crate::simd::Isa;
+use crate::view::{Grid, Matrices, Placement, UntypedMatrix};
 
-const CHUNK: usize = 256;
+/// The most elements of a block that is copied or cast before it is read.
+const BLOCK: usize = 1024;
+/// The fewest elements that are worth a loop of their own.
+const SHORT: usize = 16;
 
 pub struct GenericReduce {
     op: Reduction,
     dtype: DType,
-    /// The tiles of two views: the first input element of each result, and the output.
-    results: Tiles,
-    /// The elements that make one result, relative to the first of them.
-    reduced: Layout,
-    /// Whether a chunk runs along the reduced elements rather than across neighbouring results.
+    /// The type in which elements combine.
+    wide: DType,
+    /// The input, with a row for each result that is its first run of evenly spaced elements.
+    input: Matrices,
+    /// The output, as single columns.
+    output: Matrices,
+    /// Where each run starts, relative to the first.
+    runs: Layout,
+    /// Whether vectors lie along the runs, rather than across neighbouring results.
     along: bool,
+    /// Whether blocks are read where they lie.
+    in_place: bool,
+    /// The results in a band, and the elements of each in a block.
+    band: usize,
+    depth: usize,
+}
+
+/// A band of results while it is reduced.
+struct Band<'a> {
+    kernel: &'a GenericReduce,
+    isa: Isa,
+    input: UntypedMatrix<'a>,
+    /// Scratch for a block as it is stored, and in the wide type.
+    copied: ByteCells<'a>,
+    widened: ByteCells<'a>,
 }
 
 impl GenericReduce {
     pub fn new(op: Reduction, axes: usize, launch: Launch<'_>) -> Self {
-        let input = &launch.inputs[0];
-        let kept_axes = input.layout.rank() - axes;
-        let mut reduced = [Layout { offset: 0, ..input.layout.select_axes(kept_axes..input.layout.rank()) }];
-        Layout::sort_axes(&mut reduced);
-        Layout::merge_axes(&mut reduced, 1);
-        let [reduced] = reduced;
-        let mut views = [input.layout.select_axes(0..kept_axes), launch.output().layout.clone()];
-        let last = reduced.rank() - 1;
-        let long_and_adjacent = reduced.strides[last] == 1 && reduced.shape[last] >= 16;
-        let is_arg = matches!(op, Reduction::ArgMax | Reduction::ArgMin);
-        let along = !reduced.is_empty() && (is_arg || long_and_adjacent || views[0].len() < 4);
-        Self { op, dtype: input.dtype, results: Tiles::new(&mut views, if along { 1 } else { CHUNK }), reduced, along }
-    }
-
-    /// The elements of `view`, in place if possible and otherwise widened into `buffer`.
-    fn fetch<'a, C: ComputeType>(&self, input: ByteCells<'a>, view: Placement, buffer: &'a [Cell<C>]) -> &'a [Cell<C>] {
-        let count = view.grid.rows * view.grid.columns;
-        if self.dtype == C::DTYPE && view.grid.is_dense() {
-            return &input.of()[view.offset..][..count];
+        let (input, dtype) = (&launch.inputs[0].layout, launch.inputs[0].dtype);
+        let kept_axes = input.rank() - axes;
+        let mut reduced = [Layout { offset: 0, ..input.select_axes(kept_axes..input.rank()) }];
+        let mut views = [input.select_axes(0..kept_axes), launch.output().layout.clone()];
+        for views in [&mut reduced[..], &mut views[..]] {
+            Layout::sort_axes(views);
+            Layout::merge_axes(views, 1);
         }
-        C::widen(self.dtype, view.within(input), buffer);
-        &buffer[..count]
-    }
-
-    /// The views of the chunks that make the result whose first element is at `first`.
-    fn chunks(&self, first: usize) -> impl Iterator<Item = Placement> {
-        let last = self.reduced.rank() - 1;
-        let (length, column_stride) = (self.reduced.shape[last], self.reduced.strides[last]);
-        let starts = (0..self.reduced.len())
-            .step_by(length)
-            .flat_map(move |row| (0..length).step_by(CHUNK).map(move |at| (row, at)));
-        starts.map(move |(row, at)| {
-            let grid = Grid { rows: 1, columns: CHUNK.min(length - at), row_stride: 0, column_stride };
-            Placement { grid, offset: first + self.reduced.position(row + at) }
-        })
-    }
-
-    fn run_tiles<C: ComputeType>(&self, context: &Context<'_>, tiles: Range<usize>, scratch: ByteCells<'_>) {
-        let (totals, buffer) = scratch.of::<C>()[..2 * CHUNK].split_at(CHUNK);
-        let (op, start) = self.op.combiner(self.dtype);
-        let combine = |totals: &[Cell<C>], values: &[Cell<C>]| {
-            C::binary(context.isa, op, &totals[..values.len()], values, &totals[..values.len()]);
+        let ([mut runs], shape) = (reduced, views[0].shape.clone());
+        let (length, stride) = (runs.shape.pop().unwrap_or(1), runs.strides.pop().unwrap_or(1));
+        let line = shape.iter().rposition(|&size| size >= SHORT).unwrap_or(shape.len() - 1);
+        let [input, output] = [(&views[0], length, stride), (&views[1], 1, 1)].map(|(view, size, stride)| {
+            let mut view = view.select_axes((0..shape.len()).filter(|&axis| axis != line).chain([line]));
+            view.shape.push(size);
+            view.strides.push(stride);
+            Matrices::new(&view)
+        });
+        let wide = match dtype {
+            DType::F16 | DType::BF16 => DType::F32,
+            DType::Bool => DType::U8,
+            _ if op == Reduction::Mean && dtype.is_integer() && dtype != DType::U64 => DType::I64,
+            _ => dtype,
         };
-        for tile in tiles.map(|index| self.results.get(index)) {
-            let first = tile.of(0);
-            let results = &totals[..tile.rows * tile.columns];
-            if self.along {
-                let mut live = self.reduced.shape[self.reduced.rank() - 1].min(CHUNK);
-                cells::fill(&totals[..live], C::from_scalar(start));
-                self.chunks(first.offset).for_each(|view| combine(totals, self.fetch(context.inputs[0], view, buffer)));
-                while live > 1 {
-                    let kept = live.next_power_of_two() / 2;
-                    combine(totals, &totals[kept..live]);
-                    live = kept;
-                }
-            } else {
-                cells::fill(results, C::from_scalar(start));
-                for index in 0..self.reduced.len() {
-                    combine(
-                        totals,
-                        self.fetch(context.inputs[0], first.moved_by(self.reduced.position(index)), buffer),
-                    );
-                }
+        let Grid { rows: results, row_stride, column_stride, .. } = input.grid;
+        let is_long = column_stride == 1 && length >= 2 * SHORT || results < SHORT && length > results;
+        let along = is_long && fold::is_foldable(op.combiner(dtype).0);
+        let in_place = wide == dtype && if along { column_stride == 1 } else { row_stride == 1 };
+        let (band, depth) = match (along, in_place) {
+            (true, true) => ((16 * BLOCK / dtype.size() / length).clamp(1, BLOCK), length),
+            (true, false) => (BLOCK / length.min(BLOCK), BLOCK),
+            (false, true) => (BLOCK, length),
+            (false, false) => {
+                // A block takes short runs whole, so that it reads on through the memory.
+                let band = if row_stride == 1 { BLOCK } else { BLOCK / length.clamp(1, SHORT) / 32 * 32 };
+                (band, BLOCK / band.min(results))
             }
-            if self.op == Reduction::Mean {
-                cells::fill(&buffer[..results.len()], C::from_scalar(Scalar::Int(self.reduced.len().max(1) as i128)));
-                C::binary(context.isa, Binary::Div, results, &buffer[..results.len()], results);
-            }
-            C::narrow(self.dtype, results, tile.of(1).within(context.output()));
-        }
+        };
+        let (band, depth) = (band.min(results), depth.min(length).max(1));
+        Self { op, dtype, wide, input, output, runs, along, in_place, band, depth }
     }
 
-    #[allow(clippy::eq_op)]
-    fn find_indices<C: ComputeType>(&self, context: &Context<'_>, tiles: Range<usize>, scratch: ByteCells<'_>) {
-        for tile in tiles.map(|index| self.results.get(index)) {
-            let chunks =
-                self.chunks(tile.of(0).offset).map(|view| self.fetch(context.inputs[0], view, scratch.of::<C>()));
-            let values = chunks.flatten().map(Cell::get).enumerate();
-            // The first NaN beats everything, as in NumPy.
-            let best = values.reduce(|best, next| {
-                let holds = if self.op == Reduction::ArgMax { best.1 >= next.1 } else { best.1 <= next.1 };
-                if holds || best.1 != best.1 { best } else { next }
-            });
-            context.output().of()[tile.of(1).offset].set(best.map_or(0, |(index, _)| index as i64));
+    fn count(&self) -> usize {
+        self.runs.len() * self.input.grid.columns
+    }
+
+    fn finds_positions(&self) -> bool {
+        matches!(self.op, Reduction::ArgMax | Reduction::ArgMin)
+    }
+
+    /// The bytes of a band's totals, of as many other results, and of a block in each type.
+    fn scratch_parts(&self) -> [usize; 4] {
+        let block = if self.in_place { 0 } else { self.band * self.depth };
+        let (size, wide) = (self.dtype.size(), self.wide.size());
+        let other = if self.finds_positions() { size_of::<i64>() } else { wide };
+        let widened = if self.wide == self.dtype { 0 } else { block * wide };
+        [self.band * wide, self.band * other, block * size + convert::SLACK, widened]
+            .map(|bytes| bytes.next_multiple_of(64))
+    }
+
+    fn run_band(&self, context: &Context<'_>, index: usize, scratch: ByteCells<'_>) {
+        let (&Self { dtype, wide, .. }, isa) = (self, context.isa);
+        let bands = self.input.grid.rows.div_ceil(self.band);
+        let (matrix, first) = (index / bands, index % bands * self.band);
+        let rows = self.band.min(self.input.grid.rows - first);
+        let of_band = |Matrices { starts, grid }: &Matrices| Placement {
+            grid: Grid { rows, ..*grid },
+            offset: starts.position(matrix).wrapping_add_signed(first as isize * grid.row_stride),
+        };
+        let [totals, others, copied, widened] = scratch.split(self.scratch_parts());
+        let band = Band { kernel: self, isa, input: of_band(&self.input).within(context.inputs[0]), copied, widened };
+        let (totals, spare) = (totals.part(0, rows * wide.size()), others.part(0, rows * wide.size()));
+        let output = of_band(&self.output);
+        let line = Grid { rows: 1, columns: rows, row_stride: 0, column_stride: output.grid.row_stride };
+        let output = Placement { grid: line, ..output }.within(context.output());
+
+        band.combine(totals, spare);
+        if self.finds_positions() {
+            band.find(totals, &others.of()[..rows]);
+            return convert::store(isa, size_of::<i64>(), others, output);
+        } else if self.op == Reduction::Mean {
+            dense::fill(wide, Scalar::Int(self.count().max(1) as i128).to_bits(wide), spare);
+            dense::binary(isa, Binary::Div, wide, [totals, spare], totals);
         }
+        cast(isa, (wide, totals), (dtype, others.part(0, rows * dtype.size())));
+        convert::store(isa, dtype.size(), others, output);
     }
 }
 
-// SAFETY: a task writes its own tiles of the output, and its thread's scratch.
+impl Band<'_> {
+    /// Calls `visit(position, block)` for each block, in the wide type and with adjacent columns. Its rows are the
+    /// results if vectors lie along the runs, and otherwise its columns are.
+    fn each_block(&self, mut visit: impl FnMut(usize, UntypedMatrix<'_>)) {
+        let GenericReduce { dtype, wide, along, in_place, depth, ref runs, .. } = *self.kernel;
+        let Grid { rows, columns: length, row_stride, column_stride } = self.input.grid;
+        for (run, start) in (0..runs.len()).flat_map(|run| (0..length).step_by(depth).map(move |start| (run, start))) {
+            let columns = depth.min(length - start);
+            let grid = match along {
+                true => Grid { columns, ..self.input.grid },
+                false => Grid { rows: columns, columns: rows, row_stride: column_stride, column_stride: row_stride },
+            };
+            let offset = (self.input.offset + runs.position(run)).wrapping_add_signed(start as isize * column_stride);
+            let mut block = UntypedMatrix { grid, offset, ..self.input };
+            if !in_place && !grid.is_dense() {
+                convert::load(self.isa, dtype.size(), block, self.copied);
+                block = UntypedMatrix { bytes: self.copied, grid: grid.dense(), offset: 0 };
+            }
+            if wide != dtype {
+                let from = block.bytes.part(block.offset * dtype.size(), rows * columns * dtype.size());
+                cast(self.isa, (dtype, from), (wide, self.widened.part(0, rows * columns * wide.size())));
+                block = UntypedMatrix { bytes: self.widened, grid: grid.dense(), offset: 0 };
+            }
+            visit(run * length + start, block);
+        }
+    }
+
+    /// The rows of a block.
+    fn rows<'b>(&self, block: UntypedMatrix<'b>) -> impl Iterator<Item = ByteCells<'b>> {
+        let (size, Grid { rows, columns, row_stride, .. }) = (self.kernel.wide.size(), block.grid);
+        (0..rows as isize)
+            .map(move |row| block.bytes.part(block.offset.wrapping_add_signed(row * row_stride) * size, columns * size))
+    }
+
+    fn combine(&self, totals: ByteCells<'_>, spare: ByteCells<'_>) {
+        let (&GenericReduce { dtype, wide, along, .. }, isa) = (self.kernel, self.isa);
+        let (op, start) = self.kernel.op.combiner(dtype);
+        dense::fill(wide, start.to_bits(wide), totals);
+        self.each_block(|_, block| match along {
+            true => {
+                fold::rows(isa, op, wide, block, spare);
+                dense::binary(isa, op, wide, [totals, spare], totals);
+            }
+            false => self.rows(block).for_each(|row| dense::binary(isa, op, wide, [totals, row], totals)),
+        });
+    }
+
+    fn find(&self, extremes: ByteCells<'_>, found: &[Cell<i64>]) {
+        let (&GenericReduce { wide, along, .. }, isa) = (self.kernel, self.isa);
+        cells::fill(found, i64::MAX);
+        self.each_block(|first, block| match along {
+            true => fold::find_in_rows(isa, wide, block, extremes, first as i64, found),
+            false => (self.rows(block).zip(first as i64..))
+                .for_each(|(row, position)| fold::find_across(isa, wide, [row, extremes], position, found)),
+        });
+    }
+}
+
+// SAFETY: a task writes its own bands of the output, and its thread's scratch.
 #[allow(unsafe_code)]
 unsafe impl CpuKernel for GenericReduce {
     fn scratch_per_thread(&self) -> usize {
-        2 * CHUNK * with_compute_type!(self.dtype, |C| size_of::<C>())
+        self.scratch_parts().iter().sum()
     }
 
     fn run(&self, context: &Context<'_>) -> Result<()> {
-        let is_arg = matches!(self.op, Reduction::ArgMax | Reduction::ArgMin);
-        ensure!(!(is_arg && self.reduced.is_empty()), InvalidInput, "an empty axis has no largest or smallest element");
-        let cycles = self.results.elements() * self.reduced.len() / 2 + 100;
-        context.parallel_for(self.results.count(), cycles, |context, tiles, thread| {
-            with_compute_type!(self.dtype, |C| match is_arg {
-                true => self.find_indices::<C>(context, tiles, context.thread_scratch(thread)),
-                false => self.run_tiles::<C>(context, tiles, context.thread_scratch(thread)),
-            })
+        ensure!(
+            !self.finds_positions() || self.count() > 0,
+            InvalidInput,
+            "an empty axis has no largest or smallest element"
+        );
+        let bands = self.input.count() * self.input.grid.rows.div_ceil(self.band);
+        context.parallel_for(bands, self.band * self.count() / 2 + 100, |context, bands, thread| {
+            bands.for_each(|band| self.run_band(context, band, context.thread_scratch(thread)));
         });
         Ok(())
     }
