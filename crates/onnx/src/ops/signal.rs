@@ -14,7 +14,7 @@ use crate::lower::operator::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("BlackmanWindow", |node| window(node, &[0.42, -0.5, 0.08])).since(17),
-    one("DFT", fourier).since(17).on_host(),
+    one("DFT", fourier).since(17).on_host().limits("Up to 2^26 samples in a signal"),
     one("HammingWindow", hamming_window).since(17),
     one("HannWindow", |node| window(node, &[0.5, -0.5])).since(17),
     one("MelWeightMatrix", mel_filters).since(17),
@@ -48,11 +48,14 @@ fn mel_filters(node: &mut Node<'_, '_>) -> Result<Tensor> {
     let [low, high] = [low?, high?].map(|hertz| (hertz / 700).apply(Unary::Log1p));
     let mels = node.graph.iota(&(&bands + 2))?.to(DType::F64) * ((high - &low) / (&bands + 2)) + low;
     let edges = node.graph.eval((mels.apply(Unary::Expm1) * 700 * (&length + 1) / rate?).apply(Unary::Floor))?;
+    // The edges are whole numbers, so single precision rounds the slopes as well as double does.
+    let dtype = node.dtype("output_datatype", DType::F32)?;
+    let edges = node.graph.cast(&edges, if dtype == DType::F64 { dtype } else { DType::F32 })?;
     let [left, centre, right] = [0, 1, 2].map(|start| edges.narrow(0, &Dim::of(start), &bands));
-    let bins = node.graph.iota(&(length.floor_div(&Dim::of(2)) + 1))?.insert_axis(1).to(DType::F64);
+    let bins = node.graph.iota(&(length.floor_div(&Dim::of(2)) + 1))?.insert_axis(1).to(edges.dtype());
     let slopes = bins.below(&centre).choose((&bins - &left) / (&centre - &left), (&right - &bins) / (&right - &centre));
     let filters = bins.equals(&centre).choose(1, slopes.at_least(0));
-    node.graph.eval(filters.to(node.dtype("output_datatype", DType::F32)?))
+    node.graph.eval(filters.to(dtype))
 }
 
 /// Requires a last axis that holds real numbers, or real and imaginary parts.

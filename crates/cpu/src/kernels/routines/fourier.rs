@@ -1,114 +1,119 @@
-//! The discrete Fourier transform, by Stockham's algorithm in `f64`. A stage takes one prime factor of the length, so a
-//! length with large factors costs more: a prime one, its square.
+//! The discrete Fourier transform of any length, by `rustfft` and `realfft`. It is computed in `f64` for both types.
 
 use std::cell::Cell;
-use std::ops::Range;
+use std::sync::Arc;
 
-use tenstow_core::{DType, Launch, Result};
+use bytemuck::Pod;
+use num_complex::Complex64;
+use realfft::{RealFftPlanner, RealToComplex};
+use rustfft::{Fft, FftPlanner};
+use tenstow_core::{DType, Launch, Result, ensure};
 
 use super::Batch;
 use crate::context::{Context, CpuKernel};
 
-type Complex = [f64; 2];
+/// The most samples in a signal. A plan's tables grow with it, and are made before any budget is asked.
+const LONGEST: usize = 1 << 26;
+
+enum Plan {
+    Real(Arc<dyn RealToComplex<f64>>),
+    Complex(Arc<dyn Fft<f64>>),
+}
 
 pub struct Fourier {
     signals: Batch<2>,
     spectra: Batch<2>,
     is_double: bool,
-    factors: Vec<usize>,
-}
-
-#[inline(always)]
-fn times([a, b]: Complex, [c, d]: Complex) -> Complex {
-    [a * c - b * d, a * d + b * c]
+    plan: Plan,
 }
 
 impl Fourier {
-    pub fn new(launch: Launch<'_>) -> Self {
-        let signals = Batch::new(&launch.inputs[0].layout);
-        let (mut rest, mut factors) = (signals.shape[0], Vec::new());
-        while rest > 1 {
-            factors.push((2..=rest.isqrt()).find(|&factor| rest.is_multiple_of(factor)).unwrap_or(rest));
-            rest /= factors[factors.len() - 1];
-        }
-        Self {
-            signals,
-            spectra: Batch::new(&launch.output().layout),
-            is_double: launch.output().dtype == DType::F64,
-            factors,
+    pub fn new(launch: Launch<'_>) -> Result<Self> {
+        let (signals, spectra) = (Batch::new(&launch.inputs[0].layout), Batch::new(&launch.output().layout));
+        let [length, parts] = signals.shape;
+        ensure!(length <= LONGEST, TooLarge, "a signal has {length} samples, but a transform takes at most {LONGEST}");
+        let plan = match parts {
+            1 => Plan::Real(RealFftPlanner::new().plan_fft_forward(length)),
+            _ => Plan::Complex(FftPlanner::new().plan_fft_forward(length)),
+        };
+        Ok(Self { signals, spectra, is_double: launch.output().dtype == DType::F64, plan })
+    }
+
+    /// How many complex numbers the scratch has for a spectrum, for a real signal, and for the plan's own use.
+    fn scratch_lengths(&self) -> [usize; 3] {
+        match &self.plan {
+            Plan::Real(plan) => [plan.len(), plan.len().div_ceil(2), plan.get_scratch_len()],
+            Plan::Complex(plan) => [plan.len(), 0, plan.get_inplace_scratch_len()],
         }
     }
 
-    /// Transforms `from`, through `to`, and returns whichever holds the result. `roots` holds the roots of unity.
-    fn transform<'a>(
-        &self,
-        [mut from, mut to]: [&'a [Cell<Complex>]; 2],
-        roots: &[Cell<Complex>],
-    ) -> &'a [Cell<Complex>] {
-        // The number of interleaved transforms.
-        let mut count = 1;
-        for &radix in &self.factors {
-            let part = roots.len() / radix;
-            for (group, results) in to.chunks_exact(radix * count).enumerate() {
-                for (digit, results) in results.chunks_exact(count).enumerate() {
-                    let twiddle = roots[group * digit * count].get();
-                    for (transform, result) in results.iter().enumerate() {
-                        let (first, mut root) = (group * count + transform, 0);
-                        let mut sum = from[first].get();
-                        for term in 1..radix {
-                            root = if root + digit >= radix { root + digit - radix } else { root + digit };
-                            let [real, imaginary] = times(from[first + term * part].get(), roots[root * part].get());
-                            sum = [sum[0] + real, sum[1] + imaginary];
-                        }
-                        result.set(times(sum, twiddle));
-                    }
+    /// Copies the numbers of one signal to `to`.
+    fn read<T: Pod + Into<f64>>(&self, from: &[Cell<T>], to: &mut [f64]) {
+        let Batch { shape: [_, parts], strides: [step, part_step], .. } = self.signals;
+        if step == parts && (parts == 1 || part_step == 1) {
+            return to.iter_mut().zip(from).for_each(|(to, from)| *to = from.get().into());
+        }
+        for (index, number) in to.chunks_exact_mut(parts).enumerate() {
+            for (part, to) in number.iter_mut().enumerate() {
+                *to = from[index * step + part * part_step].get().into();
+            }
+        }
+    }
+
+    fn transform(&self, context: &Context<'_>, row: usize, scratch: &mut [Complex64]) {
+        let ([length, parts], [terms, _], [_, real_room, own]) =
+            (self.signals.shape, self.spectra.shape, self.scratch_lengths());
+        let (spectrum, rest) = scratch.split_at_mut(length);
+        let (reals, own) = rest[..real_room + own].split_at_mut(real_room);
+        let signal =
+            &mut bytemuck::cast_slice_mut(if parts == 1 { &mut *reals } else { &mut *spectrum })[..length * parts];
+        match (self.is_double, self.signals.starts.position(row)) {
+            (true, start) => self.read::<f64>(&context.inputs[0].of()[start..], signal),
+            (false, start) => self.read::<f32>(&context.inputs[0].of()[start..], signal),
+        }
+        match &self.plan {
+            Plan::Complex(plan) => plan.process_with_scratch(spectrum, own),
+            Plan::Real(plan) => {
+                let (half, mirrored) = spectrum.split_at_mut(plan.complex_len());
+                let signal = &mut bytemuck::cast_slice_mut(reals)[..length];
+                plan.process_with_scratch(signal, half, own).expect("the slices have the plan's lengths");
+                // Rounding must not give a sign to what is exactly zero, since a phase would jump with it.
+                half[0].im = 0.0;
+                if length.is_multiple_of(2) {
+                    half[length / 2].im = 0.0;
+                }
+                if terms > half.len() {
+                    mirrored.iter_mut().rev().zip(&half[1..]).for_each(|(image, term)| *image = term.conj());
                 }
             }
-            (from, to, count) = (to, from, count * radix);
         }
-        from
-    }
-
-    fn transform_rows(&self, context: &Context<'_>, rows: Range<usize>, thread: usize) {
-        let ([length, parts], input, output) = (self.signals.shape, context.inputs[0], context.output());
-        let read =
-            |at: usize| if self.is_double { input.of()[at].get() } else { f64::from(input.of::<f32>()[at].get()) };
-        let write = |at: usize, value: f64| {
-            if self.is_double { output.of()[at].set(value) } else { output.of()[at].set(value as f32) }
-        };
-        let [roots, first, second] =
-            [0, 1, 2].map(|index| &context.thread_scratch(thread).of::<Complex>()[index * length..][..length]);
-        for (index, root) in roots.iter().enumerate() {
-            let (sine, cosine) = (-std::f64::consts::TAU * index as f64 / length as f64).sin_cos();
-            root.set([cosine, sine]);
-        }
-        for row in rows {
-            let (from, to) = (self.signals.item(row), self.spectra.item(row));
-            for (index, cell) in first.iter().enumerate() {
-                cell.set([0, 1].map(|part| if part < parts { read(from([index, part])) } else { 0.0 }));
-            }
-            for (index, cell) in self.transform([first, second], roots)[..self.spectra.shape[0]].iter().enumerate() {
-                // Rounding must not give a sign to what is exactly zero, since a phase would jump with it.
-                let is_real = parts == 1 && (2 * index).is_multiple_of(length);
-                write(to([index, 0]), cell.get()[0]);
-                write(to([index, 1]), if is_real { 0.0 } else { cell.get()[1] });
-            }
+        let (numbers, start) = (bytemuck::cast_slice::<_, f64>(&spectrum[..terms]), self.spectra.starts.position(row));
+        match self.is_double {
+            true => numbers.iter().zip(&context.output().of()[start..]).for_each(|(&x, to)| to.set(x)),
+            false => numbers.iter().zip(&context.output().of()[start..]).for_each(|(&x, to)| to.set(x as f32)),
         }
     }
 }
 
-// SAFETY: a task writes its own signals' spectra, and its thread's scratch.
+// SAFETY: a task writes its own signals' spectra, which are dense, and its thread's scratch.
 #[allow(unsafe_code)]
 unsafe impl CpuKernel for Fourier {
     fn scratch_per_thread(&self) -> usize {
-        3 * self.signals.shape[0] * size_of::<Complex>()
+        self.scratch_lengths().iter().sum::<usize>() * size_of::<Complex64>()
     }
 
     fn run(&self, context: &Context<'_>) -> Result<()> {
-        let cycles = 4 * self.signals.shape[0] * self.factors.iter().sum::<usize>();
-        context.parallel_for(self.signals.starts.len(), cycles, |context, rows, thread| {
-            self.transform_rows(context, rows, thread)
-        });
+        let length = self.signals.shape[0];
+        context.parallel_for(
+            self.signals.starts.len(),
+            length * (4 + length.ilog2() as usize),
+            |context, rows, thread| {
+                let cells = context.thread_scratch(thread).of::<Complex64>();
+                // SAFETY: cells may be written through a shared reference, and only this slice reaches the thread's scratch.
+                let scratch = unsafe { std::slice::from_raw_parts_mut(cells.as_ptr().cast_mut().cast(), cells.len()) };
+                rows.for_each(|row| self.transform(context, row, scratch));
+            },
+        );
         Ok(())
     }
 }

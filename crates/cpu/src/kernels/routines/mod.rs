@@ -16,7 +16,7 @@ pub fn prepare(routine: Routine, launch: Launch<'_>) -> Result<Box<dyn CpuKernel
     Ok(match routine {
         Routine::Reinterpret => Box::new(Copy::new(launch)?),
         Routine::Determinant => Box::new(determinant::Determinant::new(launch)),
-        Routine::Fourier => Box::new(fourier::Fourier::new(launch)),
+        Routine::Fourier => Box::new(fourier::Fourier::new(launch)?),
         Routine::SuppressOverlaps => Box::new(suppression::Suppression::new(launch)),
         Routine::LinearAttention => Box::new(linear_attention::LinearAttention::new(launch)?),
         Routine::Dequantize(format) => Box::new(gguf::Dequantize::new(format, launch)),
