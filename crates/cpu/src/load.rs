@@ -146,8 +146,8 @@ fn transfer(isa: Isa, weight: &Weight, chunk: &Chunk, output: ByteCells<'_>, sta
     }
     from.offset -= span.start;
     let ([to, from], size) = as_words([to.clone(), from.clone()], size).map_or(([to, from], size), |words| (words, 4));
-    let tiles = Tiles::for_copy(to, from);
-    (0..tiles.count()).for_each(|tile| tiles.copy(isa, tile, size, (output, 0), (staging, 0)));
+    let tiles = Tiles::for_copy(to, from, size);
+    tiles.copy(isa, 0..tiles.count(), size, output, staging);
     Ok(())
 }
 

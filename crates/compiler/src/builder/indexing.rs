@@ -1,5 +1,7 @@
 //! Look-ups by index.
 
+use std::cmp::Ordering;
+
 use tenstow_core::primitive::Primitive;
 use tenstow_core::{DType, Result, ensure};
 use tenstow_ir::dim::Dim;
@@ -22,8 +24,17 @@ impl Builder<'_> {
             return Ok(table.narrow(axis, &start, &Dim::ONE).remove_axis(axis));
         }
         let shape = [&table.shape()[..axis], indices.shape(), &table.shape()[axis + 1..]].concat();
-        let output = self.buffer(Contents::Computed, table.dtype, View::dense(&shape))?;
         let picked = axis..axis + indices.rank();
+        // The layout of an image carries through, as it does through elementwise nodes.
+        let follows = table.rank() > 2 && self.graph.source(table).is_none();
+        let order = if follows { table.view.order() } else { (0..table.rank()).collect() };
+        let order = order.into_iter().flat_map(|other| match other.cmp(&axis) {
+            Ordering::Less => other..other + 1,
+            Ordering::Equal => picked.clone(),
+            Ordering::Greater => other + indices.rank() - 1..other + indices.rank(),
+        });
+        let view = View::dense_in_order(&shape, &order.collect::<Vec<_>>());
+        let output = self.buffer(Contents::Computed, table.dtype, view)?;
         let indexed_first = output.permute(picked.clone().chain(0..axis).chain(picked.end..shape.len()));
         let inputs = vec![table.move_axis(axis, 0), indices.insert_axis(indices.rank())];
         self.add_writers(vec![self.node(Primitive::Gather { batch_axes: 0 }, inputs, indexed_first)])?;
@@ -62,7 +73,10 @@ impl Builder<'_> {
         let others = indices.shape().iter().enumerate().filter(|&(other, _)| other != axis);
         let table = others.fold(table.clone(), |table, (other, size)| table.narrow(other, &Dim::ZERO, size));
         let (order, batch_axes, lookups) = as_lookups(&table, indices, axis);
-        Ok(self.gather_tuples(&table.permute(order.iter().copied()), &lookups, batch_axes)?.unpermute(&order))
+        let [indices, table] = [indices, &table].map(|tensor| tensor.permute(order.iter().copied()));
+        let shape = self.gathered_shape(&table, &lookups, batch_axes)?;
+        let (view, dtype) = (self.layout_after(&[indices, table.clone()], &shape), table.dtype);
+        Ok(self.compute(Primitive::Gather { batch_axes }, vec![table, lookups], dtype, view)?.unpermute(&order))
     }
 
     /// Requires that `indices` reach no further than `table` along any axis but `axis`.

@@ -13,6 +13,8 @@ impl Builder<'_> {
         self.require_at_least(count, &Dim::ZERO, "it asks for {} elements, which is less than {}")?;
         self.require_at_least(&x.shape()[axis], count, "an axis of size {} does not have {} elements")?;
         let (last, rows) = (x.rank() - 1, x.move_axis(axis, x.rank() - 1));
+        // Rows that lie across each other are read faster by a transposing copy than one by one.
+        let rows = if rows.view.order()[last] == last { rows } else { self.copy(&rows)? };
         let view = View::dense(&[&rows.shape()[..last], std::slice::from_ref(count)].concat());
         Ok(self.compute(Primitive::Sort { descending }, vec![rows], DType::I64, view)?.move_axis(last, axis))
     }

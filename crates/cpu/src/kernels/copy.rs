@@ -14,7 +14,8 @@ impl Copy {
     pub fn new(launch: Launch<'_>) -> Result<Self> {
         let to = launch.output().layout.clone();
         let from = launch.inputs[0].layout.broadcast_to(&to.shape)?;
-        Ok(Self { tiles: Tiles::for_copy(to, from), size: launch.output().dtype.size() })
+        let size = launch.output().dtype.size();
+        Ok(Self { tiles: Tiles::for_copy(to, from, size), size })
     }
 }
 
@@ -22,10 +23,8 @@ impl Copy {
 #[allow(unsafe_code)]
 unsafe impl CpuKernel for Copy {
     fn run(&self, context: &Context<'_>) -> Result<()> {
-        context.parallel_for(self.tiles.count(), self.tiles.elements() / 2 + 30, |context, tiles, _| {
-            for tile in tiles {
-                self.tiles.copy(context.isa, tile, self.size, (context.output(), 0), (context.inputs[0], 0));
-            }
+        context.parallel_for(self.tiles.count(), self.tiles.elements() * self.size / 8 + 30, |context, tiles, _| {
+            self.tiles.copy(context.isa, tiles, self.size, context.output(), context.inputs[0])
         });
         Ok(())
     }

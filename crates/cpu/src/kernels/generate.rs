@@ -6,6 +6,7 @@ use tenstow_core::primitive::{Primitive, RandomStream};
 use tenstow_core::{Launch, Result};
 
 use crate::context::{Context, CpuKernel};
+use crate::simd::vectorized;
 
 pub struct Sequence {
     /// The values to write, or `None` for each element's index.
@@ -25,8 +26,12 @@ impl Sequence {
 #[allow(unsafe_code)]
 unsafe impl CpuKernel for Sequence {
     fn run(&self, context: &Context<'_>) -> Result<()> {
-        for (index, cell) in context.output().of()[self.output.clone()].iter().enumerate() {
-            cell.set(self.values.as_ref().map_or(index as i64, |values| values[index]));
+        let cells = &context.output().of::<i64>()[self.output.clone()];
+        match &self.values {
+            Some(values) => cells.iter().zip(values).for_each(|(cell, &value)| cell.set(value)),
+            None => vectorized!(context.isa, |_simd| for (index, cell) in cells.iter().enumerate() {
+                cell.set(index as i64);
+            }),
         }
         Ok(())
     }
@@ -50,8 +55,10 @@ unsafe impl CpuKernel for Random {
     fn run(&self, context: &Context<'_>) -> Result<()> {
         let key = self.stream.draw();
         context.parallel_for(self.output.len(), 4, |context, indices, _| {
-            let cells = &context.output().of()[self.output.clone()];
-            indices.for_each(|index| cells[index].set(RandomStream::uniform(key, index)));
+            let cells = &context.output().of()[self.output.clone()][indices.clone()];
+            vectorized!(context.isa, |_simd| for (index, cell) in cells.iter().enumerate() {
+                cell.set(RandomStream::uniform(key, indices.start + index));
+            })
         });
         Ok(())
     }

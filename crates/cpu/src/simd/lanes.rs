@@ -103,15 +103,15 @@ pub fn clamp<S: Simd>(simd: S, x: S::f32s, low: f32, high: f32) -> S::f32s {
     at_most(simd, at_least(simd, x, low), high)
 }
 
-/// Transposes the square made by the first `LEN` vectors.
+/// Interleaves the elements of `vectors`, whose number is a power of two. If they make a square, that transposes it.
 #[inline(always)]
-pub fn transpose<S: Simd>(rows: &mut [S::f32s; MAX_LANES]) {
-    let lanes = S::f32s::LEN;
+pub fn shuffle<S: Simd, V: SimdBase<S>>(vectors: &mut [V]) {
+    let (half, mut before) = (vectors.len() / 2, [vectors[0]; MAX_LANES]);
     // Each round is a perfect shuffle, which rotates the bits of an element's index by one.
-    for _ in 0..lanes.ilog2() {
-        let before = *rows;
-        for pair in 0..lanes / 2 {
-            (rows[2 * pair], rows[2 * pair + 1]) = before[pair].interleave(before[pair + lanes / 2]);
+    for _ in 0..vectors.len().ilog2() {
+        before[..vectors.len()].copy_from_slice(vectors);
+        for pair in 0..half {
+            (vectors[2 * pair], vectors[2 * pair + 1]) = before[pair].interleave(before[pair + half]);
         }
     }
 }

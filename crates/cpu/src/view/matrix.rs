@@ -1,18 +1,12 @@
-//! Two-dimensional views, and copies between them.
+//! Two-dimensional views.
 
 use std::cell::Cell;
 use std::ops::Range;
 
 use bytemuck::Pod;
-use fearless_simd::prelude::*;
 use tenstow_core::Layout;
 
-use crate::cells::{self, ByteCells, as_cells, load_every, store_every};
-use crate::simd::lanes::{splat, transpose};
-use crate::simd::{Isa, MAX_LANES, vectorized};
-
-/// The elements that are transposed at a time along the long side of a very narrow matrix.
-const INTERLEAVED: usize = 16;
+use crate::cells::{self, ByteCells};
 
 /// The shape and strides of a matrix, without its memory.
 #[derive(Clone, Copy, Debug)]
@@ -151,142 +145,6 @@ impl<'a, T: Copy> Matrix<'a, T> {
                 _ => (0..self.grid.columns).for_each(|column| {
                     to.cells[to.position(row, column)].set(function(self.cells[self.position(row, column)].get()));
                 }),
-            }
-        }
-    }
-
-    /// Transposes `N` long columns into dense rows, as when a picture's colours go last.
-    #[inline(always)]
-    fn interleave<const N: usize>(self, to: Self)
-    where
-        T: Pod,
-    {
-        for row in (0..self.grid.rows).step_by(INTERLEAVED).map(|start| start.min(self.grid.rows - INTERLEAVED)) {
-            let mut interleaved = [[T::zeroed(); N]; INTERLEAVED];
-            for column in 0..N {
-                let values: [T; INTERLEAVED] = cells::read(&self.cells[self.position(row, column)..]);
-                for (row, value) in interleaved.iter_mut().zip(values) {
-                    row[column] = value;
-                }
-            }
-            cells::copy(as_cells(interleaved.as_flattened_mut()), &to.cells[to.position(row, 0)..][..N * INTERLEAVED]);
-        }
-    }
-
-    /// Copies into `to`, which has the same shape, without choosing an instruction set.
-    pub fn copy_scalar(self, to: Self) {
-        if self.grid.columns < self.grid.rows.min(8) {
-            self.transposed().convert(to.transposed(), |value| value);
-        } else if (self.grid.column_stride, to.grid.column_stride) == (1, 1) {
-            (0..self.grid.rows).for_each(|row| cells::copy(self.row(row), to.row(row)));
-        } else {
-            self.convert(to, |value| value);
-        }
-    }
-}
-
-impl Matrix<'_, u8> {
-    /// Copies into `to`, which has the same shape.
-    pub fn copy_bytes(self, isa: Isa, to: Self) {
-        match self.grid {
-            Grid { rows: INTERLEAVED.., columns: 4, row_stride: 1, .. } if to.grid.is_dense() => {
-                vectorized!(isa, |_simd| self.interleave::<4>(to))
-            }
-            _ => self.copy_scalar(to),
-        }
-    }
-}
-
-impl Matrix<'_> {
-    /// Copies into `to`, which has the same shape. It only moves bits, so it serves any four-byte type.
-    pub fn copy_to(self, isa: Isa, to: Self) {
-        match (self.grid, to.grid) {
-            (Grid { column_stride: 1 | 0, .. }, Grid { column_stride: 1, .. }) => {
-                vectorized!(isa, |_simd| self.copy_rows(to))
-            }
-            (Grid { row_stride: 1, .. }, Grid { column_stride: 1, .. }) => {
-                vectorized!(isa, |simd| self.copy_transposing(simd, to))
-            }
-            _ => self.copy_scalar(to),
-        }
-    }
-
-    /// Copies into `panel` as rows of `width`, with zeros after the last column.
-    pub fn pack(self, isa: Isa, panel: &[Cell<f32>], width: usize) {
-        let Grid { rows, columns, .. } = self.grid;
-        if columns < width {
-            cells::fill(&panel[..rows * width], 0.0);
-        }
-        self.copy_to(isa, Grid::rows(rows, columns, width).over(panel, 0));
-    }
-
-    #[inline(always)]
-    fn copy_rows(self, to: Self) {
-        if self.grid.column_stride == 0 {
-            return self.convert(to, |value| value);
-        } else if self.grid.columns < 8 {
-            return self.copy_scalar(to);
-        }
-        for row in 0..self.grid.rows {
-            cells::copy_short(self.row(row), to.row(row));
-        }
-    }
-
-    /// Copies a column-major matrix to a row-major one, in squares that overlap at the edges.
-    #[inline(always)]
-    fn copy_transposing<S: Simd>(self, simd: S, to: Self) {
-        let (lanes, Grid { rows, columns, .. }) = (S::f32s::LEN, self.grid);
-        let can_interleave = to.grid.row_stride == columns as isize && rows >= INTERLEAVED;
-        let can_deinterleave = self.grid.column_stride == rows as isize && columns >= INTERLEAVED;
-        match (rows, columns) {
-            (_, 2) if can_interleave => return self.interleave::<2>(to),
-            (_, 3) if can_interleave => return self.interleave::<3>(to),
-            (_, 4) if can_interleave => return self.interleave::<4>(to),
-            (2, _) if can_deinterleave => return self.deinterleave::<2>(to),
-            (3, _) if can_deinterleave => return self.deinterleave::<3>(to),
-            (4, _) if can_deinterleave => return self.deinterleave::<4>(to),
-            _ if rows.min(columns) < lanes || self.grid.column_stride.min(to.grid.row_stride) < 0 => {
-                return self.copy_scalar(to);
-            }
-            _ => {}
-        }
-        match lanes {
-            16 => self.transpose_squares::<S, 16>(simd, to),
-            8 => self.transpose_squares::<S, 8>(simd, to),
-            _ => self.transpose_squares::<S, 4>(simd, to),
-        }
-    }
-
-    /// Transposes in squares of `N`, which is the length of a vector.
-    #[inline(always)]
-    fn transpose_squares<S: Simd, const N: usize>(self, simd: S, to: Self) {
-        let Grid { rows, columns, column_stride, .. } = self.grid;
-        for column in (0..columns).step_by(N).map(|start| start.min(columns - N)) {
-            for row in (0..rows).step_by(N).map(|start| start.min(rows - N)) {
-                let (from, mut square) = (&self.cells[self.position(row, column)..], [splat(simd, 0.0); MAX_LANES]);
-                square[..N].copy_from_slice(&load_every::<S, N>(simd, from, column_stride as usize));
-                transpose::<S>(&mut square);
-                let vectors = std::array::from_fn(|index| square[index]);
-                store_every::<S, N>(vectors, &to.cells[to.position(row, column)..], to.grid.row_stride as usize);
-            }
-        }
-    }
-
-    /// Transposes dense columns of `N` elements into `N` long rows, as when a picture's colours go first.
-    #[inline(always)]
-    #[allow(clippy::needless_range_loop)]
-    fn deinterleave<const N: usize>(self, to: Self) {
-        for column in
-            (0..self.grid.columns).step_by(INTERLEAVED).map(|start| start.min(self.grid.columns - INTERLEAVED))
-        {
-            let mut interleaved = [[0.0; N]; INTERLEAVED];
-            cells::copy(
-                &self.cells[self.position(0, column)..][..N * INTERLEAVED],
-                as_cells(interleaved.as_flattened_mut()),
-            );
-            for row in 0..N {
-                let mut values: [f32; INTERLEAVED] = std::array::from_fn(|column| interleaved[column][row]);
-                cells::copy(as_cells(&mut values), &to.cells[to.position(row, column)..][..INTERLEAVED]);
             }
         }
     }

@@ -1,9 +1,11 @@
 //! Strided views of any rank as sequences of small matrices.
 
+use std::ops::Range;
+
 use smallvec::SmallVec;
 use tenstow_core::Layout;
 
-use super::{Grid, Matrices, Placement};
+use super::{Grid, Matrices, Placement, Walk};
 use crate::cells::ByteCells;
 use crate::simd::Isa;
 
@@ -29,28 +31,26 @@ pub struct Tile<'a> {
 }
 
 impl Tiles {
-    /// Tiles of up to `elements` elements, in the memory order of the first view. The views must not be empty.
+    /// Tiles of up to `elements` elements, in the memory order of the first view. Where another view runs along another
+    /// axis, they span both. The views must not be empty.
     pub fn new(views: &mut [Layout], elements: usize) -> Self {
         Layout::sort_axes(views);
         Layout::merge_axes(views, 2);
-        Self::cut(views, elements, elements)
+        let last = views[0].rank() - 1;
+        let mut strided = views[1..].iter().filter(|view| view.strides[last].abs() > 1);
+        let Some(adjacent) = strided.find_map(|view| view.strides[..last].iter().position(|stride| stride.abs() == 1))
+        else {
+            return Self::cut(views, elements, elements);
+        };
+        let order = (0..last).filter(|&axis| axis != adjacent).chain([adjacent, last]);
+        let widest = (elements / views[0].shape[adjacent]).max(64).min(elements);
+        views.iter_mut().for_each(|view| *view = view.select_axes(order.clone()));
+        Self::cut(views, elements, widest)
     }
 
-    /// Tiles for copying `from` to `to`. Where the two run along different axes, tiles are squares that span both.
-    pub fn for_copy(to: Layout, from: Layout) -> Self {
-        const ELEMENTS: usize = 4096;
-        let mut views = [to, from];
-        Layout::sort_axes(&mut views);
-        Layout::merge_axes(&mut views, 2);
-        let last = views[0].rank() - 1;
-        match views[1].strides[..last].iter().position(|&stride| stride == 1) {
-            Some(adjacent) if views[1].strides[last].abs() > 1 => {
-                let order = (0..last).filter(|&axis| axis != adjacent).chain([adjacent, last]);
-                let widest = (ELEMENTS / views[0].shape[adjacent]).max(64);
-                Self::cut(&views.map(|view| view.select_axes(order.clone())), ELEMENTS, widest)
-            }
-            _ => Self::cut(&views, ELEMENTS, ELEMENTS),
-        }
+    /// Tiles for copying `from` to `to`, whose elements have `size` bytes.
+    pub fn for_copy(to: Layout, from: Layout, size: usize) -> Self {
+        Self::new(&mut [to, from], (16 << 10) / size)
     }
 
     fn cut(views: &[Layout], elements: usize, widest: usize) -> Self {
@@ -85,23 +85,18 @@ impl Tiles {
         Tile { views: &self.views, outer, row, column, rows, columns }
     }
 
-    /// Copies one tile of a [`Tiles::for_copy`], with elements of `size` bytes. The views start `to_start` and
-    /// `from_start` elements further on than they say.
-    pub fn copy(
-        &self,
-        isa: Isa,
-        index: usize,
-        size: usize,
-        (to, to_start): (ByteCells<'_>, usize),
-        (from, from_start): (ByteCells<'_>, usize),
-    ) {
-        let tile = self.get(index);
-        let (to, from) = (tile.of(0).moved_by(to_start).within(to), tile.of(1).moved_by(from_start).within(from));
-        match size {
-            1 => from.of::<u8>().copy_bytes(isa, to.of()),
-            2 => from.of::<u16>().copy_scalar(to.of()),
-            4 => from.of::<f32>().copy_to(isa, to.of()),
-            _ => from.of::<u64>().copy_scalar(to.of()),
+    /// Copies some tiles of a [`Tiles::for_copy`], with elements of `size` bytes.
+    pub fn copy(&self, isa: Isa, tiles: Range<usize>, size: usize, to: ByteCells<'_>, from: ByteCells<'_>) {
+        let copy = |tile: Tile<'_>, starts: &mut dyn Iterator<Item = [usize; 2]>| {
+            tile.of(1).within(from).copy_batch(isa, size, tile.of(0).within(to), starts)
+        };
+        // Small matrices are all alike, and too quickly copied to be found one by one.
+        if self.down * self.across == 1 {
+            return copy(self.get(0), &mut Walk::new([0, 1].map(|view| &self.views[view].starts), tiles));
+        }
+        for tile in tiles.map(|index| self.get(index)) {
+            let starts = [0, 1].map(|view| tile.of(view).offset);
+            copy(tile, &mut std::iter::once(starts));
         }
     }
 }

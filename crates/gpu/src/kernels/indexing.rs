@@ -42,6 +42,8 @@ pub fn gather(batch_axes: usize, launch: Launch<'_>) -> KernelCall {
     call.buffer("indices", 1, compute_type(launch.inputs[1].dtype), false);
     call.buffer("out", 2, element, true);
     call.ints(["index_stride", "panel_width", "slice_length"], [index_stride, panel_width.unwrap_or(1), length]);
+    // Neighbouring work-items write neighbouring elements.
+    Layout::sort_axes(&mut starts);
     call.space("lookups", &mut starts);
     call.space("slice", &mut slice);
     // A table that is not packed has panels of one row.

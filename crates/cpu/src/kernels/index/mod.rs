@@ -2,6 +2,7 @@
 
 mod blend;
 mod gather;
+mod lookups;
 mod scatter;
 mod sort;
 

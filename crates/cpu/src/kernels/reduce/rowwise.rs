@@ -1,15 +1,14 @@
-//! Softmax, normalisation and scans, which turn each row along the last axis into another.
+//! Softmax and normalisation, which turn each row along the last axis into another.
 
 use std::ops::Range;
 
-use tenstow_core::primitive::{Binary, Normalization, Reduction};
-use tenstow_core::{DType, Launch, Layout, Result};
+use tenstow_core::primitive::Normalization;
+use tenstow_core::{Launch, Layout, Result};
 
-use crate::cells::{self, Floats, as_cells};
+use crate::cells::Floats;
 use crate::context::{Context, CpuKernel};
-use crate::elementwise::{ComputeType, rows, with_compute_type};
+use crate::elementwise::rows;
 use crate::kernels::operands::expect_adjacent_rows;
-use crate::view::{Grid, Placement};
 
 /// The rows of the input and of the output.
 struct Rows {
@@ -92,59 +91,6 @@ unsafe impl CpuKernel for Normalize {
                 |index: usize| self.vector_offsets.get(index).map_or(&[][..], |&at| &context.floats(index + 1)[at..]);
             let vectors = [vector(0), vector(1)];
             self.rows.each(context, range, |row, to| rows::normalize(context.isa, self.settings, row, vectors, to));
-        });
-        Ok(())
-    }
-}
-
-pub struct Cumulative {
-    rows: Rows,
-    input_step: isize,
-    output_step: isize,
-    dtype: DType,
-    op: Reduction,
-    exclusive: bool,
-}
-
-impl Cumulative {
-    pub fn new(op: Reduction, exclusive: bool, launch: Launch<'_>) -> Self {
-        let [input_step, output_step] =
-            [&launch.inputs[0], launch.output()].map(|operand| operand.layout.strides[operand.layout.rank() - 1]);
-        Self { rows: Rows::new(launch), input_step, output_step, dtype: launch.output().dtype, op, exclusive }
-    }
-
-    fn total_row<C: ComputeType>(&self, context: &Context<'_>, row: usize) {
-        const CHUNK: usize = 128;
-        let (op, identity) = self.op.combiner(self.dtype);
-        // The first cell carries the total of the chunks before.
-        let mut sums = [C::from_scalar(identity); CHUNK + 1];
-        let sums = as_cells(&mut sums);
-        for start in (0..self.rows.length).step_by(CHUNK) {
-            let columns = CHUNK.min(self.rows.length - start);
-            let chunk = |starts: &Layout, column_stride: isize| Placement {
-                grid: Grid { rows: 1, columns, row_stride: 0, column_stride },
-                offset: starts.position(row).wrapping_add_signed(start as isize * column_stride),
-            };
-            let from = chunk(&self.rows.input_starts, self.input_step).within(context.inputs[0]);
-            let to = chunk(&self.rows.output_starts, self.output_step).within(context.output());
-            C::widen(self.dtype, from, &sums[1..]);
-            let pairs = sums[..=columns].windows(2);
-            match op {
-                Binary::Add => pairs.for_each(|pair| pair[1].set(pair[0].get().plus(pair[1].get()))),
-                _ => pairs.for_each(|pair| C::binary(context.isa, op, &pair[..1], &pair[1..], &pair[1..])),
-            }
-            C::narrow(self.dtype, &sums[usize::from(!self.exclusive)..], to);
-            cells::copy(&sums[columns..=columns], &sums[..1]);
-        }
-    }
-}
-
-// SAFETY: a task writes its own rows of the output.
-#[allow(unsafe_code)]
-unsafe impl CpuKernel for Cumulative {
-    fn run(&self, context: &Context<'_>) -> Result<()> {
-        context.parallel_for(self.rows.input_starts.len(), self.rows.length * 4, |context, rows, _| {
-            rows.for_each(|row| with_compute_type!(self.dtype, |C| self.total_row::<C>(context, row)));
         });
         Ok(())
     }

@@ -6,6 +6,11 @@ use tenstow_core::{Launch, Layout, Result};
 
 use super::Batch;
 use crate::context::{Context, CpuKernel};
+use crate::simd::vectorized;
+
+/// The elements of a row that are updated together.
+const BLOCK: usize = 8;
+type Block = [f64; BLOCK];
 
 pub struct Determinant {
     matrices: Batch<2>,
@@ -18,26 +23,30 @@ impl Determinant {
     }
 }
 
-/// The determinant of a dense matrix, which is overwritten.
-fn eliminate(matrix: &[Cell<f64>], size: usize) -> f64 {
-    let mut product = 1.0;
+/// The determinant of a matrix whose rows are padded to whole blocks, and which is overwritten.
+#[inline(always)]
+fn eliminate(matrix: &[Cell<Block>], size: usize) -> f64 {
+    let (blocks, mut product) = (size.div_ceil(BLOCK), 1.0);
     for column in 0..size {
-        let rest_of = |row: usize| &matrix[row * size..][column..size];
-        let magnitude = |row: &usize| rest_of(*row)[0].get().abs();
-        let best = (column..size).max_by(|a, b| magnitude(a).total_cmp(&magnitude(b))).unwrap_or(column);
-        for (upper, lower) in rest_of(column).iter().zip(rest_of(best)) {
-            let held = upper.get();
-            upper.set(lower.get());
-            lower.set(held);
-        }
-        let pivot = rest_of(column)[0].get();
+        // What lies before the column in its block changes too, but is not read again.
+        let rest_of = |row: usize| &matrix[row * blocks..][column / BLOCK..blocks];
+        let leading = |row: usize| Cell::as_array_of_cells(&rest_of(row)[0])[column % BLOCK].get();
+        let best = (column..size).max_by_key(|&row| leading(row).abs().to_bits()).unwrap_or(column);
+        rest_of(column).iter().zip(rest_of(best)).for_each(|(upper, lower)| upper.set(lower.replace(upper.get())));
+        let pivot = leading(column);
         if pivot == 0.0 {
             return 0.0;
         }
         product *= if best == column { pivot } else { -pivot };
-        for row in (column + 1..size).map(rest_of) {
-            let factor = row[0].get() / pivot;
-            row.iter().zip(rest_of(column)).for_each(|(cell, above)| cell.set(cell.get() - factor * above.get()));
+        for row in column + 1..size {
+            let factor = leading(row) / pivot;
+            for (block, above) in rest_of(row).iter().zip(rest_of(column)) {
+                let (mut values, above) = (block.get(), above.get());
+                for (value, above) in values.iter_mut().zip(above) {
+                    *value -= factor * above;
+                }
+                block.set(values);
+            }
         }
     }
     product
@@ -47,19 +56,23 @@ fn eliminate(matrix: &[Cell<f64>], size: usize) -> f64 {
 #[allow(unsafe_code)]
 unsafe impl CpuKernel for Determinant {
     fn scratch_per_thread(&self) -> usize {
-        self.matrices.shape[0].pow(2) * size_of::<f64>()
+        let size = self.matrices.shape[0];
+        size * size.div_ceil(BLOCK) * size_of::<Block>()
     }
 
     fn run(&self, context: &Context<'_>) -> Result<()> {
         let size = self.matrices.shape[0];
         context.parallel_for(self.results.len(), size.saturating_pow(3) + 50, |context, items, thread| {
-            let matrix = &context.thread_scratch(thread).of::<f64>()[..size * size];
+            let (scratch, padded) = (context.thread_scratch(thread), size.next_multiple_of(BLOCK));
             for item in items {
                 let at = self.matrices.item(item);
-                for (index, cell) in matrix.iter().enumerate() {
-                    cell.set(context.inputs[0].of()[at([index / size, index % size])].get());
+                for row in 0..size {
+                    for (column, cell) in scratch.of::<f64>()[row * padded..][..padded].iter().enumerate() {
+                        cell.set(if column < size { context.inputs[0].of()[at([row, column])].get() } else { 0.0 });
+                    }
                 }
-                context.output().of()[self.results.position(item)].set(eliminate(matrix, size));
+                let determinant = vectorized!(context.isa, |_simd| eliminate(scratch.of(), size));
+                context.output().of()[self.results.position(item)].set(determinant);
             }
         });
         Ok(())

@@ -1,11 +1,14 @@
 //! Non-maximum suppression.
 
+use std::cell::Cell;
+
 use tenstow_core::{Launch, Layout, Result};
 
 use super::Batch;
 use crate::cells::sort_first;
 use crate::context::{Context, CpuKernel};
 use crate::kernels::index::Ranked;
+use crate::simd::vectorized;
 
 /// A box as its lower corner and then its upper one.
 type Corners = [f32; 4];
@@ -17,13 +20,31 @@ pub struct Suppression {
     kept: Batch<1>,
 }
 
+#[inline(always)]
 fn area([top, left, bottom, right]: Corners) -> f32 {
     (bottom - top).max(0.0) * (right - left).max(0.0)
 }
 
+#[inline(always)]
 fn overlaps(a: Corners, b: Corners, max_overlap: f32) -> bool {
     let shared = area([a[0].max(b[0]), a[1].max(b[1]), a[2].min(b[2]), a[3].min(b[3])]);
-    shared > 0.0 && shared / (area(a) + area(b) - shared) > max_overlap
+    (shared > 0.0) & (shared / (area(a) + area(b) - shared) > max_overlap)
+}
+
+/// Whether any of `others` overlaps the box by too much. Those of a group are tried without a branch, as vectors.
+#[inline(always)]
+fn overlaps_any(others: &[Cell<Corners>], corners: Corners, max_overlap: f32) -> bool {
+    let (groups, rest) = others.as_chunks::<16>();
+    for group in groups {
+        let mut any = false;
+        for other in group {
+            any |= overlaps(other.get(), corners, max_overlap);
+        }
+        if any {
+            return true;
+        }
+    }
+    rest.iter().any(|other| overlaps(other.get(), corners, max_overlap))
 }
 
 impl Suppression {
@@ -39,19 +60,27 @@ impl Suppression {
         let [min_score, max_overlap] = [0, 1].map(|index| context.floats(2)[self.thresholds.position(index)].get());
         let (box_at, score_at, kept_at) = (self.boxes.item(item), self.scores.item(item), self.kept.item(item));
 
-        let scores = (0..count).map(|index| (context.floats(1)[score_at([index])].get(), index as u64));
-        let passing = scores.filter(|&(score, _)| score > min_score).zip(candidates);
-        let held = passing.fold(0, |held, ((score, index), candidate)| {
-            candidate.set([!score.key(), index]);
-            held + 1
-        });
-        sort_first(&candidates[..held], held);
+        let (scores, mut held) = (context.floats(1), 0);
+        for index in 0..count {
+            // A score that does not pass is overwritten by the next, which saves a branch.
+            let score = scores[score_at([index])].get();
+            candidates[held].set([!score.key(), index as u64]);
+            held += usize::from(score > min_score);
+        }
 
-        let (out, mut taken) = (context.output().of::<i64>(), 0);
-        for index in candidates[..held].iter().map(|candidate| candidate.get()[1] as usize) {
+        // Mostly the first few fill the room, so the candidates are sorted in batches that grow.
+        let (out, mut taken, mut sorted) = (context.output().of::<i64>(), 0, 0);
+        for rank in 0..held {
+            if taken == room {
+                break;
+            } else if rank == sorted {
+                sorted = held.min(4 * sorted + 2 * room);
+                sort_first(&candidates[rank..held], sorted - rank);
+            }
+            let index = candidates[rank].get()[1] as usize;
             let [a, b, c, d] = [0, 1, 2, 3].map(|side| context.floats(0)[box_at([index, side])].get());
             let corners = [a.min(c), b.min(d), a.max(c), b.max(d)];
-            if taken < room && !chosen[..taken].iter().any(|better| overlaps(better.get(), corners, max_overlap)) {
+            if !vectorized!(context.isa, |_simd| overlaps_any(&chosen[..taken], corners, max_overlap)) {
                 chosen[taken].set(corners);
                 out[kept_at([taken])].set(index as i64);
                 taken += 1;
