@@ -155,7 +155,7 @@ impl Builder<'_> {
         for size in sizes {
             self.require_at_least(size, &Dim::ZERO, "a part would have size {}, which is less than {}")?;
             parts.push(tensor.narrow(axis, &start, size));
-            start = start + size;
+            start = start.running_total(size);
         }
         self.require_equal(&start, &tensor.shape()[axis], "its parts add up to {}, but the axis has size {}")?;
         Ok(parts)
@@ -170,8 +170,11 @@ impl Builder<'_> {
             ensure!(ranks.0 == ranks.1, InvalidModel, "cannot join tensors of rank {} and {}", ranks.0, ranks.1);
             for (index, (size, part_size)) in shape.iter_mut().zip(part.shape()).enumerate() {
                 let message = || format!("cannot join tensors whose axis {index} has sizes {{}} and {{}}");
-                *size =
-                    if index == axis { &*size + part_size } else { self.require_equal(size, part_size, &message())? };
+                *size = if index == axis {
+                    size.running_total(part_size)
+                } else {
+                    self.require_equal(size, part_size, &message())?
+                };
             }
         }
         let shape: Vec<_> = shape.iter().map(|size| self.simplify(size)).collect();
@@ -180,10 +183,24 @@ impl Builder<'_> {
         for part in parts {
             let part = self.refresh(part);
             let slot = whole.narrow(axis, &start, &part.shape()[axis]);
-            start = start + &part.shape()[axis];
+            start = start.running_total(&part.shape()[axis]);
             nodes.push(self.node(Primitive::Copy, vec![part], slot));
         }
         self.add_writers(nodes)?;
+        Ok(whole)
+    }
+
+    /// The tensor of `shape` that `parts` fill between them, each from the given indices on. It is laid out as the first.
+    pub fn assemble(&mut self, shape: &[Dim], parts: &[(Vec<Dim>, Tensor)]) -> Result<Tensor> {
+        let first = &parts[0].1;
+        let whole =
+            self.buffer(Contents::Computed, first.dtype, self.layout_after(std::slice::from_ref(first), shape))?;
+        let copy = |(starts, part): &(Vec<Dim>, Tensor)| {
+            let ranges = starts.iter().zip(part.shape()).enumerate();
+            let slot = ranges.fold(whole.clone(), |slot, (axis, (start, size))| slot.narrow(axis, start, size));
+            self.node(Primitive::Copy, vec![part.clone()], slot)
+        };
+        self.add_writers(parts.iter().map(copy).collect())?;
         Ok(whole)
     }
 

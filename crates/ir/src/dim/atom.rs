@@ -23,6 +23,8 @@ pub(crate) enum Kind {
     Min(Dim, Dim),
     Max(Dim, Dim),
     Product(Dim, Dim),
+    /// Some terms of a long sum.
+    Sum(Dim),
     Real(Real, Dim, Dim),
     /// Whichever member is not 1, or else 1.
     Broadcast(Vec<Dim>),
@@ -119,6 +121,7 @@ impl Atom {
             Kind::Min(a, b) => rewrite(a).at_most(&rewrite(b)),
             Kind::Max(a, b) => rewrite(a).at_least(&rewrite(b)),
             Kind::Product(a, b) => rewrite(a) * rewrite(b),
+            Kind::Sum(a) => rewrite(a).kept_whole(),
             Kind::Real(function, a, b) => function.of(&rewrite(a), &rewrite(b)),
             Kind::Wrap(a, dtype) => rewrite(a).wrapped(*dtype),
             Kind::Saturate(a) => rewrite(a).saturated(),
@@ -133,7 +136,7 @@ impl Kind {
             Self::Symbol(_) => Vec::new(),
             Self::FloorDiv(a, b) | Self::Min(a, b) | Self::Max(a, b) | Self::Product(a, b) => vec![a, b],
             Self::Real(_, a, b) => vec![a, b],
-            Self::Wrap(a, _) | Self::Saturate(a) => vec![a],
+            Self::Sum(a) | Self::Wrap(a, _) | Self::Saturate(a) => vec![a],
             Self::Broadcast(members) => members.iter().collect(),
         }
     }
@@ -142,6 +145,7 @@ impl Kind {
         match (self, &self.arguments().into_iter().map(Dim::bounds).collect::<Vec<_>>()[..]) {
             (Self::Min(..), &[a, b]) => (a.0.min(b.0), a.1.min(b.1)),
             (Self::Max(..), &[a, b]) => (a.0.max(b.0), a.1.max(b.1)),
+            (Self::Sum(_), &[a]) => a,
             (Self::Product(..), &[a, b]) => multiply_bounds(a, b),
             (Self::FloorDiv(..), &[a, b]) if b.0 == b.1 && b.0 > 0 => (a.0.div_euclid(b.0), a.1.div_euclid(b.0)),
             (Self::FloorDiv(..), &[a, b]) if b.0 >= 0 => (a.0.min(0), a.1.max(0)),
@@ -164,7 +168,7 @@ impl Kind {
             Self::Product(a, b) => a.typical().saturating_mul(b.typical()),
             Self::Real(function, a, b) => function.evaluate(a.typical(), b.typical()),
             Self::Broadcast(members) => members.iter().map(Dim::typical).max().unwrap_or(1),
-            Self::Wrap(a, _) | Self::Saturate(a) => a.typical(),
+            Self::Sum(a) | Self::Wrap(a, _) | Self::Saturate(a) => a.typical(),
         }
     }
 

@@ -19,6 +19,9 @@ pub use symbol::{Range, Symbol, SymbolId};
 /// Products with more terms or factors than this are kept whole rather than multiplied out.
 const MAX_EXPANDED: usize = 64;
 
+/// This many terms of a [running total](Dim::running_total) become one.
+const MAX_SUMMED: usize = 16;
+
 type Factors = SmallVec<[Atom; 2]>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -126,6 +129,16 @@ impl Dim {
     /// The product of all of `dims`.
     pub fn product<'a>(dims: impl IntoIterator<Item = &'a Self>) -> Self {
         dims.into_iter().fold(Self::ONE, |product, dim| product * dim)
+    }
+
+    /// `self + next`, for a total of many sizes of which each step is kept. Terms that nest equally deeply are gathered
+    /// into atoms, so the length and the depth of the total grow only with the logarithm of their number.
+    pub fn running_total(&self, next: &Self) -> Self {
+        let (total, depth) = (self + next, |term: &Term| term.factors.iter().map(Atom::depth).max());
+        let is_crowded = |level: &_| total.terms().iter().filter(|term| depth(term) == *level).count() >= MAX_SUMMED;
+        let Some(level) = total.terms().iter().map(depth).find(is_crowded) else { return total };
+        let (gathered, rest) = total.terms().iter().cloned().partition(|term| depth(term) == level);
+        Self::sum_of(gathered).kept_whole() + Self::sum_of(rest) + total.constant
     }
 
     /// The smaller of two sizes.
@@ -251,9 +264,18 @@ impl Dim {
 
     /// The same polynomial in other sizes.
     fn map_atoms(&self, mut replace: impl FnMut(&Atom) -> Self) -> Self {
-        self.terms().iter().fold(Self::of(self.constant), |sum, term| {
-            sum + term.factors.iter().fold(Self::of(term.coefficient), |product, atom| product * replace(atom))
-        })
+        let (mut terms, mut constant) = (Vec::new(), self.constant);
+        for term in self.terms() {
+            let product = term.factors.iter().fold(Self::of(term.coefficient), |product, atom| product * replace(atom));
+            terms.extend_from_slice(product.terms());
+            constant = constant.wrapping_add(product.constant);
+        }
+        Self::sum_of(terms) + constant
+    }
+
+    /// The size as one atom, unless it is short.
+    fn kept_whole(self) -> Self {
+        if self.terms().len() < MAX_SUMMED { self } else { Atom::new(Kind::Sum(self)).into() }
     }
 
     /// The terms, and the constant as a term without factors.

@@ -107,7 +107,7 @@ impl ExpressionsBuilder {
             Kind::Broadcast(members) => self.apply(Function::Broadcast, members),
             // Shifting up drops the high bits, and shifting back extends the sign.
             Kind::Wrap(a, DType::I32) => self.apply(Function::FloorDiv, [&(a * (1 << 32)), &Dim::of(1 << 32)]),
-            Kind::Wrap(a, _) => self.add(a),
+            Kind::Sum(a) | Kind::Wrap(a, _) => self.add(a),
             Kind::Saturate(a) => {
                 let raised = self.apply(Function::Max, [a, &Dim::of(-LARGEST_SIZE)]);
                 let highest = self.entry(Entry::Fixed(LARGEST_SIZE));

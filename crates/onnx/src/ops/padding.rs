@@ -29,7 +29,9 @@ fn pad(node: &mut Node<'_, '_>) -> Result<Tensor> {
         "constant" => with_constant(node, &x, amounts.collect(), &value),
         mode => {
             let (cropped, margins) = crop(node, &x, amounts.collect())?;
-            margins.iter().enumerate().try_fold(cropped, |x, (axis, margins)| extend(node, x, axis, margins, mode))
+            let padded = margins.into_iter().enumerate().filter(|(_, widths)| !widths[0].at_least(&widths[1]).is(0));
+            // Two axes make nine parts, which cost less than a second copy of the whole. Three would make 27.
+            padded.collect::<Vec<_>>().chunks(2).try_fold(cropped, |x, axes| extend(node, x, axes, mode))
         }
     }
 }
@@ -78,12 +80,30 @@ fn crop(node: &mut Node<'_, '_>, x: &Tensor, mut amounts: Vec<[Dim; 2]>) -> Resu
     Ok((x, amounts))
 }
 
-/// Pads `x` along `axis` with its own elements, in the `mode` `edge`, `wrap` or `reflect`.
-fn extend(node: &mut Node<'_, '_>, x: Tensor, axis: usize, widths: &[Dim; 2], mode: &str) -> Result<Tensor> {
-    let (size, widest) = (x.shape()[axis].clone(), widths[0].at_least(&widths[1]));
-    if widest.is(0) {
-        return Ok(x);
+/// Pads `x` along some axes with its own elements, in the `mode` `edge`, `wrap` or `reflect`.
+fn extend(node: &mut Node<'_, '_>, x: Tensor, axes: &[(usize, [Dim; 2])], mode: &str) -> Result<Tensor> {
+    let (mut shape, mut parts) = (x.shape().to_vec(), vec![(vec![Dim::ZERO; x.rank()], x)]);
+    for &(axis, ref widths) in axes {
+        let (margin, end) = (choose_margins(node, &shape[axis], widths, mode)?, &widths[0] + &shape[axis]);
+        for index in 0..parts.len() {
+            parts[index].0[axis] = widths[0].clone();
+            for (side, start) in [Dim::ZERO, end.clone()].into_iter().enumerate().filter(|side| !widths[side.0].is(0)) {
+                let (mut starts, middle) = parts[index].clone();
+                starts[axis] = start;
+                parts.push((starts, margin(node, &middle, axis, &widths[side], side == 1, mode)?));
+            }
+        }
+        shape[axis] = end + &widths[1];
     }
+    node.graph.assemble(&shape, &parts)
+}
+
+/// Makes the padding of a width before or after an axis of a tensor, in a mode.
+type Margin = fn(&mut Node<'_, '_>, &Tensor, usize, &Dim, bool, &str) -> Result<Tensor>;
+
+/// How to pad an axis of `size`, which this requires to be long enough.
+fn choose_margins(node: &mut Node<'_, '_>, size: &Dim, widths: &[Dim; 2], mode: &str) -> Result<Margin> {
+    let widest = widths[0].at_least(&widths[1]);
     let needed_size = match mode {
         "edge" => Dim::ONE,
         "wrap" => widest.clone(),
@@ -93,11 +113,8 @@ fn extend(node: &mut Node<'_, '_>, x: Tensor, axis: usize, widths: &[Dim; 2], mo
     // A constant margin is a view of the axis, unless it is known to be too wide for that.
     let is_view = widths.iter().all(|width| width.fixed().is_some()) && !size.less_than(&needed_size).is(1);
     let least = if is_view { needed_size } else { widest.at_most(&Dim::ONE) };
-    node.graph.require_at_least(&size, &least, "an axis of size {} is too short for this padding, which needs {}")?;
-    let margin = if is_view { margin_as_view } else { margin_by_index };
-    let parts =
-        [margin(node, &x, axis, &widths[0], false, mode)?, x.clone(), margin(node, &x, axis, &widths[1], true, mode)?];
-    node.graph.concat(&parts, axis)
+    node.graph.require_at_least(size, &least, "an axis of size {} is too short for this padding, which needs {}")?;
+    Ok(if is_view { margin_as_view } else { margin_by_index })
 }
 
 /// The padding before or `after` an axis, as a slice or a broadcast of `x`. The axis must be long enough for that.
