@@ -31,6 +31,15 @@ impl Builder<'_> {
     pub fn select(&mut self, condition: &Tensor, a: &Tensor, b: &Tensor) -> Result<Tensor> {
         ensure!(condition.dtype == DType::Bool, InvalidModel, "the condition must be bool, not {}", condition.dtype);
         Self::require_same_type(a, b)?;
+        // Exporters leave masks that hide nothing.
+        let flag = condition.without_repeats();
+        if flag.view.len().is(1)
+            && let Some(values) = self.values(&flag)?
+        {
+            let shape = self.broadcast_shapes([condition, a, b].map(Tensor::shape))?;
+            let chosen = if values[0].as_i128() == 0 { b } else { a };
+            return Ok(chosen.viewed(chosen.view.expand(&shape)));
+        }
         self.map(Op::Select(0, 1, 2), &[condition, a, b], a.dtype)
     }
 

@@ -1,5 +1,8 @@
-//! Large constants that are copies or elementwise functions of others, such as a weight that an exporter has left in
-//! pieces. They are computed as they are loaded, a little at a time, so they cost a run nothing and can be streamed.
+//! Large constants that are copies, elementwise functions or products of others, such as a weight that an exporter has
+//! left in pieces. They are computed as they are loaded, a little at a time, so they cost a run nothing and can be
+//! streamed.
+
+mod product;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -39,6 +42,9 @@ impl Builder<'_> {
     /// A source for the buffer that `nodes` write between them, unless holding it would take much more memory than
     /// holding what it is made from.
     pub(super) fn derive(&mut self, nodes: &[Node]) -> Option<Arc<dyn Source>> {
+        if let [node @ Node { primitive: Primitive::MatMul(..), .. }] = nodes {
+            return self.derive_product(node);
+        }
         let writers = nodes.iter().map(|node| self.writer(node)).collect::<Option<Vec<_>>>()?;
         let (buffer, inputs) = (nodes[0].output.buffer, nodes.iter().flat_map(|node| &node.inputs));
         let (dtype, len) = (nodes[0].output.dtype, Dim::product(&self.graph.buffers[buffer].shape).fixed()? as usize);
