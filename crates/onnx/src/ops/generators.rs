@@ -54,8 +54,11 @@ fn eye_like(node: &mut Node<'_, '_>) -> Result<Tensor> {
     let [rows, columns] = like.shape() else {
         bail!(InvalidModel, "its input must have rank 2, not {}", like.shape().len())
     };
-    let diagonals = node.graph.iota(columns)? - node.graph.iota(rows)?.insert_axis(1);
-    node.graph.eval(diagonals.equals(node.int("k", 0)).to(node.dtype("dtype", like.dtype())?))
+    // Each row is a window on one vector, a step further back than the row before.
+    let diagonals = node.graph.iota(&(rows + columns))? - (rows - 1);
+    let ones = node.graph.eval(diagonals.equals(node.int("k", 0)).to(node.dtype("dtype", like.dtype())?))?;
+    let windows = ones.windows(0, rows, &Dim::ONE, columns, &Dim::ONE);
+    node.graph.slice(&windows, 0, &(rows - 1).at_least(&Dim::ZERO), rows, -1)
 }
 
 fn one_hot(node: &mut Node<'_, '_>) -> Result<Tensor> {
@@ -86,7 +89,9 @@ fn range(node: &mut Node<'_, '_>) -> Result<Tensor> {
     let count =
         if dtype.is_float() { float_count(node, [first, end, pace])? } else { count(node, [first, end, pace])? };
     let (indices, start) = (node.graph.iota(&count.saturated().at_least(&Dim::ZERO))?, node.graph.widen_half(&start)?);
-    node.graph.eval((indices.to(start.dtype()) * step.to(start.dtype()) + start).to(dtype))
+    let (indices, is_unit) = (indices.to(start.dtype()), !dtype.is_float() && pace.is(1));
+    let steps = if is_unit { indices } else { indices * step.to(start.dtype()) };
+    node.graph.eval(if is_unit && first.is(0) { steps } else { steps + start }.to(dtype))
 }
 
 /// The length of a `Range` of integers: the number of steps from `first` to `end`, rounded up. It is negative if the

@@ -68,11 +68,34 @@ fn multinomial(node: &mut Node<'_, '_>) -> Result<Tensor> {
     let wide = node.graph.cast(&logits, DType::F32)?;
     let most = node.graph.reduce(Reduction::Max, &wide, &[1])?;
     let weights = node.graph.eval((wide - most).apply(Unary::Exp))?;
-    let totals = node.graph.cumulative(Reduction::Sum, &weights, 1, false, false)?.insert_axis(1);
-    let numbers = node.graph.random_uniform(&[batch.clone(), Dim::of(samples), Dim::ONE], seed(node))?;
-    let passed = totals.below(numbers * totals.narrow(2, &(classes - 1), &Dim::ONE));
-    let passed = node.graph.eval(passed.to(node.dtype("dtype", DType::I32)?))?;
-    Ok(node.graph.reduce(Reduction::Sum, &passed, &[2])?.remove_axis(2))
+    let totals = node.graph.cumulative(Reduction::Sum, &weights, 1, false, false)?;
+    let numbers = node.graph.random_uniform(&[batch.clone(), Dim::ONE, Dim::of(samples)], seed(node))?;
+    let targets = node.graph.eval(numbers * totals.narrow(1, &(classes - 1), &Dim::ONE).insert_axis(1))?;
+    let passed = count_below(node, &totals, &targets)?;
+    node.graph.cast(&passed.remove_axis(1), node.dtype("dtype", DType::I32)?)
+}
+
+/// For each of `targets` `[B, 1, S]`, how many of the rising `totals` `[B, N]` lie below it. The last must not. Each
+/// round of the search probes the ends of a few parts of what is left, and the last round all that remains.
+fn count_below(node: &mut Node<'_, '_>, totals: &Tensor, targets: &Tensor) -> Result<Tensor> {
+    const PARTS: i64 = 8;
+    const ROUNDS: usize = 5;
+    let (count, mut passed) = (&totals.shape()[1], node.graph.full(DType::I64, 0, targets.shape())?);
+    let mut left = count.at_least(&Dim::ONE);
+    for round in 1..=ROUNDS {
+        let is_last = round == ROUNDS || left.fixed().is_some_and(|left| left <= PARTS);
+        let (parts, stride) = if is_last { (left, Dim::ONE) } else { (Dim::of(PARTS), left.ceil_div(PARTS)) };
+        let ends = node.graph.iota(&(parts - 1))?.insert_axis(1) * &stride + (&stride - 1);
+        let probes = node.graph.eval((ends + &passed).at_most(count - 1))?;
+        let probed = node.graph.gather_tuples(totals, &probes.insert_axis(3), 1)?;
+        let are_below = node.graph.eval(probed.below(targets).to(DType::F32))?;
+        let whole_parts = node.graph.reduce(Reduction::Sum, &are_below, &[1])?;
+        (passed, left) = (node.graph.eval(whole_parts.to(DType::I64) * &stride + passed)?, stride);
+        if is_last {
+            break;
+        }
+    }
+    Ok(passed)
 }
 
 fn dropout(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {

@@ -29,10 +29,16 @@ fn top_k(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
 
 /// The coordinates `[rank, count]` of the elements at `positions` in a dense tensor of `shape`.
 fn coordinates(node: &mut Node<'_, '_>, positions: &Tensor, shape: &[Dim]) -> Result<Tensor> {
-    let strides: Vec<_> = (1..=shape.len()).map(|axis| Dim::product(&shape[axis..])).collect();
-    let strides = node.graph.tensor_of_dims(&strides, &[shape.len(), 1], DType::I64)?;
-    let sizes = node.graph.tensor_of_dims(shape, &[shape.len(), 1], DType::I64)?;
-    node.graph.eval((positions / strides).combine(Binary::Rem, sizes))
+    if shape.is_empty() {
+        return node.graph.full(DType::I64, 0, &[Dim::ZERO, positions.shape()[0].clone()]);
+    }
+    let mut rows = vec![positions.insert_axis(0)];
+    for size in shape[1..].iter().rev() {
+        let outer = node.graph.eval(&rows[0] / size)?;
+        rows[0] = node.graph.eval(&rows[0] - &outer * size)?;
+        rows.insert(0, outer);
+    }
+    node.graph.concat(&rows, 0)
 }
 
 fn non_zero(node: &mut Node<'_, '_>) -> Result<Tensor> {
