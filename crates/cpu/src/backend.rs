@@ -87,7 +87,7 @@ impl Backend for CpuBackend {
 
 impl Loader for CpuBackend {
     fn share_out(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
-        self.cpu.threads.split(count, 1 << 16, |range, _| range.for_each(task));
+        self.cpu.threads.split(count, 1 << 16, usize::MAX, |range, _| range.for_each(task));
     }
 
     fn backend(&self) -> Arc<dyn Backend> {

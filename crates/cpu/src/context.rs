@@ -37,6 +37,11 @@ pub unsafe trait CpuKernel: Send + Sync {
         0
     }
 
+    /// The most threads that the kernel has work for. It gets no more, and only they get scratch.
+    fn max_threads(&self) -> usize {
+        usize::MAX
+    }
+
     /// The bytes of scratch that belong to no one thread.
     fn shared_scratch(&self) -> usize {
         0
@@ -50,6 +55,7 @@ pub unsafe trait CpuKernel: Send + Sync {
 pub struct Context<'a> {
     pub isa: Isa,
     threads: &'a ThreadPool,
+    thread_count: usize,
     pub inputs: &'a [ByteCells<'a>],
     pub outputs: &'a [ByteCells<'a>],
     /// The scratch of all the threads together.
@@ -59,11 +65,15 @@ pub struct Context<'a> {
 }
 
 impl Cpu {
+    fn thread_count(&self, kernel: &dyn CpuKernel) -> usize {
+        kernel.max_threads().clamp(1, self.threads.count())
+    }
+
     /// The bytes of all the scratch that a kernel needs.
     pub fn scratch_bytes(&self, kernel: &dyn CpuKernel) -> usize {
         let [shared, own] =
             [kernel.shared_scratch(), kernel.scratch_per_thread()].map(|bytes| bytes.next_multiple_of(64));
-        shared + own * self.threads.count()
+        shared + own * self.thread_count(kernel)
     }
 
     /// Runs a kernel on the given memory.
@@ -76,7 +86,8 @@ impl Cpu {
     ) -> Result<()> {
         let shared = kernel.shared_scratch().next_multiple_of(64);
         let [shared_scratch, scratch] = scratch.split([shared, scratch.len() - shared]);
-        kernel.run(&Context { isa: self.isa, threads: &self.threads, inputs, outputs, scratch, shared_scratch })
+        let (threads, thread_count) = (&*self.threads, self.thread_count(kernel));
+        kernel.run(&Context { isa: self.isa, threads, thread_count, inputs, outputs, scratch, shared_scratch })
     }
 }
 
@@ -99,27 +110,28 @@ impl<'a> Context<'a> {
         self.inputs[input].of()
     }
 
+    /// The threads that the launch may use.
     pub fn thread_count(&self) -> usize {
-        self.threads.count()
+        self.thread_count
     }
 
     /// The part of the scratch that belongs to one thread.
     pub fn thread_scratch(&self, thread: usize) -> ByteCells<'a> {
-        self.scratch.equal_part(thread, self.threads.count())
+        self.scratch.equal_part(thread, self.thread_count)
     }
 
     /// Calls `work(context, range, thread)` on disjoint ranges that cover `0..items`, where each item takes about
     /// `cycles`. Calls that overlap in time have different values of `thread`. `work` must not start tasks of its own.
     pub fn parallel_for(&self, items: usize, cycles: usize, work: impl Fn(&Self, Range<usize>, usize) + Sync) {
         let lent = &Lent(self);
-        self.threads.split(items, cycles, move |range, thread| work(lent.get(), range, thread));
+        self.threads.split(items, cycles, self.thread_count, move |range, thread| work(lent.get(), range, thread));
     }
 
     /// Calls `work(context, task, thread)` once for each of `0..tasks`, for a kernel that cuts its work itself. Calls
     /// that overlap in time have different values of `thread`. `work` must not start tasks of its own.
     pub fn parallel_tasks(&self, tasks: usize, work: impl Fn(&Self, usize, usize) + Sync) {
         let lent = &Lent(self);
-        self.threads.run(tasks, &|task, thread| work(lent.get(), task, thread));
+        self.threads.run(tasks, self.thread_count, &|task, thread| work(lent.get(), task, thread));
     }
 }
 

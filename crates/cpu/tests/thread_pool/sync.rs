@@ -1,12 +1,20 @@
 //! The items of `src/threads/sync.rs`, over `loom`.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release, SeqCst};
 use std::sync::{TryLockError, TryLockResult};
 use std::time::Duration;
 
 use loom::sync::atomic;
+pub use loom::sync::atomic::fence;
+
+/// Three threads then make a tree of three levels.
+pub const FAN_OUT: usize = 1;
+
+loom::thread_local! {
+    pub static LAST_BOARD: Cell<usize> = Cell::new(0);
+}
 
 /// Does a write and, if it is `SeqCst`, a fence, as x86 does.
 ///
@@ -15,7 +23,7 @@ use loom::sync::atomic;
 fn fenced<T>(ordering: Ordering, write: impl FnOnce() -> T) -> T {
     let result = write();
     if ordering == SeqCst {
-        atomic::fence(SeqCst);
+        fence(SeqCst);
     }
     result
 }
@@ -44,8 +52,15 @@ macro_rules! fenced_atomic {
 }
 
 fenced_atomic!(AtomicBool, bool, store -> (), swap -> bool);
-fenced_atomic!(AtomicUsize, usize, store -> (), fetch_add -> usize, fetch_sub -> usize);
+fenced_atomic!(AtomicUsize, usize, store -> (), fetch_add -> usize);
+fenced_atomic!(AtomicU64, u64, store -> ());
 fenced_atomic!(AtomicPtr<T>, *mut T, store -> ());
+
+impl AtomicU64 {
+    pub fn compare_exchange(&self, old: u64, new: u64, success: Ordering, failure: Ordering) -> Result<u64, u64> {
+        fenced(success, || self.0.compare_exchange(old, new, success, failure))
+    }
+}
 
 /// A mutex that can be poisoned, which `loom`'s cannot.
 pub struct Mutex<T> {
@@ -107,7 +122,7 @@ impl Instant {
 }
 
 /// Looks once. Further looks would add states to explore, but no behaviour.
-pub fn spin_until(done: impl Fn() -> bool) -> bool {
+pub fn spin_until(mut done: impl FnMut() -> bool) -> bool {
     done()
 }
 
