@@ -7,6 +7,9 @@ use tenstow_ir::dim::{Dim, Range, SymbolId};
 use super::Builder;
 use crate::graph::{BasicBlockId, BlockArgument, BufferId, Contents, Jump, Target, Tensor, View};
 
+/// The deepest lexical scope in which a loop is built again for its invariant state. Each such level doubles the work.
+const MAX_INVARIANT_DEPTH: usize = 6;
+
 /// What one iteration gives.
 pub struct Iteration {
     /// The state that the next iteration starts from.
@@ -27,6 +30,17 @@ struct Carried {
     initial: Tensor,
     /// Which axes have been seen to change their size.
     varies: Vec<bool>,
+    role: Role,
+}
+
+/// What is known of how the body treats one tensor of the state.
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    /// It is a variable until the body is seen to hand it on unchanged.
+    Untried,
+    /// The body reads the initial tensor itself. So it is never copied, and a constant stays one, which is packed once.
+    Invariant,
+    Variable,
 }
 
 /// The variables and symbols of a loop, as its first and its last terminator set them.
@@ -52,8 +66,8 @@ struct Open {
     /// A flag that is 0 in the first iteration.
     started: (SymbolId, Dim),
     state: Vec<Tensor>,
-    /// For each tensor of the state and each axis, its symbol if it varies.
-    symbols: Vec<Vec<Option<SymbolId>>>,
+    /// For each tensor of the state that is a variable, and for each of its axes, the symbol if that varies.
+    symbols: Vec<Option<Vec<Option<SymbolId>>>>,
 }
 
 impl<'a> Builder<'a> {
@@ -72,7 +86,9 @@ impl<'a> Builder<'a> {
             return Ok((state, rows.iter().map(|row| row.insert_axis(0)).collect()));
         }
         // The number is a tensor as well as a size, so that looking things up by it needs no new binding.
-        let carried = |tensor| Carried { varies: vec![false; Tensor::rank(tensor)], initial: self.refresh(tensor) };
+        let role = if self.scopes.len() <= MAX_INVARIANT_DEPTH { Role::Untried } else { Role::Variable };
+        let carried =
+            |tensor| Carried { varies: vec![false; Tensor::rank(tensor)], initial: self.refresh(tensor), role };
         let mut carried: Vec<_> = [&zero].into_iter().chain(initial).map(carried).collect();
         // Each size is taken to stay as it is, until an attempt shows otherwise.
         loop {
@@ -84,7 +100,8 @@ impl<'a> Builder<'a> {
                     let mut iteration = body(graph, &open.state[0], &open.state[1..])?;
                     graph.name = name;
                     iteration.state.insert(0, graph.binary_with(Binary::Add, &open.state[0], 1)?);
-                    let holds = graph.shapes_hold(&open.state, &iteration.state, &mut carried)?;
+                    let holds = graph.shapes_hold(&open.state, &iteration.state, &mut carried)?
+                        && graph.roles_hold(&open.state, &iteration.state, &mut carried);
                     holds.then(|| graph.last_edge(&open, &iteration, trips)).transpose()
                 })?;
                 closing.map(|(edge, stacks)| graph.close_loop(&open, edge, &stacks)).transpose()
@@ -99,11 +116,16 @@ impl<'a> Builder<'a> {
         let [count, going, started] = [Range::Size, Range::Flag, Range::Flag].map(|range| self.symbol(range));
         let sizes = vec![(count.0, Dim::ZERO), (going.0, proceeds.clone()), (started.0, Dim::ZERO)];
         let (mut edge, mut state, mut symbols) = (Edge { sizes, ..Edge::default() }, Vec::new(), Vec::new());
-        for Carried { initial, varies } in carried {
+        for Carried { initial, varies, role } in carried {
+            if *role == Role::Invariant {
+                state.push(initial.clone());
+                symbols.push(None);
+                continue;
+            }
             let from = self.dense_copy(initial)?.buffer;
             let (variable, axis_symbols) = self.hand_on(&mut edge, from, initial, |axis, _| varies[axis])?;
             state.push(variable);
-            symbols.push(axis_symbols);
+            symbols.push(Some(axis_symbols));
         }
         let jump = Jump::Loop { condition: going.1 * count.1.less_than(trips), stacks: Vec::new() };
         let head = self.terminate(edge.arguments, edge.sizes, jump);
@@ -139,7 +161,7 @@ impl<'a> Builder<'a> {
             // A sum may start from a single element, and get its rank by broadcasting.
             if old.rank() < new.rank() && carried.initial.view.len().is(1) {
                 let initial = (old.rank()..new.rank()).fold(carried.initial.clone(), |tensor, _| tensor.insert_axis(0));
-                (*carried, hold) = (Carried { initial, varies: vec![false; new.rank()] }, false);
+                (*carried, hold) = (Carried { initial, varies: vec![false; new.rank()], role: Role::Variable }, false);
                 continue;
             }
             let ranks = (old.rank(), new.rank());
@@ -151,6 +173,20 @@ impl<'a> Builder<'a> {
             }
         }
         Ok(hold)
+    }
+
+    /// Whether the body hands on unchanged just the state that was taken to be invariant. If not, `carried` is corrected.
+    fn roles_hold(&mut self, before: &[Tensor], after: &[Tensor], carried: &mut [Carried]) -> bool {
+        let mut hold = true;
+        for ((old, new), Carried { role, .. }) in before.iter().zip(after).zip(carried) {
+            let is_unchanged = old.buffer == new.buffer && self.refresh(old).view == self.refresh(new).view;
+            (*role, hold) = match (*role, is_unchanged) {
+                (Role::Untried, true) => (Role::Invariant, false),
+                (Role::Invariant, false) => (Role::Variable, false),
+                (role, _) => (role, hold),
+            };
+        }
+        hold
     }
 
     /// What the end of an iteration hands to the next, and the stacks.
@@ -174,6 +210,7 @@ impl<'a> Builder<'a> {
             stacks.push(Stack { rows: stack, has_spare_room: !proceeds.is(1) });
         }
         for ((new, variable), symbols) in iteration.state.iter().zip(&open.state).zip(&open.symbols) {
+            let Some(symbols) = symbols else { continue };
             let sizes = symbols.iter().zip(new.shape()).filter_map(|(symbol, size)| Some(((*symbol)?, size.clone())));
             edge.sizes.extend(sizes);
             edge.arguments
@@ -192,7 +229,10 @@ impl<'a> Builder<'a> {
         let mut result = |tensor: &Tensor| {
             Ok(self.hand_on(&mut edge, tensor.buffer, tensor, |_, size| size.known_from() > open.head.index())?.0)
         };
-        let state = open.state[1..].iter().map(&mut result).collect::<Result<_>>()?;
+        let last = |(tensor, symbols): (&Tensor, &Option<_>)| {
+            if symbols.is_some() { result(tensor) } else { Ok(tensor.clone()) }
+        };
+        let state = open.state.iter().zip(&open.symbols).skip(1).map(last).collect::<Result<_>>()?;
         let rows: Vec<Tensor> = stacks.iter().map(|stack| result(&stack.rows)).collect::<Result<_>>()?;
         self.terminate(edge.arguments, edge.sizes, Jump::None);
         // An output must hold only its own bytes.
