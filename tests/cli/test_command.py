@@ -22,6 +22,10 @@ def test_reports_have_their_keys(tenstow):
     bench = tenstow.report("bench", DIGITS, "--shape", "image=4x8x8", "--runs", 3, "--profile")
     assert bench["min_ms"] <= bench["median_ms"] <= bench["max_ms"] and bench["load_ms"] > 0 < bench["first_run_ms"]
     assert [node["operation"] for node in bench["profile"]] == ["matmul+bias+relu", "matmul+bias", "reduce", "softmax"]
+    kinds, times = {each["kind"]: each for each in bench["profile_by_kind"]}, [n["median_ms"] for n in bench["profile"]]
+    assert {kind: each["launches"] for kind, each in kinds.items()} == {"matmul": 2, "reduce": 1, "softmax": 1}
+    assert kinds["matmul"]["total_ms"] == pytest.approx(sum(times[:2]), abs=0.002)
+    assert list(kinds) == sorted(kinds, key=lambda kind: -kinds[kind]["total_ms"])
     plan = tenstow.report("plan", DIGITS, "--shape", "image=4x8x8")
     moved = {"texture_bytes": 0, "uploaded_bytes": 0, "downloaded_bytes": 0}
     assert bench["devices"] == [{"name": "cpu", "peak_bytes": plan["devices"][0]["peak_bytes"], **moved, "launches": 4}]

@@ -35,6 +35,9 @@ pub fn run(arguments: &Bench) -> Result<Report> {
         text = profile_tables(&nodes);
         let entry = |time: &NodeTime| json!({"node": time.node, "operation": time.operation, "shape": time.shape, "median_ms": milliseconds(time.duration)});
         json["profile"] = nodes.iter().map(entry).collect();
+        let entry =
+            |sum: Sum<'_>| json!({"kind": sum.name, "launches": sum.launches, "total_ms": milliseconds(sum.duration)});
+        json["profile_by_kind"] = sums(&nodes, kind).into_iter().map(entry).collect();
     }
     text += &loaded.summary();
     text += &format!("median {median:.3} ms over {} runs (fastest {least:.3}, slowest {most:.3})\n", arguments.runs);
@@ -62,29 +65,46 @@ fn typical_profile(runs: Vec<Vec<NodeTime>>) -> Vec<NodeTime> {
     nodes
 }
 
+/// The launches that have one name.
+struct Sum<'a> {
+    name: &'a str,
+    launches: usize,
+    duration: Duration,
+}
+
+/// An operation without what has been fused into it: `matmul` for `matmul+bias+relu`.
+fn kind(operation: &str) -> &str {
+    operation.split_once('+').map_or(operation, |(kind, _)| kind)
+}
+
+/// Sums the launches whose operations have the same `name`, the largest first.
+fn sums(nodes: &[NodeTime], name: fn(&str) -> &str) -> Vec<Sum<'_>> {
+    let mut sums: Vec<Sum<'_>> = Vec::new();
+    for node in nodes {
+        let name = name(&node.operation);
+        match sums.iter_mut().find(|sum| sum.name == name) {
+            Some(sum) => (sum.launches, sum.duration) = (sum.launches + 1, sum.duration + node.duration),
+            None => sums.push(Sum { name, launches: 1, duration: node.duration }),
+        }
+    }
+    sums.sort_by_key(|sum| std::cmp::Reverse(sum.duration));
+    sums
+}
+
 fn profile_tables(nodes: &[NodeTime]) -> String {
     let total: Duration = nodes.iter().map(|node| node.duration).sum();
     let time = |duration: Duration| format!("{:.3}", milliseconds(duration));
     let share = |duration: Duration| format!("{:.1}%", 100.0 * duration.div_duration_f64(total));
 
-    let mut operations: Vec<(&str, usize, Duration)> = Vec::new();
-    for node in nodes {
-        match operations.iter_mut().find(|(operation, ..)| *operation == node.operation) {
-            Some((_, count, sum)) => (*count, *sum) = (*count + 1, *sum + node.duration),
-            None => operations.push((&node.operation, 1, node.duration)),
-        }
-    }
-    operations.sort_by_key(|&(.., sum)| std::cmp::Reverse(sum));
-
     let by_node = nodes.iter().map(|node| {
         [time(node.duration), share(node.duration), node.operation.clone(), text::shape(&node.shape), node.node.clone()]
     });
-    let by_operation = operations
-        .into_iter()
-        .map(|(operation, count, sum)| [time(sum), share(sum), operation.into(), count.to_string()]);
     let by_node =
         table(">><<<", [["ms", "share", "operation", "result", "node"].map(String::from)].into_iter().chain(by_node));
-    let by_operation =
-        table(">><>", [["ms", "share", "operation", "launches"].map(String::from)].into_iter().chain(by_operation));
-    format!("{by_node}\n{by_operation}\n")
+    let summed = |heading: &str, name: fn(&str) -> &str| {
+        let row = |sum: Sum<'_>| [time(sum.duration), share(sum.duration), sum.name.into(), sum.launches.to_string()];
+        let headings = ["ms", "share", heading, "launches"].map(String::from);
+        table(">><>", [headings].into_iter().chain(sums(nodes, name).into_iter().map(row)))
+    };
+    format!("{by_node}\n{}\n{}\n", summed("operation", |operation| operation), summed("kind", kind))
 }
