@@ -41,6 +41,11 @@ impl Builder<'_> {
         Ok(output)
     }
 
+    /// Whether `tensor` is known only at run time, and repeats itself along no axis.
+    pub fn is_data(&self, tensor: &Tensor) -> bool {
+        self.graph.source(tensor).is_none() && tensor.without_repeats().shape() == tensor.shape()
+    }
+
     /// The slices of `table` that the rows of `indices` address, after `batch_axes` axes that the two share.
     pub fn gather_tuples(&mut self, table: &Tensor, indices: &Tensor, batch_axes: usize) -> Result<Tensor> {
         let view = View::dense(&self.gathered_shape(table, indices, batch_axes)?);

@@ -7,7 +7,7 @@ use fearless_simd::prelude::*;
 use fearless_simd::{u8x16, u16x8, u64x2};
 
 use super::{Grid, Matrix, UntypedMatrix};
-use crate::cells::{self, ByteCells, as_cells, load_as};
+use crate::cells::{self, ByteCells, load_as, store_as};
 use crate::simd::lanes::shuffle;
 use crate::simd::{Isa, MAX_LANES, vectorized};
 
@@ -40,12 +40,6 @@ pub fn copy_runs(to: ByteCells<'_>, from: ByteCells<'_>, bytes: usize, starts: i
             }
         }
     }
-}
-
-/// Overwrites the first vector of `to`.
-#[inline(always)]
-fn store<S: Simd, V: SimdBase<S>>(mut vector: V, to: &[Cell<V::Element>]) {
-    cells::copy(as_cells(vector.as_mut_slice()), &to[..V::LEN]);
 }
 
 /// The starts of pieces of `size` that cover `0..len`. The last overlaps the one before it.
@@ -104,7 +98,8 @@ impl Matrix<'_> {
 impl<T: Copy> Matrix<'_, T> {
     /// Copies into `to`, which has the same shape, without choosing an instruction set.
     pub fn copy_scalar(self, to: Self) {
-        if self.grid.columns < self.grid.rows.min(8) {
+        // Short rows are copied down their columns, unless they lie so far apart that they would not stay in the cache.
+        if self.grid.columns < self.grid.rows.min(8) && to.grid.row_stride.unsigned_abs() * size_of::<T>() < 2048 {
             self.transposed().convert(to.transposed(), |value| value);
         } else if (self.grid.column_stride, to.grid.column_stride) == (1, 1) {
             (0..self.grid.rows).for_each(|row| cells::copy(self.row(row), to.row(row)));
@@ -122,15 +117,54 @@ impl<T: Pod> Matrix<'_, T> {
         if self.grid.rows == 0 || self.grid.columns == 0 {
             return;
         }
-        for [to_start, from_start] in starts {
-            let (mut from, mut to) = (Self { offset: from_start, ..self }, Self { offset: to_start, ..to });
-            if to.grid.column_stride != 1 && to.grid.row_stride == 1 {
-                (from, to) = (from.transposed(), to.transposed());
-            }
-            if from.grid.row_stride == -1 && from.grid.column_stride.abs() > 1 {
-                (from, to) = (from.upside_down(), to.upside_down());
-            }
-            from.copy_one::<S, V>(simd, to);
+        let (mut from, mut to) = (Self { offset: 0, ..self }, Self { offset: 0, ..to });
+        if to.grid.column_stride != 1 && to.grid.row_stride == 1 {
+            (from, to) = (from.transposed(), to.transposed());
+        }
+        if from.grid.row_stride == -1 && from.grid.column_stride.abs() > 1 {
+            (from, to) = (from.upside_down(), to.upside_down());
+        }
+        macro_rules! each {
+            (|$from:ident, $to:ident| $copy:expr) => {
+                for [to_start, from_start] in starts {
+                    let $from = Self { offset: from.offset.wrapping_add(from_start), ..from };
+                    let $to = Self { offset: to.offset.wrapping_add(to_start), ..to };
+                    $copy
+                }
+            };
+        }
+        let Grid { rows, columns, row_stride, column_stride } = from.grid;
+        // Shuffles gain nothing on the widest elements.
+        let is_transposed = row_stride == 1 && size_of::<T>() < 8;
+        let interleaves = is_transposed && to.grid.row_stride == columns as isize && rows >= MAX_LANES;
+        let deinterleaves = is_transposed && column_stride == rows as isize && columns >= MAX_LANES;
+        let is_short = columns >= 8 && (size_of::<T>() >= 4 || columns * size_of::<T>() <= 256);
+        let has_squares = is_transposed && rows.min(columns) >= V::LEN;
+        match (rows, columns, column_stride) {
+            _ if to.grid.column_stride != 1 => each!(|from, to| from.copy_scalar(to)),
+            (_, 2, _) if interleaves => each!(|from, to| from.interleave::<S, V, 2>(simd, to)),
+            (_, 3, _) if interleaves => each!(|from, to| from.interleave_three(to)),
+            (_, 4, _) if interleaves => each!(|from, to| from.interleave::<S, V, 4>(simd, to)),
+            (_, 8, _) if interleaves && V::LEN > 8 => each!(|from, to| from.interleave::<S, V, 8>(simd, to)),
+            (2, ..) if deinterleaves => each!(|from, to| from.deinterleave::<S, V, 2>(simd, to)),
+            (3, ..) if deinterleaves => each!(|from, to| from.deinterleave_three(to)),
+            (4, ..) if deinterleaves => each!(|from, to| from.deinterleave::<S, V, 4>(simd, to)),
+            (8, ..) if deinterleaves && V::LEN > 8 => each!(|from, to| from.deinterleave::<S, V, 8>(simd, to)),
+            (16.., ..16, _) if row_stride == 0 && to.grid.is_dense() => each!(|from, to| from.repeat_row(to)),
+            (.., 1) if is_short => each!(|from, to| for row in 0..rows {
+                cells::copy_short(from.row(row), to.row(row));
+            }),
+            (_, 8.., 0) => each!(|from, to| for row in 0..rows {
+                cells::fill(to.row(row), from.cells[from.position(row, 0)].get());
+            }),
+            (_, 8.., -1) => each!(|from, to| for row in 0..rows {
+                let from = &from.cells[from.position(row, columns - 1)..][..columns];
+                for (from, to) in from.iter().rev().zip(to.row(row)) {
+                    to.set(from.get());
+                }
+            }),
+            _ if has_squares => each!(|from, to| from.transpose_squares::<S, V>(simd, to)),
+            _ => each!(|from, to| from.copy_scalar(to)),
         }
     }
 
@@ -139,62 +173,27 @@ impl<T: Pod> Matrix<'_, T> {
         Grid { row_stride: -self.grid.row_stride, ..self.grid }.over(self.cells, self.position(self.grid.rows - 1, 0))
     }
 
-    #[inline(always)]
-    fn copy_one<S: Simd, V: SimdBase<S, Element = T>>(self, simd: S, to: Self) {
-        let Grid { rows, columns, row_stride, column_stride } = self.grid;
-        // Shuffles gain nothing on the widest elements.
-        let is_transposed = row_stride == 1 && size_of::<T>() < 8;
-        let interleaves = is_transposed && to.grid.row_stride == columns as isize && rows >= MAX_LANES;
-        let deinterleaves = is_transposed && column_stride == rows as isize && columns >= MAX_LANES;
-        match (rows, columns, column_stride) {
-            _ if to.grid.column_stride != 1 => self.copy_scalar(to),
-            (_, 2, _) if interleaves => self.interleave::<S, V, 2>(simd, to),
-            (_, 3, _) if interleaves => self.interleave_three(to),
-            (_, 4, _) if interleaves => self.interleave::<S, V, 4>(simd, to),
-            (_, 8, _) if interleaves && V::LEN > 8 => self.interleave::<S, V, 8>(simd, to),
-            (2, ..) if deinterleaves => self.deinterleave::<S, V, 2>(simd, to),
-            (3, ..) if deinterleaves => self.deinterleave_three(to),
-            (4, ..) if deinterleaves => self.deinterleave::<S, V, 4>(simd, to),
-            (8, ..) if deinterleaves && V::LEN > 8 => self.deinterleave::<S, V, 8>(simd, to),
-            (16.., ..16, _) if row_stride == 0 && to.grid.is_dense() => self.repeat_row(to),
-            (_, ..8, _) if columns < V::LEN || !is_transposed => self.copy_scalar(to),
-            (.., 1) if size_of::<T>() < 4 && columns * size_of::<T>() > 256 => self.copy_scalar(to),
-            (.., 1) => {
-                for row in 0..rows {
-                    cells::copy_short(self.row(row), to.row(row));
-                }
-            }
-            (.., 0) => {
-                for row in 0..rows {
-                    cells::fill(to.row(row), self.cells[self.position(row, 0)].get());
-                }
-            }
-            (.., -1) => {
-                for row in 0..rows {
-                    let from = &self.cells[self.position(row, columns - 1)..][..columns];
-                    for (from, to) in from.iter().rev().zip(to.row(row)) {
-                        to.set(from.get());
-                    }
-                }
-            }
-            _ if is_transposed && rows.min(columns) >= V::LEN => self.transpose_squares::<S, V>(simd, to),
-            _ => self.copy_scalar(to),
-        }
-    }
-
     /// Copies a column-major matrix to a row-major one, in squares that overlap at the edges.
     #[inline(always)]
     fn transpose_squares<S: Simd, V: SimdBase<S, Element = T>>(self, simd: S, to: Self) {
         let (side, Grid { rows, columns, .. }) = (V::LEN, self.grid);
+        // One comparison with these stands for the two of each slice.
+        let (last_read, last_written) = (self.cells[side..].len(), to.cells[side..].len());
         for row in pieces(rows, side) {
             for column in pieces(columns, side) {
                 let mut square = [V::splat(simd, T::zeroed()); MAX_LANES];
+                let mut at = self.position(row, column);
                 for index in 0..side {
-                    square[index] = load_as(simd, &self.cells[self.position(row, column + index)..]);
+                    assert!(at <= last_read);
+                    square[index] = load_as(simd, &self.cells[at..at + side]);
+                    at = at.wrapping_add_signed(self.grid.column_stride);
                 }
                 shuffle(&mut square[..side]);
+                let mut at = to.position(row, column);
                 for index in 0..side {
-                    store(square[index], &to.cells[to.position(row + index, column)..]);
+                    assert!(at <= last_written);
+                    store_as(square[index], &to.cells[at..at + side]);
+                    at = at.wrapping_add_signed(to.grid.row_stride);
                 }
             }
         }
@@ -222,7 +221,7 @@ impl<T: Pod> Matrix<'_, T> {
             }
             shuffle(&mut vectors);
             for index in 0..N {
-                store(vectors[index], &to[index * V::LEN..]);
+                store_as(vectors[index], &to[index * V::LEN..]);
             }
         }
     }
@@ -243,7 +242,7 @@ impl<T: Pod> Matrix<'_, T> {
                 }
             }
             for row in 0..N {
-                store(vectors[row], &to.cells[to.position(row, 0) + column..]);
+                store_as(vectors[row], &to.cells[to.position(row, 0) + column..]);
             }
         }
     }

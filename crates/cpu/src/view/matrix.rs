@@ -61,11 +61,6 @@ impl Placement {
     }
 
     #[inline(always)]
-    pub fn moved_by(self, elements: usize) -> Self {
-        Self { offset: self.offset + elements, ..self }
-    }
-
-    #[inline(always)]
     pub fn within(self, bytes: ByteCells<'_>) -> UntypedMatrix<'_> {
         UntypedMatrix { bytes, grid: self.grid, offset: self.offset }
     }

@@ -171,11 +171,12 @@ impl Dim {
         if let Some(fixed) = [self, other].into_iter().find(|dim| dim.fixed().is_some_and(|size| size != 1)) {
             return fixed.clone();
         }
-        // A set, so that broadcasting a size against one that already covers it changes nothing.
+        // A set, so that broadcasting a size against one that already covers it changes nothing. A large one stays whole,
+        // or else adding up many inputs would take quadratic time.
         let mut members = Vec::new();
         for dim in [self, other].into_iter().filter(|dim| !dim.is(1)) {
             match dim.as_atom().map(Atom::kind) {
-                Some(Kind::Broadcast(inner)) => members.extend_from_slice(inner),
+                Some(Kind::Broadcast(inner)) if inner.len() < MAX_EXPANDED => members.extend_from_slice(inner),
                 _ => members.push(dim.clone()),
             }
         }

@@ -1,6 +1,6 @@
 //! Operators that make tensors from attributes and shapes.
 
-use tenstow_compiler::{Arithmetic, Tensor};
+use tenstow_compiler::{Arithmetic, Formula, Tensor};
 use tenstow_core::primitive::Binary;
 use tenstow_core::{DType, Result, Scalar, bail, ensure};
 use tenstow_ir::dim::{Dim, Real};
@@ -54,10 +54,19 @@ fn eye_like(node: &mut Node<'_, '_>) -> Result<Tensor> {
     let [rows, columns] = like.shape() else {
         bail!(InvalidModel, "its input must have rank 2, not {}", like.shape().len())
     };
-    // Each row is a window on one vector, a step further back than the row before.
+    let (k, dtype) = (node.int("k", 0), node.dtype("dtype", like.dtype())?);
+    by_diagonals(node, [rows, columns], |diagonal| diagonal.equals(k).to(dtype))
+}
+
+/// The matrix whose elements are a function of their column less their row. Only one vector is computed, and each row
+/// is a copy of a window on it.
+pub(super) fn by_diagonals(
+    node: &mut Node<'_, '_>,
+    [rows, columns]: [&Dim; 2],
+    function: impl FnOnce(Formula) -> Formula,
+) -> Result<Tensor> {
     let diagonals = node.graph.iota(&(rows + columns))? - (rows - 1);
-    let ones = node.graph.eval(diagonals.equals(node.int("k", 0)).to(node.dtype("dtype", like.dtype())?))?;
-    let windows = ones.windows(0, rows, &Dim::ONE, columns, &Dim::ONE);
+    let windows = node.graph.eval(function(diagonals))?.windows(0, rows, &Dim::ONE, columns, &Dim::ONE);
     node.graph.slice(&windows, 0, &(rows - 1).at_least(&Dim::ZERO), rows, -1)
 }
 

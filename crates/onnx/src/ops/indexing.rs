@@ -1,10 +1,11 @@
 //! Operators that pick, cut and join parts of tensors.
 
-use tenstow_compiler::{Arithmetic, Tensor};
+use tenstow_compiler::{Arithmetic, Formula, Tensor};
 use tenstow_core::primitive::Binary;
 use tenstow_core::{DType, Result, bail, ensure};
 use tenstow_ir::dim::Dim;
 
+use super::generators::by_diagonals;
 use crate::lower::dynamic_axes::{Axes, either};
 use crate::lower::node::{Node, resolve_axis};
 use crate::lower::operator::{Lowering, Operator, moves, one};
@@ -131,10 +132,20 @@ fn trilu(node: &mut Node<'_, '_>) -> Result<Tensor> {
     let Some([rows, columns]) = x.shape().last_chunk() else {
         bail!(InvalidModel, "its input must have rank 2 or more")
     };
-    let (row, column) = (node.graph.iota(rows)?.insert_axis(1), node.graph.iota(columns)?);
-    let offsets = node.graph.binary(Binary::Sub, &column, &row)?;
-    let diagonal = node.optional_scalar(1)?.map_or_else(|| node.graph.scalar(offsets.dtype(), 0), Ok)?;
-    let (low, high) = if node.int("upper", 1) == 0 { (&offsets, &diagonal) } else { (&diagonal, &offsets) };
-    let (kept, zero) = (node.graph.binary(Binary::LessOrEqual, low, high)?, node.graph.scalar(x.dtype(), 0)?);
+    let diagonal = node.optional_scalar(1)?.map_or_else(|| node.graph.scalar(DType::I64, 0), Ok)?;
+    let is_upper = node.int("upper", 1) != 0;
+    let is_kept = |offset: Formula| match is_upper {
+        true => diagonal.combine(Binary::LessOrEqual, offset),
+        false => offset.combine(Binary::LessOrEqual, &diagonal),
+    };
+    // Attention's masks start as constants, and are recognised by their comparison of positions. For others a copy is
+    // faster.
+    let kept = if node.graph.is_data(&x) {
+        by_diagonals(node, [rows, columns], is_kept)?
+    } else {
+        let offsets = node.graph.iota(rows).and_then(|row| Ok(node.graph.iota(columns)? - row.insert_axis(1)))?;
+        node.graph.eval(is_kept(offsets))?
+    };
+    let zero = node.graph.scalar(x.dtype(), 0)?;
     node.graph.select(&kept, &x, &zero)
 }

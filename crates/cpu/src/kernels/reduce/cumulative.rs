@@ -8,7 +8,7 @@ use tenstow_core::{DType, Launch, Layout, Result};
 
 use crate::cells::{self, ByteCells};
 use crate::context::{Context, CpuKernel};
-use crate::elementwise::{ComputeType, with_compute_type};
+use crate::elementwise::{ComputeType, dense, with_compute_type};
 use crate::view::{Grid, Placement, Tiles, Walk};
 
 /// The most elements that are combined at once.
@@ -66,23 +66,33 @@ impl Cumulative {
         Placement { grid, offset: offset.wrapping_add_signed(count as isize * self.steps[view]) }
     }
 
-    fn scan_together<C: ComputeType>(&self, context: &Context<'_>, starts: [Placement; 2], scratch: ByteCells<'_>) {
-        let ((op, identity), count) = (self.op.combiner(self.dtype), starts[0].grid.rows * starts[0].grid.columns);
-        let (held, buffer) = (&scratch.of::<C>()[..count], &scratch.of::<C>()[CHUNK..]);
-        cells::fill(held, C::from_scalar(identity));
-        if self.exclusive {
-            C::narrow(self.dtype, held, starts[0].within(context.output()));
-        }
-        let (mut totals, skipped) = (held, usize::from(self.exclusive));
+    /// Scans rows that lie side by side. Each step combines the output of the one before with the input, where they lie.
+    fn scan_dense(&self, context: &Context<'_>, starts: [Placement; 2]) {
+        let ((op, identity), size) = (self.op.combiner(self.dtype), self.dtype.size());
+        let (bytes, skipped) = (starts[0].grid.rows * starts[0].grid.columns * size, usize::from(self.exclusive));
+        let at = |view: usize, step: usize| {
+            [context.output(), context.inputs[0]][view].part(self.moved(view, starts[view], step).offset * size, bytes)
+        };
+        dense::fill(self.dtype, identity.cast(self.dtype).to_bits(self.dtype), at(0, 0));
         for step in skipped..self.length {
-            let values = self.read(context, self.moved(1, starts[1], step - skipped), buffer);
-            let target = self.moved(0, starts[0], step);
-            let direct = self.in_place(context.output(), target);
-            C::binary(context.isa, op, totals, values, direct.unwrap_or(held));
-            totals = direct.unwrap_or_else(|| {
-                C::narrow(self.dtype, held, target.within(context.output()));
-                held
-            });
+            let arguments = [at(0, step.saturating_sub(1)), at(1, step - skipped)];
+            dense::binary(context.isa, op, self.dtype, arguments, at(0, step));
+        }
+    }
+
+    fn scan_together<C: ComputeType>(&self, context: &Context<'_>, starts: [Placement; 2], scratch: ByteCells<'_>) {
+        // Half floats would be rounded at every step.
+        if !self.dtype.is_half() && starts.iter().all(|view| view.grid.is_dense()) {
+            return self.scan_dense(context, starts);
+        }
+        let ((op, identity), count) = (self.op.combiner(self.dtype), starts[0].grid.rows * starts[0].grid.columns);
+        let (totals, buffer) = (&scratch.of::<C>()[..count], &scratch.of::<C>()[CHUNK..]);
+        cells::fill(totals, C::from_scalar(identity));
+        for step in 0..self.length {
+            if let Some(taken) = step.checked_sub(self.exclusive.into()) {
+                C::binary(context.isa, op, totals, self.read(context, self.moved(1, starts[1], taken), buffer), totals);
+            }
+            C::narrow(self.dtype, totals, self.moved(0, starts[0], step).within(context.output()));
         }
     }
 

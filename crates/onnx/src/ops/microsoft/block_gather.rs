@@ -64,22 +64,14 @@ pub(super) fn lower(node: &mut Node<'_, '_>) -> Result<Tensor> {
 
     let is_inside = (along + 1..rank).fold(is_inside, |flags, _| flags.insert_axis(flags.rank()));
     let (dtype, moved_axis) = (scales.dtype(), if axis > along { axis + indices.rank() - 1 } else { axis });
-    let dequantize = |node: &mut Node<'_, '_>, mut operands: [Tensor; 3]| {
-        let shape = operands[0].shape().to_vec();
+    let dequantize = |node: &mut Node<'_, '_>, operands: [Tensor; 3]| {
         let mut is_inside = node.graph.broadcast_to(&is_inside, values.shape())?;
-        if shape.len() > values.rank() {
+        if operands[0].rank() > values.rank() {
             is_inside = is_inside.narrow(moved_axis, &Dim::ZERO, &Dim::ONE).insert_axis(moved_axis);
-        }
-        // With the values of each byte along an axis of their own, unpacking and scaling fuse into one program.
-        if let Some(len) = shape.last().and_then(Dim::fixed).filter(|len| per_byte > 1 && len % per_byte == 0) {
-            for operand in operands.iter_mut().chain([&mut is_inside]) {
-                let whole = node.graph.broadcast_to(operand, &shape)?;
-                *operand = whole.split_axis(shape.len() - 1, &Dim::of(len / per_byte), &Dim::of(per_byte));
-            }
         }
         let [values, scale, zero] = &operands;
         let result = node.graph.dequantize(Quantized { values, zero }, scale)?;
-        node.graph.eval(is_inside.choose(result, 0.0).to(dtype)).and_then(|result| node.graph.reshape(&result, &shape))
+        node.graph.eval(is_inside.choose(result, 0.0).to(dtype))
     };
     match axis == along {
         true => dequantize(node, [values.clone(), scales, zeros]),
