@@ -12,12 +12,12 @@ CELLS = [("RNN", ""), ("GRU", ""), ("GRU", "linear_before_reset=1,"), ("LSTM", "
 EVERYWHERE = CPUS + OPENCL
 
 
-def layer(operator, settings, direction, steps, batch, hidden, dtype=np.float32):
+def layer(operator, settings, direction, steps, batch, hidden, dtype=np.float32, depth=5):
     """The node, inputs, weights and outputs of a layer with every optional input."""
     count, width = 1 + (direction == "bidirectional"), GATES[operator] * hidden
-    weights = {"w": noise(count, width, 5) / 3, "r": noise(count, width, hidden) / hidden**0.5}
+    weights = {"w": noise(count, width, depth) / depth**0.7, "r": noise(count, width, hidden) / hidden**0.5}
     weights["b"] = noise(count, 2 * width) / 2
-    inputs = {"x": noise(steps, batch, 5), "h": noise(count, batch, hidden)}
+    inputs = {"x": noise(steps, batch, depth), "h": noise(count, batch, hidden)}
     outputs, more = "y, last", ""
     if operator == "LSTM":
         inputs["c"], weights["p"] = -inputs["h"], noise(count, 3 * hidden) / 3
@@ -145,7 +145,7 @@ def test_a_compiled_layer_runs_on_another_device(tenstow, tmp_path, targets):
 @pytest.mark.parametrize("hidden", [8, 80])
 def test_dynamic_quantize_lstm(tenstow, tmp_path, hidden, per_channel):
     """ONNX Runtime also rounds the activations to 8 bits, and Tenstow does not."""
-    body, inputs, weights, outputs = layer("LSTM", "", "bidirectional", 4, 3, hidden)
+    body, inputs, weights, outputs = layer("LSTM", "", "bidirectional", 4, 3, hidden, depth=hidden)
     quantized = dict(weights)
     for name in "wr":
         scale = abs(weights[name]).max(axis=2 if per_channel else (1, 2)) / 63
@@ -157,6 +157,7 @@ def test_dynamic_quantize_lstm(tenstow, tmp_path, hidden, per_channel):
     body = body.replace("LSTM", "com.microsoft.DynamicQuantizeLSTM").replace("p)", "p, ws, wz, rs, rz)")
     model = build(tmp_path, body, inputs, quantized, outputs=outputs)
     tenstow.check(model, inputs, 0.02)
+    assert "launch map" not in tenstow.report("inspect", model, "--bytecode")["bytecode"]
     for name, got in tenstow.run(model, inputs)[1].items():
         np.testing.assert_allclose(got, exact[name], atol=2e-5)
 

@@ -13,7 +13,7 @@ use tenstow_ir::dim::Dim;
 
 use super::Builder;
 use super::fold::{Bytes, launch, read};
-use crate::graph::Node;
+use crate::graph::{Contents, Node, Tensor};
 
 /// The most elements of an input that are read at once.
 const PIECE: usize = 1 << 16;
@@ -45,6 +45,22 @@ impl Builder<'_> {
         if let [node @ Node { primitive: Primitive::MatMul(..), .. }] = nodes {
             return self.derive_product(node);
         }
+        self.derive_elementwise(nodes, false)
+    }
+
+    /// Has the tensor that was just made computed as the model loads, if it comes from constants, however much larger than
+    /// those it is.
+    pub fn compute_on_load(&mut self, tensor: &Tensor) {
+        let Some(node) = self.graph.nodes.last().filter(|node| node.output.buffer == tensor.buffer).cloned() else {
+            return;
+        };
+        if let Some(source) = self.derive_elementwise(&[node], true) {
+            self.graph.buffers[tensor.buffer].contents = Contents::Constant(source);
+            self.graph.nodes.pop();
+        }
+    }
+
+    fn derive_elementwise(&mut self, nodes: &[Node], may_grow: bool) -> Option<Arc<dyn Source>> {
         let writers = nodes.iter().map(|node| self.writer(node)).collect::<Option<Vec<_>>>()?;
         let (buffer, inputs) = (nodes[0].output.buffer, nodes.iter().flat_map(|node| &node.inputs));
         let (dtype, len) = (nodes[0].output.dtype, Dim::product(&self.graph.buffers[buffer].shape).fixed()? as usize);
@@ -52,7 +68,7 @@ impl Builder<'_> {
         let stored = stored.filter(|(_, (_, stored))| stored.size() >= dtype.size());
         let stored: usize = stored.map(|(view, _)| view.len().min(span(view).len())).sum();
         let depth = 1 + inputs.filter_map(|input| self.derivations.get(&input.buffer)).max().unwrap_or(&0);
-        if len / 2 >= stored || depth > DEEPEST {
+        if len / 2 >= stored && !may_grow || depth > DEEPEST {
             return None;
         }
         self.derivations.insert(buffer, depth);

@@ -35,11 +35,21 @@ fn quantized_lstm(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
         let (values, zero, scale) = (node.input(values)?, node.input(scale + 1)?, node.input(scale)?);
         let has_ranks = values.rank() == 3 && [&zero, &scale].iter().all(|each| matches!(each.rank(), 1 | 2));
         ensure!(has_ranks, InvalidModel, "W and R must have rank 3, and their scales and zero points rank 1 or 2");
-        let [zero, scale] =
-            [zero, scale].map(|each| if each.rank() == 1 { each.along(0, 3) } else { each.insert_axis(1) });
-        Ok(node.graph.dequantize(Quantized { values: &values, zero: &zero }, &scale)?.permute([0, 2, 1]))
+        // One matrix has the columns of all the directions, as the projection wants them.
+        let [count, depth, width] = [0, 1, 2].map(|axis| values.shape()[axis].clone());
+        let values = node.graph.reshape(&values.permute([1, 0, 2]), &[depth, &count * &width])?;
+        let mut by_column = |each: Tensor| {
+            let each = if each.rank() == 1 { each.insert_axis(1) } else { each };
+            let each = node.graph.broadcast_to(&each, &[count.clone(), width.clone()])?;
+            node.graph.reshape(&each, &[&count * &width])
+        };
+        let (zero, scale) = (by_column(zero)?, by_column(scale)?);
+        let floats = node.graph.dequantize(Quantized { values: &values, zero: &zero }, &scale)?;
+        Ok(floats.split_axis(1, &count, &width).permute([1, 2, 0]))
     };
     let weights = [dequantized(1, 8)?, dequantized(2, 10)?];
+    // The projection multiplies bytes as they are stored, but the steps take only floats.
+    node.graph.compute_on_load(&weights[1]);
     recur(node, lstm(node), weights)
 }
 
