@@ -255,6 +255,10 @@ fn radix_sort<'a>(mut from: &'a [Candidate], mut to: &'a [Candidate]) -> &'a [Ca
 // SAFETY: a task writes its own rows of the output, and its thread's scratch.
 #[allow(unsafe_code)]
 unsafe impl CpuKernel for Sort {
+    fn max_threads(&self) -> usize {
+        self.starts[0].len()
+    }
+
     fn scratch_per_thread(&self) -> usize {
         self.capacity() * size_of::<Candidate>() + CHUNK * size_of::<u64>()
     }

@@ -28,7 +28,6 @@ pub struct FloatReduce {
     output: Matrices,
     /// The parts into which each row is cut. With more than one, their results go through the scratch.
     parts: usize,
-    threads: usize,
 }
 
 impl FloatReduce {
@@ -54,13 +53,7 @@ impl FloatReduce {
         let Grid { rows, row_stride, .. } = input.grid;
         let all_bands = input.count() * rows.div_ceil(if stride == 1 { 1 } else { RESULTS });
         let parts = (cpu.threads.tasks_for(views[0].len() / 4) / all_bands).clamp(1, length);
-        (stride == 1 && length >= 16 || row_stride == 1 && rows >= 4).then(|| Self {
-            op,
-            input,
-            output,
-            parts,
-            threads: cpu.threads.count(),
-        })
+        (stride == 1 && length >= 16 || row_stride == 1 && rows >= 4).then(|| Self { op, input, output, parts })
     }
 
     fn results(&self) -> usize {
@@ -138,8 +131,8 @@ fn combine<S: Simd>(
 // combined only after all the tasks have ended.
 #[allow(unsafe_code)]
 unsafe impl CpuKernel for FloatReduce {
-    fn scratch_per_thread(&self) -> usize {
-        if self.parts > 1 { (self.parts * self.results()).div_ceil(self.threads) * size_of::<f32>() } else { 0 }
+    fn shared_scratch(&self) -> usize {
+        if self.parts > 1 { self.parts * self.results() * size_of::<f32>() } else { 0 }
     }
 
     fn run<'a>(&self, context: &Context<'a>) -> Result<()> {
@@ -149,7 +142,7 @@ unsafe impl CpuKernel for FloatReduce {
         let bands = rows.div_ceil(band);
         let locate = |index: usize| (index / bands, index % bands * band..rows.min((index % bands + 1) * band));
         let partial = |context: &Context<'a>, matrix: usize| {
-            Grid::rows(parts, rows, self.results()).over(context.scratch.of(), matrix * rows).transposed()
+            Grid::rows(parts, rows, self.results()).over(context.shared_scratch.of(), matrix * rows).transposed()
         };
         let output = |context: &Context<'a>, matrix: usize| self.output.get(context.output().of(), matrix);
         let all_bands = self.input.count() * bands;

@@ -100,6 +100,10 @@ impl GenericReduce {
         matches!(self.op, Reduction::ArgMax | Reduction::ArgMin)
     }
 
+    fn bands(&self) -> usize {
+        self.input.count() * self.input.grid.rows.div_ceil(self.band)
+    }
+
     /// The bytes of a band's totals, of as many other results, and of a block in each type.
     fn scratch_parts(&self) -> [usize; 4] {
         let block = if self.in_place { 0 } else { self.band * self.depth };
@@ -200,6 +204,10 @@ impl Band<'_> {
 // SAFETY: a task writes its own bands of the output, and its thread's scratch.
 #[allow(unsafe_code)]
 unsafe impl CpuKernel for GenericReduce {
+    fn max_threads(&self) -> usize {
+        self.bands()
+    }
+
     fn scratch_per_thread(&self) -> usize {
         self.scratch_parts().iter().sum()
     }
@@ -210,8 +218,7 @@ unsafe impl CpuKernel for GenericReduce {
             InvalidInput,
             "an empty axis has no largest or smallest element"
         );
-        let bands = self.input.count() * self.input.grid.rows.div_ceil(self.band);
-        context.parallel_for(bands, self.band * self.count() / 2 + 100, |context, bands, thread| {
+        context.parallel_for(self.bands(), self.band * self.count() / 2 + 100, |context, bands, thread| {
             bands.for_each(|band| self.run_band(context, band, context.thread_scratch(thread)));
         });
         Ok(())

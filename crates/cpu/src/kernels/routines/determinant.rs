@@ -55,6 +55,10 @@ fn eliminate(matrix: &[Cell<Block>], size: usize) -> f64 {
 // SAFETY: a task writes its own matrices' results, and its thread's scratch.
 #[allow(unsafe_code)]
 unsafe impl CpuKernel for Determinant {
+    fn max_threads(&self) -> usize {
+        self.results.len()
+    }
+
     fn scratch_per_thread(&self) -> usize {
         let size = self.matrices.shape[0];
         size * size.div_ceil(BLOCK) * size_of::<Block>()

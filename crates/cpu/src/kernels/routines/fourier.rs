@@ -98,6 +98,10 @@ impl Fourier {
 // SAFETY: a task writes its own signals' spectra, which are dense, and its thread's scratch.
 #[allow(unsafe_code)]
 unsafe impl CpuKernel for Fourier {
+    fn max_threads(&self) -> usize {
+        self.signals.starts.len()
+    }
+
     fn scratch_per_thread(&self) -> usize {
         self.scratch_lengths().iter().sum::<usize>() * size_of::<Complex64>()
     }

@@ -91,6 +91,10 @@ impl LinearAttention {
 // SAFETY: a task writes the results and the state of its own heads, and its thread's scratch.
 #[allow(unsafe_code)]
 unsafe impl CpuKernel for LinearAttention {
+    fn max_threads(&self) -> usize {
+        self.state.starts.len()
+    }
+
     fn scratch_per_thread(&self) -> usize {
         self.state.shape[1] * size_of::<f32>()
     }

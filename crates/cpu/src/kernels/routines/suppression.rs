@@ -93,6 +93,10 @@ impl Suppression {
 // SAFETY: a task writes its own rows of the output, and its thread's scratch.
 #[allow(unsafe_code)]
 unsafe impl CpuKernel for Suppression {
+    fn max_threads(&self) -> usize {
+        self.kept.starts.len()
+    }
+
     fn scratch_per_thread(&self) -> usize {
         self.scores.shape[0] * size_of::<[u64; 2]>() + self.kept.shape[0] * size_of::<Corners>()
     }
