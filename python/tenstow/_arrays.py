@@ -22,9 +22,6 @@ def flatten(value: Any, wanted: str | None = None) -> tuple[str, tuple[int, ...]
         name = array.dtype.name
     if name == "float32" and wanted == "bfloat16":
         return wanted, array.shape, _to_bfloat16(array.ravel())
-    # Pillow's one-bit images have 255 for true.
-    if name == "bool" and array.view(np.uint8).max(initial=0) > 1:
-        return name, array.shape, array.ravel().view(np.uint8) != 0
     if name == "bfloat16":
         return name, array.shape, array.ravel().view(np.uint16)
     if name not in _DTYPES:

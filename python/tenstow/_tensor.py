@@ -25,6 +25,8 @@ class Tensor:
         from tenstow import _arrays
 
         dtype, shape, elements = _arrays.flatten(array)
+        if dtype == "bool":  # Any byte but zero is true.
+            elements = elements.view("uint8") != 0
         self._device = resolve(device)
         self._native = _native.Tensor.from_array(elements, dtype, shape, self._device._native)
 

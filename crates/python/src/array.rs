@@ -9,7 +9,7 @@ use tenstow::{DType, Device, Result, SharedTensor, bf16};
 use tenstow_core::{error, text};
 
 /// A smaller result is copied, which costs little and lets the next run reuse its memory.
-const MIN_KEPT_BYTES: usize = 1 << 20;
+const MIN_KEPT_BYTES: usize = 128 << 10;
 
 #[pyclass(frozen)]
 pub struct Array {
@@ -45,13 +45,19 @@ impl Array {
         let (guard, is_widened) = (tensor.read(host)?, tensor.dtype() == DType::BF16);
         let bytes = guard.as_bytes()?;
         let len = bytes.len() << usize::from(is_widened);
-        let mut words = bytemuck::try_zeroed_vec::<u64>(len / 8 + 1)
-            .map_err(|()| error!(DeviceFull, "there is no memory for an array of {}", text::size(len)))?;
+        let mut words = Vec::<u64>::new();
+        words
+            .try_reserve_exact(len / 8 + 1)
+            .map_err(|_| error!(DeviceFull, "there is no memory for an array of {}", text::size(len)))?;
         if is_widened {
+            words.resize(len / 8 + 1, 0);
             let floats = bytemuck::cast_slice_mut::<_, f32>(&mut words).iter_mut();
             floats.zip(guard.as_slice::<bf16>()?).for_each(|(to, from)| *to = from.to_f32());
         } else {
-            bytemuck::cast_slice_mut(&mut words)[..len].copy_from_slice(bytes);
+            let ((whole, rest), mut last) = (bytes.as_chunks(), [0; 8]);
+            last[..rest.len()].copy_from_slice(rest);
+            words.extend(whole.iter().copied().map(u64::from_ne_bytes));
+            words.push(u64::from_ne_bytes(last));
         }
         let (dtype, address) = (if is_widened { DType::F32 } else { tensor.dtype() }, words.as_mut_ptr());
         Ok(Self {

@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::sync::RwLockReadGuard;
+use std::sync::{OnceLock, RwLockReadGuard};
 
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::prelude::*;
@@ -45,7 +45,8 @@ impl Borrowed {
 }
 
 enum Data {
-    Array(DType, Borrowed),
+    /// The cell holds a copy of booleans that are not all 0 or 1.
+    Array(DType, Borrowed, OnceLock<Vec<u8>>),
     Tensor(Py<Tensor>),
     None,
 }
@@ -64,7 +65,9 @@ impl Inputs {
             let data = match data.map(Bound::cast_into::<Tensor>) {
                 None => Data::None,
                 Some(Ok(tensor)) => Data::Tensor(tensor.unbind()),
-                Some(Err(other)) => Data::Array(dtype_named(&dtype)?, Borrowed::new(&other.into_inner())?),
+                Some(Err(other)) => {
+                    Data::Array(dtype_named(&dtype)?, Borrowed::new(&other.into_inner())?, OnceLock::new())
+                }
             };
             Ok((name, shape, data))
         };
@@ -76,7 +79,14 @@ impl Inputs {
         let mut inputs = Vec::with_capacity(held.len());
         for ((name, shape, data), held) in self.0.iter().zip(&held) {
             let input = match (data, held) {
-                (Data::Array(dtype, array), _) => Input::from_bytes(*dtype, array.bytes(), shape),
+                (Data::Array(dtype, array, copy), _) => match Input::from_bytes(*dtype, array.bytes(), shape) {
+                    // Pillow's one-bit images have 255 for true.
+                    Err(_) if *dtype == DType::Bool => {
+                        let truths = || array.bytes().iter().map(|&byte| byte.min(1)).collect();
+                        Input::from_bytes(*dtype, copy.get_or_init(truths), shape)
+                    }
+                    input => input,
+                },
                 (Data::Tensor(tensor), Some(held)) => tensor.get().as_input(held),
                 _ => Ok(Input::placeholder(shape)),
             };

@@ -33,7 +33,7 @@ impl<'a> Input<'a> {
         let is_aligned = bytes.is_empty() || bytes.as_ptr().addr().is_multiple_of(size);
         ensure!(is_aligned, InvalidInput, "{dtype} data must be aligned to {size} bytes");
         ensure!(bytes.len().is_multiple_of(size), InvalidInput, "{} bytes are no whole number of {dtype}", bytes.len());
-        let is_valid = dtype != DType::Bool || bytes.iter().fold(0, |all, byte| all | byte) < 2;
+        let is_valid = dtype != DType::Bool || are_booleans(bytes);
         ensure!(is_valid, InvalidInput, "bool data holds a byte that is neither 0 nor 1");
         Ok(Self(tenstow_vm::Input::Host(dtype, bytes, shape)))
     }
@@ -47,6 +47,15 @@ impl<'a> Input<'a> {
     pub(crate) fn planned(self, name: &'a str) -> PlannedInput<'a> {
         self.0.planned(name)
     }
+}
+
+/// Whether each byte is 0 or 1. Many bytes are gathered side by side, so that the check costs no more than the read.
+fn are_booleans(bytes: &[u8]) -> bool {
+    let ((chunks, rest), mut seen) = (bytes.as_chunks::<128>(), [0; 128]);
+    for chunk in chunks {
+        seen.iter_mut().zip(chunk).for_each(|(seen, byte)| *seen |= byte);
+    }
+    seen.iter().chain(rest).fold(0, |all, byte| all | byte) < 2
 }
 
 impl<'a> From<&'a SharedTensor> for Input<'a> {
