@@ -50,12 +50,7 @@ pub fn store(isa: Isa, size: usize, from: ByteCells<'_>, to: UntypedMatrix<'_>) 
 }
 
 fn copy(isa: Isa, size: usize, from: UntypedMatrix<'_>, to: UntypedMatrix<'_>) {
-    match size {
-        1 => from.of::<u8>().copy_bytes(isa, to.of()),
-        2 => from.of::<u16>().copy_scalar(to.of()),
-        4 => from.of::<f32>().copy_to(isa, to.of()),
-        _ => from.of::<u64>().copy_scalar(to.of()),
-    }
+    from.copy_batch(isa, size, to, &mut std::iter::once([to.offset, from.offset]));
 }
 
 /// Fills each row with its first element, in whole vectors, of which the last spills into the next row.

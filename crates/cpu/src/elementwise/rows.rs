@@ -3,10 +3,15 @@
 use fearless_simd::prelude::*;
 use tenstow_core::primitive::Normalization;
 
-use crate::cells::Floats;
-use crate::simd::lanes::{fold, map, total};
-use crate::simd::math::exp_of_negative;
+use crate::cells::{Floats, as_cells, load, store};
+use crate::simd::lanes::{fold, map, splat, total};
+use crate::simd::math::{exp_of_negative, log1p};
 use crate::simd::{Isa, inlined, vectorized};
+use crate::view::{Grid, Matrix};
+
+/// The longest rows that [`softmax_of_short_rows`] takes, and how many of them.
+pub const SHORT: usize = 24;
+pub const SHORT_ROWS: usize = 64;
 
 pub fn softmax(isa: Isa, row: Floats<'_>, to: Floats<'_>, log: bool) {
     vectorized!(isa, |simd| softmax_on(simd, row, to, log))
@@ -31,6 +36,37 @@ fn softmax_on<S: Simd>(simd: S, row: Floats<'_>, to: Floats<'_>, log: bool) {
     map(simd, [row], to, inlined!(|[x]: [S::f32s; 1]| exp_of_negative(simd, x - most)));
     let factor = 1.0 / sum(simd, to);
     map(simd, [to], to, inlined!(|[x]: [S::f32s; 1]| x * factor));
+}
+
+/// Softmax of rows that would leave most of a vector empty. They are transposed, so that each has a lane.
+pub fn softmax_of_short_rows(isa: Isa, from: Matrix<'_>, to: Matrix<'_>, log: bool) {
+    let mut buffer = [0.0; SHORT * SHORT_ROWS];
+    let (buffer, Grid { rows, columns, .. }) = (as_cells(&mut buffer), from.grid);
+    let transposed = Grid::rows(columns, rows, SHORT_ROWS).over(buffer, 0);
+    from.transposed().copy_to(isa, transposed);
+    vectorized!(isa, |simd| softmax_of_columns(simd, &buffer[..columns * SHORT_ROWS], rows, log));
+    transposed.transposed().copy_to(isa, to);
+}
+
+#[inline(always)]
+fn softmax_of_columns<S: Simd>(simd: S, buffer: Floats<'_>, columns: usize, log: bool) {
+    for column in (0..columns).step_by(S::f32s::LEN) {
+        let rows = || buffer.chunks_exact(SHORT_ROWS).map(|row| &row[column..]);
+        let (mut most, mut sum, mut largest) = (splat(simd, f32::NEG_INFINITY), splat(simd, 0.0), splat(simd, 0.0));
+        for row in rows() {
+            most = most.max(load(simd, row));
+        }
+        for row in rows() {
+            let shifted = load(simd, row) - most;
+            let (weight, is_largest) = (exp_of_negative(simd, shifted), shifted.simd_eq(0.0));
+            (sum, largest) = (is_largest.select(sum, sum + weight), is_largest.select(largest + 1.0, largest));
+            store::<S>(if log { shifted } else { weight }, row);
+        }
+        let (log_sum, factor) = (log1p(simd, largest - 1.0 + sum), splat(simd, 1.0) / (largest + sum));
+        for row in rows() {
+            store::<S>(if log { load(simd, row) - log_sum } else { load(simd, row) * factor }, row);
+        }
+    }
 }
 
 #[inline(always)]

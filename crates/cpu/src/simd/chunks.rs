@@ -42,10 +42,10 @@ pub fn each_triple<A: Copy, B: Copy, C: Copy, R: Copy + Zeroable>(
         // Locals, since any store to a cell could change what lies behind a reference.
         let (to, len) = (to, to.len());
         let (a, b, c) = (&from.0[..len], &from.1[..len], &from.2[..len]);
-        for start in (0..len / CHUNK).map(|chunk| chunk * CHUNK) {
+        let chunks = a.as_chunks::<CHUNK>().0.iter().zip(b.as_chunks::<CHUNK>().0).zip(c.as_chunks::<CHUNK>().0);
+        for (((a, b), c), to) in chunks.zip(to.as_chunks::<CHUNK>().0) {
             // The fences keep the compiler from vectorising across chunks, and from making many copies of the last loop.
             compiler_fence(Ordering::SeqCst);
-            let (a, b, c, to) = (chunk(a, start), chunk(b, start), chunk(c, start), chunk(to, start));
             let mut results = [R::zeroed(); CHUNK];
             for index in 0..CHUNK {
                 results[index] = function(a[index].get(), b[index].get(), c[index].get());
@@ -59,9 +59,4 @@ pub fn each_triple<A: Copy, B: Copy, C: Copy, R: Copy + Zeroable>(
             to[index].set(function(a[index].get(), b[index].get(), c[index].get()));
         }
     })
-}
-
-#[inline(always)]
-fn chunk<T>(cells: &[T], start: usize) -> &[T] {
-    &cells[start..start + CHUNK]
 }

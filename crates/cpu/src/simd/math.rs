@@ -149,6 +149,12 @@ pub fn log<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
     x.simd_gt(0.0).select(x.simd_eq(f32::INFINITY).select(x, finite), otherwise)
 }
 
+/// `log(1 + x)` for `x >= 0`, within 4e-7 of its value.
+#[inline(always)]
+pub fn log1p<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
+    x.simd_lt(1.0).select(log_of_ratio(simd, x / (x + 2.0)), log(simd, x + 1.0))
+}
+
 /// `log(1 + e^x)`, within 4e-7 of its value.
 #[inline(always)]
 pub fn softplus<S: Simd>(simd: S, x: S::f32s) -> S::f32s {

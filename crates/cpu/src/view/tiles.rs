@@ -42,7 +42,11 @@ impl Tiles {
         else {
             return Self::cut(views, elements, elements);
         };
-        let order = (0..last).filter(|&axis| axis != adjacent).chain([adjacent, last]);
+        // Tiles of very few columns, as in a pixel shuffle, would be mostly overhead, so a longer axis makes them instead.
+        let shape = &views[0].shape;
+        let is_narrow = shape[last] < 8 && adjacent + 1 < last && shape[adjacent] * shape[last] < 256;
+        let across = if is_narrow && shape[last - 1] >= 8 { last - 1 } else { last };
+        let order = (0..=last).filter(|&axis| axis != adjacent && axis != across).chain([adjacent, across]);
         let widest = (elements / views[0].shape[adjacent]).max(64).min(elements);
         views.iter_mut().for_each(|view| *view = view.select_axes(order.clone()));
         Self::cut(views, elements, widest)

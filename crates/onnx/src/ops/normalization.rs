@@ -1,6 +1,6 @@
 //! The normalisation layers.
 
-use tenstow_compiler::{Arithmetic, Tensor};
+use tenstow_compiler::{Arithmetic, Formula, Tensor};
 use tenstow_core::primitive::{Binary, Reduction, Unary};
 use tenstow_core::{DType, Result, bail, ensure};
 use tenstow_ir::dim::Dim;
@@ -105,6 +105,15 @@ pub(super) struct ScaledNorm {
     pub scale: Tensor,
 }
 
+/// Raises a number that is not negative to `exponent`. The common norms need no general power.
+pub(super) fn power(base: Formula, exponent: f64) -> Formula {
+    match exponent {
+        1.0 => base,
+        0.5 => base.apply(Unary::Sqrt),
+        _ => base.combine(Binary::Pow, exponent),
+    }
+}
+
 /// The Lp norm of `x` along `axes`, whose order is the attribute `p`.
 pub(super) fn scaled_norm(node: &mut Node<'_, '_>, x: &Tensor, axes: &[usize]) -> Result<ScaledNorm> {
     let order = node.int("p", 2);
@@ -112,9 +121,9 @@ pub(super) fn scaled_norm(node: &mut Node<'_, '_>, x: &Tensor, axes: &[usize]) -
     let sizes = node.graph.widen_half(x).and_then(|wide| node.graph.unary(Unary::Abs, &wide))?;
     let most = node.graph.reduce(Reduction::Max, &sizes, axes)?;
     let scale = node.graph.eval((most.above(0) & most.below(f64::INFINITY)).choose(&most, 1))?;
-    let powers = node.graph.eval((sizes / &scale).combine(Binary::Pow, order))?;
+    let powers = node.graph.eval(power(sizes / &scale, order as f64))?;
     let total = node.graph.reduce(Reduction::Sum, &powers, axes)?;
-    Ok(ScaledNorm { norm: node.graph.eval(total.combine(Binary::Pow, 1.0 / order as f64))?, scale })
+    Ok(ScaledNorm { norm: node.graph.eval(power(total.formula(), 1.0 / order as f64))?, scale })
 }
 
 fn lp_norm(node: &mut Node<'_, '_>) -> Result<Tensor> {

@@ -5,7 +5,7 @@ use tenstow_core::primitive::{Binary, Pooling, Reduction, Unary};
 use tenstow_core::{Result, bail, ensure};
 use tenstow_ir::dim::Dim;
 
-use super::normalization::{ScaledNorm, scaled_norm};
+use super::normalization::{ScaledNorm, power, scaled_norm};
 use super::window::{Sweep, kernel_shape, per_axis, sliding};
 use crate::lower::node::Node;
 use crate::lower::operator::{Operator, many, one};
@@ -56,7 +56,7 @@ fn global_lp_pool(node: &mut Node<'_, '_>) -> Result<Tensor> {
 }
 
 fn lp_pool(node: &mut Node<'_, '_>) -> Result<Tensor> {
-    let (x, power, kernel) = (node.input(0)?, node.int("p", 2), kernel_shape(node));
+    let (x, order, kernel) = (node.input(0)?, node.int("p", 2) as f64, kernel_shape(node));
     let mut sliding = sliding(node, &x)?;
     let wanted = node.graph.window_starts(&x, &kernel, &sliding)?;
     // Extra padding makes every window whole, so that each sum is its mean times the number of taps.
@@ -64,12 +64,12 @@ fn lp_pool(node: &mut Node<'_, '_>) -> Result<Tensor> {
         pads[kernel.len()..].iter_mut().zip(&sliding.strides).for_each(|(pad, &stride)| *pad += stride as i64 - 1);
     }
     let wide = node.graph.widen_half(&x)?;
-    let powers = node.graph.eval(wide.apply(Unary::Abs).combine(Binary::Pow, power))?;
+    let powers = node.graph.eval(power(wide.apply(Unary::Abs), order))?;
     let means =
         node.graph.pool(&powers, Pooling::MeanWithPadding, &kernel, &WindowParams { round_up: false, ..sliding })?;
     let means = wanted.iter().zip(2..).fold(means, |means, ((_, count), axis)| means.narrow(axis, &Dim::ZERO, count));
     let taps: f64 = kernel.iter().map(|&size| size as f64).product();
-    node.graph.eval((means * taps).combine(Binary::Pow, 1.0 / power as f64).to(x.dtype()))
+    node.graph.eval(power(means * taps, 1.0 / order).to(x.dtype()))
 }
 
 fn max_pool(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
@@ -79,13 +79,15 @@ fn max_pool(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
         return Ok(vec![largest]);
     }
     let sweeps = Sweep::of(node, &x, &kernel_shape(node))?;
+    // The taps go before the windows, and the maxima are laid out as the input is, so that every row is long.
     let positions = Sweep::positions(node, &sweeps).and_then(|all| node.graph.flatten_from(&all, sweeps.len()))?;
+    let (positions, largest) = (row_major(node, &positions.move_axis(sweeps.len(), 0))?, row_major(node, &largest)?);
     let (planes, area) = (node.graph.flatten_from(&x, 2)?, Dim::product(&x.shape()[2..]));
     let taps = node.graph.gather(&planes, &positions, 2)?;
     // The index is that of the first tap inside the input that holds the maximum or a NaN.
-    let holds = positions.above(-1) & (taps.equals(largest.insert_axis(x.rank())) | !taps.equals(&taps));
+    let holds = positions.above(-1) & (taps.equals(largest.insert_axis(2)) | !taps.equals(&taps));
     let candidates = node.graph.eval(holds.choose(&positions, &area))?;
-    let mut found = node.graph.reduce(Reduction::Min, &candidates, &[x.rank()])?.remove_axis(x.rank()).formula();
+    let mut found = node.graph.reduce(Reduction::Min, &candidates, &[2])?.remove_axis(2).formula();
     if node.flag("storage_order") {
         let mut transposed = Formula::from(0);
         for size in x.shape()[2..].iter().rev() {
@@ -95,6 +97,11 @@ fn max_pool(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
     }
     let [image, channel] = [0, 1].map(|axis| node.graph.iota(&x.shape()[axis]).map(|all| all.along(axis, x.rank())));
     Ok(vec![largest, node.graph.eval((image? * &x.shape()[1] + channel?) * area + found)?])
+}
+
+/// `x` with its elements in row-major order in memory.
+fn row_major(node: &mut Node<'_, '_>, x: &Tensor) -> Result<Tensor> {
+    node.graph.flatten_from(x, 0).and_then(|flat| node.graph.reshape(&flat, x.shape()))
 }
 
 fn max_unpool(node: &mut Node<'_, '_>) -> Result<Tensor> {

@@ -36,14 +36,9 @@ pub(super) fn rotate(
         part.map(|part| part.to(x.dtype()))
     });
     let (cosine, sine) = (cosine?, sine?);
-    let turned = if interleaved {
-        // One program for both halves would work through rows of only two elements.
-        let [first, second] = [&a * &cosine - &b * &sine, a * sine + b * cosine].map(|half| node.graph.eval(half));
-        node.graph.concat(&[first?, second?], axis)?
-    } else {
-        let is_first = node.graph.literal(DType::Bool, &[2, 1], [1, 0].map(Scalar::Int))?;
-        node.graph.eval(a * is_first.choose(&cosine, &sine) + b * is_first.choose(-sine, cosine))?
-    };
+    // The two factors are shared by the heads, and the CPU has a loop for the sum of products that is left.
+    let is_first = node.graph.literal(DType::Bool, &[2], [1, 0].map(Scalar::Int))?.along(axis, 5);
+    let turned = node.graph.eval(a * is_first.choose(&cosine, &sine) + b * is_first.choose(-sine, cosine))?;
     let mut whole = node.graph.flatten_from(&turned, 3)?;
     if *width != used {
         whole = node.graph.concat(&[whole, x.narrow(3, &used, &(width - &used))], 3)?;

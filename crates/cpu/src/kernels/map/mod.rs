@@ -2,8 +2,10 @@
 //! between steps stay in the first-level cache.
 
 mod peephole;
+mod rotation;
 
 use peephole::Peephole;
+use rotation::Rotation;
 use smallvec::SmallVec;
 use tenstow_core::primitive::{Op, Program, Step};
 use tenstow_core::{Launch, Result};
@@ -27,6 +29,7 @@ pub struct Map {
     tiles: Tiles,
     /// Where each step's register starts in a thread's scratch, and then where the last ends. Some steps have none.
     register_starts: Vec<usize>,
+    rotation: Option<Rotation>,
 }
 
 /// What a step holds for the current tile.
@@ -52,8 +55,9 @@ impl Map {
         let mut views = std::iter::once(Ok(output.clone())).chain(inputs).collect::<Result<Vec<_>>>()?;
         let widest = program.steps.iter().map(|step| step.dtype.size()).max().unwrap_or(1);
         let bytes = if program.steps.len() <= FEW_STEPS { 2 * TILE_BYTES } else { TILE_BYTES };
+        let rotation = Rotation::new(&program.steps, &views);
         let (steps, tiles) = (program.steps.clone(), Tiles::new(&mut views, bytes / widest));
-        let mut map = Self { peepholes: peephole::find(&steps), steps, tiles, register_starts: vec![0] };
+        let mut map = Self { peepholes: peephole::find(&steps), steps, tiles, register_starts: vec![0], rotation };
         for index in 0..map.steps.len() {
             map.register_starts.push(map.register_starts[index] + map.register_bytes(index).next_multiple_of(64));
         }
@@ -140,6 +144,11 @@ unsafe impl CpuKernel for Map {
     }
 
     fn run(&self, context: &Context<'_>) -> Result<()> {
+        if let Some(rotation) = self.rotation.as_ref().filter(|rotation| rotation.applies(context)) {
+            let (count, cycles) = (rotation.tiles.count(), rotation.tiles.elements() + 50);
+            context.parallel_for(count, cycles, |context, tiles, _| rotation.run(context, tiles));
+            return Ok(());
+        }
         let cycles = self.steps.len() * (self.tiles.elements() / 4 + 30);
         context.parallel_for(self.tiles.count(), cycles, |context, tiles, thread| {
             let scratch = context.thread_scratch(thread);

@@ -9,6 +9,7 @@ use crate::cells::Floats;
 use crate::context::{Context, CpuKernel};
 use crate::elementwise::rows;
 use crate::kernels::operands::expect_adjacent_rows;
+use crate::view::Grid;
 
 /// The rows of the input and of the output.
 struct Rows {
@@ -63,7 +64,18 @@ impl Softmax {
 unsafe impl CpuKernel for Softmax {
     fn run(&self, context: &Context<'_>) -> Result<()> {
         self.rows.share_out(context, |context, range| {
-            self.rows.each(context, range, |row, to| rows::softmax(context.isa, row, to, self.log));
+            let Rows { input_starts, output_starts, length } = &self.rows;
+            if *length > rows::SHORT || input_starts.rank() != 1 {
+                return self.rows.each(context, range, |row, to| rows::softmax(context.isa, row, to, self.log));
+            }
+            for first in range.clone().step_by(rows::SHORT_ROWS) {
+                let count = rows::SHORT_ROWS.min(range.end - first);
+                let [from, to] =
+                    [(input_starts, context.inputs[0]), (output_starts, context.output())].map(|(starts, bytes)| {
+                        Grid::rows(count, *length, starts.strides[0] as usize).over(bytes.of(), starts.position(first))
+                    });
+                rows::softmax_of_short_rows(context.isa, from, to, self.log);
+            }
         });
         Ok(())
     }
