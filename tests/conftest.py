@@ -39,11 +39,13 @@ def command(*arguments, isa="", cwd=None):
     return subprocess.run([BINARY, *map(str, arguments)], capture_output=True, text=True, env=environment, cwd=cwd)
 
 
-INSTRUCTION_SETS = [
-    isa
-    for isa in ("avx512", "avx512vnni", "avx512f", "avxvnni", "avx2", "neondot", "neon", "portable")
-    if f"({isa})" in command("devices", isa=isa).stdout
-]
+def available(*names):
+    return [isa for isa in names if f"({isa})" in command("devices", isa=isa).stdout]
+
+
+INSTRUCTION_SETS = available("avx512", "avx512vnni", "avx512f", "avxvnni", "avx2", "neondot", "neon", "portable")
+# These differ from the others only in their products of bfloat16.
+BF16_SETS = available("avx512bf16", "neonbf16", "emulatedbf16")
 
 
 # Each place to run, as flags and an instruction set.

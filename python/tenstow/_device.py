@@ -36,8 +36,9 @@ class Device:
     `memory_limit` is in bytes, or text such as `"64MiB"`. `threads` is by default what the process may use. `textures`
     says whether OpenCL convolutions use them, `tf32` lets cuBLAS round to it, and without `map_weights` the weights of
     a `.stow` file are read rather than mapped. Without `winograd` the CPU convolves more slowly, but a huge value
-    reaches only the outputs whose windows hold it. A `precision` of `"f16"` halves the weights of matmuls and
-    convolutions, and lets a GPU multiply in half precision. Without `cuda_graphs`, each kernel is launched by itself.
+    reaches only the outputs whose windows hold it. A `precision` of `"bf16"` or `"f16"` halves the weights of
+    matmuls and convolutions, and lets the device multiply in that type. Without `cuda_graphs`, each kernel is launched
+    by itself.
     """
 
     def __init__(

@@ -162,7 +162,7 @@ pub struct Target {
     /// Whether convolutions use textures; auto decides by the kind of device
     #[arg(long, default_value = "auto", value_parser = ["auto", "on", "off"])]
     textures: String,
-    /// The type in which float32 matmuls and convolutions keep their weights; a GPU may multiply in it too
+    /// The type in which float32 matmuls and convolutions keep their weights; the device may multiply in it too
     #[arg(long, value_name = "TYPE", default_value = "f32", value_parser = precision())]
     precision: Precision,
     /// On CUDA, multiply matrices with Tenstow's own kernel even where cuBLAS is installed
@@ -261,7 +261,7 @@ fn token_count(text: &str) -> Result<usize, &'static str> {
 }
 
 fn precision() -> impl TypedValueParser<Value = Precision> {
-    PossibleValuesParser::new(["f32", "f16"]).try_map(|name| name.parse::<Precision>())
+    PossibleValuesParser::new(["f32", "bf16", "f16"]).try_map(|name| name.parse::<Precision>())
 }
 
 fn cache_type() -> impl TypedValueParser<Value = CacheType> {

@@ -25,11 +25,13 @@ impl Weight {
     /// The bytes that the weight takes on the device.
     pub fn bytes(&self) -> Result<usize> {
         let mut shape = self.layout.shape.clone();
-        if let (Packing::Panels { width, .. }, Some(columns)) = (self.packing, shape.last_mut()) {
+        if let Packing::Panels { width, batch_axes, .. } = self.packing
+            && let Some((columns, rows)) = shape.get_mut(batch_axes..).and_then(<[_]>::split_last_mut)
+        {
             *columns = columns.next_multiple_of(width);
-        }
-        if let [.., rows, _] = &mut shape[..] {
-            *rows = rows.next_multiple_of(self.packing.adjacent_rows(self.dtype));
+            let depth = byte_size(DType::U8, rows)?.next_multiple_of(self.packing.adjacent_rows(self.dtype));
+            rows.fill(1);
+            shape.push(depth);
         }
         byte_size(self.dtype, &shape)
     }

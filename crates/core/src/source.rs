@@ -44,7 +44,7 @@ impl Source for FileRange {
     }
 }
 
-/// A source of floats, as one of another type: half floats as `float32`, or `float32` rounded to `float16`.
+/// A source of floats, as one of another type: half floats as `float32`, or `float32` rounded to half floats.
 pub struct Converted {
     /// The floats as they are stored.
     pub source: Arc<dyn Source>,
@@ -69,6 +69,7 @@ impl Source for Converted {
                 (DType::F16, DType::F32) => cast_slice::<_, f16>(halves).convert_to_f32_slice(floats),
                 (DType::BF16, DType::F32) => cast_slice::<_, bf16>(halves).convert_to_f32_slice(floats),
                 (DType::F32, DType::F16) => cast_slice_mut::<_, f16>(halves).convert_from_f32_slice(floats),
+                (DType::F32, DType::BF16) => cast_slice_mut::<_, bf16>(halves).convert_from_f32_slice(floats),
                 (from, to) => unreachable!("{from} is not read as {to}"),
             }
             let converted = if self.to == DType::F32 { cast_slice(floats) } else { cast_slice(halves) };

@@ -5,14 +5,14 @@
 use std::sync::Arc;
 
 use tenstow_core::memory::{Driver, HostDriver, LockedDriver, MemoryRange};
-use tenstow_core::primitive::{IntegerGemm, Primitive};
+use tenstow_core::primitive::{IntegerGemm, Lhs, Primitive};
 use tenstow_core::{
     Backend, DType, DeviceInfo, Hardware, Kernel, Launch, Loader, MAX_OPERANDS, Memory, Packing, Result, Weight, sys,
 };
 
 use crate::cells::ByteCells;
 use crate::context::{Cpu, CpuKernel};
-use crate::gemm::{BlockMethod, FloatMicrokernel, Int8Microkernel, Microkernel};
+use crate::gemm::{Bf16Microkernel, BlockMethod, FloatMicrokernel, Int8Microkernel, Microkernel};
 use crate::kernels;
 use crate::load::{self, Load};
 use crate::simd::Isa;
@@ -57,12 +57,15 @@ impl CpuBackend {
 impl Backend for CpuBackend {
     fn packing(&self, primitive: &Primitive, position: usize, dtype: DType, shape: &[usize]) -> Packing {
         let (isa, columns) = (self.cpu.isa, shape[shape.len() - 1]);
+        let has_pairs = dtype == DType::BF16 && isa.multiplies_bf16();
         match primitive {
             _ if dtype.size() > 4 || shape.contains(&0) => Packing::Strided,
+            Primitive::Conv(.., Lhs::Half) if has_pairs => Bf16Microkernel::packing(isa, columns, 1),
             Primitive::Conv(..) => FloatMicrokernel::packing(isa, columns, 1),
             Primitive::IntegerGemm(IntegerGemm { window: Some(_), .. }) => Int8Microkernel::packing(isa, columns, 1),
             Primitive::Recurrent(_) if shape.len() == 4 => kernels::recurrent_packing(isa, columns),
             _ if shape.len() != 2 => Packing::Strided,
+            Primitive::MatMul(_, Lhs::Half) if has_pairs => Bf16Microkernel::packing(isa, columns, 0),
             Primitive::MatMul(..) => FloatMicrokernel::packing(isa, columns, 0),
             Primitive::IntegerGemm(_) => Int8Microkernel::packing(isa, columns, 0),
             &Primitive::BlockQuantMatMul(blocks, _) => match BlockMethod::packing(isa, blocks, columns) {

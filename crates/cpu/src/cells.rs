@@ -7,6 +7,7 @@
 #![allow(unsafe_code)]
 
 use std::cell::Cell;
+use std::marker::PhantomData;
 
 use bytemuck::Pod;
 use fearless_simd::prelude::*;
@@ -137,28 +138,53 @@ pub fn store_every<S: Simd, const R: usize>(vectors: [S::f32s; R], to: Floats<'_
     }
 }
 
-/// Cells from which slices of one length are taken, for one comparison each.
+/// Up to 32 evenly spaced slices of one length, some of which may be missing.
 #[derive(Clone, Copy)]
-pub struct Slices<'a> {
-    cells: Floats<'a>,
+pub struct Spacing {
+    /// A bit for each slice that is there.
+    present: u32,
+    step: usize,
     len: usize,
-    last_start: usize,
+    /// The distances from the first slice to the start of the first that is there, and to the end of the last.
+    bounds: (usize, usize),
 }
 
-impl<'a> Slices<'a> {
+impl Spacing {
     #[inline(always)]
-    pub fn new(cells: Floats<'a>, len: usize) -> Self {
-        Self { cells, len, last_start: cells[len..].len() }
+    pub fn new(present: u32, step: usize, len: usize) -> Self {
+        let start_of = |index: u32| step.checked_mul(index as usize).expect("the slices lie in memory");
+        let bounds = match present.checked_ilog2() {
+            Some(last) => (start_of(present.trailing_zeros()), start_of(last).saturating_add(len)),
+            None => (0, 0),
+        };
+        Self { present, step, len, bounds }
     }
 
-    /// The slice from `start` on, if it is in bounds.
+    /// The slices of `cells` if the first would start at `first`, which may have wrapped. Their bounds are checked at once.
     #[inline(always)]
-    pub fn get(self, start: usize) -> Option<Floats<'a>> {
-        if start > self.last_start {
+    pub fn over<T>(self, cells: &[Cell<T>], first: usize) -> Slices<'_, T> {
+        let (low, high) = self.bounds;
+        let cells = if self.present == 0 { &[] } else { &cells[first.wrapping_add(low)..][..high - low] };
+        Slices { first: cells.as_ptr().wrapping_sub(low), spacing: self, cells: PhantomData }
+    }
+}
+
+/// A [`Spacing`] over cells.
+pub struct Slices<'a, T> {
+    first: *const Cell<T>,
+    spacing: Spacing,
+    cells: PhantomData<&'a [Cell<T>]>,
+}
+
+impl<'a, T> Slices<'a, T> {
+    #[inline(always)]
+    pub fn get(&self, index: usize) -> Option<&'a [Cell<T>]> {
+        let Spacing { present, step, len, .. } = self.spacing;
+        if index >= 32 || present >> index & 1 == 0 {
             return None;
         }
-        // SAFETY: the last slice was checked, and this one lies no further on.
-        Some(unsafe { self.cells.get_unchecked(start..start + self.len) })
+        // SAFETY: the first and the last slices that are there were checked, and this one lies between them.
+        Some(unsafe { std::slice::from_raw_parts(self.first.wrapping_add(index.wrapping_mul(step)), len) })
     }
 }
 

@@ -7,6 +7,7 @@ use tenstow_core::{Layout, PROGRESS, Packing, Result, Weight};
 use crate::cells::{ByteCells, fill};
 use crate::context::{Context, CpuKernel};
 use crate::elementwise::subnormals;
+use crate::gemm::interleave;
 use crate::simd::Isa;
 use crate::view::Tiles;
 
@@ -44,7 +45,7 @@ pub fn staging_per_thread(weights: &[Weight]) -> usize {
 }
 
 // SAFETY: the chunks of a weight cover disjoint elements of its output, each goes to one task, and a thread stages in
-// its own scratch.
+// its own scratch. Afterwards each task interleaves its own rows.
 #[allow(unsafe_code)]
 unsafe impl CpuKernel for Load<'_> {
     fn run(&self, context: &Context<'_>) -> Result<()> {
@@ -66,8 +67,28 @@ unsafe impl CpuKernel for Load<'_> {
                 tracing::trace!(target: PROGRESS, bytes = chunk.to.len() * weight.dtype.size());
             }
         });
+        for (output, weight) in weights.iter().enumerate() {
+            if let Some(width) = interleaved_later(weight) {
+                let (row_bytes, size) = (4 * width, weight.dtype.size());
+                context.parallel_for(weight.bytes()? / row_bytes, width / 4, |context, rows, _| {
+                    let rows = context.outputs[output].part(rows.start * row_bytes, rows.len() * row_bytes);
+                    interleave(context.isa, size, width, rows);
+                });
+            }
+        }
         failure.into_inner().map_or(Ok(()), Err)
     }
+}
+
+/// The width of a weight's panels, if their rows are interleaved in place once they are loaded. That is so unless the
+/// source has the rows of each word side by side already.
+fn interleaved_later(weight: &Weight) -> Option<usize> {
+    let (Packing::Panels { width, batch_axes, .. }, source) = (weight.packing, &weight.layout) else { return None };
+    let has_words = || {
+        let rows = source.rank() - 2;
+        source.strides[rows] == 1 && source.shape[batch_axes..rows].iter().all(|&size| size == 1)
+    };
+    (weight.packing.adjacent_rows(weight.dtype) > 1 && !source.is_empty() && !has_words()).then_some(width)
 }
 
 /// Returns the chunks whose copies make up a weight, and zeroes the padding of its panels.
@@ -77,20 +98,31 @@ fn arrange(index: usize, weight: &Weight, output: ByteCells<'_>) -> Vec<Chunk> {
         return vec![Chunk { weight: index, to: Layout::dense(&source.shape), from: source.clone() }];
     };
     let (last, group) = (source.rank() - 1, weight.packing.adjacent_rows(weight.dtype));
-    let mut from = source.clone();
+    let (mut from, is_interleaved_later) = (source.clone(), interleaved_later(weight).is_some());
     // Each axis that is cut into parts: its size, the axis that counts the parts, and the axis within one.
     let mut splits = vec![(source.shape[last], batch_axes, last + 1)];
     from.shape[last] = width;
     from.shape.insert(batch_axes, source.shape[last].div_ceil(width));
     from.strides.insert(batch_axes, source.strides[last] * width as isize);
-    if group > 1 {
+    if group > 1 && !is_interleaved_later {
         splits.push((source.shape[last - 1], last, last + 2));
         (from.shape[last], from.strides[last]) =
             (from.shape[last].div_ceil(group), from.strides[last] * group as isize);
         from.shape.push(group);
         from.strides.push(source.strides[last - 1]);
     }
-    let whole = Chunk { weight: index, to: Layout::dense(&from.shape), from };
+    let mut whole = Chunk { weight: index, to: Layout::dense(&from.shape), from };
+    let depth: usize = source.shape[batch_axes..last].iter().product();
+    if is_interleaved_later && !depth.is_multiple_of(group) {
+        let padded = depth.next_multiple_of(group);
+        whole.to.strides[..=batch_axes]
+            .iter_mut()
+            .for_each(|stride| *stride = *stride / depth as isize * padded as isize);
+        let row_bytes = width * weight.dtype.size();
+        for panel in 0..whole.to.shape[..=batch_axes].iter().product() {
+            fill(output.part((panel * padded + depth) * row_bytes, (padded - depth) * row_bytes).of::<u8>(), 0);
+        }
+    }
 
     let padded = splits.into_iter().filter(|&(size, _, within)| size % whole.to.shape[within] > 0);
     let mut chunks = vec![whole.clone()];

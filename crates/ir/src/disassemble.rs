@@ -23,6 +23,8 @@ pub fn summary(primitive: &Primitive) -> String {
             Activation::Unary(op) => format!("{op:?}").to_lowercase(),
         }));
     }
+    parts.extend(primitive.output_quantization().map(|_| "quantize".into()));
+    parts.extend(matches!(primitive, Primitive::Attention { allows_bf16: true, .. }).then(|| "bf16".into()));
     parts.join("+")
 }
 

@@ -65,9 +65,7 @@ impl<'a> WeightUse<'a> {
     fn is_block_parameter(self) -> bool {
         let Primitive::BlockQuantMatMul(_, epilogue) = self.primitive else { return false };
         let varies = self.view.shape.iter().all(|&size| size > 1) && !self.view.strides.contains(&0);
-        self.position >= 2 + usize::from(epilogue.bias) + usize::from(epilogue.residual)
-            && self.view.rank() == 2
-            && varies
+        self.position >= epilogue.next_input() && self.view.rank() == 2 && varies
     }
 
     /// The packing of the RHS of a product or of its block parameters, or `None` for any other operand.

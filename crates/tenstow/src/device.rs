@@ -170,8 +170,9 @@ impl DeviceBuilder {
     }
 
     /// The precision of the matmuls and convolutions of the ONNX models that are loaded on the device. With
-    /// [`Precision::F16`] their `float32` weights take half the memory, and a GPU may round the other factor too. A phone's
-    /// GPU then also sums short runs of products in half precision. A `.stow` file keeps the weights that it was given.
+    /// [`Precision::BF16`] or [`Precision::F16`] their `float32` weights take half the memory, and the device may round the
+    /// other factor too. A phone's GPU also sums short runs of products in `float16`. A `.stow` file keeps the precision
+    /// that it was compiled with.
     ///
     /// ```
     /// let device = tenstow::Device::builder("cpu").precision(tenstow::Precision::F16).open()?;

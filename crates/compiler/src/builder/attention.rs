@@ -37,7 +37,7 @@ impl Builder<'_> {
         let mut order: Vec<_> = (0..shape.len()).collect();
         order[rows - inner_axes..=rows].rotate_right(1);
         let output = self.buffer(Contents::Computed, DType::F32, View::dense_in_order(&shape, &order))?;
-        let primitive = Primitive::Attention { scale, zero_nan_rows, softcap, masking };
+        let primitive = Primitive::Attention { scale, zero_nan_rows, softcap, masking, allows_bf16: false };
         self.add_writers(vec![Node { dims, ..self.node(primitive, inputs, output.clone()) }])?;
         Ok(output)
     }

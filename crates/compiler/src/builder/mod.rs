@@ -35,7 +35,7 @@ pub use formula::{Arithmetic, Formula};
 use lexical_scopes::LexicalScope;
 pub use loops::Iteration;
 pub use quantized::Quantized;
-pub(crate) use quantized::dequantization;
+pub(crate) use quantized::{dequantization, has_narrow_groups, quantization};
 pub use recurrent::RecurrentOperands;
 pub(crate) use sub_byte::{shifts, unpacking};
 use tenstow_core::primitive::Primitive;

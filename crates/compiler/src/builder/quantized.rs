@@ -1,7 +1,7 @@
 //! Quantisation, and products of quantised factors.
 
 use tenstow_core::primitive::{Binary, BlockQuant, Epilogue, IntegerGemm, Op, Primitive, Program, Unary};
-use tenstow_core::{DType, Result, bail, ensure};
+use tenstow_core::{DType, Result, ensure};
 use tenstow_ir::dim::Dim;
 
 use super::{Builder, WindowParams};
@@ -31,6 +31,35 @@ pub(crate) fn dequantization(dtypes: [DType; 3]) -> Program {
     program
 }
 
+/// Input 0, which is `float32`, over any `scale`: rounded, added to the zero point, and held to `bits` bits of `dtype`.
+/// `zero` is the step that gives the zero point. Passes and back ends know a quantisation by this program.
+pub(crate) fn quantization(scale: Option<f32>, (zero, zero_dtype): (Op, DType), dtype: DType, bits: usize) -> Program {
+    let mut program = Program::default();
+    let with = |program: &mut Program, op, x, number: f64| {
+        let number = program.push(Op::Constant(number.into()), DType::F32);
+        program.push(Op::Binary(op, x, number), DType::F32)
+    };
+    let floats = program.push(Op::Input(0), DType::F32);
+    let steps = scale.map_or(floats, |scale| with(&mut program, Binary::Div, floats, scale.into()));
+    let (rounded, mut zero) =
+        (program.push(Op::Unary(Unary::Round, steps), DType::F32), program.push(zero, zero_dtype));
+    if zero_dtype != DType::F32 {
+        zero = program.push(Op::Cast(zero), DType::F32);
+    }
+    let (shifted, count) = (program.push(Op::Binary(Binary::Add, rounded, zero), DType::F32), f64::from(1 << bits));
+    let lowest = if matches!(dtype, DType::I8 | DType::I16) { -count / 2.0 } else { 0.0 };
+    let raised = with(&mut program, Binary::Max, shifted, lowest);
+    let held = with(&mut program, Binary::Min, raised, lowest + count - 1.0);
+    program.push(Op::Cast(held), dtype);
+    program
+}
+
+/// Whether the groups of a convolution have too few features to fill the vectors of an integer product. The kernels for
+/// floats run theirs across the groups.
+pub(crate) fn has_narrow_groups(groups: &Dim, features_of_group: &Dim) -> bool {
+    !groups.is(1) && features_of_group.fixed().is_some_and(|features| features < 8)
+}
+
 impl Builder<'_> {
     /// The floats that quantised values stand for, as `float32`.
     pub fn dequantize(&mut self, Quantized { values, zero }: Quantized<'_>, scale: &Tensor) -> Result<Tensor> {
@@ -44,7 +73,13 @@ impl Builder<'_> {
         let inputs = vec![values.clone(), zero.clone(), self.cast(scale, DType::F32)?];
         let shape = self.broadcast_shapes(inputs.iter().map(Tensor::shape))?;
         let view = self.layout_after(&inputs[..1], &shape);
-        self.compute(Primitive::Map(dequantization([values.dtype, zero.dtype, DType::F32])), inputs, DType::F32, view)
+        let primitive = Primitive::Map(dequantization([values.dtype, zero.dtype, DType::F32]));
+        let result = self.compute(primitive.clone(), inputs.clone(), DType::F32, view)?;
+        if values.dtype.size() == 1 && self.graph.source(&result).is_some() {
+            let node = self.node(primitive, inputs, result.clone());
+            self.graph.folded_dequantizations.insert(result.buffer, node);
+        }
+        Ok(result)
     }
 
     /// The integers nearest to `steps`, plus `zero`, in the type of `zero` and held to its range.
@@ -54,16 +89,22 @@ impl Builder<'_> {
 
     /// [Quantises](Builder::quantize) to the range of `bits` bits, which the type of `zero` has at least.
     pub fn quantize_to_bits(&mut self, steps: &Tensor, zero: &Tensor, bits: usize) -> Result<Tensor> {
-        let lowest: i64 = match zero.dtype {
-            DType::U8 | DType::U16 => 0,
-            DType::I8 | DType::I16 => -(1 << (bits - 1)),
-            other => bail!(Unsupported, "values cannot be quantised to {other}"),
+        let is_known = matches!(zero.dtype, DType::U8 | DType::I8 | DType::U16 | DType::I16);
+        ensure!(is_known, Unsupported, "values cannot be quantised to {}", zero.dtype);
+        let shape = self.broadcast_shapes([steps.shape(), zero.shape()])?;
+        let mut inputs = vec![self.cast(steps, DType::F32)?];
+        let zero_step = match self.values(zero)?.as_deref() {
+            Some([first, rest @ ..]) if rest.iter().all(|other| other == first) => {
+                (Op::Constant(first.as_f64().into()), DType::F32)
+            }
+            _ => {
+                inputs.push(zero.clone());
+                (Op::Input(1), zero.dtype)
+            }
         };
-        let (steps, offset) = (self.cast(steps, DType::F32)?, self.cast(zero, DType::F32)?);
-        let shifted = self.unary(Unary::Round, &steps).and_then(|whole| self.binary(Binary::Add, &whole, &offset))?;
-        let raised = self.binary_with(Binary::Max, &shifted, lowest)?;
-        let held = self.binary_with(Binary::Min, &raised, lowest + (1 << bits) - 1)?;
-        self.cast(&held, zero.dtype).inspect(|result| self.note_bits(result, bits))
+        let (program, view) =
+            (quantization(None, zero_step, zero.dtype, bits), self.layout_after(&inputs[..1], &shape));
+        self.compute(Primitive::Map(program), inputs, zero.dtype, view).inspect(|result| self.note_bits(result, bits))
     }
 
     /// The matrix product of 8-bit factors less their zero points: `int32`, or `float32` if there is a `scale` for it.
@@ -99,17 +140,20 @@ impl Builder<'_> {
     ) -> Result<Tensor> {
         let [x, weights] = Self::require_bytes(factors)?;
         ensure!(x.zero.view.len().is(1), InvalidModel, "the input must have one zero point, not {}", x.zero.view.len());
-        if let [_, channels, kernel @ ..] = weights.values.shape()
-            && channels.is(1)
-            && Dim::product(kernel).fixed().is_some_and(|taps| taps <= EXACT_TAPS)
+        if let [features, channels, kernel @ ..] = weights.values.shape()
+            && groups > 0
+            && has_narrow_groups(&groups.into(), &features.floor_div(&groups.into()))
         {
-            // With one channel to a group, vectors run across the groups, which only the kernels for floats do.
-            let along = |tensor: &Tensor, axes| (0..axes).fold(tensor.clone(), |t, _| t.insert_axis(t.rank()));
-            let zero = &along(weights.zero, kernel.len() + 1);
-            let (x, weights) =
-                (self.centered(x, DType::F32)?, self.centered(Quantized { zero, ..weights }, DType::F32)?);
-            let sums = self.conv(&x, &weights, groups, sliding)?;
-            return self.scaled(&sums, scale.map(|scale| along(scale, kernel.len())).as_ref());
+            let along = |tensor: &Tensor| (0..=kernel.len()).fold(tensor.clone(), |t, _| t.insert_axis(t.rank()));
+            let weights = Quantized { zero: &along(weights.zero), ..weights };
+            if let Some(scale) = scale {
+                let one = self.scalar(DType::F32, 1.0)?;
+                let (x, weights) = (self.dequantize(x, &one)?, self.dequantize(weights, &along(scale))?);
+                return self.conv(&x, &weights, groups, sliding);
+            } else if channels.is(1) && Dim::product(kernel).fixed().is_some_and(|taps| taps <= EXACT_TAPS) {
+                let (x, weights) = (self.centered(x, DType::F32)?, self.centered(weights, DType::F32)?);
+                return self.conv(&x, &weights, groups, sliding).and_then(|sums| self.cast(&sums, DType::I32));
+            }
         }
         let (window, padding, image) = self.conv_geometry(x.values, weights.values, groups, sliding)?;
         let (last, arranged) = (x.values.rank() - 1, self.grouped_weights(weights.values, groups)?);

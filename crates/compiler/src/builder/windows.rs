@@ -1,6 +1,8 @@
 //! Convolution and pooling. Callers see `[N, C, S..]`; in memory, results have their channels last.
 
-use tenstow_core::primitive::{Binary, Epilogue, Lhs, OutputRule, Pooling, Primitive, Window, WindowAxis};
+use tenstow_core::primitive::{
+    Binary, Epilogue, Lhs, OutputRule, Pooling, Primitive, Quantization, Requantization, Window, WindowAxis,
+};
 use tenstow_core::{DType, Result, bail, ensure, text};
 use tenstow_ir::dim::Dim;
 
@@ -44,7 +46,7 @@ impl Builder<'_> {
         let (primitive, weights) = match weights.shape() {
             [features, channels, ..] if channels.is(1) && *features == groups.into() && groups > 1 => {
                 let taps = weights.remove_axis(1).move_axis(0, x.rank() - 2);
-                (Primitive::DepthwiseConv(window, Epilogue::default()), self.arranged(taps)?)
+                (Primitive::DepthwiseConv(window, Epilogue::default(), None), self.arranged(taps)?)
             }
             _ => (
                 Primitive::Conv(window, Epilogue::default(), Lhs::of(x.dtype)),
@@ -100,7 +102,10 @@ impl Builder<'_> {
     /// Pools `[N, C, S..]` over windows of the sizes in `kernel`.
     pub fn pool(&mut self, x: &Tensor, pooling: Pooling, kernel: &[usize], sliding: &WindowParams) -> Result<Tensor> {
         let Geometry(window, padding, spatial) = self.geometry(x, kernel, sliding)?;
-        self.slide(Primitive::Pool(window, pooling), x, None, padding, [spatial, vec![x.shape()[1].clone()]].concat())
+        let (image, own) = ([spatial, vec![x.shape()[1].clone()]].concat(), Quantization::IDENTITY);
+        let of_bytes =
+            (pooling == Pooling::Max && own.suits(x.dtype)).then_some(Requantization { input: own, output: own });
+        self.slide(Primitive::Pool(window, pooling, of_bytes), x, None, padding, image)
     }
 
     /// For each spatial axis of `[N, C, S..]`, where the first window starts, and how many there are.
@@ -142,10 +147,11 @@ impl Builder<'_> {
     ) -> Result<Tensor> {
         let exact_in_f32 = x.dtype == DType::F32 || x.dtype.size() <= 2 && (x.dtype.is_float() || weights.is_none());
         ensure!(exact_in_f32, Unsupported, "{} is not available for {}", primitive.name(), x.dtype);
-        let last = x.rank() - 1;
-        let input = self.cast(&x.move_axis(1, last), DType::F32)?;
+        let (last, dtype) =
+            (x.rank() - 1, if matches!(primitive, Primitive::Pool(.., Some(_))) { x.dtype } else { DType::F32 });
+        let input = self.cast(&x.move_axis(1, last), dtype)?;
         let inputs = [self.with_adjacent_rows(&input)?].into_iter().chain(weights).collect();
-        let output = self.buffer(Contents::Computed, DType::F32, View::dense(&[&x.shape()[..1], &image].concat()))?;
+        let output = self.buffer(Contents::Computed, dtype, View::dense(&[&x.shape()[..1], &image].concat()))?;
         self.add_writers(vec![Node { dims: padding, ..self.node(primitive, inputs, output.clone()) }])?;
         self.cast(&output.move_axis(last, 1), x.dtype)
     }

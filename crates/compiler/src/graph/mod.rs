@@ -103,6 +103,8 @@ pub struct Graph {
     pub(crate) widened: HashMap<BufferId, DType>,
     /// The constants whose values all fit in fewer bits than the bytes that hold them, with those bits.
     pub(crate) sub_byte_bits: HashMap<BufferId, usize>,
+    /// For each constant that was folded from bytes, the node that dequantised them. An integer product can read those.
+    pub(crate) folded_dequantizations: HashMap<BufferId, Node>,
     /// The buffers that [`Graph::packed`] has made.
     packed_buffers: HashMap<Slabs, BufferId>,
     pub(crate) symbols: usize,

@@ -13,7 +13,12 @@ pub(super) fn run(graph: &mut Graph) {
             let source = Some(&copy.inputs[0]).filter(|source| !source.view.runs_backwards())?;
             matcher.uses.is_only_read(input).then(|| matcher.carry(source, &copy.output, input))?
         };
-        matches!(node.primitive, Primitive::Map(_) | Primitive::Copy | Primitive::Attention { .. }).then(|| {
+        let takes_any_strides = match &node.primitive {
+            // The bytes were copied for a window that may yet read them itself.
+            Primitive::Map(program) => !program.is_dequantization(),
+            other => matches!(other, Primitive::Copy | Primitive::Attention { .. }),
+        };
+        takes_any_strides.then(|| {
             let inputs = node.inputs.iter().map(|input| original(input).unwrap_or_else(|| input.clone())).collect();
             Node { inputs, ..node.clone() }
         })

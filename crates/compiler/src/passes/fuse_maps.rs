@@ -1,7 +1,7 @@
 //! Elementwise fusion: joins elementwise nodes into programs, so that the values between them never reach memory.
 
 use tenstow_core::MAX_OPERANDS;
-use tenstow_core::primitive::{Op, Primitive, Program};
+use tenstow_core::primitive::{Op, Primitive, Program, byte_range};
 
 use super::patterns::Matcher;
 use crate::analysis::uses::Uses;
@@ -30,11 +30,18 @@ pub(super) fn run(graph: &mut Graph) {
 /// `node` with the program that computes one of its inputs built in.
 fn inline(matcher: Matcher<'_>, node: &Node, input: usize) -> Option<Node> {
     let tensor = &node.inputs[input];
-    let producer = matcher.writer(tensor).filter(|_| matcher.uses.is_only_read(tensor))?;
+    let producer = matcher.writer(tensor)?;
     let (Primitive::Map(outer), Primitive::Map(inner)) = (&node.primitive, &producer.primitive) else { return None };
+    // Quantised tensors are cheap to hold and to read again, and programs between them have kernels of their own.
+    let (writes_bytes, reads_bytes) =
+        (inner.quantization_at(inner.steps.len() - 1).is_some(), inner.is_dequantization());
+    let joins_bytes = reads_bytes && node.inputs.iter().any(|other| byte_range(other.dtype).is_some());
+    if writes_bytes || !(reads_bytes || matcher.uses.is_only_read(tensor)) {
+        return None;
+    }
     // A value that is broadcast would be computed again for each use.
     let long_axes = |tensor: &Tensor| tensor.shape().iter().filter(|size| !size.is(1)).count();
-    if long_axes(tensor) < long_axes(&node.output) {
+    if long_axes(tensor) < long_axes(&node.output) && !joins_bytes {
         return None;
     }
     let carry = |input: &Tensor| {

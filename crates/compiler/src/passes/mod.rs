@@ -55,6 +55,7 @@ fn fuse(graph: &mut Graph, options: Options) {
         sub_bytes::run,
         copy_propagation::run,
         epilogues::run,
+        dequant_fusion::requantization::run,
         powers::run,
         fuse_maps::run,
         common_subexpressions::run,

@@ -94,7 +94,7 @@ fn is_image_operand(graph: &Graph, node: &Node, position: usize) -> bool {
         (Primitive::Conv(..), Some([groups, .., channels, features])) => {
             groups.is(1) || [channels, features].iter().all(|count| count.fixed().is_some_and(|count| count % 4 == 0))
         }
-        (primitive, _) => matches!(primitive, Primitive::DepthwiseConv(..) | Primitive::Pool(..)),
+        (primitive, _) => matches!(primitive, Primitive::DepthwiseConv(.., None) | Primitive::Pool(.., None)),
     };
     let residual = node.primitive.epilogue().and_then(|epilogue| epilogue.residual_input());
     let tensor = node.inputs.get(position).unwrap_or(&node.output);

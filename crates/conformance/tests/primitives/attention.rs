@@ -144,7 +144,7 @@ impl Case {
         let flag = |rng: &mut Rng, at| !is_cut(at) && rng.u8(..16) >= noise;
         let mut case = Self {
             shape: of(length, features),
-            primitive: Primitive::Attention { scale, zero_nan_rows: rng.bool(), softcap, masking },
+            primitive: Primitive::Attention { scale, zero_nan_rows: rng.bool(), softcap, masking, allows_bf16: false },
             dims: (!offsets && rng.u8(..5) > 0).then(|| position(rng, past)).into_iter().collect(),
             queries: Values::new(rng, of(length, depth), [9, 9, 9, 20, 0], eighths),
             keys: Values::new(rng, [batch, key_heads, 1, count, depth], [9, 9, 0, 30, 0], eighths),
@@ -185,7 +185,9 @@ impl Case {
 
     /// One row of the output. Sums with a bias or a fill are rounded to `f32`, in which a large one absorbs the score.
     fn expected(&self, head: [usize; 3], query: usize) -> Vec<f64> {
-        let Primitive::Attention { scale, zero_nan_rows, softcap, masking } = self.primitive else { unreachable!() };
+        let Primitive::Attention { scale, zero_nan_rows, softcap, masking, .. } = self.primitive else {
+            unreachable!()
+        };
         let offset = self.offsets.as_ref().map_or(self.dims.first().copied().unwrap_or(0), |all| all.at(head, 0, 0));
         let (asked, softcap) = (self.queries.row(head, query), f64::from(softcap));
         let score = |key: usize| {

@@ -150,7 +150,7 @@ fn check(devices: &[(String, Device)], seed: u64) {
         (Kind::Integer { scales }, window) => {
             epilogue = if scales == 0 { Epilogue::default() } else { epilogue };
             let types = [pick(rng, &[U8, I8]), pick(rng, &[U8, I8]), if scales == 0 { I32 } else { F32 }];
-            (Primitive::IntegerGemm(IntegerGemm { window, scales, epilogue }), types, 1)
+            (Primitive::IntegerGemm(IntegerGemm { window, scales, epilogue, ..IntegerGemm::default() }), types, 1)
         }
     };
 

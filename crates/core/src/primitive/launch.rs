@@ -19,7 +19,7 @@ pub enum Packing {
         width: usize,
         /// The number of axes in `B..`.
         batch_axes: usize,
-        /// Whether `K..` is one axis, whose neighbouring rows share words of 32 bits. With `g` of them to a word, a
+        /// Whether neighbouring rows share words of 32 bits, with `K..` taken as one axis. With `g` of them to a word, a
         /// panel is `[ceil(K / g), width, g]`, with zeros after the last row.
         interleaved: bool,
     },

@@ -16,7 +16,7 @@ pub use attention::{KV_SCALE_BYTES, MASKED, MaskInputs, Masking, kv_features};
 pub use gguf::{GgufBlock, GgufFormat, GgufScaling};
 pub use launch::{Launch, MAX_OPERANDS, Operand, Packing};
 pub use program::{Binary, Op, Program, Step, Unary};
-pub use quantized::{BlockQuant, IntegerGemm};
+pub use quantized::{BlockQuant, IntegerGemm, Quantization, Requantization, byte_range};
 pub use random::RandomStream;
 pub use recurrent::{GateFunction, Recurrence, RecurrenceInputs, RecurrentCell};
 pub use routines::Routine;
@@ -90,9 +90,9 @@ pub enum Primitive {
     /// inputs. Channels are adjacent in the input, and the weights are dense or packed.
     Conv(Window, Epilogue, Lhs),
     /// Convolves each channel of `[N, S.., C]` alone, with dense weights `[K.., C]`; otherwise as `Conv`.
-    DepthwiseConv(Window, Epilogue),
+    DepthwiseConv(Window, Epilogue, Option<Requantization>),
     /// Pools `[N, S.., C]` into `[N, O.., C]`. Channels are adjacent in the input.
-    Pool(Window, Pooling),
+    Pool(Window, Pooling, Option<Requantization>),
     /// Softmax along the last axis, whose elements are adjacent in the input.
     Softmax {
         /// Whether to take the logarithm of the result.
@@ -112,6 +112,8 @@ pub enum Primitive {
         softcap: f32,
         /// The scores that are hidden, after the bias has been added.
         masking: Masking,
+        /// Whether a back end may round the factors of both products to `bfloat16`.
+        allows_bf16: bool,
     },
     /// Makes the [rows of a KV cache](kv_features) `[.., S, R]` from past rows `[.., P, R]` of the same type, new
     /// `float32` rows `[.., L, D]`, and optional `int64` starts that broadcast to `[.., 1, 1]` and are otherwise P. The
@@ -194,8 +196,21 @@ impl Primitive {
     /// The epilogue, for the primitives that have one.
     pub fn epilogue(&self) -> Option<Epilogue> {
         match *self {
-            Self::MatMul(epilogue, _) | Self::Conv(_, epilogue, _) | Self::DepthwiseConv(_, epilogue) => Some(epilogue),
+            Self::MatMul(epilogue, _) | Self::Conv(_, epilogue, _) | Self::DepthwiseConv(_, epilogue, _) => {
+                Some(epilogue)
+            }
             Self::BlockQuantMatMul(_, epilogue) | Self::IntegerGemm(IntegerGemm { epilogue, .. }) => Some(epilogue),
+            _ => None,
+        }
+    }
+
+    /// How the results of a product or a window become bytes, if they do.
+    pub fn output_quantization(&self) -> Option<Quantization> {
+        match self {
+            Self::IntegerGemm(settings) => settings.output,
+            Self::DepthwiseConv(.., requantization) | Self::Pool(.., requantization) => {
+                requantization.map(|each| each.output)
+            }
             _ => None,
         }
     }
@@ -210,7 +225,7 @@ impl Primitive {
     pub fn set_epilogue(&mut self, new: Epilogue) {
         if let Self::MatMul(epilogue, _)
         | Self::Conv(_, epilogue, _)
-        | Self::DepthwiseConv(_, epilogue)
+        | Self::DepthwiseConv(_, epilogue, _)
         | Self::BlockQuantMatMul(_, epilogue)
         | Self::IntegerGemm(IntegerGemm { epilogue, .. }) = self
         {
@@ -302,6 +317,11 @@ impl Epilogue {
     /// The bias's position among the inputs.
     pub fn bias_input(&self) -> Option<usize> {
         self.bias.then_some(2)
+    }
+
+    /// The position of the first input after the factors and those of the epilogue.
+    pub fn next_input(&self) -> usize {
+        2 + usize::from(self.bias) + usize::from(self.residual)
     }
 
     /// The residual's position among the inputs.

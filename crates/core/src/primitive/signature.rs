@@ -2,7 +2,7 @@
 
 use super::{
     Activation, Binary, Epilogue, IntegerGemm, MaskInputs, Op, OutputRule, Primitive, Program, Recurrence, Reduction,
-    Routine, Window, kv_features,
+    Requantization, Routine, Window, kv_features,
 };
 use crate::{DType, Launch, Layout, Operand, Packing, Result, Scalar, ensure};
 
@@ -101,13 +101,13 @@ impl Launch<'_> {
                 let is_typed = is_f32(input) && is_f32(output) && is_weight_for(weights, output);
                 is_typed && self.convolves(window, input, weights)? && self.after(*epilogue, rest)?.is_empty()
             }
-            (Primitive::DepthwiseConv(window, epilogue), [input, weights, rest @ ..]) => {
+            (Primitive::DepthwiseConv(window, epilogue, bytes), [input, weights, rest @ ..]) => {
                 let expected: Vec<_> = window.axes.iter().map(|axis| axis.size).chain([*out.last()?]).collect();
                 let has_weights =
                     is_f32(weights) && shape(weights) == expected && obeys(&weights.layout, OutputRule::Dense);
-                has_weights && self.pools(window, input)? && self.after(*epilogue, rest)?.is_empty()
+                has_weights && self.pools(window, input, *bytes)? && self.after(*epilogue, rest)?.is_empty()
             }
-            (Primitive::Pool(window, _), [input]) => self.pools(window, input)?,
+            (Primitive::Pool(window, _, bytes), [input]) => self.pools(window, input, *bytes)?,
             (Primitive::Softmax { .. }, [input]) => self.has_rows(input),
             (Primitive::Normalize(settings), [input, vectors @ ..]) => {
                 let count = usize::from(settings.scale) + usize::from(settings.shift);
@@ -152,11 +152,20 @@ impl Launch<'_> {
     fn after<'o>(&self, epilogue: Epilogue, mut rest: &'o [Operand]) -> Option<&'o [Operand]> {
         let (out, rule) = (shape(self.output()), self.primitive.output_rule());
         let has_bias = !epilogue.bias || is_vector(rest.split_off_first()?, out);
-        let is_residual =
-            |operand: &Operand| operand.dtype == DType::F32 && shape(operand) == out && obeys(&operand.layout, rule);
+        let bytes = if let Primitive::IntegerGemm(settings) = self.primitive { settings.residual } else { None };
+        let is_residual = |operand: &Operand| {
+            let is_typed = bytes.map_or(operand.dtype == DType::F32, |bytes| bytes.suits(operand.dtype));
+            is_typed && shape(operand) == out && obeys(&operand.layout, rule)
+        };
         let has_residual = !epilogue.residual || is_residual(rest.split_off_first()?);
         let is_defined = !matches!(epilogue.activation, Some(Activation::Unary(op)) if !op.accepts(DType::F32));
-        (has_bias && has_residual && is_defined).then_some(rest)
+        let can_quantize = match self.primitive.output_quantization() {
+            Some(_) => {
+                epilogue.residual == bytes.is_some() && !matches!(epilogue.activation, Some(Activation::Unary(_)))
+            }
+            None => bytes.is_none(),
+        };
+        (has_bias && has_residual && is_defined && can_quantize).then_some(rest)
     }
 
     fn has_rows(&self, input: &Operand) -> bool {
@@ -185,10 +194,12 @@ impl Launch<'_> {
         )
     }
 
-    fn pools(&self, window: &Window, input: &Operand) -> Option<bool> {
-        let is_alike =
-            [input.dtype, self.output().dtype] == [DType::F32; 2] && shape(input).last() == shape(self.output()).last();
-        Some(is_alike && self.slides(window, input)?)
+    fn pools(&self, window: &Window, input: &Operand, bytes: Option<Requantization>) -> Option<bool> {
+        let is_typed = match bytes {
+            Some(bytes) => bytes.input.suits(input.dtype) && bytes.output.suits(self.output().dtype),
+            None => [input.dtype, self.output().dtype] == [DType::F32; 2],
+        };
+        Some(is_typed && shape(input).last() == shape(self.output()).last() && self.slides(window, input)?)
     }
 
     fn convolves(&self, window: &Window, input: &Operand, weights: &Operand) -> Option<bool> {
@@ -203,10 +214,12 @@ impl Launch<'_> {
         let [left_zero, right_zero, scales @ ..] = self.after(settings.epilogue, rest)? else { return None };
         let are_bytes = [left, right].iter().all(|operand| matches!(operand.dtype, DType::I8 | DType::U8));
         let has_zeros = [left_zero.dtype, right_zero.dtype] == [left.dtype, right.dtype] && left_zero.layout.len() == 1;
+        let dtype = self.output().dtype;
         let has_scales = match scales.len() {
-            0 => self.output().dtype == DType::I32 && settings.epilogue == Epilogue::default(),
+            0 => dtype == DType::I32 && settings.epilogue == Epilogue::default() && settings.output.is_none(),
             1..=IntegerGemm::MAX_SCALES => {
-                scales.iter().chain([self.output()]).all(|operand| operand.dtype == DType::F32)
+                scales.iter().all(|operand| operand.dtype == DType::F32)
+                    && settings.output.map_or(dtype == DType::F32, |output| output.suits(dtype))
             }
             _ => false,
         };

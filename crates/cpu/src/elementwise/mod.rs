@@ -8,6 +8,7 @@ pub mod float32;
 mod float64;
 pub mod fold;
 mod integer;
+pub mod quantization;
 pub mod rows;
 pub mod subnormals;
 

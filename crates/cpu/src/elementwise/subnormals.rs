@@ -28,7 +28,7 @@ pub const MIN_BIAS: f32 = 2.0 * f32::MIN_POSITIVE;
 
 /// Whether kernels flush on this instruction set, which they do with AVX2 or AVX-512.
 pub fn are_flushed(isa: Isa) -> bool {
-    cfg!(target_arch = "x86_64") && !matches!(isa, Isa::Portable(_))
+    cfg!(target_arch = "x86_64") && !matches!(isa, Isa::Portable(_) | Isa::EmulatedBf16(_))
 }
 
 /// Returns `x` with zero in each lane whose magnitude is below `min`.

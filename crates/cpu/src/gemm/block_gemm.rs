@@ -62,7 +62,7 @@ impl BlockMethod {
         let (isa, bits, rows) = (gemm.isa, rhs.blocks.bits, lhs.block(task.rows.clone(), 0..gemm.blocking.k));
         match self {
             Self::Integers(quantizer) => {
-                let (lhs, mut is_quantized) = (quantizer.rows_in(rows.grid, gemm.scratch), task.same_rows);
+                let (lhs, mut is_quantized) = (quantizer.rows_in(rows.grid, gemm.scratch.of()), task.same_rows);
                 by_panels(gemm, rhs, task, ByteProducts::of(isa).signed_weights, &mut |rhs, output| {
                     if !std::mem::replace(&mut is_quantized, true) {
                         quantizer.quantize(rows, if rhs.zeros.is_some() { 1.0 } else { rhs.common_zero }, lhs);

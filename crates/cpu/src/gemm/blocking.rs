@@ -154,14 +154,18 @@ impl Blocking {
                 (Task { gemm: row_block / self.row_blocks, rows, panels, same_rows }, context.thread_scratch(thread));
             work(context, &task, scratch.part(Self::SCRATCH_BYTES, scratch.len() - Self::SCRATCH_BYTES));
         };
-        let threads = if self.threaded { context.thread_count() } else { 1 };
-        (0..threads).for_each(|thread| last_rows(context, thread).set(usize::MAX));
+        (0..context.thread_count()).for_each(|thread| last_rows(context, thread).set(usize::MAX));
         let tasks = self.count * self.row_blocks * self.panel_groups;
         if self.threaded {
             context.parallel_tasks(tasks, job)
         } else {
             (0..tasks).for_each(|index| job(context, index, 0))
         }
+    }
+
+    /// The most threads that have work.
+    pub fn max_threads(&self) -> usize {
+        if self.threaded { self.count * self.row_blocks * self.panel_groups } else { 1 }
     }
 
     /// The most rows in a task.

@@ -3,14 +3,13 @@
 use std::cell::Cell;
 use std::ops::Range;
 
-use tenstow_core::DType;
 use tenstow_core::primitive::{Activation, Binary};
 
-use super::{Blocking, FloatMicrokernel, GemmOutput, Lhs, Microkernel, Rhs, Task, gemv};
+use super::{Bf16Microkernel, Blocking, FloatMicrokernel, GemmOutput, Lhs, Microkernel, Rhs, Task, gemv};
 use crate::cells::{self, ByteCells, Floats, as_cells};
 use crate::elementwise::{ComputeType, activate, subnormals};
 use crate::simd::{Isa, MAX_PANEL_WIDTH};
-use crate::view::Matrix;
+use crate::view::{Grid, Matrix};
 
 /// One float GEMM, without its LHS, which each kernel finds in its own way.
 #[derive(Clone, Copy)]
@@ -19,14 +18,14 @@ pub struct Gemm<'a> {
     pub blocking: &'a Blocking,
     pub rhs: Rhs<'a>,
     pub output: GemmOutput<'a>,
-    /// The thread's scratch for a cache block of the RHS, or for quantised rows of the LHS.
-    pub scratch: Floats<'a>,
+    /// The thread's scratch for a cache block of the RHS, or for quantised or rounded rows of the LHS.
+    pub scratch: ByteCells<'a>,
 }
 
 impl<'a> Gemm<'a> {
     /// The given rows of an RHS panel, which are at most one cache block, as packed `f32`s.
     pub fn rhs_block(&self, panel: usize, rows: Range<usize>) -> Floats<'a> {
-        self.rhs.block(self.isa, self.blocking, self.scratch, panel, rows)
+        self.rhs.block(self.isa, self.blocking, self.scratch.of(), panel, rows)
     }
 
     /// The bytes in which the given rows of an RHS panel are stored, for prefetching.
@@ -79,28 +78,62 @@ impl<'a> Gemm<'a> {
                     upcoming: self.stored(next_panel, next_start..next_start + k_block),
                     ..FloatMicrokernel::new(lhs, self.rhs_block(panel, ks.clone()), width, out)
                 };
-                microkernel.run(self.isa);
+                match self.rhs {
+                    Rhs::Pairs(_) => Bf16Microkernel(microkernel).run(self.isa),
+                    _ => microkernel.run(self.isa),
+                }
                 activate(self.isa, function, out);
             }
         }
     }
 
+    /// Computes the task's part of a product by pairs, whose LHS has `k` columns. `round` writes the task's rows of that
+    /// from a given column on.
+    pub fn run_rounded(&self, k: usize, round: &dyn Fn(usize, Matrix<'_, u16>), task: &Task) {
+        let rounded = |pairs: Range<usize>| {
+            let (rows, first, stride) = (task.rows.len(), 2 * pairs.start, 2 * pairs.len());
+            if !(task.same_rows && pairs.len() == self.blocking.k) {
+                let to = Grid::rows(rows, stride.min(k - first), stride).over(self.scratch.of(), 0);
+                round(first, to);
+                // An odd K leaves half a pair.
+                (0..rows).filter(|_| to.grid.columns < stride).for_each(|row| to.cells[(row + 1) * stride - 1].set(0));
+            }
+            Grid::rows(rows, pairs.len(), pairs.len()).over(self.scratch.of(), 0).into()
+        };
+        self.run(&rounded, task);
+    }
+
     /// Computes the task's part of the output for a strided LHS, by GEMV if it has a single row.
     pub fn multiply(&self, lhs: Matrix<'_>, task: &Task) {
+        let (is_row, rows) = (lhs.grid.rows == 1 && lhs.grid.column_stride == 1, &task.rows);
         match self.rhs {
-            Rhs::Packed(dtype, bytes) if lhs.grid.rows == 1 && lhs.grid.column_stride == 1 => {
-                self.gemv(lhs.row(0), dtype, bytes, task);
+            Rhs::Packed(dtype, panels) if is_row => {
+                self.gemv(panels, dtype.size(), task, &|panel, sums| {
+                    gemv::multiply(self.isa, lhs.row(0), dtype, panel, sums)
+                });
             }
-            _ => self.run(&|ks| lhs.block(task.rows.clone(), ks).into(), task),
+            Rhs::Pairs(panels) if is_row => {
+                self.gemv(panels, size_of::<f32>(), task, &|panel, sums| {
+                    gemv::multiply_pairs(self.isa, lhs.row(0), panel.of(), sums)
+                });
+            }
+            Rhs::Pairs(_) => {
+                let round = |first, to: Matrix<'_, u16>| {
+                    Bf16Microkernel::round(self.isa, lhs.block(rows.clone(), first..first + to.grid.columns), to);
+                };
+                self.run_rounded(lhs.grid.columns, &round, task);
+            }
+            _ => self.run(&|ks| lhs.block(rows.clone(), ks).into(), task),
         }
     }
 
-    fn gemv(&self, row: Floats<'_>, dtype: DType, panels: ByteCells<'_>, task: &Task) {
+    /// Has `multiply` find the sums of each of the task's panels, whose elements have `size` bytes, and finishes them.
+    fn gemv(&self, panels: ByteCells<'_>, size: usize, task: &Task, multiply: &dyn Fn(ByteCells<'_>, Floats<'_>)) {
         let (mut sums, mut bias_buffer) = ([0.0; MAX_PANEL_WIDTH], [0.0; MAX_PANEL_WIDTH]);
         let sums = &as_cells(&mut sums)[..self.blocking.width];
-        let panel_bytes = row.len() * sums.len() * dtype.size();
+        let panel_bytes = self.blocking.k * sums.len() * size;
         for panel in task.panels.clone() {
-            gemv::multiply(self.isa, row, dtype, panels.part(panel * panel_bytes, panel_bytes), sums);
+            multiply(panels.part(panel * panel_bytes, panel_bytes), sums);
             let GemmOutput { bias, residual, out, .. } = self.panel_output(0..1, panel, &mut bias_buffer);
             let sums = &sums[..out.grid.columns];
             for addend in bias.into_iter().chain(residual.map(|residual| residual.row(0))) {

@@ -54,6 +54,20 @@ pub fn multiply(isa: Isa, row: Floats<'_>, dtype: DType, panel: ByteCells<'_>, s
     })
 }
 
+/// The same for a panel of pairs of `bfloat16`. The row is not rounded, since memory leaves time to widen them.
+pub fn multiply_pairs(isa: Isa, row: Floats<'_>, panel: Floats<'_>, sums: Floats<'_>) {
+    #[inline(always)]
+    fn multiply_on<S: Native, const V: usize>(simd: S, row: Floats<'_>, panel: Floats<'_>, out: Floats<'_>) {
+        let add = inlined!(|pair: usize, weights: Floats<'_>, sum: S::f32s| {
+            let (bits, second) = (load(simd, weights).to_bits(), row.get(2 * pair + 1).map_or(0.0, Cell::get));
+            let sum = S::f32s::from_bits(bits << 16).mul_add(row[2 * pair].get(), sum);
+            S::f32s::from_bits(bits & 0xFFFF_0000).mul_add(second, sum)
+        });
+        sum_rows::<S, _, V>(simd, row.len().div_ceil(2), panel, out, add);
+    }
+    by_vectors!(isa, sums.len() / isa.lanes(), |simd, V| multiply_on::<_, V>(simd, row, panel, sums))
+}
+
 #[inline(always)]
 fn multiply_on<S: Native, T, const V: usize>(
     simd: S,
@@ -62,24 +76,37 @@ fn multiply_on<S: Native, T, const V: usize>(
     out: Floats<'_>,
     read: impl Fn(&[Cell<T>]) -> S::f32s,
 ) {
+    let add = inlined!(|k: usize, weights: &[Cell<T>], sum: S::f32s| read(weights).mul_add(row[k].get(), sum));
+    sum_rows::<S, T, V>(simd, row.len(), panel, out, add);
+}
+
+/// Sets `out` to sums over `count` rows of a panel. `add` adds to a sum the share of a vector in a given row.
+#[inline(always)]
+fn sum_rows<S: Native, T, const V: usize>(
+    simd: S,
+    count: usize,
+    panel: &[Cell<T>],
+    out: Floats<'_>,
+    add: impl Fn(usize, &[Cell<T>], S::f32s) -> S::f32s,
+) {
     let lanes = S::f32s::LEN;
     let accumulate = inlined!(|k: usize, sums: &mut [S::f32s; V]| {
-        let (scalar, weights) = (splat(simd, row[k].get()), &panel[k * V * lanes..][..V * lanes]);
+        let weights = &panel[k * V * lanes..][..V * lanes];
         for line in (0..size_of_val(weights)).step_by(64) {
             prefetch(weights.as_ptr().cast::<u8>().wrapping_add(PREFETCH_DISTANCE + line));
         }
         for (vector, sum) in sums.iter_mut().enumerate() {
-            *sum = scalar.mul_add(read(&weights[vector * lanes..]), *sum);
+            *sum = add(k, &weights[vector * lanes..], *sum);
         }
     });
     let mut sums = [[splat(simd, 0.0); V]; STREAMS];
-    let length = row.len() / STREAMS;
+    let length = count / STREAMS;
     for step in 0..length {
         for stream in 0..STREAMS {
             accumulate(stream * length + step, &mut sums[stream % rows_of_sums::<S>(V)]);
         }
     }
-    for k in STREAMS * length..row.len() {
+    for k in STREAMS * length..count {
         accumulate(k, &mut sums[0]);
     }
     for vector in 0..V {

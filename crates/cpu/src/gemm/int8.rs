@@ -1,206 +1,275 @@
-//! Exact GEMM of 8-bit integers.
+//! The loops of an exact GEMM of 8-bit integers around the microkernel.
 //!
-//! Both sides are packed into *quads*, the four bytes along K that [`Native::dot`] takes in a lane, the LHS unsigned
-//! and the RHS signed. Zero points are taken off afterwards, through the sums of rows and columns.
+//! The weights lie in interleaved panels, and are multiplied as they lie if they are signed. Zero points are taken off
+//! through the sums of rows and of columns, each of which is worked out only where the other side has one.
 //!
 //! AVX2's fastest product saturates on pairs of large weights. A row of quads that has such a pair is split into two
-//! halves, which cannot. The second half is a *fix-up row*, and goes after the other rows.
+//! halves, which cannot. The second half is a *fix-up row*.
 
 use std::cell::Cell;
+use std::ops::Range;
 
 use fearless_simd::prelude::*;
+use tenstow_core::primitive::Activation;
 
 use super::gemv::{PREFETCH_DISTANCE, by_vectors};
-use super::microkernel::ByteProducts;
-use super::{Blocking, GemmOutput, Int8Microkernel, Microkernel};
-use crate::cells::{ByteCells, Floats, load, load_rows, store};
+use super::microkernel::{ByteProducts, ColumnTerms, Int8Output, Int8Panel, QUAD};
+use super::{Blocking, Int8Microkernel, Lhs, Microkernel, Task, interleave};
+use crate::cells::{self, ByteCells, Floats, as_cells, load_rows, store};
 use crate::elementwise::activate;
-use crate::simd::lanes::{load_some, splat, store_some};
 use crate::simd::{Isa, MAX_PANEL_WIDTH, Native, inlined, prefetch, vectorized};
 use crate::view::{Grid, Matrix};
 
-/// The bytes in a quad.
-const QUAD: usize = 4;
 const ONES: i32 = 0x0101_0101;
+/// The bit whose flipping makes a signed byte unsigned, or the reverse, and moves its value by 128.
+const SIGN: u8 = 0x80;
 
-/// A matrix of 8-bit integers.
+/// What an 8-bit GEMM does that depends only on its types and its instruction set.
 #[derive(Clone, Copy)]
-pub struct Int8Matrix<'a> {
-    pub matrix: Matrix<'a, u8>,
-    pub signed: bool,
+pub struct Int8Method {
+    products: ByteProducts,
+    /// The bits to flip in the bytes of each side, to give them the sign that the instruction takes.
+    lhs_flip: u8,
+    rhs_flip: u8,
+    is_rhs_packed: bool,
 }
 
-/// The zero points and scales that turn the raw sums of one panel into results.
-pub struct Scaling {
-    pub lhs_zero: i32,
-    pub rhs_zeros: [i32; MAX_PANEL_WIDTH],
-    /// The scale of each column. Without scales, results are the bits of `i32`s.
-    pub scales: Option<[f32; MAX_PANEL_WIDTH]>,
+impl Int8Method {
+    pub fn new(isa: Isa, [lhs_signed, rhs_signed]: [bool; 2], is_rhs_packed: bool) -> Self {
+        let (products, flip_if) = (ByteProducts::of(isa), |differs| if differs { SIGN } else { 0 });
+        Self {
+            products,
+            lhs_flip: flip_if(lhs_signed != products.signed_lhs),
+            rhs_flip: flip_if(!rhs_signed),
+            is_rhs_packed,
+        }
+    }
+
+    /// Whether an LHS whose adjacent bytes come in runs of `length` can be read where it lies.
+    pub fn reads_in_place(self, length: usize) -> bool {
+        self.lhs_flip == 0 && length.is_multiple_of(QUAD)
+    }
+
+    /// The bytes of scratch for the rows of a task that does not read them in place.
+    pub fn staging_bytes(blocking: &Blocking) -> usize {
+        blocking.max_rows() * blocking.k.next_multiple_of(QUAD)
+    }
+
+    /// The bytes of scratch for the sums of rows, a rewritten panel, its fix-up rows, and their quads.
+    fn parts(self, blocking: &Blocking) -> [usize; 4] {
+        let quads = blocking.k.div_ceil(QUAD);
+        let rewritten = if self.rewrites_panels() || !self.is_rhs_packed { quads } else { 0 };
+        let fixups = if self.products.saturate { quads } else { 0 };
+        [blocking.max_rows(), rewritten * blocking.width, fixups * blocking.width, fixups]
+            .map(|words| (4 * words).next_multiple_of(64))
+    }
+
+    /// The bytes that one thread needs as the scratch of its [`Int8Gemm`].
+    pub fn scratch_bytes(self, blocking: &Blocking) -> usize {
+        self.parts(blocking).iter().sum()
+    }
+
+    fn rewrites_panels(self) -> bool {
+        self.rhs_flip != 0 || self.products.saturate
+    }
 }
 
-/// One thread's working memory for an 8-bit GEMM.
+/// The right-hand side of an 8-bit GEMM.
+#[derive(Clone, Copy)]
+pub enum Int8Rhs<'a> {
+    /// A weight, in interleaved panels.
+    Packed(ByteCells<'a>),
+    /// A matrix that is not packed, such as an activation.
+    Strided(Matrix<'a, u8>),
+}
+
+/// One 8-bit GEMM, without its LHS, which each kernel finds in its own way.
 pub struct Int8Gemm<'a> {
-    isa: Isa,
-    k: usize,
-    /// The quads along K.
-    quads: usize,
-    lhs: ByteCells<'a>,
-    row_sums: &'a [Cell<i32>],
-    /// One packed panel: the sums of its columns, its rows of quads, and then its fix-up rows.
-    rhs: Floats<'a>,
-    /// For each fix-up row, the column of quads in the LHS that it multiplies.
-    fixup_columns: &'a [Cell<u32>],
-    sums: Floats<'a>,
+    pub isa: Isa,
+    pub method: Int8Method,
+    pub blocking: &'a Blocking,
+    pub rhs: Int8Rhs<'a>,
+    pub lhs_zero: u8,
+    /// One row of zero points.
+    pub rhs_zeros: Matrix<'a, u8>,
+    /// Rows whose product scales the sums.
+    pub scales: [Option<Matrix<'a>>; 2],
+    pub bias: Option<Floats<'a>>,
+    /// The value of a step of the output, or 1 if that is not quantised.
+    pub unit: f32,
+    pub output: Int8Output<'a>,
+    pub scratch: ByteCells<'a>,
 }
 
 impl<'a> Int8Gemm<'a> {
-    /// The bytes of each part of the scratch.
-    fn parts(blocking: &Blocking) -> [usize; 5] {
-        let (rows, quads, width) = (blocking.max_rows(), blocking.k.div_ceil(QUAD), blocking.width);
-        [rows * quads, rows, (2 * quads + 1) * width, quads, rows * width].map(|quads| (4 * quads).next_multiple_of(64))
-    }
-
-    pub fn scratch_bytes(blocking: &Blocking) -> usize {
-        Self::parts(blocking).iter().sum()
-    }
-
-    pub fn new(isa: Isa, blocking: &Blocking, scratch: ByteCells<'a>) -> Self {
-        let ([lhs, row_sums, rhs, fixup_columns, sums], k) = (scratch.split(Self::parts(blocking)), blocking.k);
-        let (row_sums, rhs, fixup_columns, sums) = (row_sums.of(), rhs.of(), fixup_columns.of(), sums.of());
-        Self { isa, k, quads: k.div_ceil(QUAD), lhs, row_sums, rhs, fixup_columns, sums }
-    }
-
-    /// Packs `lhs` as the rows of the task from `first` on.
-    pub fn pack_lhs(&self, first: usize, lhs: Int8Matrix<'_>) {
-        vectorized!(self.isa, |simd| self.pack_rows(simd, first, lhs));
-    }
-
-    #[inline(always)]
-    fn pack_rows<S: Native>(&self, simd: S, first: usize, Int8Matrix { matrix, signed }: Int8Matrix<'_>) {
-        let flip = if signed { 0x80 } else { 0 };
-        for row in 0..matrix.grid.rows {
-            let quads = self.lhs.part((first + row) * self.quads * QUAD, self.quads * QUAD);
-            if let Some(last) = quads.of::<i32>().last() {
-                last.set(0);
+    /// The task's rows of the LHS in `staging`, as the microkernel wants them. Unless they are there already, `fill`
+    /// is asked to write them.
+    pub fn staged(&self, task: &Task, staging: ByteCells<'a>, fill: impl FnOnce(Matrix<'a, u8>)) -> Lhs<'a, u8> {
+        let (rows, k, flip) = (task.rows.len(), self.blocking.k, self.method.lhs_flip);
+        let padded = k.next_multiple_of(QUAD);
+        let staged = Grid::rows(rows, padded, padded).over(staging.of(), 0);
+        if !task.same_rows {
+            fill(staged.block(0..rows, 0..k));
+            if flip != 0 {
+                vectorized!(self.isa, |_simd| for byte in &staged.cells[..rows * padded] {
+                    byte.set(byte.get() ^ flip);
+                });
             }
-            let to = Grid::rows(1, self.k, 0).over(quads.of::<u8>(), 0);
-            matrix.block(row..row + 1, 0..self.k).convert(to, inlined!(|byte: u8| byte ^ flip));
-            let mut sums = S::i32s::splat(simd, 0);
-            for quads in quads.of::<f32>().chunks(S::f32s::LEN) {
-                sums = simd.dot(sums, load_some(simd, quads, 0.0).bitcast(), S::i32s::splat(simd, ONES));
+            (k..padded).for_each(|column| (0..rows).for_each(|row| staged.cells[row * padded + column].set(0)));
+        }
+        Lhs::Strided(staged)
+    }
+
+    /// Computes the task's part of the output from its rows of the LHS.
+    pub fn run(&self, lhs: Lhs<'_, u8>, task: &Task) {
+        let (&Self { isa, method, blocking, .. }, width) = (self, self.blocking.width);
+        let [row_sums, rewritten, fixups, fixup_quads] = self.scratch.split(method.parts(blocking));
+        let (row_sums, mut has_row_sums) = (&row_sums.of()[..task.rows.len()], false);
+        let zero_byte = self.lhs_zero ^ method.lhs_flip;
+        let lhs_zero = if method.products.signed_lhs { i32::from(zero_byte as i8) } else { zero_byte.into() };
+        let (integers, floats) = ([0; MAX_PANEL_WIDTH], [0.0; MAX_PANEL_WIDTH]);
+        let mut terms = ColumnTerms { starts: integers, row_factors: integers, scales: floats, bias: floats };
+        for panel in task.panels.clone() {
+            let (columns, (stored, upcoming)) = (blocking.panel_columns(panel), self.stored(panel, rewritten));
+            let mut rhs = Int8Panel { width, quads: stored, fixups: fixups.of(), fixup_quads: &[] };
+            if method.rewrites_panels() {
+                (rhs.quads, rhs.fixup_quads) = (rewritten.of(), fixup_quads.of());
             }
-            self.row_sums[first + row].set(sums.reduce_sum());
+            if method.rewrites_panels() || lhs_zero != 0 {
+                by_vectors!(isa, width / isa.lanes(), |simd, V| self.scan::<_, V>(simd, stored, &mut rhs, &mut terms));
+            }
+            let has_rhs_zeros = vectorized!(isa, |_simd| self.complete(&mut terms, lhs_zero, columns.clone()));
+            if has_rhs_zeros && !std::mem::replace(&mut has_row_sums, true) {
+                vectorized!(isa, |simd| sum_rows(simd, lhs, method.products.signed_lhs, row_sums));
+            }
+            let (row_sums, output) =
+                (if has_rhs_zeros { row_sums } else { &[] }, self.output.block(task.rows.clone(), columns));
+            Int8Microkernel { lhs, rhs, terms: &terms, row_sums, output, upcoming }.run(isa);
+            if let Int8Output::Floats(output) = output {
+                activate(isa, output.activation.filter(|each| !matches!(each, Activation::Clamp(..))), output.out);
+            }
         }
     }
 
-    /// Multiplies the packed LHS by `panel`, whose rows are dense and whole vectors wide. `lhs_signed` says whether the
-    /// LHS was signed before it was packed.
-    pub fn multiply(&self, panel: Int8Matrix<'_>, lhs_signed: bool, mut scaling: Scaling, output: GemmOutput<'_>) {
-        let (isa, rows, width) = (self.isa, output.out.grid.rows, panel.matrix.grid.columns);
-        let mut fixups = 0;
-        by_vectors!(isa, width / isa.lanes(), |simd, V| fixups = self.pack_rhs::<_, V>(simd, panel));
-        let lhs = Grid::rows(rows, self.quads, self.quads).over(self.lhs.of(), 0);
-        let sums = Grid::rows(rows, width, width).over(self.sums, 0);
-        let next = panel.matrix.cells.get(panel.matrix.offset + self.k * width..).unwrap_or_default();
-        let upcoming = &next[..next.len().min(self.k * width)];
-        let fixup_columns = &self.fixup_columns[..fixups];
-        Int8Microkernel { lhs, rhs: &self.rhs[width..], fixup_columns, out: sums, upcoming }.run(isa);
-
-        scaling.lhs_zero += if lhs_signed { 128 } else { 0 };
-        scaling.rhs_zeros.iter_mut().for_each(|zero| *zero -= if panel.signed { 0 } else { 128 });
-        by_vectors!(isa, width / isa.lanes(), |simd, V| self.apply_epilogue::<_, V>(simd, sums, &scaling, output));
-        activate(isa, output.activation, output.out);
+    /// The quads of a panel, which are made in `scratch` unless the RHS is packed, and the bytes of the next one.
+    fn stored(&self, panel: usize, scratch: ByteCells<'a>) -> (Floats<'a>, &'a [Cell<u8>]) {
+        let Blocking { k, width, .. } = *self.blocking;
+        let bytes = k.next_multiple_of(QUAD) * width;
+        match self.rhs {
+            Int8Rhs::Packed(panels) => {
+                let later = &panels.of()[(panel + 1) * bytes..];
+                (panels.part(panel * bytes, bytes).of(), &later[..bytes.min(later.len())])
+            }
+            Int8Rhs::Strided(matrix) => {
+                let (from, to) = (matrix.block(0..k, self.blocking.panel_columns(panel)), scratch.part(0, bytes));
+                cells::fill(&to.of::<u8>()[k * width..], 0);
+                from.copy_bytes(self.isa, Grid::rows(k, from.grid.columns, width).over(to.of(), 0));
+                interleave(self.isa, 1, width, to);
+                (to.of(), &[])
+            }
+        }
     }
 
-    /// Packs a panel, and returns the number of its fix-up rows.
-    #[inline(always)]
-    #[allow(clippy::needless_range_loop)]
-    fn pack_rhs<S: Native, const V: usize>(&self, simd: S, Int8Matrix { matrix, signed }: Int8Matrix<'_>) -> usize {
-        let (lanes, width) = (S::f32s::LEN, V * S::f32s::LEN);
-        let ((column_sums, packed), saturates) = (self.rhs.split_at(width), ByteProducts::of(self.isa).saturate);
-        let (mut sums, mut fixups) = ([S::i32s::splat(simd, 0); V], 0);
-        let mut pack = inlined!(|rows: &[Cell<u8>], index: usize| {
-            // Parts past the last row stay zero.
-            let flip = if signed { 0 } else { (0x8080_8080u32 >> (8 * (QUAD - rows.len() / width))) as i32 };
-            let (mut quads, mut largest) = (sums, S::i16s::splat(simd, 0));
-            for vector in 0..V {
-                let mut word = simd.load_bytes(&rows[vector * lanes..]);
-                for row in 1..rows.len() / width {
-                    word |= simd.load_bytes(&rows[row * width + vector * lanes..]) << (8 * row as u32);
-                }
-                quads[vector] = word ^ flip;
-                sums[vector] = simd.dot(sums[vector], S::i32s::splat(simd, ONES), quads[vector]);
-                if saturates {
-                    largest = largest.max(quads[vector].bitcast::<S::i8s>().pairwise_widening_add().abs());
-                }
-            }
-            if saturates && largest.simd_gt(128).any_true() {
-                for vector in 0..V {
-                    let bytes = quads[vector].bitcast::<S::i8s>();
-                    store::<S>((bytes >> 1).bitcast(), &packed[(self.quads + fixups) * width + vector * lanes..]);
-                    quads[vector] = (bytes - (bytes >> 1)).bitcast();
-                }
-                self.fixup_columns[fixups].set(index as u32);
-                fixups += 1;
-            }
-            for vector in 0..V {
-                store::<S>(quads[vector].bitcast(), &packed[index * width..][..width][vector * lanes..]);
-            }
-        });
-        let groups = matrix.cells[matrix.offset..][..self.k * width].chunks_exact(QUAD * width);
-        let rest = groups.remainder();
-        for (index, rows) in groups.enumerate() {
-            for line in (0..rows.len()).step_by(64) {
-                prefetch(rows.as_ptr().cast::<u8>().wrapping_add(PREFETCH_DISTANCE + line));
-            }
-            pack(rows, index);
-        }
-        if !rest.is_empty() {
-            pack(rest, self.quads - 1);
-        }
-        for (vector, sum) in sums.into_iter().enumerate() {
-            store::<S>(sum.bitcast(), &column_sums[vector * lanes..]);
-        }
-        fixups
-    }
-
-    /// Takes off the zero points, scales, adds the bias and the residual, and stores.
+    /// Sums the columns of `stored` into the starts of `terms`, and writes `panel` if the method rewrites panels.
     #[inline(always)]
     #[allow(clippy::needless_range_loop)]
-    fn apply_epilogue<S: Simd, const V: usize>(
+    fn scan<S: Native, const V: usize>(
         &self,
         simd: S,
-        sums: Matrix<'_>,
-        scaling: &Scaling,
-        output: GemmOutput<'_>,
+        stored: Floats<'_>,
+        panel: &mut Int8Panel<'_>,
+        terms: &mut ColumnTerms,
     ) {
-        let (lanes, Grid { rows, columns, .. }) = (S::f32s::LEN, output.out.grid);
-        let ([mut zeros, mut of_columns], [mut scales, mut bias]) =
-            ([[S::i32s::splat(simd, 0); V]; 2], [[splat(simd, 0.0); V]; 2]);
-        for vector in 0..V {
-            let lane_range = vector * lanes..(vector + 1) * lanes;
-            zeros[vector] = S::i32s::from_slice(simd, &scaling.rhs_zeros[lane_range.clone()]);
-            let column_sums: S::i32s = load(simd, &self.rhs[lane_range.clone()]).bitcast();
-            of_columns[vector] = (column_sums - zeros[vector] * self.k as i32) * scaling.lhs_zero;
-            bias[vector] =
-                load_some(simd, output.bias.and_then(|bias| bias.get(lane_range.start..)).unwrap_or_default(), 0.0);
-            if let Some(all) = &scaling.scales {
-                scales[vector] = S::f32s::from_slice(simd, &all[lane_range]);
+        let (lanes, width, method) = (S::f32s::LEN, V * S::f32s::LEN, self.method);
+        let (flip, rewrites, Int8Panel { quads: rewritten, fixups, fixup_quads, .. }) =
+            (i32::from_le_bytes([method.rhs_flip; QUAD]), method.rewrites_panels(), *panel);
+        let (mut sums, mut count) = ([S::i32s::splat(simd, 0); V], 0);
+        for (index, row) in stored.chunks_exact(width).enumerate() {
+            for line in (0..width).step_by(16) {
+                prefetch(row.as_ptr().wrapping_add(line).cast::<u8>().wrapping_add(PREFETCH_DISTANCE));
             }
-        }
-        for (row, row_sum) in self.row_sums[..rows].iter().enumerate() {
-            let ([raw], out) = (load_rows::<S, 1, V>(simd, sums.row(row), 0), output.out.row(row));
-            for vector in (0..V).filter(|vector| vector * lanes < columns) {
-                let exact = raw[vector].bitcast::<S::i32s>() - of_columns[vector] - zeros[vector] * row_sum.get();
-                let mut result = match scaling.scales {
-                    Some(_) => exact.to_float::<S::f32s>().mul_add(scales[vector], bias[vector]),
-                    None => exact.bitcast(),
-                };
-                if let Some(residual) = output.residual {
-                    result += load_some(simd, &residual.row(row)[vector * lanes..], 0.0);
+            let ([words], mut quads) = (load_rows::<S, 1, V>(simd, row, 0), sums);
+            for vector in 0..V {
+                quads[vector] = words[vector].bitcast::<S::i32s>() ^ flip;
+                sums[vector] = simd.dot(sums[vector], S::i32s::splat(simd, ONES), quads[vector]);
+            }
+            if method.products.saturate {
+                let mut largest = S::i16s::splat(simd, 0);
+                for vector in 0..V {
+                    largest = largest.max(quads[vector].bitcast::<S::i8s>().pairwise_widening_add().abs());
                 }
-                store_some::<S>(result, &out[vector * lanes..]);
+                if largest.simd_gt(128).any_true() {
+                    for vector in 0..V {
+                        let bytes = quads[vector].bitcast::<S::i8s>();
+                        store::<S>((bytes >> 1).bitcast(), &fixups[count * width..][..width][vector * lanes..]);
+                        quads[vector] = (bytes - (bytes >> 1)).bitcast();
+                    }
+                    fixup_quads[count].set(index as u32);
+                    count += 1;
+                }
+            }
+            if rewrites {
+                for vector in 0..V {
+                    store::<S>(quads[vector].bitcast(), &rewritten[index * width..][..width][vector * lanes..]);
+                }
             }
         }
+        panel.fixup_quads = &fixup_quads[..count];
+        for vector in 0..V {
+            sums[vector].store_slice(&mut terms.starts[vector * lanes..][..lanes]);
+        }
+    }
+
+    /// Works out the terms of some columns, whose starts hold their sums unless `lhs_zero` is 0. Returns whether any of
+    /// them has a zero point.
+    #[inline(always)]
+    fn complete(&self, terms: &mut ColumnTerms, lhs_zero: i32, columns: Range<usize>) -> bool {
+        let (k, flip, row) = (self.blocking.k, self.method.rhs_flip, Grid::rows(1, columns.len(), 0));
+        let factors = row.over(as_cells(&mut terms.row_factors), 0);
+        self.rhs_zeros
+            .block(0..1, columns.clone())
+            .convert(factors, inlined!(|zero: u8| -i32::from((zero ^ flip) as i8)));
+        // The padding after the last row is flipped too, and so has found its way into the sums.
+        let (padding, mut any) = (i32::from(flip as i8) * (k.next_multiple_of(QUAD) - k) as i32, 0);
+        for (start, factor) in terms.starts.iter_mut().zip(&terms.row_factors) {
+            *start = start.wrapping_sub(padding).wrapping_add(factor.wrapping_mul(k as i32)).wrapping_mul(-lhs_zero);
+            any |= factor;
+        }
+
+        terms.scales.fill(1.0);
+        for scales in self.scales.iter().flatten() {
+            let mut factors = [0.0; MAX_PANEL_WIDTH];
+            scales.block(0..1, columns.clone()).convert(row.over(as_cells(&mut factors), 0), inlined!(|x: f32| x));
+            for (scale, factor) in terms.scales.iter_mut().zip(factors) {
+                *scale *= factor;
+            }
+        }
+        if let Some(bias) = self.bias {
+            cells::copy(&bias[columns.clone()], &as_cells(&mut terms.bias)[..columns.len()]);
+        }
+        for (scale, bias) in terms.scales.iter_mut().zip(&mut terms.bias) {
+            (*scale, *bias) = (*scale / self.unit, *bias / self.unit);
+        }
+        any != 0
+    }
+}
+
+/// Sets `sums` to the sum of each row.
+#[inline(always)]
+fn sum_rows<S: Native>(simd: S, lhs: Lhs<'_, u8>, signed: bool, sums: &[Cell<i32>]) {
+    let (flip, k) = (if signed { SIGN } else { 0 }, lhs.k());
+    for (row, sum) in sums.iter().enumerate() {
+        let (mut totals, mut rest) = (S::i32s::splat(simd, 0), (k as i32).wrapping_mul(-i32::from(flip)));
+        for segment in lhs.segments(row) {
+            let vectors = segment.chunks_exact(S::u8s::LEN);
+            for byte in vectors.remainder() {
+                rest = rest.wrapping_add((byte.get() ^ flip).into());
+            }
+            for bytes in vectors {
+                let bytes = cells::load_as::<S, S::u8s>(simd, bytes) ^ flip;
+                totals = simd.dot(totals, bytes.bitcast(), S::i32s::splat(simd, ONES));
+            }
+        }
+        sum.set(totals.reduce_sum().wrapping_add(rest));
     }
 }

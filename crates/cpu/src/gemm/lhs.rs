@@ -1,21 +1,20 @@
-//! The forms in which the LHS of a float GEMM is read. Neither is packed.
+//! The forms in which the LHS of a GEMM is read. Neither is packed.
 
 use std::cell::Cell;
 
-use crate::cells::Floats;
 use crate::view::Matrix;
 
 /// The left-hand side of a GEMM.
 #[derive(Clone, Copy)]
-pub enum Lhs<'a> {
-    Strided(Matrix<'a>),
-    Indirect(IndirectLhs<'a>),
+pub enum Lhs<'a, T = f32> {
+    Strided(Matrix<'a, T>),
+    Indirect(IndirectLhs<'a, T>),
 }
 
 /// An LHS that is read through an indirection buffer. Its rows are all cut at the same places into segments, each of
 /// which may lie anywhere, as the taps of a convolution do.
 #[derive(Clone, Copy)]
-pub struct IndirectLhs<'a> {
+pub struct IndirectLhs<'a, T> {
     pub rows: usize,
     pub k: usize,
     /// The length of the first segment, which is not zero.
@@ -25,8 +24,8 @@ pub struct IndirectLhs<'a> {
     /// The indirection buffer: for each segment, where it starts in each row. Positions past the end of `cells` go on
     /// in `spare`.
     pub starts: &'a [Cell<usize>],
-    pub cells: Floats<'a>,
-    pub spare: Floats<'a>,
+    pub cells: &'a [Cell<T>],
+    pub spare: &'a [Cell<T>],
 }
 
 impl<'a> From<Matrix<'a>> for Lhs<'a> {
@@ -35,7 +34,7 @@ impl<'a> From<Matrix<'a>> for Lhs<'a> {
     }
 }
 
-impl Lhs<'_> {
+impl<'a, T: Copy> Lhs<'a, T> {
     #[inline(always)]
     pub fn k(&self) -> usize {
         match self {
@@ -44,8 +43,25 @@ impl Lhs<'_> {
         }
     }
 
+    /// The segments of a row whose columns are adjacent. That of a strided LHS is one.
+    #[inline(always)]
+    pub fn segments(self, row: usize) -> impl Iterator<Item = &'a [Cell<T>]> {
+        let (mut left, mut index) = (self.k(), 0);
+        std::iter::from_fn(move || {
+            let segment = match self {
+                _ if left == 0 => return None,
+                Self::Strided(matrix) => matrix.row(row),
+                Self::Indirect(indirect) => {
+                    &indirect.cells_from(indirect.starts_of(index)[row].get())[..indirect.length_of(index).min(left)]
+                }
+            };
+            (left, index) = (left - segment.len(), index + 1);
+            Some(segment)
+        })
+    }
+
     /// Reads one element, slowly.
-    pub fn get(&self, row: usize, column: usize) -> f32 {
+    pub fn get(&self, row: usize, column: usize) -> T {
         match self {
             Self::Strided(matrix) => matrix.cells[matrix.position(row, column)].get(),
             Self::Indirect(indirect) => {
@@ -58,7 +74,7 @@ impl Lhs<'_> {
     }
 }
 
-impl<'a> IndirectLhs<'a> {
+impl<'a, T> IndirectLhs<'a, T> {
     #[inline(always)]
     pub fn length_of(&self, segment: usize) -> usize {
         if segment == 0 { self.first_length } else { self.length }
@@ -70,7 +86,7 @@ impl<'a> IndirectLhs<'a> {
     }
 
     #[inline(always)]
-    pub fn cells_from(&self, start: usize) -> Floats<'a> {
+    pub fn cells_from(&self, start: usize) -> &'a [Cell<T>] {
         match start.checked_sub(self.cells.len()) {
             None => &self.cells[start..],
             Some(start) => &self.spare[start..],

@@ -8,6 +8,7 @@
 //! | `blocking` | The cut into tasks and cache blocks |
 //! | `float`, `int8`, `block_gemm` | The loops of one task, for each kind of product |
 //! | `lhs`, `quantized_lhs`, `rhs`, `epilogue` | The forms of the operands |
+//! | `interleave` | Panels of narrow elements as panels of words |
 //! | `block_quant` | One weight format. A new one goes beside it, as a variant of [`Rhs`] |
 //! | `microkernel` | Several rows times one panel, in registers. Each [`Microkernel`] has its own tile and packing |
 //! | `gemv` | A single row times one panel of floats |
@@ -19,6 +20,7 @@ mod epilogue;
 mod float;
 mod gemv;
 mod int8;
+mod interleave;
 mod lhs;
 mod microkernel;
 mod quantized_lhs;
@@ -29,7 +31,10 @@ pub use block_quant::{BlockQuantRhs, Parameter};
 pub use blocking::{Blocking, GemmShape, Task};
 pub use epilogue::GemmOutput;
 pub use float::Gemm;
-pub use int8::{Int8Gemm, Int8Matrix, Scaling};
+pub use int8::{Int8Gemm, Int8Method, Int8Rhs};
+pub use interleave::interleave;
 pub use lhs::{IndirectLhs, Lhs};
-pub use microkernel::{FloatMicrokernel, Int8Microkernel, Microkernel, TILE_ROWS};
-pub use rhs::Rhs;
+pub use microkernel::{
+    Bf16Microkernel, ByteResidual, FloatMicrokernel, Int8Microkernel, Int8Output, Microkernel, QUAD, TILE_ROWS,
+};
+pub use rhs::{Rhs, RhsForm};

@@ -1,26 +1,24 @@
 //! Matmul and convolution of 8-bit integers, which are one primitive.
 
-use std::cell::Cell;
-use std::ops::Range;
-
-use tenstow_core::primitive::IntegerGemm;
+use bytemuck::Pod;
+use tenstow_core::primitive::{IntegerGemm, Quantization};
 use tenstow_core::{DType, Launch, Layout, Packing, Result};
 
-use super::conv::{Im2col, Origin};
+use super::conv::{Im2col, Indirect, Origin};
 use crate::cells::ByteCells;
 use crate::context::{Context, Cpu, CpuKernel};
-use crate::gemm::{Blocking, GemmShape, Int8Gemm, Int8Matrix, Scaling, Task};
+use crate::elementwise::quantization::{ByteReader, ByteWriter};
+use crate::gemm::{Blocking, ByteResidual, GemmShape, Int8Gemm, Int8Method, Int8Output, Int8Rhs, Lhs, QUAD, Task};
 use crate::kernels::operands::{MatMulOperands, Outputs, panel_width};
-use crate::simd::MAX_PANEL_WIDTH;
-use crate::view::{Grid, Matrices, Placement};
-
-/// The rows of a convolution that are gathered before they are packed.
-const GATHERED_ROWS: usize = 8;
+use crate::view::{Grid, Matrices, Matrix, Placement};
 
 /// Where the rows of the LHS come from.
-enum LhsLayout {
+enum LhsSource {
+    /// The matrices of a matmul.
     Matrices(Matrices),
+    /// The windows of a convolution, unless they are read through an indirection buffer.
     Im2col(Im2col),
+    Indirect(Im2col, Indirect),
 }
 
 /// An input that holds a zero point or a scale, broadcast to a row for each group and a column for each feature.
@@ -30,137 +28,149 @@ struct ParameterInput {
 }
 
 impl ParameterInput {
-    /// The elements for some columns of a group.
-    fn get<'a, T: bytemuck::Pod>(
-        &self,
-        context: &Context<'a>,
-        group: usize,
-        columns: Range<usize>,
-    ) -> impl Iterator<Item = T> + use<'a, T> {
-        let matrix = self.placement.within(context.inputs[self.input]).of::<T>();
-        columns.map(move |column| matrix.cells[matrix.position(group, column)].get())
+    /// The row of one group.
+    fn get<'a, T: Pod>(&self, context: &Context<'a>, group: usize) -> Matrix<'a, T> {
+        self.placement.within(context.inputs[self.input]).of().block(group..group + 1, 0..self.placement.grid.columns)
     }
 }
 
 pub struct Int8Product {
-    lhs: LhsLayout,
+    method: Int8Method,
+    lhs: LhsSource,
+    /// Whether the rows of the LHS are copied to scratch, rather than read where they lie.
+    is_staged: bool,
     /// The matrices of the RHS, unless it is packed.
     rhs: Option<Matrices>,
-    lhs_signed: bool,
-    rhs_signed: bool,
     lhs_zero: ParameterInput,
     rhs_zeros: ParameterInput,
     /// The scales whose product multiplies each sum.
     scales: Vec<ParameterInput>,
+    /// The scale of the output and its writer, if it is quantised.
+    requantization: Option<(f32, ByteWriter)>,
+    /// The position, the scale and the reader of a quantised residual.
+    residual: Option<(usize, f32, ByteReader)>,
     outputs: Outputs,
     blocking: Blocking,
-    /// The bytes of scratch for gathered rows of a convolution.
-    im2col_scratch: usize,
-    /// The bytes of scratch for a panel of an RHS that is not packed.
-    panel_scratch: usize,
-    gemm_scratch: usize,
+    /// The bytes of scratch for staged rows or an indirection buffer.
+    lhs_scratch: usize,
 }
 
 impl Int8Product {
     pub fn new(cpu: &Cpu, settings: &IntegerGemm, launch: Launch<'_>) -> Result<Self> {
-        let weights = &launch.inputs[1];
-        let (lhs, rhs, outputs, groups, k) = match &settings.window {
+        let (weights, is_signed) = (&launch.inputs[1], [0, 1].map(|input| launch.inputs[input].dtype == DType::I8));
+        let method = Int8Method::new(cpu.isa, is_signed, weights.packing != Packing::Strided);
+        let (lhs, is_in_place, rhs, outputs, groups, k) = match &settings.window {
             Some(window) => {
                 let (im2col, groups) = (Im2col::new(window, launch)?, weights.layout.shape[0]);
                 let (outputs, k) = (Outputs::of_window(launch, groups)?, im2col.k());
                 let dense = Layout::dense(&[groups, k, outputs.out.grid.columns]);
                 let rhs = Matrices::new(&Layout { offset: weights.layout.offset, ..dense });
-                (LhsLayout::Im2col(im2col), rhs, outputs, groups, k)
+                let is_matrix = !im2col.are_scattered();
+                match Indirect::new::<u8>(&im2col).filter(|each| !is_matrix && method.reads_in_place(each.length)) {
+                    Some(indirect) => (LhsSource::Indirect(im2col, indirect), true, rhs, outputs, groups, k),
+                    None => (LhsSource::Im2col(im2col), is_matrix, rhs, outputs, groups, k),
+                }
             }
             None => {
                 let MatMulOperands { lhs, rhs, outputs } = MatMulOperands::new(launch)?;
-                let k = lhs.grid.columns;
-                (LhsLayout::Matrices(lhs), rhs, outputs, 1, k)
+                let Grid { columns: k, column_stride, .. } = lhs.grid;
+                (LhsSource::Matrices(lhs), column_stride == 1, rhs, outputs, 1, k)
             }
         };
         let (Grid { rows, columns, .. }, width) = (outputs.out.grid, panel_width(cpu, weights)?);
         let blocking = Blocking::for_int8(cpu, GemmShape { count: outputs.out.count(), rows, k, columns, width });
-        let rhs = (weights.packing == Packing::Strided).then_some(rhs);
+        let is_staged = !(is_in_place && method.reads_in_place(k));
+        let lhs_scratch = match &lhs {
+            LhsSource::Indirect(_, indirect) => indirect.scratch_bytes::<u8>(&blocking),
+            _ => usize::from(is_staged) * Int8Method::staging_bytes(&blocking),
+        };
         let first = launch.inputs.len() - settings.scales - 2;
         let parameter = |input: usize| {
             let view = launch.inputs[input].layout.broadcast_to(&[groups, columns])?;
             Result::Ok(ParameterInput { input, placement: Placement::of(&view) })
         };
-        let scattered = matches!(&lhs, LhsLayout::Im2col(im2col) if im2col.are_scattered());
-        let [im2col_scratch, panel_scratch] =
-            [usize::from(scattered) * GATHERED_ROWS, usize::from(rhs.is_some()) * width]
-                .map(|count| (count * k).next_multiple_of(64));
+        let writer =
+            |output: Quantization| ByteWriter::new(launch.output().dtype, output, settings.epilogue.activation);
         Ok(Self {
+            method,
             lhs,
-            rhs,
-            lhs_signed: launch.inputs[0].dtype == DType::I8,
-            rhs_signed: weights.dtype == DType::I8,
+            is_staged,
+            rhs: (weights.packing == Packing::Strided).then_some(rhs),
             lhs_zero: parameter(first)?,
             rhs_zeros: parameter(first + 1)?,
             scales: (first + 2..launch.inputs.len()).map(parameter).collect::<Result<_>>()?,
+            requantization: settings.output.map(|output| (output.scale, writer(output))),
+            residual: settings.epilogue.residual_input().zip(settings.residual).map(
+                |(input, Quantization { scale, zero })| {
+                    (input, scale, ByteReader::new(launch.inputs[input].dtype, zero))
+                },
+            ),
             outputs,
             blocking,
-            im2col_scratch,
-            panel_scratch,
-            gemm_scratch: Int8Gemm::scratch_bytes(&blocking),
+            lhs_scratch: lhs_scratch.next_multiple_of(64),
         })
     }
 
-    fn scaling(&self, context: &Context<'_>, lhs_zero: u8, group: usize, columns: Range<usize>) -> Scaling {
-        let value = |byte: u8, signed: bool| if signed { i32::from(byte as i8) } else { byte.into() };
-        let mut scaling =
-            Scaling { lhs_zero: value(lhs_zero, self.lhs_signed), rhs_zeros: [0; MAX_PANEL_WIDTH], scales: None };
-        let zeros = scaling.rhs_zeros.iter_mut().zip(self.rhs_zeros.get(context, group, columns.clone()));
-        zeros.for_each(|(zero, byte)| *zero = value(byte, self.rhs_signed));
-        for input in &self.scales {
-            let scales = scaling.scales.get_or_insert([1.0; MAX_PANEL_WIDTH]).iter_mut();
-            scales.zip(input.get::<f32>(context, group, columns.clone())).for_each(|(scale, factor)| *scale *= factor);
-        }
-        scaling
-    }
-
-    fn pack_lhs(&self, context: &Context<'_>, task: &Task, zero: u8, gemm: &Int8Gemm<'_>, gathered: &[Cell<u8>]) {
-        let (input, k, signed) = (context.inputs[0].of::<u8>(), self.blocking.k, self.lhs_signed);
-        let in_place = match &self.lhs {
-            LhsLayout::Matrices(matrices) => matrices.get(input, task.gemm),
-            LhsLayout::Im2col(im2col) => match im2col.in_place(input, task.gemm) {
-                Some(matrix) => matrix,
-                None => {
-                    for first in task.rows.clone().step_by(GATHERED_ROWS) {
-                        let matrix = Grid::rows(GATHERED_ROWS.min(task.rows.end - first), k, k).over(gathered, 0);
-                        im2col.gather(context.isa, input, zero, task.gemm, Origin { pixel: first, element: 0 }, matrix);
-                        gemm.pack_lhs(first - task.rows.start, Int8Matrix { matrix, signed });
-                    }
-                    return;
-                }
+    /// The GEMM at `index` in the batch.
+    fn gemm<'a>(&'a self, context: &Context<'a>, index: usize, scratch: ByteCells<'a>) -> Int8Gemm<'a> {
+        let Blocking { k, columns, width, .. } = self.blocking;
+        let group = if matches!(self.lhs, LhsSource::Matrices(_)) { 0 } else { index };
+        let (zero, group_bytes) =
+            (self.lhs_zero.get(context, 0), k.next_multiple_of(QUAD) * columns.next_multiple_of(width));
+        Int8Gemm {
+            isa: context.isa,
+            method: self.method,
+            blocking: &self.blocking,
+            rhs: match &self.rhs {
+                None => Int8Rhs::Packed(context.inputs[1].part(group * group_bytes, group_bytes)),
+                Some(matrices) => Int8Rhs::Strided(matrices.get(context.inputs[1].of(), index)),
             },
-        };
-        gemm.pack_lhs(0, Int8Matrix { matrix: in_place.block(task.rows.clone(), 0..k), signed });
+            lhs_zero: zero.cells[zero.offset].get(),
+            rhs_zeros: self.rhs_zeros.get(context, group),
+            scales: [0, 1].map(|which| self.scales.get(which).map(|scales| scales.get(context, group))),
+            bias: self.outputs.bias(context, index),
+            unit: self.requantization.map_or(1.0, |(scale, _)| scale),
+            output: match self.requantization {
+                Some((unit, writer)) => {
+                    let residual = self.residual.map(|(input, scale, reader)| {
+                        let bytes = self.outputs.residual.get(context.inputs[input].of(), index);
+                        ByteResidual { bytes, reader, factor: scale / unit }
+                    });
+                    Int8Output::Bytes(self.outputs.out.get(context.output().of(), index), writer, residual)
+                }
+                None if self.scales.is_empty() => Int8Output::Sums(self.outputs.get(context, index).out),
+                None => Int8Output::Floats(self.outputs.get(context, index)),
+            },
+            scratch,
+        }
     }
 
     fn run_task(&self, context: &Context<'_>, task: &Task, scratch: ByteCells<'_>) {
-        let (Blocking { k, width, .. }, weights) = (self.blocking, context.inputs[1].of::<u8>());
-        let [gathered, copied, scratch] = scratch.split([self.im2col_scratch, self.panel_scratch, self.gemm_scratch]);
-        let gemm = Int8Gemm::new(context.isa, &self.blocking, scratch);
-        let group = if matches!(self.lhs, LhsLayout::Im2col(_)) { task.gemm } else { 0 };
-        let lhs_zero = self.lhs_zero.get(context, 0, 0..1).next().unwrap_or_default();
-        if !task.same_rows {
-            self.pack_lhs(context, task, lhs_zero, &gemm, gathered.of());
-        }
-        let (output, whole) = (self.outputs.get(context, task.gemm), Grid::rows(k, width, width));
-        for panel in task.panels.clone() {
-            let columns = self.blocking.panel_columns(panel);
-            let matrix = match &self.rhs {
-                None => whole.over(weights, group * self.blocking.packed_len() + panel * k * width),
-                Some(rhs) => {
-                    let (from, to) = (rhs.get(weights, task.gemm), whole.over(copied.of(), 0));
-                    from.block(0..k, columns.clone()).copy_scalar(to.block(0..k, 0..columns.len()));
-                    to
+        let [lhs_scratch, scratch] = scratch.split([self.lhs_scratch, self.method.scratch_bytes(&self.blocking)]);
+        let (gemm, input, k) = (self.gemm(context, task.gemm, scratch), context.inputs[0].of::<u8>(), self.blocking.k);
+        let origin = Origin { pixel: task.rows.start, element: 0 };
+        let of_matrix = |matrix: Matrix<'_, u8>| {
+            let rows = matrix.block(task.rows.clone(), 0..k);
+            let staged = self.is_staged.then(|| gemm.staged(task, lhs_scratch, |to| rows.copy_bytes(gemm.isa, to)));
+            gemm.run(staged.unwrap_or(Lhs::Strided(rows)), task);
+        };
+        match &self.lhs {
+            LhsSource::Matrices(matrices) => of_matrix(matrices.get(input, task.gemm)),
+            LhsSource::Im2col(im2col) => match im2col.in_place(input, task.gemm) {
+                Some(matrix) => of_matrix(matrix),
+                None => {
+                    let gather = |to| im2col.gather(gemm.isa, input, gemm.lhs_zero, task.gemm, origin, to);
+                    gemm.run(gemm.staged(task, lhs_scratch, gather), task);
                 }
-            };
-            let scaling = self.scaling(context, lhs_zero, group, columns.clone());
-            let panel = Int8Matrix { matrix, signed: self.rhs_signed };
-            gemm.multiply(panel, self.lhs_signed, scaling, output.block(task.rows.clone(), columns));
+            },
+            LhsSource::Indirect(im2col, indirect) => {
+                let lhs =
+                    indirect.lhs(&self.blocking, im2col.of_group(input, task.gemm), task.rows.len(), 0..k, lhs_scratch);
+                if !task.same_rows {
+                    indirect.fill(im2col, gemm.lhs_zero, origin, &lhs);
+                }
+                gemm.run(Lhs::Indirect(lhs), task);
+            }
         }
     }
 }
@@ -169,8 +179,12 @@ impl Int8Product {
 // may be the output, only there.
 #[allow(unsafe_code)]
 unsafe impl CpuKernel for Int8Product {
+    fn max_threads(&self) -> usize {
+        self.blocking.max_threads()
+    }
+
     fn scratch_per_thread(&self) -> usize {
-        Blocking::SCRATCH_BYTES + self.im2col_scratch + self.panel_scratch + self.gemm_scratch
+        Blocking::SCRATCH_BYTES + self.lhs_scratch + self.method.scratch_bytes(&self.blocking)
     }
 
     fn run(&self, context: &Context<'_>) -> Result<()> {

@@ -13,6 +13,7 @@ mod int8_gemm;
 mod map;
 mod matmul;
 mod operands;
+mod quantized_map;
 mod recurrent;
 mod reduce;
 mod routines;
@@ -27,7 +28,10 @@ use crate::context::{Cpu, CpuKernel};
 pub fn prepare(cpu: &Cpu, launch: Launch<'_>) -> Result<Box<dyn CpuKernel>> {
     let is_f32 = launch.output().dtype == DType::F32;
     Ok(match launch.primitive {
-        Primitive::Map(program) => Box::new(map::Map::new(program, launch)?),
+        Primitive::Map(program) => match quantized_map::QuantizedMap::new(cpu, program, launch) {
+            Some(kernel) => Box::new(kernel),
+            None => Box::new(map::Map::new(program, launch)?),
+        },
         Primitive::Copy => Box::new(copy::Copy::new(launch)?),
         Primitive::Dims | Primitive::Iota => Box::new(generate::Sequence::new(launch)),
         &Primitive::Reduce { op, axes } => match reduce::FloatReduce::new(cpu, op, axes, launch) {
@@ -44,19 +48,23 @@ pub fn prepare(cpu: &Cpu, launch: Launch<'_>) -> Result<Box<dyn CpuKernel>> {
         Primitive::IntegerGemm(settings) => Box::new(int8_gemm::Int8Product::new(cpu, settings, launch)?),
         Primitive::MatMul(..) if !is_f32 => Box::new(matmul::GenericMatMul::new(launch)?),
         Primitive::KvAppend => Box::new(attention::KvAppend::new(launch)?),
+        Primitive::DepthwiseConv(window, _, bytes) => {
+            Box::new(conv::DepthwisePool::new(cpu, window, None, *bytes, launch)?)
+        }
+        Primitive::Pool(window, pooling, bytes) => {
+            Box::new(conv::DepthwisePool::new(cpu, window, Some(*pooling), *bytes, launch)?)
+        }
         primitive if !is_f32 => {
             tenstow_core::bail!(Unsupported, "the CPU has no {} for {}", primitive.name(), launch.output().dtype)
         }
         Primitive::MatMul(..) => Box::new(matmul::MatMul::new(cpu, launch)?),
         &Primitive::BlockQuantMatMul(blocks, _) => Box::new(matmul::BlockQuantMatMul::new(cpu, blocks, launch)?),
         Primitive::Conv(window, ..) => Box::new(conv::Conv::new(cpu, window, launch)?),
-        Primitive::DepthwiseConv(window, _) => Box::new(conv::DepthwisePool::new(cpu, window, None, launch)?),
-        Primitive::Pool(window, pooling) => Box::new(conv::DepthwisePool::new(cpu, window, Some(*pooling), launch)?),
         Primitive::Recurrent(recurrence) => Box::new(recurrent::Recurrent::new(cpu, recurrence, launch)),
         &Primitive::Softmax { log } => Box::new(reduce::Softmax::new(log, launch)?),
         &Primitive::Normalize(settings) => Box::new(reduce::Normalize::new(settings, launch)?),
-        &Primitive::Attention { scale, zero_nan_rows, softcap, masking } => {
-            attention::prepare(cpu, attention::Scoring { scale, zero_nan_rows, softcap, masking }, launch)?
+        &Primitive::Attention { scale, zero_nan_rows, softcap, masking, allows_bf16 } => {
+            attention::prepare(cpu, attention::Scoring { scale, zero_nan_rows, softcap, masking }, allows_bf16, launch)?
         }
     })
 }

@@ -3,6 +3,7 @@
 use tenstow_core::primitive::{Epilogue, matmul_views};
 use tenstow_core::{DType, Launch, Layout, Operand, Packing, Result, ensure};
 
+use crate::cells::Floats;
 use crate::context::{Context, Cpu};
 use crate::gemm::GemmOutput;
 use crate::view::{Grid, Matrices, Placement};
@@ -46,9 +47,9 @@ impl MatMulOperands {
 
 /// Where the output and the inputs of the epilogue lie, for each GEMM of a matmul or each group of a convolution.
 pub struct Outputs {
-    epilogue: Epilogue,
+    pub epilogue: Epilogue,
     pub out: Matrices,
-    residual: Matrices,
+    pub residual: Matrices,
     bias_offset: usize,
     /// The distance between the biases of neighbouring matrices.
     bias_step: usize,
@@ -73,12 +74,17 @@ impl Outputs {
         Ok(Self { bias_step: residual.grid.columns, ..Self::new(launch, grouped(&launch.output().layout)?, residual) })
     }
 
+    /// The bias of one GEMM.
+    pub fn bias<'a>(&self, context: &Context<'a>, index: usize) -> Option<Floats<'a>> {
+        let start = self.bias_offset + index * self.bias_step;
+        self.epilogue.bias_input().map(|input| &context.floats(input)[start..][..self.out.grid.columns])
+    }
+
     /// The output and epilogue of one GEMM.
     pub fn get<'a>(&self, context: &Context<'a>, index: usize) -> GemmOutput<'a> {
         let Self { epilogue, out, residual, .. } = self;
-        let bias = |input| &context.floats(input)[self.bias_offset + index * self.bias_step..][..out.grid.columns];
         GemmOutput {
-            bias: epilogue.bias_input().map(bias),
+            bias: self.bias(context, index),
             residual: epilogue.residual_input().map(|input| residual.get(context.floats(input), index)),
             activation: epilogue.activation,
             out: out.get(context.output().of(), index),

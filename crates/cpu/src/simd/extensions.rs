@@ -5,7 +5,7 @@
 #![allow(unsafe_code)]
 
 #[cfg(target_arch = "x86_64")]
-pub use x86::{Avx512F, Avx512Vnni, AvxVnni};
+pub use x86::{Avx512Bf16, Avx512F, Avx512Vnni, AvxVnni};
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
@@ -59,7 +59,24 @@ mod x86 {
         enable!("avx512f,avx512bw,avx512vnni");
     }
 
-    /// AVX2 and the same dot products on its registers, as from Alder Lake on.
+    /// AVX-512 and its products of `bfloat16`, as from Zen 4 and Sapphire Rapids on.
+    #[derive(Clone, Copy, Debug)]
+    pub struct Avx512Bf16(Avx512F);
+
+    impl Avx512Bf16 {
+        pub fn detect() -> Option<Self> {
+            Avx512F::detect().filter(|_| is_x86_feature_detected!("avx512bf16")).map(Self)
+        }
+
+        #[inline(always)]
+        pub fn base(self) -> Avx512F {
+            self.0
+        }
+
+        enable!("avx512f,avx512bw,avx512bf16");
+    }
+
+    /// AVX2 and the dot products of VNNI on its registers, as from Alder Lake on.
     #[derive(Clone, Copy, Debug)]
     pub struct AvxVnni(Avx2);
 
@@ -98,5 +115,32 @@ impl NeonDot {
     #[inline(always)]
     pub fn enable(self, work: impl FnOnce()) {
         fearless_simd::Simd::vectorize(self.0, work);
+    }
+}
+
+/// Those and NEON's products of `bfloat16`, as from the Cortex-A510 and A710 on.
+#[cfg(target_arch = "aarch64")]
+#[derive(Clone, Copy, Debug)]
+pub struct NeonBf16(NeonDot);
+
+#[cfg(target_arch = "aarch64")]
+impl NeonBf16 {
+    pub fn detect(base: fearless_simd::Neon) -> Option<Self> {
+        NeonDot::detect(base).filter(|_| std::arch::is_aarch64_feature_detected!("bf16")).map(Self)
+    }
+
+    #[inline(always)]
+    pub fn base(self) -> fearless_simd::Neon {
+        self.0.base()
+    }
+
+    #[inline(always)]
+    pub fn dot_products(self) -> NeonDot {
+        self.0
+    }
+
+    #[inline(always)]
+    pub fn enable(self, work: impl FnOnce()) {
+        self.0.enable(work);
     }
 }

@@ -15,6 +15,8 @@ pub const MAX_PANEL_WIDTH: usize = 64;
 #[allow(missing_docs)]
 pub enum Isa {
     #[cfg(target_arch = "x86_64")]
+    Avx512Bf16(fearless_simd::Avx512, super::Avx512Bf16),
+    #[cfg(target_arch = "x86_64")]
     Avx512(fearless_simd::Avx512),
     /// The AVX-512 of Cascade Lake, which `fearless_simd` passes over. Microkernels use it, and all else uses AVX2.
     #[cfg(target_arch = "x86_64")]
@@ -28,10 +30,14 @@ pub enum Isa {
     #[cfg(target_arch = "x86_64")]
     Avx2(fearless_simd::Avx2),
     #[cfg(target_arch = "aarch64")]
+    NeonBf16(fearless_simd::Neon, super::NeonBf16),
+    #[cfg(target_arch = "aarch64")]
     NeonDot(fearless_simd::Neon, super::NeonDot),
     #[cfg(target_arch = "aarch64")]
     Neon(fearless_simd::Neon),
     Portable(Portable),
+    /// The portable code, with an emulation of the product of `bfloat16`s. It lets any machine test those kernels.
+    EmulatedBf16(Portable),
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -53,21 +59,25 @@ impl Isa {
         let level = Level::new();
         #[cfg(target_arch = "x86_64")]
         let found = [
+            level.as_avx512().zip(super::Avx512Bf16::detect()).map(|(rest, tiles)| Self::Avx512Bf16(rest, tiles)),
             level.as_avx512().map(Self::Avx512),
             level.as_avx2().zip(super::Avx512Vnni::detect()).map(|(rest, tiles)| Self::Avx512Vnni(rest, tiles)),
             level.as_avx2().zip(super::Avx512F::detect()).map(|(rest, tiles)| Self::Avx512F(rest, tiles)),
             level.as_avx2().and_then(super::AvxVnni::detect).map(|tiles| Self::AvxVnni(tiles.base(), tiles)),
             level.as_avx2().map(Self::Avx2),
             level.as_sse2().map(Self::Portable),
+            level.as_sse2().map(Self::EmulatedBf16),
         ];
         #[cfg(target_arch = "aarch64")]
         let found = [
+            level.as_neon().and_then(super::NeonBf16::detect).map(|tiles| Self::NeonBf16(tiles.base(), tiles)),
             level.as_neon().and_then(super::NeonDot::detect).map(|tiles| Self::NeonDot(tiles.base(), tiles)),
             level.as_neon().map(Self::Neon),
             Some(Self::Portable(Portable::new())),
+            Some(Self::EmulatedBf16(Portable::new())),
         ];
         #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-        let found = [Some(level).map(|_| Self::Portable(Portable::new()))];
+        let found = [Self::Portable, Self::EmulatedBf16].map(|isa| Some(level).map(|_| isa(Portable::new())));
         found.into_iter().flatten().collect()
     }
 
@@ -86,6 +96,17 @@ impl Isa {
     /// The name that `TENSTOW_ISA` takes.
     pub fn name(self) -> &'static str {
         self.facts().name
+    }
+
+    /// Whether microkernels multiply `bfloat16` without widening it.
+    pub(crate) fn multiplies_bf16(self) -> bool {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Bf16(..) => true,
+            #[cfg(target_arch = "aarch64")]
+            Self::NeonBf16(..) => true,
+            other => matches!(other, Self::EmulatedBf16(_)),
+        }
     }
 
     /// The `f32` lanes of a vector outside the microkernel.
@@ -116,6 +137,8 @@ impl Isa {
         }
         match self {
             #[cfg(target_arch = "x86_64")]
+            Self::Avx512Bf16(simd, _) => of("avx512bf16", simd),
+            #[cfg(target_arch = "x86_64")]
             Self::Avx512(simd) => of("avx512", simd),
             #[cfg(target_arch = "x86_64")]
             Self::Avx512Vnni(..) => Facts { name: "avx512vnni", lanes: 8, tile_lanes: 16, panel_vectors: 4 },
@@ -126,10 +149,13 @@ impl Isa {
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(simd) => of("avx2", simd),
             #[cfg(target_arch = "aarch64")]
+            Self::NeonBf16(simd, _) => of("neonbf16", simd),
+            #[cfg(target_arch = "aarch64")]
             Self::NeonDot(simd, _) => of("neondot", simd),
             #[cfg(target_arch = "aarch64")]
             Self::Neon(simd) => of("neon", simd),
             Self::Portable(simd) => of("portable", simd),
+            Self::EmulatedBf16(simd) => of("emulatedbf16", simd),
         }
     }
 }

@@ -4,6 +4,7 @@
 //! `fearless_simd` lacks becomes a method of [`Native`].
 
 pub mod any_width;
+pub mod bytes;
 pub mod chunks;
 mod extensions;
 mod isa;
@@ -14,10 +15,10 @@ mod native;
 mod partial;
 mod prefetch;
 
-#[cfg(target_arch = "aarch64")]
-pub use extensions::NeonDot;
 #[cfg(target_arch = "x86_64")]
-pub use extensions::{Avx512F, Avx512Vnni, AvxVnni};
+pub use extensions::{Avx512Bf16, Avx512F, Avx512Vnni, AvxVnni};
+#[cfg(target_arch = "aarch64")]
+pub use extensions::{NeonBf16, NeonDot};
 pub use isa::{Isa, MAX_LANES, MAX_PANEL_WIDTH, Portable};
 pub use native::Native;
 pub use prefetch::prefetch;
@@ -28,17 +29,21 @@ macro_rules! vectorized {
     ($isa:expr, |$simd:ident| $body:expr) => {
         match $isa {
             #[cfg(target_arch = "x86_64")]
-            $crate::simd::Isa::Avx512($simd) => $crate::simd::vectorized!(@on $simd, $body),
+            $crate::simd::Isa::Avx512Bf16($simd, _) | $crate::simd::Isa::Avx512($simd) => {
+                $crate::simd::vectorized!(@on $simd, $body)
+            }
             #[cfg(target_arch = "x86_64")]
             $crate::simd::Isa::Avx512Vnni($simd, _)
             | $crate::simd::Isa::Avx512F($simd, _)
             | $crate::simd::Isa::AvxVnni($simd, _)
             | $crate::simd::Isa::Avx2($simd) => $crate::simd::vectorized!(@on $simd, $body),
             #[cfg(target_arch = "aarch64")]
-            $crate::simd::Isa::NeonDot($simd, _) | $crate::simd::Isa::Neon($simd) => {
+            $crate::simd::Isa::NeonBf16($simd, _)
+            | $crate::simd::Isa::NeonDot($simd, _)
+            | $crate::simd::Isa::Neon($simd) => $crate::simd::vectorized!(@on $simd, $body),
+            $crate::simd::Isa::Portable($simd) | $crate::simd::Isa::EmulatedBf16($simd) => {
                 $crate::simd::vectorized!(@on $simd, $body)
             }
-            $crate::simd::Isa::Portable($simd) => $crate::simd::vectorized!(@on $simd, $body),
         }
     };
     (@on $simd:ident, $body:expr) => {

@@ -97,7 +97,7 @@ fn heeds_hidden_keys(masking: &Masking) -> bool {
 
 /// Adds the output, the operands of the masking, and `scoring.cl` with the fields that it reads.
 fn scoring(call: &mut KernelCall, views: &AttentionViews, launch: Launch<'_>) {
-    let &Primitive::Attention { scale, zero_nan_rows, softcap, masking } = launch.primitive else {
+    let &Primitive::Attention { scale, zero_nan_rows, softcap, masking, .. } = launch.primitive else {
         unreachable!("the launch is attention")
     };
     let (out, last) = (&launch.output().layout, launch.output().layout.rank() - 1);

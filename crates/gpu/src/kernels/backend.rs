@@ -50,8 +50,8 @@ impl GpuBackend {
             | Primitive::BlockQuantMatMul(..)
             | Primitive::IntegerGemm(_)
             | Primitive::Conv(..) => gemm::product(target, launch)?,
-            Primitive::DepthwiseConv(window, epilogue) => vec![windows::depthwise(window, *epilogue, launch)],
-            Primitive::Pool(window, pooling) => vec![windows::pool(window, *pooling, launch)],
+            Primitive::DepthwiseConv(window, epilogue, _) => vec![windows::depthwise(window, *epilogue, launch)],
+            Primitive::Pool(window, pooling, _) => vec![windows::pool(window, *pooling, launch)],
             Primitive::KvAppend => kv_append::kv_append(launch)?,
             Primitive::Recurrent(recurrence) => vec![recurrent::recurrent(target, recurrence, launch)],
             Primitive::Attention { .. } => attention::attention(target, launch)?,
@@ -65,6 +65,8 @@ fn needs_int64(primitive: &Primitive, mut dtypes: impl Iterator<Item = DType>) -
         Primitive::Attention { .. } | Primitive::KvAppend | Primitive::Random(_) => true,
         Primitive::Copy
         | Primitive::Blend
+        | Primitive::DepthwiseConv(..)
+        | Primitive::Pool(..)
         | Primitive::Recurrent(_)
         | Primitive::BlockQuantMatMul(..)
         | Primitive::IntegerGemm(_) => dtypes.any(|dtype| dtype.size() > 4),

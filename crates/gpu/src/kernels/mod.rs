@@ -18,6 +18,7 @@ mod geometry;
 mod indexing;
 mod kv_append;
 mod prepared;
+mod quantized;
 mod recurrent;
 mod reduce;
 mod rows;

@@ -1,11 +1,12 @@
 //! Pooling, depthwise convolution and register-tiled convolution, on buffers or textures.
 
-use tenstow_core::primitive::{Epilogue, Pooling, Window};
+use tenstow_core::primitive::{Epilogue, Pooling, Primitive, Window};
 use tenstow_core::{Launch, Layout, Packing};
 
 use super::call::KernelCall;
 use super::gemm::{dense_rhs, epilogue, partial_sums};
 use super::geometry::{geometry, pixel_layout};
+use super::quantized;
 use super::target::Target;
 
 /// The pixels in a convolution's register tile.
@@ -26,7 +27,12 @@ fn windowed(body: &'static str, window: &Window, fused: Epilogue, launch: Launch
     geometry(&mut call, window, launch);
     let (pixels, taps) = (pixel_layout(launch.output()).len(), window.axes.iter().map(|axis| axis.size).product());
     call.ints(["pixels", "taps"], [pixels, taps]);
-    call.pixels("x", 0, &launch.inputs[0], false);
+    if let Primitive::DepthwiseConv(.., Some(bytes)) | Primitive::Pool(.., Some(bytes)) = launch.primitive {
+        let ends = [(launch.inputs[0].dtype, bytes.input), (launch.output().dtype, bytes.output)];
+        quantized::pixels(&mut call, launch.inputs.len(), ends);
+    } else {
+        call.pixels("x", 0, &launch.inputs[0], false);
+    }
 
     let residual = fused.residual_input().map_or(launch.output(), |input| &launch.inputs[input]);
     for (name, operand) in [("out", launch.output()), ("residual", residual)] {

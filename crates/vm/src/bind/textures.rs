@@ -225,6 +225,8 @@ fn reaches_texture(launch: &KeptLaunch, input_count: usize, position: usize, sha
         (Primitive::Conv(..), Some(&[groups, .., channels, features])) => {
             is_activation && (groups == 1 || channels % 4 == 0 && features % 4 == 0)
         }
-        (primitive, _) => is_activation && matches!(primitive, Primitive::DepthwiseConv(..) | Primitive::Pool(..)),
+        (primitive, _) => {
+            is_activation && matches!(primitive, Primitive::DepthwiseConv(.., None) | Primitive::Pool(.., None))
+        }
     }
 }

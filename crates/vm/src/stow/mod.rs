@@ -67,7 +67,7 @@ fn check_limits(program: &StoredProgram) -> Result<()> {
         byte_size(*dtype, shape)?;
         if let Packing::Panels { width, batch_axes, interleaved } = *packing {
             let fits = (1..=MAX_PANEL_WIDTH).contains(&width) && batch_axes < shape.len() && !shape.contains(&0);
-            let fits = fits && (!interleaved || shape.len() == batch_axes + 2);
+            let fits = fits && (!interleaved || shape.len() >= batch_axes + 2);
             ensure!(fits, InvalidModel, "a weight cannot be packed as it says");
         }
     }

@@ -95,7 +95,9 @@ records! {
     Normalization { epsilon, center, scale, shift }
     Masking { before, after, flags, offsets, lengths, fill, replaces }
     BlockQuant { bits, rows; int8_lhs }
-    IntegerGemm { window, scales, epilogue }
+    IntegerGemm { window, scales, epilogue; output, residual }
+    Quantization { scale, zero }
+    Requantization { input, output }
     Recurrence { cell, backwards, functions, clip, lengths }
 }
 
@@ -144,11 +146,11 @@ choices! {
         12 BlockQuantMatMul(blocks, epilogue),
         13 IntegerGemm(settings),
         14 Conv(window, epilogue; lhs),
-        15 DepthwiseConv(window, epilogue),
-        16 Pool(window, pooling),
+        15 DepthwiseConv(window, epilogue; quantized),
+        16 Pool(window, pooling; quantized),
         17 Softmax { log },
         18 Normalize(settings),
-        19 Attention { scale, zero_nan_rows; softcap, masking },
+        19 Attention { scale, zero_nan_rows; softcap, masking, allows_bf16 },
         20 Host(routine),
         21 KvAppend,
         22 Recurrent(recurrence),

@@ -77,6 +77,7 @@ through! {
     bool as usize: |value| (*value).into(), |number| (number < 2).then_some(number == 1);
     i128 as u128: |value| (value << 1 ^ value >> 127) as u128, |folded| Some((folded >> 1) as i128 ^ -((folded & 1) as i128));
     i64 as i128: |value| (*value).into(), |wide| wide.try_into().ok();
+    i32 as i128: |value| (*value).into(), |wide| wide.try_into().ok();
     f32 as u32: |value| value.to_bits(), |bits| Some(f32::from_bits(bits));
     f64 as u64: |value| value.to_bits(), |bits| Some(f64::from_bits(bits));
     Arc<str> as String: |value| value.to_string(), |text| Some(text.into());

@@ -77,8 +77,10 @@ pub(super) fn extract(matcher: Matcher<'_>, node: &Node, additions: &mut Additio
     let sizes = [&node.output, &node.inputs[2]].map(|rows| &rows.shape()[rows.rank() - 2]);
     set_band(&mut simpler, band, &limits, sizes, additions)?;
     let (masking, more, dims) = simpler.into_parts();
-    let (primitive, inputs) =
-        (Primitive::Attention { scale, zero_nan_rows, softcap, masking }, [&node.inputs[..3], &more].concat());
+    let (primitive, inputs) = (
+        Primitive::Attention { scale, zero_nan_rows, softcap, masking, allows_bf16: false },
+        [&node.inputs[..3], &more].concat(),
+    );
     Some(Node { primitive, inputs, dims, ..node.clone() })
 }
 

@@ -67,7 +67,13 @@ pub(super) fn recognise(matcher: Matcher<'_>, node: &Node, additions: &mut Addit
     }
     let [inputs @ .., output] = operands;
     Some(Node {
-        primitive: Primitive::Attention { scale, zero_nan_rows: guarded.is_some(), softcap, masking },
+        primitive: Primitive::Attention {
+            scale,
+            zero_nan_rows: guarded.is_some(),
+            softcap,
+            masking,
+            allows_bf16: false,
+        },
         inputs: inputs.into_iter().chain(more).collect(),
         output,
         dims,

@@ -8,6 +8,7 @@ use tenstow_ir::dim::Dim;
 
 use super::stored::{Blocks, Stored, only_along};
 use crate::analysis::uses::Uses;
+use crate::builder::has_narrow_groups;
 use crate::graph::{Graph, Node, SubByte, Tensor};
 use crate::passes::patterns::{Matcher, Simple, cast_of, rewrite_nodes};
 
@@ -17,7 +18,10 @@ pub(super) fn run(graph: &mut Graph) {
             Some(Node { inputs: vec![node.inputs[0].clone(), values], ..node.clone() })
         }
         Some(weights) => integer_product(matcher, node, weights),
-        None => scaled_sums(matcher, node),
+        None => match has_weights(node) {
+            true => integer_product(matcher, node, Stored::before_folding(matcher, &node.inputs[1])?),
+            false => scaled_sums(matcher, node),
+        },
     });
     let uses = Uses::of(graph);
     for index in 0..graph.nodes.len() {
@@ -33,14 +37,19 @@ pub(super) fn run(graph: &mut Graph) {
     }
 }
 
-/// The stored form of the weights of a `float32` product, if every back end packs that.
-fn weights_of(matcher: Matcher<'_>, node: &Node) -> Option<Stored> {
+/// Whether `node` is a `float32` product whose RHS every back end would pack, were it constant.
+fn has_weights(node: &Node) -> bool {
     let (Primitive::MatMul(..) | Primitive::Conv(..), [_, weights]) = (&node.primitive, &node.inputs[..]) else {
-        return None;
+        return false;
     };
     let has_shape = weights.rank() == 2 || matches!(node.primitive, Primitive::Conv(..));
-    let stored = Stored::of(matcher, weights).filter(|_| has_shape && weights.dtype == DType::F32)?;
-    let is_constant = matcher.graph.source(&stored.values).is_some() && !stored.values.view.fixed()?.is_empty();
+    has_shape && weights.dtype == DType::F32 && weights.view.fixed().is_some_and(|view| !view.is_empty())
+}
+
+/// The stored form of the [weights](has_weights) of a product.
+fn weights_of(matcher: Matcher<'_>, node: &Node) -> Option<Stored> {
+    let stored = has_weights(node).then(|| Stored::of(matcher, &node.inputs[1]))??;
+    let is_constant = matcher.graph.source(&stored.values).is_some() && stored.values.view.fixed().is_some();
     (is_constant && !stored.rounding.is_some_and(|rounding| rounding.is_explicit)).then_some(stored)
 }
 
@@ -60,9 +69,10 @@ fn integer_product(matcher: Matcher<'_>, node: &Node, weights: Stored) -> Option
     // Any deeper, and a sum could pass the range of `int32`.
     let depth = Dim::product(&weights.shape()[columns.len() - 1..last]).fixed()?;
     let fits = values.view.has_adjacent_rows() && depth <= i64::from(i32::MAX) / (255 * 255);
+    let is_narrow = window.is_some() && has_narrow_groups(&weights.shape()[0], &weights.shape()[last]);
     // The product would hold each weight in a whole byte.
-    (fits && matcher.graph.sub_byte(&weights).is_none()).then(|| Node {
-        primitive: Primitive::IntegerGemm(IntegerGemm { window, scales: 2, epilogue: Epilogue::default() }),
+    (fits && !is_narrow && matcher.graph.sub_byte(&weights).is_none()).then(|| Node {
+        primitive: Primitive::IntegerGemm(IntegerGemm { window, scales: 2, ..IntegerGemm::default() }),
         inputs: vec![values, weights, zero, zeros, scale, scales],
         ..node.clone()
     })

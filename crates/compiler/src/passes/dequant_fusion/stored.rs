@@ -68,6 +68,11 @@ impl Stored {
         (is_constant || uses.writer(tensor).is_some()).then_some(stored)
     }
 
+    /// The bytes of `tensor`, if it is a small constant that was dequantised as the graph was built.
+    pub fn before_folding(matcher: Matcher<'_>, tensor: &Tensor) -> Option<Self> {
+        Self::quantized(matcher, matcher.graph.folded_dequantizations.get(&tensor.buffer)?, tensor)
+    }
+
     /// The inputs of the dequantisation `node` as they line up with `tensor`, which is a view of its output.
     fn quantized(matcher: Matcher<'_>, node: &Node, tensor: &Tensor) -> Option<Self> {
         let halves = Self::of(matcher, &node.inputs[2]).filter(|scales| scales.parameters.is_none());

@@ -43,6 +43,29 @@ impl VectorOps for Avx512F {
     }
 
     #[inline(always)]
+    unsafe fn load_bytes(self, from: *const u8, count: usize) -> __m512 {
+        // SAFETY: by the contract, and `self` proves the features.
+        unsafe {
+            let bytes = match count {
+                16 => _mm_loadu_si128(from.cast()),
+                _ => _mm512_castsi512_si128(_mm512_maskz_loadu_epi8((1 << count) - 1, from.cast())),
+            };
+            _mm512_castsi512_ps(_mm512_cvtepu8_epi32(bytes))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn store_bytes(self, vector: __m512, to: *mut u8, count: usize) {
+        // SAFETY: by the contract, and `self` proves the feature.
+        unsafe {
+            match count {
+                16 => _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(_mm512_castps_si512(vector))),
+                _ => _mm512_mask_cvtepi32_storeu_epi8(to.cast(), (1 << count) - 1, _mm512_castps_si512(vector)),
+            }
+        }
+    }
+
+    #[inline(always)]
     fn add(self, a: __m512, b: __m512) -> __m512 {
         // SAFETY: `self` proves the feature.
         unsafe { _mm512_add_ps(a, b) }
@@ -64,6 +87,15 @@ impl VectorOps for Avx512F {
     fn mul_add(self, a: __m512, b: __m512, sum: __m512) -> __m512 {
         // SAFETY: `self` proves the feature.
         unsafe { _mm512_fmadd_ps(a, b, sum) }
+    }
+
+    #[inline(always)]
+    fn integer_mul_add(self, a: __m512, b: __m512, sum: __m512) -> __m512 {
+        // SAFETY: `self` proves the feature.
+        unsafe {
+            let product = _mm512_mullo_epi32(_mm512_castps_si512(a), _mm512_castps_si512(b));
+            _mm512_castsi512_ps(_mm512_add_epi32(product, _mm512_castps_si512(sum)))
+        }
     }
 
     #[inline(always)]

@@ -73,8 +73,21 @@ impl Microkernel for FloatMicrokernel<'_> {
     }
 
     #[inline(always)]
-    #[allow(clippy::needless_range_loop)]
     fn tiles<I: TileIsa, const R: usize, const V: usize>(&self, isa: I, first: usize, count: usize) {
+        self.tiles_of::<I, R, V, false>(isa, first, count);
+    }
+}
+
+impl FloatMicrokernel<'_> {
+    /// Computes [tiles](Microkernel::tiles) whose factors are floats, or with `PAIRS`, pairs of `bfloat16`.
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop)]
+    pub(super) fn tiles_of<I: TileIsa, const R: usize, const V: usize, const PAIRS: bool>(
+        &self,
+        isa: I,
+        first: usize,
+        count: usize,
+    ) {
         let (simd, lanes, k) = (isa.vectors(), I::Vectors::LANES, self.lhs.k());
         let (width, rows) = (V * lanes, first..first + count * R);
         let (all_lhs, row_stride, column_stride) = match self.lhs {
@@ -106,7 +119,10 @@ impl Microkernel for FloatMicrokernel<'_> {
                     // SAFETY: `along` is a column of this row of the LHS, whose bounds were checked.
                     let scalar = simd.splat(unsafe { *lhs[row].add(along) });
                     for vector in 0..V {
-                        sums[row][vector] = simd.mul_add(scalar, factors[vector], sums[row][vector]);
+                        sums[row][vector] = match PAIRS {
+                            true => isa.dot_pairs(sums[row][vector], scalar, factors[vector]),
+                            false => simd.mul_add(scalar, factors[vector], sums[row][vector]),
+                        };
                     }
                 }
             });
@@ -140,7 +156,7 @@ impl Microkernel for FloatMicrokernel<'_> {
                 (done, segment) = (done + length, segment + 1);
             }
 
-            if const { !I::Vectors::HAS_FMA } {
+            if const { !I::Vectors::HAS_FMA && !PAIRS } {
                 let mut floats = [0.0; MAX_PANEL_WIDTH];
                 let total = sums.as_flattened().iter().fold(simd.splat(0.0), |total, &sum| simd.add(total, sum));
                 // SAFETY: a panel is at least one vector wide.

@@ -5,6 +5,7 @@
 //! | Module | LHS | RHS |
 //! |---|---|---|
 //! | `float` | `f32` | `f32` |
+//! | `bf16` | Rounded to `bfloat16` | `bfloat16` |
 //! | `int8` | Bytes | Bytes, summed exactly |
 //! | `dequant` | `f32` | Block-quantised weights, which become `f32` in registers |
 //! | `block_int8` | Quantised to 8 bits by block | Block-quantised weights |
@@ -13,6 +14,7 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx512f;
+mod bf16;
 mod block_int8;
 mod dequant;
 mod float;
@@ -23,10 +25,11 @@ mod vector_ops;
 
 use tenstow_core::Packing;
 
+pub use self::bf16::Bf16Microkernel;
 pub use self::block_int8::{BlockInt8Microkernel, QuantizedRows};
 pub use self::dequant::DequantMicrokernel;
 pub use self::float::{FloatMicrokernel, TILE_ROWS};
-pub use self::int8::Int8Microkernel;
+pub use self::int8::{ByteResidual, ColumnTerms, Int8Microkernel, Int8Output, Int8Panel, QUAD};
 pub use self::operands::QuantizedPanel;
 pub use self::tile_isa::ByteProducts;
 use self::tile_isa::{Registers, TileIsa, on_tile_isa};

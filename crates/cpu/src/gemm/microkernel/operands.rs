@@ -171,10 +171,10 @@ pub(super) unsafe fn load_vectors<S: VectorOps, const V: usize>(simd: S, from: *
     vectors
 }
 
-impl Matrix<'_> {
+impl<T> Matrix<'_, T> {
     /// The address of the first element, once every element is known to be in bounds.
     #[inline(always)]
-    pub(super) fn first_cell(self) -> *mut f32 {
+    pub(super) fn first_cell(self) -> *mut T {
         let Grid { rows, columns, row_stride, column_stride } = self.grid;
         if rows > 0 && columns > 0 {
             let reach = |count: usize, stride: isize| (count - 1).checked_mul(usize::try_from(stride).ok()?);
@@ -182,7 +182,7 @@ impl Matrix<'_> {
                 || self.offset.checked_add(reach(rows, row_stride)?)?.checked_add(reach(columns, column_stride)?);
             assert!(last().is_some_and(|last| last < self.cells.len()));
         }
-        self.cells.as_ptr().wrapping_add(self.offset).cast::<f32>().cast_mut()
+        self.cells.as_ptr().wrapping_add(self.offset).cast::<T>().cast_mut()
     }
 }
 

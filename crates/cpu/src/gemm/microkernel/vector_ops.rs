@@ -4,7 +4,7 @@
 
 use fearless_simd::prelude::*;
 
-use crate::simd::{Native, lanes};
+use crate::simd::{Native, bytes, lanes};
 
 /// The vectors of an instruction set. A lane holds a float, or the bits of an integer.
 pub trait VectorOps: Copy {
@@ -34,10 +34,22 @@ pub trait VectorOps: Copy {
     /// # Safety
     /// `count` is at most `LANES`, and so many floats can be written at `to`.
     unsafe fn store_partial(self, vector: Self::Vector, to: *mut f32, count: usize);
+    /// Loads a byte into each of the first `count` lanes, and zeroes the others.
+    ///
+    /// # Safety
+    /// `count` is at most `LANES`, and so many bytes can be read at `from`.
+    unsafe fn load_bytes(self, from: *const u8, count: usize) -> Self::Vector;
+    /// Stores the lowest byte of each of the first `count` lanes.
+    ///
+    /// # Safety
+    /// `count` is at most `LANES`, and so many bytes can be written at `to`.
+    unsafe fn store_bytes(self, vector: Self::Vector, to: *mut u8, count: usize);
     fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
     fn mul_add(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
+    /// The same for lanes that hold `i32`s, which wrap.
+    fn integer_mul_add(self, a: Self::Vector, b: Self::Vector, sum: Self::Vector) -> Self::Vector;
     fn and(self, x: Self::Vector, bits: u32) -> Self::Vector;
     fn xor(self, x: Self::Vector, bits: u32) -> Self::Vector;
     /// Shifts zeros into each lane.
@@ -86,6 +98,18 @@ impl<S: Native> VectorOps for S {
     }
 
     #[inline(always)]
+    unsafe fn load_bytes(self, from: *const u8, count: usize) -> S::f32s {
+        // SAFETY: by the contract, and a cell has the layout of its value.
+        bytes::load_some_bytes(self, unsafe { std::slice::from_raw_parts(from.cast(), count) }).bitcast()
+    }
+
+    #[inline(always)]
+    unsafe fn store_bytes(self, vector: S::f32s, to: *mut u8, count: usize) {
+        // SAFETY: by the contract, and a cell has the layout of its value.
+        bytes::store_low_bytes::<S>(vector, unsafe { std::slice::from_raw_parts(to.cast_const().cast(), count) });
+    }
+
+    #[inline(always)]
     fn add(self, a: S::f32s, b: S::f32s) -> S::f32s {
         a + b
     }
@@ -103,6 +127,11 @@ impl<S: Native> VectorOps for S {
     #[inline(always)]
     fn mul_add(self, a: S::f32s, b: S::f32s, sum: S::f32s) -> S::f32s {
         a.mul_add(b, sum)
+    }
+
+    #[inline(always)]
+    fn integer_mul_add(self, a: S::f32s, b: S::f32s, sum: S::f32s) -> S::f32s {
+        S::f32s::from_bits(a.to_bits() * b.to_bits() + sum.to_bits())
     }
 
     #[inline(always)]

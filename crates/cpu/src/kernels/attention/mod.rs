@@ -7,6 +7,7 @@
 //! | `scoring` | Bands, and what happens to a score between the product and the softmax |
 //! | `kv_rows` | Keys and values in each of their types |
 //! | `groups` | The operands of each group |
+//! | `pairs` | Factors as pairs of `bfloat16` |
 //! | `panels` | The kernel for many queries |
 //! | `row_tiles`, `decoding` | The products of a few queries, and their kernel |
 //! | `append` | The kernel that writes rows of a KV cache |
@@ -15,6 +16,7 @@ mod append;
 mod decoding;
 mod groups;
 mod kv_rows;
+mod pairs;
 mod panels;
 mod row_tiles;
 mod scoring;
@@ -35,12 +37,12 @@ fn max_decoding_rows(isa: Isa) -> usize {
 }
 
 /// Chooses the kernel for a launch of attention.
-pub fn prepare(cpu: &Cpu, scoring: Scoring, launch: Launch<'_>) -> Result<Box<dyn CpuKernel>> {
+pub fn prepare(cpu: &Cpu, scoring: Scoring, allows_bf16: bool, launch: Launch<'_>) -> Result<Box<dyn CpuKernel>> {
     let groups = groups::Groups::new(scoring.masking, launch)?;
     let is_cache = groups.heads > 1 || groups.dtypes != [DType::F32; 2];
     Ok(if groups.rows() < MIN_PANEL_ROWS || (is_cache && groups.rows() <= max_decoding_rows(cpu.isa)) {
         Box::new(decoding::DecodingAttention::new(cpu, scoring, groups))
     } else {
-        Box::new(panels::PanelAttention::new(cpu, scoring, groups))
+        Box::new(panels::PanelAttention::new(cpu, scoring, groups, allows_bf16 && cpu.isa.multiplies_bf16()))
     })
 }

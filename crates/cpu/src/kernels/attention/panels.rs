@@ -11,10 +11,11 @@ use fearless_simd::prelude::*;
 use tenstow_core::{DType, Result};
 
 use super::groups::{Group, Groups, Masks};
+use super::pairs::{pair_columns, pair_rows};
 use super::scoring::{Scoring, is_outweighed, weights, within};
 use crate::cells::{self, ByteCells, Floats, load, store};
 use crate::context::{Context, Cpu, CpuKernel};
-use crate::gemm::{FloatMicrokernel, Microkernel, TILE_ROWS};
+use crate::gemm::{Bf16Microkernel, FloatMicrokernel, Microkernel, TILE_ROWS};
 use crate::simd::lanes::{fold, map, splat};
 use crate::simd::{Isa, MAX_LANES, inlined, vectorized};
 use crate::threads::even_part;
@@ -32,12 +33,16 @@ pub struct PanelAttention {
     width: usize,
     /// The tasks for each group.
     parts: usize,
+    /// Whether both products are of `bfloat16`.
+    in_pairs: bool,
     /// The bytes in each part of a [`Task`]'s scratch.
-    scratch_parts: [usize; 7],
+    scratch_parts: [usize; 9],
 }
 
 impl PanelAttention {
-    pub fn new(cpu: &Cpu, scoring: Scoring, groups: Groups) -> Self {
+    pub fn new(cpu: &Cpu, scoring: Scoring, groups: Groups, multiplies_bf16: bool) -> Self {
+        let ([head_size, features], keys) = (groups.features(), groups.key_count().min(KEY_BLOCK));
+        let in_pairs = multiplies_bf16 && head_size > 0 && head_size.is_multiple_of(2);
         let (threads, lanes, count, rows) = (cpu.threads.count(), cpu.isa.tile_lanes(), groups.count(), groups.rows());
         let mut width = cpu.isa.panel_width_for(rows);
         // Narrower panels are slower, but less so than idle threads.
@@ -45,28 +50,32 @@ impl PanelAttention {
             width -= lanes;
         }
         // Converting keys and values costs more than copying them, so more rows share it.
-        let most_rows = if groups.dtypes == [DType::F32; 2] { QUERY_BLOCK } else { 2 * QUERY_BLOCK };
+        let most_rows = if groups.dtypes == [DType::F32; 2] && !in_pairs { QUERY_BLOCK } else { 2 * QUERY_BLOCK };
         let panels = rows.div_ceil(width);
         let panels_per_task = panels.div_ceil((4 * threads).div_ceil(count)).min(most_rows / width);
         let fewest = panels.div_ceil(panels_per_task);
         let parts =
             (fewest..=panels.min(2 * fewest)).find(|parts| (count * parts).is_multiple_of(threads)).unwrap_or(fewest);
 
-        let ([head_size, features], keys) = (groups.features(), groups.key_count().min(KEY_BLOCK));
-        let copied = groups.dtypes.map(|dtype| if panels_per_task > 2 || dtype != DType::F32 { keys } else { 0 });
+        // Rounding makes keys and values dense anyway.
+        let is_copied = |dtype| dtype != DType::F32 || panels_per_task > 2 && !in_pairs;
+        let copied = groups.dtypes.map(|dtype| if is_copied(dtype) { keys } else { 0 });
+        let paired = |floats: usize| if in_pairs { floats } else { 0 };
         let block_if = |is_needed: bool| if is_needed { keys * width } else { 0 };
         let staged = if groups.heads > 1 { width * keys.max(head_size).max(features) } else { 0 };
         let scratch_parts = [
-            panels_per_task * width * (head_size + features + 2),
+            panels_per_task * width * Panel::rows_of_state([head_size, features], in_pairs),
             keys * width,
             copied[0] * head_size,
             copied[1] * features,
             block_if(groups.has_bias() && scoring.is_capped()),
             block_if(scoring.masking.flags),
             staged.max(block_if(scoring.masking.flags)),
+            paired(keys * head_size / 2),
+            paired(keys.div_ceil(2) * features),
         ]
         .map(|floats| floats.next_multiple_of(MAX_LANES) * size_of::<f32>());
-        Self { scoring, groups, width, parts, scratch_parts }
+        Self { scoring, groups, width, parts, in_pairs, scratch_parts }
     }
 
     /// The group and the part that an item of work is, if any. Each of `threads` starts with a run of `run` items.
@@ -82,15 +91,20 @@ impl PanelAttention {
 
     fn attend(&self, isa: Isa, group: Group<'_>, rows: Range<usize>, scratch: ByteCells<'_>) {
         let ([head_size, features], width, band) = (self.groups.features(), self.width, group.band);
-        let [states, scores, keys, values, bias, flags, staging] =
-            scratch.split(self.scratch_parts).map(ByteCells::of::<f32>);
-        let panels = rows.clone().step_by(width).zip(states.chunks(width * (head_size + features + 2)));
+        let [floats @ .., paired_keys, paired_values] = scratch.split(self.scratch_parts);
+        let [states, scores, keys, values, bias, flags, staging] = floats.map(ByteCells::of::<f32>);
+        let paired = self.in_pairs.then(|| (paired_keys, paired_values.of()));
+        let states = states.chunks(width * Panel::rows_of_state([head_size, features], self.in_pairs));
+        let panels = rows.clone().step_by(width).zip(states);
         let panels = panels
             .map(|(first, cells)| Panel::new(isa, cells, first..rows.end.min(first + width), head_size, features));
-        let task = Task { isa, scoring: &self.scoring, group, scores, keys, values, bias, flags, staging };
+        let task = Task { isa, scoring: &self.scoring, group, scores, keys, values, bias, flags, staging, paired };
         for panel in panels.clone() {
             task.group.queries.pack(isa, &panel.rows, &(0..head_size), staging, panel.queries);
             vectorized!(isa, |simd| panel.start(simd, self.scoring.scale));
+            if self.in_pairs {
+                pair_rows(isa, panel.queries, panel.paired_queries);
+            }
         }
         for range in blocks(band.keys_of(&rows)) {
             let block = task.block(range);
@@ -118,6 +132,9 @@ struct Block<'a> {
     range: Range<usize>,
     keys: Matrix<'a>,
     values: Matrix<'a>,
+    /// The keys with their features in pairs, and the values with their rows in pairs, if the product can take those.
+    paired_keys: Option<Matrix<'a>>,
+    paired_values: Option<Matrix<'a>>,
 }
 
 /// A group, and the scratch through which its blocks pass.
@@ -132,16 +149,22 @@ struct Task<'a> {
     flags: Floats<'a>,
     /// Rows on their way to or from a panel.
     staging: Floats<'a>,
+    /// The scratch for keys and for values in pairs, if products are of `bfloat16`.
+    paired: Option<(ByteCells<'a>, Floats<'a>)>,
 }
 
 impl<'a> Task<'a> {
     fn block(&self, range: Range<usize>) -> Block<'a> {
         let keys = self.group.keys.block(&range).floats(self.isa, self.keys);
-        Block { keys, values: self.group.values.block(&range).floats(self.isa, self.values), range }
+        let values = self.group.values.block(&range).floats(self.isa, self.values);
+        let paired_keys = self.paired.map(|(bytes, _)| pair_columns(self.isa, keys, bytes));
+        let has_rows = values.grid.column_stride == 1;
+        let paired_values = self.paired.filter(|_| has_rows).map(|(_, cells)| pair_rows(self.isa, values, cells));
+        Block { range, keys, values, paired_keys, paired_values }
     }
 
     /// Takes a panel through those of a block's keys that are among `wanted`.
-    fn visit(&self, panel: &Panel<'_>, block: &Block<'_>, wanted: Range<usize>) {
+    fn visit(&self, panel: &Panel<'_>, block: &Block<'a>, wanted: Range<usize>) {
         let (Self { isa, scoring, group, .. }, rows, width) = (self, &panel.rows, panel.max.len());
         let (isa, part) = (*isa, within(wanted, &block.range));
         let keys = &(block.range.start + part.start..block.range.start + part.end);
@@ -159,9 +182,14 @@ impl<'a> Task<'a> {
             flags.read(isa, rows, keys, staged);
             staged.transposed().pack(isa, self.flags, width);
         }
-        let [block_keys, block_values] =
-            [block.keys, block.values].map(|all| all.block(part.clone(), 0..all.grid.columns));
-        multiply(isa, block_keys, panel.queries.cells, scores, bias.is_some() && !adds_later);
+        let (some, has_bias) =
+            (|all: Matrix<'a>, rows| all.block(rows, 0..all.grid.columns), bias.is_some() && !adds_later);
+        match block.paired_keys {
+            Some(all) => {
+                Bf16Microkernel(product(some(all, part.clone()), panel.paired_queries, scores, has_bias)).run(isa)
+            }
+            None => product(some(block.keys, part.clone()), panel.queries.cells, scores, has_bias).run(isa),
+        }
         if hides || scoring.is_capped() {
             vectorized!(isa, |simd| for (line, key) in keys.clone().enumerate() {
                 let bias = adds_later.then(|| transposed(self.bias).row(line));
@@ -170,7 +198,15 @@ impl<'a> Task<'a> {
             });
         }
         vectorized!(isa, |simd| panel.absorb(simd, scores));
-        multiply(isa, block_values.transposed(), self.scores, panel.totals, true);
+        // A window may start in the middle of a pair.
+        match block.paired_values.filter(|_| part.start.is_multiple_of(2)) {
+            Some(all) => {
+                let (values, weights) =
+                    (some(all, part.start / 2..part.end.div_ceil(2)), pair_rows(isa, scores, self.scores));
+                Bf16Microkernel(product(values.transposed(), weights.cells, panel.totals, true)).run(isa);
+            }
+            None => product(some(block.values, part).transposed(), self.scores, panel.totals, true).run(isa),
+        }
     }
 
     /// Takes a panel through the keys outside its band, where a finite fill leaves them any weight.
@@ -213,10 +249,9 @@ fn largest_size<S: Simd>(simd: S, matrix: Matrix<'_>) -> f32 {
     most.reduce_max()
 }
 
-/// Computes `out = lhs * panel`, or `out += lhs * panel`, where the panel is as wide as `out`.
-fn multiply(isa: Isa, lhs: Matrix<'_>, panel: Floats<'_>, out: Matrix<'_>, accumulate: bool) {
+/// Describes `out = lhs * panel`, or `out += lhs * panel`, where the panel is as wide as `out`.
+fn product<'a>(lhs: Matrix<'a>, panel: Floats<'a>, out: Matrix<'a>, accumulate: bool) -> FloatMicrokernel<'a> {
     FloatMicrokernel { addend: accumulate.then_some(out), ..FloatMicrokernel::new(lhs, panel, out.grid.columns, out) }
-        .run(isa);
 }
 
 /// The online softmax of some rows of a group over the keys so far, with one lane for each row.
@@ -224,6 +259,8 @@ struct Panel<'a> {
     rows: Range<usize>,
     /// The transposed queries, times the scale.
     queries: Matrix<'a>,
+    /// Room for those in pairs, if products are of `bfloat16`.
+    paired_queries: Floats<'a>,
     /// The largest score.
     max: Floats<'a>,
     /// The sum of the weights, relative to the largest score.
@@ -233,13 +270,19 @@ struct Panel<'a> {
 }
 
 impl<'a> Panel<'a> {
+    /// The cells of a panel for each of its lanes.
+    fn rows_of_state([head_size, features]: [usize; 2], in_pairs: bool) -> usize {
+        head_size + features + 2 + if in_pairs { head_size / 2 } else { 0 }
+    }
+
     fn new(isa: Isa, cells: Floats<'a>, rows: Range<usize>, head_size: usize, features: usize) -> Self {
         let width = rows.len().next_multiple_of(isa.tile_lanes());
         let (queries, cells) = cells.split_at(head_size * width);
         let (totals, cells) = cells.split_at(features * width);
         let [queries, totals] = [(queries, head_size), (totals, features)]
             .map(|(cells, rows)| Grid::rows(rows, width, width).over(cells, 0));
-        Self { rows, queries, max: &cells[..width], sums: &cells[width..2 * width], totals }
+        let (max, sums, paired_queries) = (&cells[..width], &cells[width..2 * width], &cells[2 * width..]);
+        Self { rows, queries, paired_queries, max, sums, totals }
     }
 
     #[inline(always)]
@@ -312,6 +355,10 @@ impl<'a> Panel<'a> {
 // SAFETY: a task writes the output rows of its own queries, and its thread's scratch.
 #[allow(unsafe_code)]
 unsafe impl CpuKernel for PanelAttention {
+    fn max_threads(&self) -> usize {
+        self.groups.count() * self.parts
+    }
+
     fn scratch_per_thread(&self) -> usize {
         self.scratch_parts.iter().sum()
     }

@@ -1,4 +1,4 @@
-//! Depthwise convolution and pooling, whose windows keep channels apart.
+//! Depthwise convolution and pooling, whose windows keep channels apart, on floats or on quantised bytes.
 //!
 //! Vectors run along the channels, and a tile is some pixels of one line. For the common windows it holds several taps'
 //! weights in registers, and reads each input once for all the pixels that it serves. Padding is never read.
@@ -9,18 +9,19 @@ use std::cell::Cell;
 use std::ops::Range;
 
 use fearless_simd::prelude::*;
-use tenstow_core::primitive::{Activation, Pooling, Window, WindowAxis};
+use tenstow_core::primitive::{Activation, Pooling, Requantization, Window, WindowAxis};
 use tenstow_core::{Launch, Result};
 
+use super::channels::{Channel, Coding};
 use super::geometry::{Axis, Geometry, Line};
-use crate::cells::{Floats, Slices, load, load_every};
+use crate::cells::{Floats, Slices, Spacing, load_every};
 use crate::context::{Context, Cpu, CpuKernel};
 use crate::elementwise::activate;
 use crate::elementwise::subnormals::{self, MIN_BIAS, MIN_WEIGHT, flush_vector};
-use crate::gemm::GemmOutput;
 use crate::kernels::operands::Outputs;
-use crate::simd::lanes::{clamp, load_some, max_or_nan, splat, store_some};
-use crate::simd::{inlined, prefetch, vectorized};
+use crate::simd::lanes::{load_some, splat};
+use crate::simd::{Native, inlined, prefetch, vectorized};
+use crate::view::Matrix;
 
 /// The pixels of a tile.
 const PIXELS: usize = 8;
@@ -28,10 +29,6 @@ const PIXELS: usize = 8;
 const HOT_FLOATS: usize = 2048;
 /// The floats of input for each thread, above which they come from beyond the second-level cache.
 const CACHED_FLOATS: usize = 128 << 10;
-/// The most inputs on one line that a tile reads.
-const MAX_INPUTS: usize = 19;
-/// The position of an input that is padding, or of a pixel past the end of its line.
-const NOWHERE: usize = usize::MAX;
 
 // The ways in which the taps of a pixel combine. A const parameter cannot be an enum.
 const WEIGHTED: u8 = 0;
@@ -44,6 +41,8 @@ pub struct DepthwisePool {
     pooling: Option<Pooling>,
     weights_offset: usize,
     outputs: Outputs,
+    is_quantized: bool,
+    coding: Coding,
     /// The taps along a line that a tile takes at once: all of them, or one.
     taps: usize,
     /// The distance between the pixels of a tile. With dilation, those that share inputs are that far apart.
@@ -54,20 +53,22 @@ pub struct DepthwisePool {
 }
 
 /// One line of the output.
-struct OutputLine<'a> {
+struct OutputLine<'a, C> {
     kernel: &'a DepthwisePool,
     line: Line,
-    input: Floats<'a>,
+    input: &'a [Cell<C>],
     weights: Floats<'a>,
-    output: GemmOutput<'a>,
+    bias: Option<Floats<'a>>,
+    residual: Option<Matrix<'a, C>>,
+    out: Matrix<'a, C>,
 }
 
 /// The parts of a line that no earlier line has brought into the cache. The order of a tile's reads and writes hides
 /// from the processor that they go straight on, so they are asked for one tile ahead.
 #[derive(Clone, Copy)]
-struct Upcoming {
-    input: *const Cell<f32>,
-    output: *const Cell<f32>,
+struct Upcoming<C> {
+    input: *const Cell<C>,
+    output: *const Cell<C>,
     /// The distance in the input between the lines of a window.
     line_step: usize,
     /// The distance between neighbouring columns of the input.
@@ -79,7 +80,7 @@ struct Upcoming {
     spacing: usize,
 }
 
-impl Upcoming {
+impl<C> Upcoming<C> {
     /// Asks for one vector of channels of the tile after the one at `pixel`.
     #[inline(always)]
     fn request<const STRIDE: usize>(&self, pixel: usize, channel: usize) {
@@ -94,7 +95,13 @@ impl Upcoming {
 }
 
 impl DepthwisePool {
-    pub fn new(cpu: &Cpu, window: &Window, pooling: Option<Pooling>, launch: Launch<'_>) -> Result<Self> {
+    pub fn new(
+        cpu: &Cpu,
+        window: &Window,
+        pooling: Option<Pooling>,
+        requantization: Option<Requantization>,
+        launch: Launch<'_>,
+    ) -> Result<Self> {
         let (geometry, outputs) = (Geometry::new(window, launch)?, Outputs::of_window(launch, 1)?);
         let weights_offset = launch.inputs.get(1).map_or(0, |weights| weights.layout.offset);
         let (across, channels) = (*geometry.across(), outputs.out.grid.columns);
@@ -107,8 +114,9 @@ impl DepthwisePool {
         };
         let spacing = if taps > 1 { dilation } else { 1 };
         let chunk = (HOT_FLOATS / channels).max(1).next_multiple_of(PIXELS * spacing);
-        let prefetches = launch.inputs[0].layout.len() / cpu.threads.count() > CACHED_FLOATS;
-        Ok(Self { geometry, pooling, weights_offset, outputs, taps, spacing, chunk, prefetches })
+        let (is_quantized, coding) = (requantization.is_some(), Coding::new(requantization, launch));
+        let prefetches = !is_quantized && launch.inputs[0].layout.len() / cpu.threads.count() > CACHED_FLOATS;
+        Ok(Self { geometry, pooling, weights_offset, outputs, is_quantized, coding, taps, spacing, chunk, prefetches })
     }
 
     fn chunks_per_line(&self) -> usize {
@@ -118,29 +126,35 @@ impl DepthwisePool {
     /// Whether the weights or the bias hold a number so small that it must be flushed. Asking once for each launch
     /// keeps that work out of the loops of most models.
     fn must_flush(&self, context: &Context<'_>) -> bool {
-        if self.pooling.is_some() || !subnormals::are_flushed(context.isa) {
+        if self.pooling.is_some() || self.is_quantized || !subnormals::are_flushed(context.isa) {
             return false;
         }
         let weights = &context.floats(1)[self.weights_offset..][..self.geometry.taps() * self.outputs.out.grid.columns];
         subnormals::any_below(context.isa, MIN_WEIGHT, weights)
-            || self.outputs.get(context, 0).bias.is_some_and(|bias| subnormals::any_below(context.isa, MIN_BIAS, bias))
+            || self.outputs.bias(context, 0).is_some_and(|bias| subnormals::any_below(context.isa, MIN_BIAS, bias))
     }
 
-    fn run_chunks(&self, context: &Context<'_>, chunks: Range<usize>, flushes: bool) {
-        let (input, all, isa) = (context.floats(0), self.outputs.get(context, 0), context.isa);
+    fn run_chunks<C: Channel>(&self, context: &Context<'_>, chunks: Range<usize>, flushes: bool) {
+        let (Outputs { epilogue, .. }, input, isa) = (&self.outputs, context.inputs[0].of::<C>(), context.isa);
+        let (all, bias) = (self.outputs.out.get(context.output().of(), 0), self.outputs.bias(context, 0));
+        let residual = epilogue.residual_input().map(|input| self.outputs.residual.get(context.inputs[input].of(), 0));
         let weights = if self.pooling.is_none() { &context.floats(1)[self.weights_offset..] } else { &[] };
-        let (across, channels, per_line) = (self.geometry.across(), all.out.grid.columns, self.chunks_per_line());
+        let (across, channels, per_line) = (self.geometry.across(), all.grid.columns, self.chunks_per_line());
         let width = across.output_size;
         for line in chunks.start / per_line..chunks.end.div_ceil(per_line) {
-            let output = all.block(line * width..(line + 1) * width, 0..channels);
-            let output_line = OutputLine { kernel: self, line: self.geometry.line(line), input, weights, output };
+            let rows = line * width..(line + 1) * width;
+            let (out, residual) =
+                (all.block(rows.clone(), 0..channels), residual.map(|all| all.block(rows, 0..channels)));
+            let output_line =
+                OutputLine { kernel: self, line: self.geometry.line(line), input, weights, bias, residual, out };
             for chunk in chunks.start.saturating_sub(line * per_line)..per_line.min(chunks.end - line * per_line) {
                 let pixels = chunk * self.chunk..width.min((chunk + 1) * self.chunk);
                 macro_rules! tiles {
                     (WEIGHTED, $($shape:literal),*) => {
-                        match flushes {
-                            true => tiles!(@run WEIGHTED, $($shape,)* true),
-                            false => tiles!(@run WEIGHTED, $($shape,)* false),
+                        if const { C::IS_FLOAT } && flushes {
+                            tiles!(@run WEIGHTED, $($shape,)* true)
+                        } else {
+                            tiles!(@run WEIGHTED, $($shape,)* false)
                         }
                     };
                     ($combine:ident, $($shape:literal),*) => {
@@ -165,19 +179,24 @@ impl DepthwisePool {
                     (_, _, _, false) => tiles!(MEAN, 1, 1, false),
                     (_, _, _, true) => tiles!(MEAN, 1, 1, true),
                 }
-                let function = output.activation.filter(|activation| matches!(activation, Activation::Unary(_)));
-                activate(isa, function, output.out.block(pixels, 0..channels));
+                if let function @ Some(Activation::Unary(_)) = epilogue.activation {
+                    activate(
+                        isa,
+                        function,
+                        out.grid.over(context.output().of(), out.offset).block(pixels, 0..channels),
+                    );
+                }
             }
         }
     }
 }
 
-impl OutputLine<'_> {
+impl<C: Channel> OutputLine<'_, C> {
     /// Computes `pixels`, `TAPS` taps at a time, for a window that moves by `STRIDE` of them. A single tap serves any
     /// window. `SHORT` is for less than a vector of channels, and `FLUSH` zeroes subnormal weights as they are read.
     #[inline(always)]
     fn tiles<
-        S: Simd,
+        S: Native,
         const COMBINE: u8,
         const TAPS: usize,
         const STRIDE: usize,
@@ -189,10 +208,10 @@ impl OutputLine<'_> {
         pixels: Range<usize>,
     ) {
         // Locals, since any store to a cell could change what lies behind a reference.
-        let Self { kernel, input, weights, output, line: Line { start, taps: [planes, lines], .. } } = self;
-        let ([deep, down, across], spacing, output) = (kernel.geometry.axes, kernel.spacing, *output);
-        let (input, weights, planes, lines) = (*input, *weights, planes.clone(), lines.clone());
-        let (size, channels) = (if TAPS == 1 { across.window.size } else { TAPS }, output.out.grid.columns);
+        let Self { kernel, input, weights, bias, out, line: Line { start, taps: [planes, lines], .. }, .. } = self;
+        let ([deep, down, across], spacing, coding) = (kernel.geometry.axes, kernel.spacing, kernel.coding);
+        let (input, weights, bias, out, planes, lines) = (*input, *weights, *bias, *out, planes.clone(), lines.clone());
+        let (size, channels) = (if TAPS == 1 { across.window.size } else { TAPS }, out.grid.columns);
         let width = if SHORT { channels } else { S::f32s::LEN };
         let start = start.wrapping_add(planes.start * deep.tap_stride() + lines.start * down.tap_stride());
         let (first_tap, line_count) = ((planes.start * down.window.size + lines.start) * size, lines.len());
@@ -200,18 +219,21 @@ impl OutputLine<'_> {
             1 => (planes.len(), line_count),
             _ => (1, planes.len() * line_count),
         };
-        let upcoming = kernel.prefetches.then(|| self.upcoming(start, line_count));
+        let upcoming = (C::IS_FLOAT && kernel.prefetches).then(|| self.upcoming(start, line_count));
         let flush = inlined!(|x: S::f32s, min: f32| if FLUSH { flush_vector(simd, x, min) } else { x });
         let (mut pixel, mut phase) = (pixels.start, 0);
         while pixel < pixels.end {
             let divisors = if COMBINE == MEAN { self.divisors(pixel) } else { [1.0; PIXELS] };
-            let (mut inputs, outputs) = (Self::inputs::<TAPS, STRIDE>(&across, pixel, 0), self.outputs(pixel));
+            let (mut inputs, outputs) =
+                (Self::inputs::<TAPS, STRIDE>(&across, pixel, 0, width), self.outputs(pixel, width));
             let mut done = 0;
             while done < channels {
                 // The last vector overlaps the one before it.
                 let channel = done.min(channels - width);
-                let mut totals = [match output.bias {
-                    Some(bias) => flush(load_some(simd, &bias[channel..][..width], 0.0), MIN_BIAS),
+                let mut totals = [match bias {
+                    Some(bias) => {
+                        C::start::<S>(&coding, flush(load_some(simd, &bias[channel..][..width], 0.0), MIN_BIAS))
+                    }
                     None => splat(simd, if COMBINE == LARGEST { f32::NEG_INFINITY } else { 0.0 }),
                 }; PIXELS];
                 if let Some(upcoming) = upcoming {
@@ -219,7 +241,7 @@ impl OutputLine<'_> {
                 }
                 for column in 0..size / TAPS {
                     if TAPS == 1 {
-                        inputs = Self::inputs::<TAPS, STRIDE>(&across, pixel, column);
+                        inputs = Self::inputs::<TAPS, STRIDE>(&across, pixel, column, width);
                     }
                     for plane in 0..plane_count {
                         let mut from = start.wrapping_add(plane * deep.tap_stride() + channel);
@@ -233,25 +255,22 @@ impl OutputLine<'_> {
                             for tap in (0..TAPS).filter(|_| FLUSH) {
                                 weights[tap] = flush(weights[tap], MIN_WEIGHT);
                             }
-                            let line = Slices::new(&input[from..], width);
-                            take_line::<S, COMBINE, TAPS, STRIDE>(simd, line, &inputs, weights, &mut totals);
-                            (from, at) = (from + down.tap_stride(), at + size * channels);
+                            let line = inputs.1.over(input, from.wrapping_add(inputs.0));
+                            take_line::<S, C, COMBINE, TAPS, STRIDE>(simd, &coding, line, weights, &mut totals);
+                            (from, at) = (from.wrapping_add(down.tap_stride()), at + size * channels);
                         }
                     }
                 }
                 for row in (0..PIXELS).filter(|_| COMBINE == MEAN) {
                     totals[row] /= divisors[row];
                 }
-                if COMBINE == WEIGHTED && output.residual.is_some() {
+                if COMBINE == WEIGHTED && C::IS_FLOAT && self.residual.is_some() {
                     self.add_residual(simd, &mut totals, pixel, channel..channel + width, done);
                 }
-                let cells = Slices::new(&output.out.cells[channel..], width);
+                let cells = outputs.over(out.cells, out.position(pixel, channel));
                 for row in 0..PIXELS {
-                    if let Some(Activation::Clamp(low, high)) = output.activation.filter(|_| COMBINE == WEIGHTED) {
-                        totals[row] = clamp(simd, totals[row], low, high);
-                    }
-                    if let Some(to) = cells.get(outputs[row]) {
-                        store_some::<S>(totals[row], to);
+                    if let Some(to) = cells.get(row) {
+                        C::store(simd, &coding, totals[row], to);
                     }
                 }
                 done += width;
@@ -263,8 +282,8 @@ impl OutputLine<'_> {
 
     /// What the next tile will touch first, for windows whose `line_count` lines in the input begin at `start`.
     #[inline(always)]
-    fn upcoming(&self, start: usize, line_count: usize) -> Upcoming {
-        let ([_, down, across], out) = (&self.kernel.geometry.axes, self.output.out);
+    fn upcoming(&self, start: usize, line_count: usize) -> Upcoming<C> {
+        let ([_, down, across], out) = (&self.kernel.geometry.axes, self.out);
         let newest = start.wrapping_add(line_count.saturating_sub(1) * down.tap_stride());
         Upcoming {
             input: self.input.as_ptr().wrapping_add(newest.wrapping_add(across.window.size / 2 * across.input_stride)),
@@ -277,32 +296,34 @@ impl OutputLine<'_> {
         }
     }
 
-    /// Where a tile's inputs are on each line, for the taps from `column` on.
+    /// Where a tile's inputs start on each line, for the taps from `column` on, and which of them are not padding.
     #[inline(always)]
     fn inputs<const TAPS: usize, const STRIDE: usize>(
         across: &Axis,
         pixel: usize,
         column: usize,
-    ) -> [usize; MAX_INPUTS] {
+        width: usize,
+    ) -> (usize, Spacing) {
         let WindowAxis { stride, dilation, .. } = across.window;
-        let mut at = (across.origin(pixel) as usize).wrapping_add(column * dilation);
-        let mut inputs = [NOWHERE; MAX_INPUTS];
-        for input in &mut inputs[..(PIXELS - 1) * STRIDE + TAPS] {
-            *input = if at < across.input_size { at * across.input_stride } else { NOWHERE };
-            at = at.wrapping_add(if TAPS == 1 { stride } else { dilation });
+        let (first, step) = (
+            (across.origin(pixel) as usize).wrapping_add(column * dilation),
+            if TAPS == 1 { stride } else { dilation },
+        );
+        let mut inside = 0;
+        for index in 0..(PIXELS - 1) * STRIDE + TAPS {
+            inside |= u32::from(first.wrapping_add(index * step) < across.input_size) << index;
         }
-        inputs
+        (first.wrapping_mul(across.input_stride), Spacing::new(inside, step * across.input_stride, width))
     }
 
-    /// Where a tile's pixels are in the output.
+    /// The pixels of the tile at `first` that are in the output.
     #[inline(always)]
-    fn outputs(&self, first: usize) -> [usize; PIXELS] {
-        let (out, mut outputs) = (self.output.out, [NOWHERE; PIXELS]);
+    fn outputs(&self, first: usize, width: usize) -> Spacing {
+        let (grid, spacing, mut inside) = (self.out.grid, self.kernel.spacing, 0);
         for row in 0..PIXELS {
-            let pixel = first + row * self.kernel.spacing;
-            outputs[row] = if pixel < out.grid.rows { out.position(pixel, 0) } else { NOWHERE };
+            inside |= u32::from(first + row * spacing < grid.rows) << row;
         }
-        outputs
+        Spacing::new(inside, spacing * grid.row_stride as usize, width)
     }
 
     /// The taps that count in the mean of each pixel of a tile.
@@ -322,7 +343,7 @@ impl OutputLine<'_> {
     /// Adds the residual to the channels from `done` on. The others take their finished values, since the residual may
     /// be the output.
     #[inline(always)]
-    fn add_residual<S: Simd>(
+    fn add_residual<S: Native>(
         &self,
         simd: S,
         totals: &mut [S::f32s; PIXELS],
@@ -330,14 +351,14 @@ impl OutputLine<'_> {
         channels: Range<usize>,
         done: usize,
     ) {
-        let GemmOutput { residual: Some(residual), out, .. } = self.output else { return };
+        let (Self { residual: Some(residual), out, .. }, coding) = (self, &self.kernel.coding) else { return };
         let is_done = S::f32s::from_fn(simd, |lane| lane as f32).simd_lt((done - channels.start) as f32);
         for row in 0..PIXELS {
             let pixel = first + row * self.kernel.spacing;
             if pixel < out.grid.rows {
-                totals[row] += load_some(simd, &residual.row(pixel)[channels.clone()], 0.0);
+                totals[row] += C::load(simd, coding, &residual.row(pixel)[channels.clone()]);
                 if done > channels.start {
-                    totals[row] = is_done.select(load(simd, &out.row(pixel)[channels.start..]), totals[row]);
+                    totals[row] = is_done.select(C::load(simd, coding, &out.row(pixel)[channels.start..]), totals[row]);
                 }
             }
         }
@@ -346,22 +367,22 @@ impl OutputLine<'_> {
 
 /// Takes each input on one line into the totals of the pixels that it serves.
 #[inline(always)]
-fn take_line<S: Simd, const COMBINE: u8, const TAPS: usize, const STRIDE: usize>(
+fn take_line<S: Native, C: Channel, const COMBINE: u8, const TAPS: usize, const STRIDE: usize>(
     simd: S,
-    line: Slices<'_>,
-    inputs: &[usize; MAX_INPUTS],
+    coding: &Coding,
+    line: Slices<'_, C>,
     weights: [S::f32s; TAPS],
     totals: &mut [S::f32s; PIXELS],
 ) {
     let mut take = inlined!(|index: usize| {
-        let Some(cells) = line.get(inputs[index]) else { return };
-        let value = load_some(simd, cells, 0.0);
+        let Some(cells) = line.get(index) else { return };
+        let value = C::load(simd, coding, cells);
         for tap in 0..TAPS {
             if index >= tap && (index - tap).is_multiple_of(STRIDE) && (index - tap) / STRIDE < PIXELS {
                 let total = &mut totals[(index - tap) / STRIDE];
                 *total = match COMBINE {
                     WEIGHTED => value.mul_add(weights[tap], *total),
-                    LARGEST => max_or_nan::<S>(*total, value),
+                    LARGEST => C::larger::<S>(*total, value),
                     _ => *total + value,
                 };
             }
@@ -385,7 +406,10 @@ unsafe impl CpuKernel for DepthwisePool {
         let cycles = self.chunk.min(width) * (self.geometry.taps() + 4) * grid.columns.div_ceil(context.isa.lanes());
         let chunks = grid.rows / width * self.chunks_per_line();
         let flushes = self.must_flush(context);
-        context.parallel_for(chunks, cycles, |context, chunks, _| self.run_chunks(context, chunks, flushes));
+        context.parallel_for(chunks, cycles, |context, chunks, _| match self.is_quantized {
+            true => self.run_chunks::<u8>(context, chunks, flushes),
+            false => self.run_chunks::<f32>(context, chunks, flushes),
+        });
         Ok(())
     }
 }

@@ -3,24 +3,24 @@
 use std::ops::Range;
 
 use tenstow_core::primitive::Window;
-use tenstow_core::{DType, Launch, Packing, Result};
+use tenstow_core::{Launch, Result};
 
 use super::im2col::{Im2col, Origin};
 use super::indirect::Indirect;
 use super::winograd::{Tiling, Winograd};
 use crate::cells::ByteCells;
 use crate::context::{Context, Cpu, CpuKernel};
-use crate::gemm::{Blocking, Gemm, GemmShape, Lhs, Rhs, Task};
+use crate::gemm::{Bf16Microkernel, Blocking, Gemm, GemmShape, Lhs, Rhs, RhsForm, Task};
 use crate::kernels::operands::{Outputs, panel_width};
-use crate::view::Grid;
+use crate::view::{Grid, Matrix};
 
 pub struct Conv {
     im2col: Im2col,
     algorithm: Algorithm,
     blocking: Blocking,
-    weights_dtype: DType,
-    /// The offset of the weights, if they are dense rather than packed.
-    dense_weights: Option<usize>,
+    weights_form: RhsForm,
+    /// The offset of the weights, if they are not packed.
+    weights_offset: usize,
     outputs: Outputs,
     lhs_scratch: usize,
     rhs_scratch: usize,
@@ -36,15 +36,19 @@ enum Algorithm {
     Indirect(Indirect),
     /// The im2col matrix is gathered, a cache block at a time.
     Im2col,
+    /// The same as `bfloat16`, for weights in pairs.
+    Rounded,
 }
 
 impl Algorithm {
-    fn choose(cpu: &Cpu, im2col: &Im2col, shape: GemmShape) -> Self {
-        if let Some(tiling) = Tiling::new(im2col, shape).filter(|_| cpu.allows_winograd) {
+    fn choose(cpu: &Cpu, im2col: &Im2col, shape: GemmShape, weights: RhsForm) -> Self {
+        if weights == RhsForm::Pairs {
+            Self::Rounded
+        } else if let Some(tiling) = Tiling::new(im2col, shape).filter(|_| cpu.allows_winograd) {
             Self::Winograd(tiling)
         } else if !im2col.are_scattered() {
             Self::Pointwise
-        } else if let Some(indirect) = Indirect::new(im2col).filter(|_| shape.rows > 1) {
+        } else if let Some(indirect) = Indirect::new::<f32>(im2col).filter(|_| shape.rows > 1) {
             Self::Indirect(indirect)
         } else {
             Self::Im2col
@@ -58,14 +62,15 @@ impl Algorithm {
                 Blocking::for_winograd(cpu, GemmShape { rows: tiling.count, ..shape }, tiling.points(), tiling.k)
             }
             Self::Im2col => Blocking::for_im2col(cpu, shape),
+            Self::Rounded => RhsForm::blocking_of_pairs(cpu, shape),
         }
     }
 
     fn scratch_bytes(&self, blocking: &Blocking) -> usize {
         match self {
-            Self::Pointwise => 0,
+            Self::Pointwise | Self::Rounded => 0,
             Self::Winograd(tiling) => Winograd::scratch_bytes(tiling, blocking),
-            Self::Indirect(indirect) => indirect.scratch_bytes(blocking),
+            Self::Indirect(indirect) => indirect.scratch_bytes::<f32>(blocking),
             Self::Im2col => blocking.max_rows() * blocking.k_block * size_of::<f32>(),
         }
     }
@@ -77,16 +82,17 @@ impl Conv {
         let outputs = Outputs::of_window(launch, weights.layout.shape[0])?;
         let (Grid { rows, columns, .. }, width) = (outputs.out.grid, panel_width(cpu, weights)?);
         let shape = GemmShape { count: outputs.out.count(), rows, k: im2col.k(), columns, width };
-        let algorithm = Algorithm::choose(cpu, &im2col, shape);
+        let weights_form = RhsForm::of(weights);
+        let algorithm = Algorithm::choose(cpu, &im2col, shape, weights_form);
         let blocking = algorithm.blocking(cpu, shape);
         Ok(Self {
             lhs_scratch: algorithm.scratch_bytes(&blocking).next_multiple_of(64),
-            rhs_scratch: Rhs::scratch_bytes(weights, &blocking),
+            rhs_scratch: weights_form.scratch_bytes(&blocking),
             im2col,
             algorithm,
             blocking,
-            weights_dtype: weights.dtype,
-            dense_weights: (weights.packing == Packing::Strided).then_some(weights.layout.offset),
+            weights_form,
+            weights_offset: weights.layout.offset,
             outputs,
         })
     }
@@ -94,19 +100,18 @@ impl Conv {
     /// The weights of one group.
     fn rhs<'a>(&self, context: &Context<'a>, group: usize) -> Rhs<'a> {
         let Blocking { k, columns, .. } = self.blocking;
-        match (self.dense_weights, self.blocking.packed_len() * self.weights_dtype.size()) {
-            (None, bytes) => Rhs::Packed(self.weights_dtype, context.inputs[1].part(group * bytes, bytes)),
-            (Some(offset), _) => {
-                Rhs::Strided(Grid::rows(k, columns, columns).over(context.floats(1), offset + group * k * columns))
-            }
-        }
+        self.weights_form.packed(&self.blocking, context.inputs[1], group).unwrap_or_else(|| {
+            Rhs::Strided(
+                Grid::rows(k, columns, columns).over(context.floats(1), self.weights_offset + group * k * columns),
+            )
+        })
     }
 
     fn run_task(&self, context: &Context<'_>, task: &Task, scratch: ByteCells<'_>) {
         let (Self { im2col, blocking, .. }, isa, group) = (self, context.isa, task.gemm);
         let [lhs_scratch, rhs_scratch] = scratch.split([self.lhs_scratch, self.rhs_scratch]);
         let (input, rhs, output) = (context.floats(0), self.rhs(context, group), self.outputs.get(context, group));
-        let gemm = Gemm { isa, blocking, rhs, output, scratch: rhs_scratch.of() };
+        let gemm = Gemm { isa, blocking, rhs, output, scratch: rhs_scratch };
         let is_ready = |ks: &Range<usize>| task.same_rows && ks.len() == blocking.k;
         let origin = |ks: &Range<usize>| Origin { pixel: task.rows.start, element: ks.start };
         let gather = |ks: Range<usize>| {
@@ -119,7 +124,7 @@ impl Conv {
         let look_up = |indirect: &Indirect, ks: Range<usize>| {
             let lhs = indirect.lhs(blocking, im2col.of_group(input, group), task.rows.len(), ks.clone(), lhs_scratch);
             if !is_ready(&ks) {
-                indirect.fill(im2col, origin(&ks), &lhs);
+                indirect.fill(im2col, 0.0, origin(&ks), &lhs);
             }
             Lhs::Indirect(lhs)
         };
@@ -131,6 +136,16 @@ impl Conv {
                 gemm.multiply(gather(0..blocking.k), task);
             }
             Algorithm::Im2col => gemm.run(&|ks| gather(ks).into(), task),
+            Algorithm::Rounded => match im2col.in_place(input, group) {
+                Some(matrix) => gemm.multiply(matrix, task),
+                None => {
+                    let round = |element, to: Matrix<'_, u16>| {
+                        let first = Origin { pixel: task.rows.start, element };
+                        im2col.gather_by(input, 0, group, first, to, |from, to| Bf16Microkernel::round(isa, from, to));
+                    };
+                    gemm.run_rounded(im2col.k(), &round, task);
+                }
+            },
         }
     }
 }
@@ -139,6 +154,10 @@ impl Conv {
 // scratch. It reads the residual, which may be the output, only there.
 #[allow(unsafe_code)]
 unsafe impl CpuKernel for Conv {
+    fn max_threads(&self) -> usize {
+        self.blocking.max_threads()
+    }
+
     fn scratch_per_thread(&self) -> usize {
         Blocking::SCRATCH_BYTES + self.lhs_scratch + self.rhs_scratch
     }
@@ -154,7 +173,7 @@ mod tests {
     use std::sync::Arc;
 
     use tenstow_core::primitive::{Epilogue, Primitive, WindowAxis};
-    use tenstow_core::{Layout, Operand};
+    use tenstow_core::{DType, Layout, Operand};
 
     use super::*;
     use crate::simd::Isa;
@@ -213,7 +232,7 @@ mod tests {
             Algorithm::Pointwise => "pointwise",
             Algorithm::Winograd(_) => "winograd",
             Algorithm::Indirect(_) => "indirect",
-            Algorithm::Im2col => "im2col",
+            Algorithm::Im2col | Algorithm::Rounded => "im2col",
         }
     }
 

@@ -2,14 +2,15 @@
 
 use std::cell::Cell;
 
+use bytemuck::Pod;
 use tenstow_core::primitive::Window;
 use tenstow_core::{Launch, Result};
 
 use super::geometry::{Geometry, Run};
-use crate::cells::{self};
+use crate::cells::{self, ByteCells};
 use crate::kernels::operands::pixel_rows;
-use crate::simd::{Isa, vectorized};
-use crate::view::{Grid, Matrix, Placement};
+use crate::simd::{Isa, inlined, vectorized};
+use crate::view::{Grid, Matrix, Placement, copy_runs};
 
 /// The first element of a block of the im2col matrix.
 #[derive(Clone, Copy)]
@@ -64,7 +65,7 @@ impl Im2col {
     }
 
     /// Fills `to` with the block of one group's matrix that starts at `first`. Taps outside the input get `padding`.
-    pub fn gather<T: Copy>(
+    pub fn gather<T: Pod>(
         &self,
         isa: Isa,
         input: &[Cell<T>],
@@ -73,14 +74,28 @@ impl Im2col {
         first: Origin,
         to: Matrix<'_, T>,
     ) {
+        vectorized!(isa, |_simd| self.gather_by(input, padding, group, first, to, copy_rows));
+    }
+
+    /// [Gathers](Im2col::gather) with `copy`, which moves the same segment of some rows and may convert it.
+    #[inline(always)]
+    pub fn gather_by<T: Copy, U: Copy>(
+        &self,
+        input: &[Cell<T>],
+        padding: U,
+        group: usize,
+        first: Origin,
+        to: Matrix<'_, U>,
+        copy: impl Fn(Matrix<'_, T>, Matrix<'_, U>) + Copy,
+    ) {
         if to.grid.columns == 0 {
             return;
         }
         let (input, start) = (self.of_group(input, group), self.locate(first.element));
-        vectorized!(isa, |_simd| for run in self.geometry.runs(first.pixel..first.pixel + to.grid.rows) {
+        for run in self.geometry.runs(first.pixel..first.pixel + to.grid.rows) {
             let rows = run.pixels.start - first.pixel..run.pixels.end - first.pixel;
-            self.gather_run(input, padding, &run, start, to.block(rows, 0..to.grid.columns));
-        });
+            self.gather_run(input, padding, &run, start, to.block(rows, 0..to.grid.columns), copy);
+        }
     }
 
     /// The input from a group's first channel on.
@@ -90,13 +105,14 @@ impl Im2col {
 
     /// Fills `to` with the rows of a run, from the given tap and channel on.
     #[inline(always)]
-    pub fn gather_run<T: Copy>(
+    pub fn gather_run<T: Copy, U: Copy>(
         &self,
         input: &[Cell<T>],
-        padding: T,
+        padding: U,
         run: &Run,
         (mut tap, mut within): ([usize; 3], usize),
-        to: Matrix<'_, T>,
+        to: Matrix<'_, U>,
+        copy: impl Fn(Matrix<'_, T>, Matrix<'_, U>),
     ) {
         let (Self { geometry, channels, .. }, mut done) = (self, 0);
         while done < to.grid.columns {
@@ -105,15 +121,25 @@ impl Im2col {
             let length = (to.grid.columns - done).min(taps * channels - within);
             let segment = to.block(0..to.grid.rows, done..done + length);
             let position = run.start.wrapping_add(geometry.tap_offset(tap) + within);
-            for row in 0..segment.grid.rows {
-                match inside {
-                    true => {
-                        cells::copy_short(&input[position + row * geometry.pixel_step()..][..length], segment.row(row))
-                    }
-                    false => cells::fill(segment.row(row), padding),
-                }
+            if inside {
+                copy(Grid::rows(to.grid.rows, length, geometry.pixel_step()).over(input, position), segment);
+            } else {
+                (0..to.grid.rows).for_each(inlined!(|row| cells::fill(segment.row(row), padding)));
             }
             (tap, within, done) = (geometry.tap_after(tap, taps), 0, done + length);
         }
+    }
+}
+
+/// Copies short rows whose columns are adjacent.
+#[inline(always)]
+pub fn copy_rows<T: Pod>(from: Matrix<'_, T>, to: Matrix<'_, T>) {
+    let (Grid { rows, columns, .. }, size) = (to.grid, size_of::<T>());
+    if columns * size <= 64 {
+        let starts = (0..rows).map(|row| [to.position(row, 0) * size, from.position(row, 0) * size]);
+        return copy_runs(ByteCells::of_cells(to.cells), ByteCells::of_cells(from.cells), columns * size, starts);
+    }
+    for row in 0..rows {
+        cells::copy_short(from.row(row), to.row(row));
     }
 }

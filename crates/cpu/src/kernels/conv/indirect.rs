@@ -1,17 +1,20 @@
 //! Indirect convolution, which reads windows where they lie. An indirection buffer says where each segment of a row
 //! starts: a tap, or a line of taps.
 
+use std::cell::Cell;
 use std::ops::Range;
 
-use super::im2col::{Im2col, Origin};
-use crate::cells::{self, ByteCells, Floats};
+use bytemuck::Pod;
+
+use super::im2col::{Im2col, Origin, copy_rows};
+use crate::cells::{self, ByteCells};
 use crate::gemm::{Blocking, IndirectLhs};
 use crate::view::Grid;
 
-/// The shortest segment that is quicker to look up than to gather.
-const MIN_SEGMENT: usize = 8;
-/// The number of channels from which a segment for each tap costs less than gathering the windows at the ends of lines.
-const LONG_TAP: usize = 32;
+/// The bytes of the shortest segment that is quicker to look up than to gather.
+const MIN_SEGMENT: usize = 32;
+/// The bytes of channels from which a segment for each tap costs less than gathering the windows at the ends of lines.
+const LONG_TAP: usize = 128;
 
 /// How the rows of an im2col matrix are cut into segments.
 #[derive(Clone, Copy)]
@@ -19,64 +22,65 @@ pub struct Indirect {
     /// The taps in a segment: one, or a line of them.
     taps: usize,
     /// The elements in a segment.
-    length: usize,
+    pub length: usize,
     /// Whether padding cuts through the segments of some windows, which are then gathered.
     gathers: bool,
 }
 
 impl Indirect {
-    /// Chooses the segments, unless it is better to gather the whole matrix.
-    pub fn new(im2col: &Im2col) -> Option<Self> {
+    /// Chooses the segments for elements of `T`, unless it is better to gather the whole matrix.
+    pub fn new<T>(im2col: &Im2col) -> Option<Self> {
         let across = im2col.geometry.across();
-        let by_lines = im2col.taps_adjoin() && (im2col.channels < LONG_TAP || !across.is_padded());
+        let by_lines = im2col.taps_adjoin() && (im2col.channels * size_of::<T>() < LONG_TAP || !across.is_padded());
         let taps = if by_lines { across.window.size } else { 1 };
         let (length, gathers) = (taps * im2col.channels, taps > 1 && across.is_padded());
-        (length >= MIN_SEGMENT).then_some(Self { taps, length, gathers })
+        (length * size_of::<T>() >= MIN_SEGMENT).then_some(Self { taps, length, gathers })
     }
 
-    /// The bytes of the indirection buffer, and of zeros for padding followed by gathered rows.
-    fn parts(&self, blocking: &Blocking) -> [usize; 2] {
+    /// The bytes of the indirection buffer, and of padding followed by gathered rows.
+    fn parts<T>(&self, blocking: &Blocking) -> [usize; 2] {
         let (rows, k) = (blocking.max_rows(), blocking.k_block);
         let spare = self.length.min(k) + if self.gathers { rows * k } else { 0 };
-        [rows * (k / self.length + 2) * size_of::<usize>(), spare * size_of::<f32>()]
+        [rows * (k / self.length + 2) * size_of::<usize>(), spare * size_of::<T>()]
     }
 
-    pub fn scratch_bytes(&self, blocking: &Blocking) -> usize {
-        self.parts(blocking).iter().sum()
+    pub fn scratch_bytes<T>(&self, blocking: &Blocking) -> usize {
+        self.parts::<T>(blocking).iter().sum()
     }
 
     /// A cache block of the LHS, whose indirection buffer is in `scratch` once it is [filled](Indirect::fill). `input`
     /// starts at a group's first channel.
-    pub fn lhs<'a>(
+    pub fn lhs<'a, T: Pod>(
         &self,
         blocking: &Blocking,
-        input: Floats<'a>,
+        input: &'a [Cell<T>],
         rows: usize,
         k: Range<usize>,
         scratch: ByteCells<'a>,
-    ) -> IndirectLhs<'a> {
-        let [starts, spare] = scratch.split(self.parts(blocking));
+    ) -> IndirectLhs<'a, T> {
+        let [starts, spare] = scratch.split(self.parts::<T>(blocking));
         let (first_length, length) = (self.length - k.start % self.length, self.length);
         IndirectLhs { rows, k: k.len(), first_length, length, starts: starts.of(), cells: input, spare: spare.of() }
     }
 
-    /// Fills the indirection buffer of `lhs`, for the block of the im2col matrix that starts at `first`.
-    pub fn fill(&self, im2col: &Im2col, first: Origin, lhs: &IndirectLhs<'_>) {
+    /// Fills the indirection buffer of `lhs`, for the block of the im2col matrix that starts at `first`. Taps outside
+    /// the input get `padding`.
+    pub fn fill<T: Pod>(&self, im2col: &Im2col, padding: T, first: Origin, lhs: &IndirectLhs<'_, T>) {
         let (geometry, k) = (&im2col.geometry, first.element..first.element + lhs.k);
-        let (zeros, gathered) = lhs.spare.split_at(self.length.min(lhs.k));
-        cells::fill(zeros, 0.0);
+        let (outside, gathered) = lhs.spare.split_at(self.length.min(lhs.k));
+        cells::fill(outside, padding);
         let (first_tap, skipped) = (geometry.tap(k.start / self.length * self.taps), k.start % self.length);
         for run in geometry.runs(first.pixel..first.pixel + lhs.rows) {
             let rows = run.pixels.start - first.pixel..run.pixels.end - first.pixel;
             let is_cut = self.gathers && run.taps[2].len() < self.taps;
             if is_cut {
                 let to = Grid::rows(rows.len(), k.len(), k.len()).over(gathered, rows.start * k.len());
-                im2col.gather_run(lhs.cells, 0.0, &run, im2col.locate(k.start), to);
+                im2col.gather_run(lhs.cells, padding, &run, im2col.locate(k.start), to, copy_rows);
             }
             let (mut tap, mut within, mut done, mut segment) = (first_tap, skipped, 0, 0);
             while done < k.len() {
                 let (start, step) = if is_cut {
-                    (lhs.cells.len() + zeros.len() + rows.start * k.len() + done, k.len())
+                    (lhs.cells.len() + outside.len() + rows.start * k.len() + done, k.len())
                 } else if run.holds(tap) {
                     (run.start.wrapping_add(geometry.tap_offset(tap) + within), geometry.pixel_step())
                 } else {

@@ -1,8 +1,9 @@
 //! Kernels that slide a window over channels-last images.
 //!
 //! `float` chooses a convolution's algorithm among `im2col`, `indirect` and `winograd`, which all end in a GEMM.
-//! `depthwise_pool` needs no GEMM. All of them find their taps through `geometry`.
+//! `depthwise_pool` needs no GEMM, and reads and writes through `channels`. All of them find their taps through `geometry`.
 
+mod channels;
 mod depthwise_pool;
 mod float;
 mod geometry;
@@ -13,3 +14,4 @@ mod winograd;
 pub use depthwise_pool::DepthwisePool;
 pub use float::Conv;
 pub use im2col::{Im2col, Origin};
+pub use indirect::Indirect;

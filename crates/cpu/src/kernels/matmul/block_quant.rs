@@ -73,6 +73,10 @@ impl BlockQuantMatMul {
 // may be the output, only there.
 #[allow(unsafe_code)]
 unsafe impl CpuKernel for BlockQuantMatMul {
+    fn max_threads(&self) -> usize {
+        self.blocking.max_threads()
+    }
+
     fn scratch_per_thread(&self) -> usize {
         Blocking::SCRATCH_BYTES + self.scratch.iter().sum::<usize>()
     }
@@ -80,9 +84,9 @@ unsafe impl CpuKernel for BlockQuantMatMul {
     fn run(&self, context: &Context<'_>) -> Result<()> {
         let Self { blocks, signed, ref blocking, .. } = *self;
         blocking.run(context, &|context, task, scratch| {
-            let [for_parameters, scratch] = scratch.split(self.scratch).map(|bytes| bytes.of());
+            let [for_parameters, scratch] = scratch.split(self.scratch);
             let (weights, scales, zeros) = (context.inputs[1], self.scales.get(context), self.zeros.get(context));
-            let rhs = BlockQuantRhs { blocks, signed, weights, scales, zeros, scratch: for_parameters };
+            let rhs = BlockQuantRhs { blocks, signed, weights, scales, zeros, scratch: for_parameters.of() };
             let output = self.outputs.get(context, task.gemm);
             let gemm = Gemm { isa: context.isa, blocking, rhs: Rhs::BlockQuant(&rhs), output, scratch };
             self.method.multiply(&gemm, self.lhs.get(context.floats(0), task.gemm), &rhs, task);

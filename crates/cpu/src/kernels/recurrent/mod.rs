@@ -14,7 +14,9 @@ use self::cell::Units;
 use crate::cells::{self, ByteCells, Floats};
 use crate::context::{Context, Cpu, CpuKernel};
 use crate::elementwise::convert;
-use crate::gemm::{Blocking, FloatMicrokernel, Gemm, GemmOutput, GemmShape, Microkernel, Rhs, TILE_ROWS, Task};
+use crate::gemm::{
+    Blocking, FloatMicrokernel, Gemm, GemmOutput, GemmShape, Microkernel, Rhs, RhsForm, TILE_ROWS, Task,
+};
 use crate::simd::{Isa, MAX_LANES};
 use crate::threads::even_part;
 use crate::view::{Grid, Matrices, Matrix, UntypedMatrix};
@@ -105,7 +107,7 @@ impl Recurrent {
             row_blocks,
             panel_groups,
             is_threaded,
-            rhs_scratch: if is_packed { Rhs::scratch_bytes(weights, &blocking) } else { 0 },
+            rhs_scratch: if is_packed { RhsForm::of(weights).scratch_bytes(&blocking) } else { 0 },
         }
     }
 
@@ -246,7 +248,7 @@ impl Recurrent {
                     blocking: &self.blocking,
                     rhs: Rhs::Packed(self.weight_dtype, self.weights(context, *direction, gate)),
                     output: GemmOutput { bias: None, residual: None, activation: None, out },
-                    scratch: rhs_scratch.of(),
+                    scratch: rhs_scratch,
                 };
                 gemm.multiply(lhs, &task);
             }

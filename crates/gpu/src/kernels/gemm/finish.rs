@@ -1,11 +1,12 @@
 //! What becomes of a product's sums: the epilogue, and where K is split, a second call that first adds up the parts.
 
-use tenstow_core::primitive::{Activation, Binary, Primitive};
+use tenstow_core::primitive::{Activation, Binary, IntegerGemm, Primitive};
 use tenstow_core::{DType, Result};
 
 use super::product::Product;
 use crate::kernels::call::KernelCall;
 use crate::kernels::expressions::{binary, constant, unary};
+use crate::kernels::quantized::{dequantized, quantized};
 
 /// Adds the function `activate`.
 pub fn activate(call: &mut KernelCall, activation: Activation) {
@@ -57,15 +58,28 @@ fn epilogue(call: &mut KernelCall, product: &Product<'_>) -> Result<()> {
         call.buffer("bias", bias, "float", false);
         call.int("bias_offset", launch.inputs[bias].layout.offset);
     }
-    epilogue.residual_input().into_iter().for_each(|residual| call.buffer("residual", residual, "float", false));
+    match (epilogue.residual_input(), launch.primitive) {
+        (Some(position), &Primitive::IntegerGemm(IntegerGemm { residual: Some(quantization), .. })) => {
+            dequantized(call, "residual", position, (launch.inputs[position].dtype, quantization));
+        }
+        (Some(position), _) => {
+            call.buffer("residual", position, "float", false);
+            call.define("residual_value(at)", "residual[at]");
+        }
+        (None, _) => {}
+    }
     match epilogue.activation {
         Some(activation) => activate(call, activation),
         None => call.define("activate(x)", "(x)"),
     }
+    match launch.primitive.output_quantization() {
+        Some(quantization) => quantized(call, launch.output().dtype, quantization),
+        None => call.define("quantized(x)", "(x)"),
+    }
     if let Primitive::IntegerGemm(settings) = launch.primitive {
         // The scales follow the two zero points.
         for (name, position) in
-            ["scale", "second_scale"].into_iter().zip(product.first_parameter() + 2..).take(settings.scales)
+            ["scale", "second_scale"].into_iter().zip(epilogue.next_input() + 2..).take(settings.scales)
         {
             per_column(call, name, position, product)?;
         }

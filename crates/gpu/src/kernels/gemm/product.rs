@@ -151,9 +151,4 @@ impl<'a> Product<'a> {
     pub fn has_contiguous_columns(&self) -> bool {
         self.rhs_by_columns().strides.last() == Some(&1)
     }
-
-    /// The position of the first input after those of the epilogue.
-    pub fn first_parameter(&self) -> usize {
-        2 + usize::from(self.epilogue.bias) + usize::from(self.epilogue.residual)
-    }
 }

@@ -62,7 +62,10 @@ pub fn epilogue(call: &mut KernelCall, epilogue: Epilogue, launch: Launch<'_>) {
         activate(call, activation);
         text += "done = make_float4(activate(done.x), activate(done.y), activate(done.z), activate(done.w)); ";
     }
-    call.pixels("out", launch.inputs.len(), launch.output(), true);
+    // A quantised output is added with its input.
+    if launch.primitive.output_quantization().is_none() {
+        call.pixels("out", launch.inputs.len(), launch.output(), true);
+    }
     call.define(
         "EPILOGUE(value, position, residual_position, channel, count)",
         text + "out_store(out_spot(position), channel, count, done); }",

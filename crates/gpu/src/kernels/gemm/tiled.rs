@@ -109,7 +109,7 @@ pub fn tiled(target: Target, product: &Product<'_>) -> Result<Vec<KernelCall>> {
         }
         call.wide("lhs", 0, product.has_wide_lhs());
         if product.is_integer() {
-            let position = product.first_parameter();
+            let position = product.epilogue.next_input();
             call.define("IS_INTEGER", "");
             call.define("LHS_FLIP", if dtype == DType::U8 { "0x80808080u" } else { "0u" });
             call.buffer("lhs_zero", position, "u8", false);

@@ -44,7 +44,7 @@ pub fn weights(call: &mut KernelCall, product: &Product<'_>) -> Result<()> {
 /// `block_of(span, size)` is that of one of a column's spans of `size` values, which is no more than `SPAN`.
 fn block_parameters(call: &mut KernelCall, blocks: BlockQuant, product: &Product<'_>) -> Result<()> {
     let count = product.k_size.div_ceil(blocks.rows);
-    for (position, name) in (product.first_parameter()..).zip(["scales", "zeros"]) {
+    for (position, name) in (product.epilogue.next_input()..).zip(["scales", "zeros"]) {
         let operand = &product.launch.inputs[position];
         let per_element = blocks.zeros_per_element(operand);
         let view = as_stored(operand, operand.layout.broadcast_to(&[count.div_ceil(per_element), product.columns])?);

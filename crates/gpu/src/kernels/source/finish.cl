@@ -20,7 +20,7 @@ enum { LHS_ROW, OUT_ROW, RESIDUAL_ROW, ROW_VIEWS };
 #define WITH_BIAS(value, column) (value)
 #endif
 #ifdef HAS_residual
-#define WITH_RESIDUAL(value, row_start, column) ((value) + residual[starts[RESIDUAL] + (row_start) + (column)])
+#define WITH_RESIDUAL(value, row_start, column) ((value) + residual_value(starts[RESIDUAL] + (row_start) + (column)))
 #else
 #define WITH_RESIDUAL(value, row_start, column) (value)
 #endif

@@ -116,7 +116,7 @@ EACH_RESULT {
 // All loads come before the stores, since the residual may be the output.
 Element results[ITEM_ROWS][ITEM_COLUMNS];
 EACH_RESULT results[r][c] = EXISTS ? SUMMED(sums[r][c], out_rows[line].y, column) : 0;
-EACH_RESULT if (EXISTS) out[starts[OUT] + out_rows[line].x + column] = activate(results[r][c]);
+EACH_RESULT if (EXISTS) out[starts[OUT] + out_rows[line].x + column] = quantized(activate(results[r][c]));
 #else
 EACH_RESULT if (EXISTS) parts[PART(split, product, first_row + line, column)] = sums[r][c];
 #endif

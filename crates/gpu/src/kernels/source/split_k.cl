@@ -8,4 +8,4 @@ Total total = 0;
 for (int split = 0; split < p.splits; split++) total += parts[split * p.outputs + GLOBAL_ID];
 locate_batch(&p, row / p.rows, starts);
 locate_row(&p, row % p.rows, row_starts);
-out[starts[OUT] + row_starts[OUT_ROW] + column] = activate(SUMMED(total, row_starts[RESIDUAL_ROW], column));
+out[starts[OUT] + row_starts[OUT_ROW] + column] = quantized(activate(SUMMED(total, row_starts[RESIDUAL_ROW], column)));
