@@ -139,6 +139,10 @@ impl Map {
 // in those tiles.
 #[allow(unsafe_code)]
 unsafe impl CpuKernel for Map {
+    fn max_threads(&self) -> usize {
+        self.tiles.count()
+    }
+
     fn scratch_per_thread(&self) -> usize {
         self.register_starts[self.steps.len()]
     }

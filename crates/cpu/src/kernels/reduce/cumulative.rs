@@ -150,6 +150,13 @@ impl Cumulative {
 // SAFETY: a task writes its own rows of the output, and reads only those of it; and it writes its thread's scratch.
 #[allow(unsafe_code)]
 unsafe impl CpuKernel for Cumulative {
+    fn max_threads(&self) -> usize {
+        match &self.rows {
+            Rows::OneByOne(starts) => starts[0].len(),
+            Rows::Together(tiles) => tiles.count(),
+        }
+    }
+
     fn scratch_per_thread(&self) -> usize {
         let used = match &self.rows {
             Rows::OneByOne(_) => self.length.min(CHUNK),
