@@ -140,7 +140,7 @@ impl Map {
 #[allow(unsafe_code)]
 unsafe impl CpuKernel for Map {
     fn max_threads(&self) -> usize {
-        self.tiles.count()
+        self.tiles.count().max(self.rotation.as_ref().map_or(0, |rotation| rotation.tiles.count()))
     }
 
     fn scratch_per_thread(&self) -> usize {

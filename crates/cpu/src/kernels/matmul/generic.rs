@@ -199,6 +199,10 @@ fn pack<S: Simd, V: SimdBase<S, ByteVector = S::u8s, Element: Pod>>(
 // SAFETY: a task writes its own blocks of the output, which is not an input, and its thread's scratch.
 #[allow(unsafe_code)]
 unsafe impl CpuKernel for GenericMatMul {
+    fn max_threads(&self) -> usize {
+        self.out.count() * self.blocks().iter().product::<usize>()
+    }
+
     fn scratch_per_thread(&self) -> usize {
         self.lhs.grid.columns.min(DEPTH) * WIDTH * size_of::<f64>()
     }
