@@ -1,4 +1,4 @@
-"""`--precision bf16` on the CPU: with the processor's products of bfloat16, with their emulation, and without either."""
+"""`--precision bf16` on the CPU: with its products of bfloat16, with their emulation, and without either."""
 
 import ml_dtypes
 import numpy as np
@@ -27,7 +27,7 @@ def test_matmul(tenstow, isa, shape, transposes):
     (rows, k, columns), (of_x, of_w) = shape, transposes
     inputs = {"x": rounded(*((k, rows) if of_x else (rows, k))), "r": noise(rows, columns)}
     weights = {"w": rounded(*((columns, k) if of_w else (k, columns))), "b": noise(columns)}
-    body = f"p = Gemm<transA={of_x}, transB={of_w}>(x, w, b) s = Add(p, r) y = Relu(s)"
+    body = f"p = Gemm<transA={of_x}, transB={of_w}>(x, w, b) y = Add(p, r)"
     assert error(tenstow, build(tenstow.folder, body, inputs, weights), inputs, isa) < 2e-6
 
 

@@ -1,4 +1,4 @@
-"""Quantised networks stay in 8 bits from layer to layer. Scales that are powers of two make every result exact, ties too."""
+"""Quantised networks stay in 8 bits between layers. Scales that are powers of two make results exact, ties too."""
 
 import re
 

@@ -113,7 +113,7 @@ def test_a_qdq_network_runs_on_integers(tenstow, check_steps):
     inputs = {"x": octets(U8, 2, 9, 8, 60)}
     weights = {"w": octets(I8, 70, 30, 3, 3), "ws": scales(70), "wz": octets(I8, 70) // 8, "bias": noise(70)}
     model = check_steps(body, inputs, {**weights, "xs": scales(), "xz": U8(90), "ys": np.float32(0.3)})
-    assert launches(tenstow, model, inputs)[0] == "integer_conv+bias+relu"
+    assert launches(tenstow, model, inputs)[0] == "integer_conv+bias+relu+quantize"
     assert weight_bytes(tenstow, model, inputs) < 2 * weights["w"].nbytes
 
 
@@ -127,8 +127,8 @@ def test_dequantised_weights_stay_bytes(tenstow, rows, quantised_input):
     inputs = {"ids": np.arange(rows) * 7}
     model = build(tenstow.folder, body, inputs, {**weights, "s": scales(), "z": U8(128)})
     tenstow.check(model, inputs, targets=EVERYWHERE)
-    product = "integer_matmul+bias" if quantised_input else "blocked_matmul+bias"
-    assert launches(tenstow, model, inputs) == ["gather", "map", product]
+    product = ["integer_matmul+bias"] if quantised_input else ["map", "blocked_matmul+bias"]
+    assert launches(tenstow, model, inputs) == ["gather", *product]
 
 
 @pytest.mark.parametrize("dtype", [U8, I8, np.int16])
