@@ -75,21 +75,15 @@ pub fn binary(isa: Isa, op: Binary, dtype: DType, [left, right]: [ByteCells<'_>;
         };
     }
     match op {
-        _ if dtype == DType::Bool => {
-            // The results for each pair of truths.
-            let table: [[u8; 2]; 2] = match op {
-                Binary::And | Binary::Min => [[0, 0], [0, 1]],
-                Binary::Or | Binary::Max => [[0, 1], [1, 1]],
-                Binary::Xor => [[0, 1], [1, 0]],
-                Binary::Equal => [[1, 0], [0, 1]],
-                Binary::Less => [[0, 1], [0, 0]],
-                Binary::LessOrEqual => [[1, 1], [0, 1]],
-                op => unreachable!("{op:?} is not defined on booleans"),
-            };
-            let [[neither, second], [first, both]] = table;
-            let pick = |by: u8, no: u8, yes: u8| no ^ (no ^ yes) & by.min(1);
-            pairs!(bytes, move |a, b| pick(a, pick(b, neither, second), pick(b, first, both)))
-        }
+        _ if dtype == DType::Bool => match op {
+            Binary::And | Binary::Min => pairs!(bytes, |a, b| a.min(b).min(1)),
+            Binary::Or | Binary::Max => pairs!(bytes, |a, b| (a | b).min(1)),
+            Binary::Xor => pairs!(bytes, |a, b| a.min(1) ^ b.min(1)),
+            Binary::Equal => pairs!(bytes, |a, b| a.min(1) ^ b.min(1) ^ 1),
+            Binary::Less => pairs!(bytes, |a, b| b.min(1).saturating_sub(a)),
+            Binary::LessOrEqual => pairs!(bytes, |a, b| a.min(1).saturating_sub(b) ^ 1),
+            op => unreachable!("{op:?} is not defined on booleans"),
+        },
         Binary::And => pairs!(bytes, |a, b| a & b),
         Binary::Or => pairs!(bytes, |a, b| a | b),
         Binary::Xor => pairs!(bytes, |a, b| a ^ b),

@@ -11,8 +11,6 @@ use bytemuck::Zeroable;
 
 use super::{Isa, vectorized};
 
-const CHUNK: usize = 32;
-
 #[inline(always)]
 pub fn each<A: Copy, R: Copy + Zeroable>(isa: Isa, from: &[Cell<A>], to: &[Cell<R>], function: impl Fn(A) -> R) {
     each_triple(isa, (from, from, from), to, |x, _, _| function(x));
@@ -33,6 +31,21 @@ type Triple<'a, A, B, C> = (&'a [Cell<A>], &'a [Cell<B>], &'a [Cell<C>]);
 
 #[inline(always)]
 pub fn each_triple<A: Copy, B: Copy, C: Copy, R: Copy + Zeroable>(
+    isa: Isa,
+    from: Triple<'_, A, B, C>,
+    to: &[Cell<R>],
+    function: impl Fn(A, B, C) -> R,
+) {
+    // A chunk fills the widest vector, and is no longer than it must be, since its loops are unrolled.
+    if const { size_of::<(A, B, C, R)>() == 4 } {
+        in_chunks::<64, _, _, _, _>(isa, from, to, function)
+    } else {
+        in_chunks::<32, _, _, _, _>(isa, from, to, function)
+    }
+}
+
+#[inline(always)]
+fn in_chunks<const CHUNK: usize, A: Copy, B: Copy, C: Copy, R: Copy + Zeroable>(
     isa: Isa,
     from: Triple<'_, A, B, C>,
     to: &[Cell<R>],

@@ -164,6 +164,9 @@ impl<T: Pod> Matrix<'_, T> {
                 }
             }),
             _ if has_squares => each!(|from, to| from.transpose_squares::<S, V>(simd, to)),
+            _ if interleaves && columns > 4 || deinterleaves && rows > 4 => {
+                each!(|from, to| from.transpose_narrow::<S, V>(simd, to))
+            }
             _ => each!(|from, to| from.copy_scalar(to)),
         }
     }
@@ -179,8 +182,11 @@ impl<T: Pod> Matrix<'_, T> {
         let (side, Grid { rows, columns, .. }) = (V::LEN, self.grid);
         // One comparison with these stands for the two of each slice.
         let (last_read, last_written) = (self.cells[side..].len(), to.cells[side..].len());
-        for row in pieces(rows, side) {
-            for column in pieces(columns, side) {
+        // Squares follow each other along the lines that lie further apart, so that only a few of those are open at once.
+        let goes_down = self.grid.column_stride.abs() > to.grid.row_stride.abs();
+        for outer in pieces(if goes_down { columns } else { rows }, side) {
+            for inner in pieces(if goes_down { rows } else { columns }, side) {
+                let (row, column) = if goes_down { (inner, outer) } else { (outer, inner) };
                 let mut square = [V::splat(simd, T::zeroed()); MAX_LANES];
                 let mut at = self.position(row, column);
                 for index in 0..side {
@@ -194,6 +200,33 @@ impl<T: Pod> Matrix<'_, T> {
                     assert!(at <= last_written);
                     store_as(square[index], &to.cells[at..at + side]);
                     at = at.wrapping_add_signed(to.grid.row_stride);
+                }
+            }
+        }
+    }
+
+    /// Transposes a matrix whose short side is less than a vector, and dense where it is adjacent. A vector on that side
+    /// runs on into the lines after its own, which a store leaves to be overwritten.
+    #[inline(always)]
+    fn transpose_narrow<S: Simd, V: SimdBase<S, Element = T>>(self, simd: S, to: Self) {
+        let (side, Grid { rows, columns, .. }) = (V::LEN, self.grid);
+        let (height, width) = (rows.min(side), columns.min(side));
+        let source = &self.cells[..=self.position(rows - 1, columns - 1).max(self.position(rows - 1, 0))];
+        let target = &to.cells[..=to.position(rows - 1, columns - 1).max(to.position(0, columns - 1))];
+        for start in pieces(rows.max(columns), side) {
+            let (row, column) = if rows < side { (0, start) } else { (start, 0) };
+            let mut square = [V::splat(simd, T::zeroed()); MAX_LANES];
+            for index in 0..width {
+                match &source[self.position(row, column + index)..] {
+                    from if from.len() >= side => square[index] = load_as(simd, from),
+                    from => cells::copy(from, cells::as_cells(&mut square[index].as_mut_slice()[..from.len()])),
+                }
+            }
+            shuffle(&mut square[..side]);
+            for index in 0..height {
+                match &target[to.position(row + index, column)..] {
+                    to if to.len() >= side => store_as(square[index], to),
+                    to => cells::copy(cells::as_cells(&mut square[index].as_mut_slice()[..to.len()]), to),
                 }
             }
         }

@@ -54,7 +54,9 @@ impl Tiles {
 
     /// Tiles for copying `from` to `to`, whose elements have `size` bytes.
     pub fn for_copy(to: Layout, from: Layout, size: usize) -> Self {
-        Self::new(&mut [to, from], (16 << 10) / size)
+        // A transposition beyond the second-level cache needs long runs on both sides, for the processor to prefetch.
+        let bytes = if to.len() * size > 1 << 20 { 64 << 10 } else { 16 << 10 };
+        Self::new(&mut [to, from], bytes / size)
     }
 
     fn cut(views: &[Layout], elements: usize, widest: usize) -> Self {
