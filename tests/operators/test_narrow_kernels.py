@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from graphs import noise
+from conftest import CPUS, command
+from graphs import build, ints, noise
 
 CONVOLUTIONS = [
     ((2, 20, 23, 37), (40, 1, 3, 3), "group=20, pads=[1,1,1,1]"),
@@ -86,3 +87,40 @@ def test_rotary_embedding_of_any_number_of_pairs(check, interleaved, shape, pair
     inputs = {"x": noise(*shape), "c": noise(shape[0], shape[-2], pairs), "s": 1 - noise(shape[0], shape[-2], pairs)}
     body = f"y = RotaryEmbedding<interleaved={interleaved}, num_heads=3, rotary_embedding_dim={2 * pairs}>(x, c, s)"
     check(body, inputs, opset=23)
+
+
+@pytest.mark.parametrize(("left", "right"), [((1, 131), (131, 4500)), ((3, 1, 6), (3, 6, 70)), ((1, 0), (0, 64))])
+def test_one_row_times_a_matrix_that_is_no_weight(check, left, right):
+    body = "r = MatMul(a, b) p = MatMul(a, b) q = Add(p, bias) s = Add(q, r) y = Relu(s)"
+    check(body, {"a": noise(*left), "b": noise(*right)}, {"bias": noise(right[-1])})
+
+
+@pytest.mark.parametrize("fixed", [True, False])
+@pytest.mark.parametrize(("first", "copies"), [("Relu(x)", 0), ("Slice(x, one, three, one)", 2)])
+def test_planes_are_pooled_where_they_lie(tenstow, fixed, first, copies):
+    # The images and channels of a slice do not merge into one axis, so it is transposed there and back.
+    inputs, body = {"x": noise(2, 4, 9, 40)}, f"a = {first} y = MaxPool<kernel_shape=[2,3], strides=[2,2]>(a)"
+    model = build(tenstow.folder, body, inputs, {"one": ints(1), "three": ints(3)}, fixed=fixed)
+    tenstow.check(model, inputs)
+    assert command("inspect", model, "--bytecode").stdout.count("launch copy") == copies
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32])
+@pytest.mark.parametrize("short", [5, 7, 15])
+def test_transposes_with_a_side_shorter_than_a_vector(check, dtype, short):
+    inputs = {
+        "a": np.abs(noise(2, 1100, short) * 50).astype(dtype),
+        "b": np.abs(noise(2, short, 37) * 50).astype(dtype),
+    }
+    check("y = Transpose<perm=[0,2,1]>(a) z = Transpose<perm=[0,2,1]>(b)", inputs, tolerance=0, outputs="y, z")
+
+
+@pytest.mark.parametrize("precision", ["f16", "bf16"])
+@pytest.mark.parametrize(("filters", "groups"), [((600, 3, 3, 3), 100), ((2100, 1, 3, 3), 1)])
+def test_narrow_convolutions_read_weights_of_half_the_size(tenstow, precision, filters, groups):
+    inputs = {"x": noise(1, filters[1] * groups, 10, 11)}
+    model = build(tenstow.folder, f"y = Conv<group={groups}>(x, w)", inputs, {"w": noise(*filters)})
+    want = tenstow.run(model, inputs)[1]["y"]
+    for flags, isa in CPUS:
+        got = tenstow.run(model, inputs, *flags, "--precision", precision, isa=isa)[1]["y"]
+        np.testing.assert_allclose(got, want, atol=0.1)

@@ -18,6 +18,7 @@ mod in_place;
 mod normalization;
 mod patterns;
 mod placement;
+mod planar_pools;
 mod powers;
 mod rounding;
 mod scopes;
@@ -70,6 +71,7 @@ fn fuse(graph: &mut Graph, options: Options) {
 /// The passes that decide where each result is written.
 fn assign_memory(graph: &mut Graph, devices: &Devices, options: Options) {
     if options.fuse {
+        planar_pools::run(graph, devices);
         destination_passing::run(graph);
     }
     placement::run(graph, devices);

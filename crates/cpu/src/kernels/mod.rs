@@ -48,18 +48,26 @@ pub fn prepare(cpu: &Cpu, launch: Launch<'_>) -> Result<Box<dyn CpuKernel>> {
         Primitive::IntegerGemm(settings) => Box::new(int8_gemm::Int8Product::new(cpu, settings, launch)?),
         Primitive::MatMul(..) if !is_f32 => Box::new(matmul::GenericMatMul::new(launch)?),
         Primitive::KvAppend => Box::new(attention::KvAppend::new(launch)?),
-        Primitive::DepthwiseConv(window, _, bytes) => {
-            Box::new(conv::DepthwisePool::new(cpu, window, None, *bytes, launch)?)
-        }
-        Primitive::Pool(window, pooling, bytes) => {
-            Box::new(conv::DepthwisePool::new(cpu, window, Some(*pooling), *bytes, launch)?)
-        }
+        Primitive::DepthwiseConv(window, _, bytes) => match conv::Planar::new(cpu, window, launch)? {
+            Some(kernel) => Box::new(kernel),
+            None => Box::new(conv::DepthwisePool::new(cpu, window, None, *bytes, launch)?),
+        },
+        Primitive::Pool(window, pooling, bytes) => match conv::SeparablePool::new(cpu, window, *pooling, launch)? {
+            Some(kernel) => Box::new(kernel),
+            None => Box::new(conv::DepthwisePool::new(cpu, window, Some(*pooling), *bytes, launch)?),
+        },
         primitive if !is_f32 => {
             tenstow_core::bail!(Unsupported, "the CPU has no {} for {}", primitive.name(), launch.output().dtype)
         }
-        Primitive::MatMul(..) => Box::new(matmul::MatMul::new(cpu, launch)?),
+        Primitive::MatMul(..) => match matmul::SingleRowMatMul::new(cpu, launch)? {
+            Some(kernel) => Box::new(kernel),
+            None => Box::new(matmul::MatMul::new(cpu, launch)?),
+        },
         &Primitive::BlockQuantMatMul(blocks, _) => Box::new(matmul::BlockQuantMatMul::new(cpu, blocks, launch)?),
-        Primitive::Conv(window, ..) => Box::new(conv::Conv::new(cpu, window, launch)?),
+        Primitive::Conv(window, ..) => match conv::Planar::new(cpu, window, launch)? {
+            Some(kernel) => Box::new(kernel),
+            None => Box::new(conv::Conv::new(cpu, window, launch)?),
+        },
         Primitive::Recurrent(recurrence) => Box::new(recurrent::Recurrent::new(cpu, recurrence, launch)),
         &Primitive::Softmax { log } => Box::new(reduce::Softmax::new(log, launch)?),
         &Primitive::Normalize(settings) => Box::new(reduce::Normalize::new(settings, launch)?),

@@ -3,7 +3,9 @@
 mod block_quant;
 mod float;
 mod generic;
+mod single_row;
 
 pub use block_quant::BlockQuantMatMul;
 pub use float::MatMul;
 pub use generic::GenericMatMul;
+pub use single_row::SingleRowMatMul;
