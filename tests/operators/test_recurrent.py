@@ -40,6 +40,7 @@ def launches(tenstow, model, *flags):
         ("reverse", 40, 5, 33),  # The threads share out the sequences.
         ("forward", 4, 1, 270),  # They share out the hidden units.
         ("forward", 3, 3, 200),
+        ("reverse", 3, 2, 45),
         ("bidirectional", 4, 101, 20),  # There are more blocks of sequences than threads.
     ],
 )
@@ -50,8 +51,9 @@ def test_work_is_shared_out(tenstow, tmp_path, operator, settings, direction, st
     assert launches(tenstow, model) == 1
 
 
-def test_a_step_may_take_several_cache_blocks(check):
-    body, inputs, weights, outputs = layer("RNN", "", "bidirectional", 3, 2, 800)
+@pytest.mark.parametrize("batch", [1, 2])
+def test_weights_that_outgrow_the_cache(check, batch):
+    body, inputs, weights, outputs = layer("RNN", "", "bidirectional", 3, batch, 900)
     check(body, inputs, weights, outputs=outputs)
 
 
@@ -85,7 +87,7 @@ def test_a_gru_in_a_loop(check, reset):
     check(body, inputs, weights, outputs=outputs)
 
 
-@pytest.mark.parametrize("hidden", [6, 130])
+@pytest.mark.parametrize("hidden", [6, 70, 130])
 @pytest.mark.parametrize("are_inputs", [False, True])
 def test_half_floats(tenstow, tmp_path, hidden, are_inputs):
     body, inputs, weights, outputs = layer("LSTM", "", "bidirectional", 4, 2, hidden, np.float16)

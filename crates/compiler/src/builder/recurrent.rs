@@ -7,6 +7,10 @@ use tenstow_ir::dim::Dim;
 use super::Builder;
 use crate::graph::{Contents, Node, Tensor, View};
 
+/// The most half floats that are held as `float32`. So few stay in the cache, and widening them at each step costs more than
+/// reading them does.
+const FEW_WEIGHTS: i64 = 1 << 17;
+
 /// The operands of a [`Recurrence`], which gives their shapes. They are floats of up to 32 bits, but for the lengths.
 #[allow(missing_docs)]
 pub struct RecurrentOperands {
@@ -27,7 +31,12 @@ impl Builder<'_> {
 
     /// [`Primitive::Recurrent`]. It returns the hidden state after each step, and then the last of each state.
     pub fn recurrent(&mut self, recurrence: Recurrence, operands: RecurrentOperands) -> Result<Vec<Tensor>> {
-        let RecurrentOperands { projected, weights, states, vectors, lengths } = operands;
+        let RecurrentOperands { projected, mut weights, states, vectors, lengths } = operands;
+        let are_few = weights.view.len().fixed().is_some_and(|len| len <= FEW_WEIGHTS);
+        if are_few && weights.dtype.is_half() && self.graph.source(&weights).is_some() {
+            weights = self.cast(&weights, DType::F32)?;
+            self.compute_on_load(&weights);
+        }
         let state_shape = states[0].shape().to_vec();
         let shape: Vec<Dim> = projected.shape()[..1].iter().chain(&state_shape).cloned().collect();
         // The next layer reads the directions side by side, in the order in which this one read its input.

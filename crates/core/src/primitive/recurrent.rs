@@ -86,6 +86,7 @@ impl RecurrentCell {
     }
 
     /// The number of states: the hidden state, and for an LSTM the cell state too.
+    #[inline]
     pub fn states(self) -> usize {
         1 + usize::from(matches!(self, Self::Lstm { .. }))
     }

@@ -1,22 +1,22 @@
-//! RNN, GRU and LSTM over a whole sequence: at each step a GEMM for each gate, and then the cell.
+//! RNN, GRU and LSTM over a whole sequence: at each step a product for each gate, and then the cell.
 //!
 //! Directions and sequences are independent, so a task takes some through all the steps. Where they are too few for the
 //! threads and a step is long, the threads also share out the hidden units, and meet after each step.
 
 mod cell;
+mod gemv;
+mod steps;
 
 use std::ops::Range;
 
-use tenstow_core::primitive::{Recurrence, RecurrenceInputs, RecurrentCell};
+use tenstow_core::primitive::{Recurrence, RecurrenceInputs};
 use tenstow_core::{DType, Launch, Layout, Operand, Packing, Result};
 
-use self::cell::Units;
+use self::steps::{Sequences, Timeline};
 use crate::cells::{self, ByteCells, Floats};
 use crate::context::{Context, Cpu, CpuKernel};
 use crate::elementwise::convert;
-use crate::gemm::{
-    Blocking, FloatMicrokernel, Gemm, GemmOutput, GemmShape, Microkernel, Rhs, RhsForm, TILE_ROWS, Task,
-};
+use crate::gemm::{Blocking, FloatMicrokernel, GemmShape, Microkernel, RhsForm, TILE_ROWS};
 use crate::simd::{Isa, MAX_LANES};
 use crate::threads::even_part;
 use crate::view::{Grid, Matrices, Matrix, UntypedMatrix};
@@ -140,38 +140,33 @@ impl Recurrent {
         (1 + cell.states()).max(2 * cell.rounds()) * self.plane_len() * size_of::<f32>()
     }
 
-    /// The part's rows of a plane, with all the hidden units. They are empty if the cell has no use for the plane.
-    fn plane<'a>(&self, context: &Context<'a>, plane: Plane, part: &Part) -> Matrix<'a> {
+    /// A plane from the part's first row on. It is empty if the cell has no use for it.
+    fn plane<'a>(&self, context: &Context<'a>, plane: Plane, part: &Part) -> Floats<'a> {
         let index = match plane {
             Plane::Hidden(step) => step % 2,
             Plane::Kept => 2,
             Plane::ResetHidden => 3,
         };
         let first = index * self.plane_len() + (part.direction * self.batch + part.rows.start) * self.pitch;
-        let cells = context.shared_scratch.part(0, self.plane_bytes()).of();
-        match first < cells.len() {
-            true => Grid::rows(part.rows.len(), self.blocking.columns, self.pitch).over(cells, first),
-            false => Grid::rows(part.rows.len(), 0, 0).over(cells, 0),
-        }
+        context.shared_scratch.part(0, self.plane_bytes()).of().get(first..).unwrap_or_default()
     }
 
-    /// The panels of one gate.
-    fn weights<'a>(&self, context: &Context<'a>, direction: usize, gate: usize) -> ByteCells<'a> {
+    /// The panels of some gates, counted through the directions.
+    fn weights<'a>(&self, context: &Context<'a>, first: usize, count: usize) -> ByteCells<'a> {
         let bytes = self.blocking.packed_len() * self.weight_dtype.size();
-        let start = (direction * self.recurrence.cell.gates() + gate) * bytes;
         match self.unpacked {
-            Some(_) => context.shared_scratch.part(self.plane_bytes() + start, bytes),
-            None => context.inputs[1].part(start, bytes),
+            Some(_) => context.shared_scratch.part(self.plane_bytes() + first * bytes, count * bytes),
+            None => context.inputs[1].part(first * bytes, count * bytes),
         }
     }
 
     /// Packs weights that are not constant into the shared scratch.
     fn pack(&self, context: &Context<'_>, matrices: &Matrices, dtype: DType) {
-        let (Blocking { k, columns, width, .. }, gates) = (self.blocking, self.recurrence.cell.gates());
+        let Blocking { k, columns, width, .. } = self.blocking;
         let panels = columns.div_ceil(width);
         context.parallel_for(matrices.count() * panels, k * width, |context, range, _| {
             for (matrix, panel) in range.map(|index| (index / panels, index % panels)) {
-                let to = &self.weights(context, matrix / gates, matrix % gates).of()[panel * k * width..][..k * width];
+                let to = &self.weights(context, matrix, 1).of()[panel * k * width..][..k * width];
                 let used = self.blocking.panel_columns(panel).len();
                 if used < width {
                     cells::fill(to, 0.0);
@@ -195,7 +190,8 @@ impl Recurrent {
     /// The part's own elements of each state before the given step.
     fn states<'a>(&self, context: &Context<'a>, part: &Part, step: usize) -> impl Iterator<Item = Matrix<'a>> {
         let planes = [Plane::Hidden(step), Plane::Kept].into_iter().take(self.recurrence.cell.states());
-        planes.map(move |plane| self.plane(context, plane, part).block(0..part.rows.len(), part.columns.clone()))
+        let grid = Grid::rows(part.rows.len(), part.columns.len(), self.pitch);
+        planes.map(move |plane| grid.over(self.plane(context, plane, part), part.columns.start))
     }
 
     fn start(&self, context: &Context<'_>, part: &Part) {
@@ -210,80 +206,41 @@ impl Recurrent {
         }
     }
 
-    /// Whether a sequence reaches the given time.
-    fn reaches(&self, context: &Context<'_>, row: usize, time: usize) -> bool {
-        self.optional.lengths.is_none_or(|input| {
-            let Layout { offset, strides, .. } = &self.inputs[input];
-            i64::from(context.inputs[input].of::<i32>()[offset + row * strides[0] as usize].get()) > time as i64
-        })
-    }
-
-    /// Does one round of a step for a part.
-    fn advance(&self, context: &Context<'_>, part: &Part, step: usize, round: usize, thread: usize) {
-        let (Part { direction, rows, columns, .. }, cell) = (part, self.recurrence.cell);
-        let time = if self.recurrence.backwards[*direction] { self.steps - 1 - step } else { step };
-        let [hidden, next_hidden, kept, reset_hidden] =
-            [Plane::Hidden(step), Plane::Hidden(step + 1), Plane::Kept, Plane::ResetHidden]
-                .map(|plane| self.plane(context, plane, part));
-        let [rhs_scratch, sums] = context.thread_scratch(thread).split([self.rhs_scratch, self.sum_bytes()]);
-        let (sums, sum_pitch) = (sums.of(), cell.gates() * self.pitch);
-
-        // The sequences that have ended are mostly at one end of the batch.
-        let is_going = |&row: &usize| self.reaches(context, rows.start + row, time);
-        if let Some((first, last)) = (0..rows.len()).find(is_going).zip((0..rows.len()).rfind(is_going)) {
-            let (lhs, gates) = match (cell, round) {
-                (RecurrentCell::Gru { resets_last: false }, 0) => (hidden, 0..2),
-                (RecurrentCell::Gru { resets_last: false }, _) => (reset_hidden, 2..3),
-                _ => (hidden, 0..cell.gates()),
-            };
-            let lhs = lhs.block(first..last + 1, 0..self.blocking.k);
-            let task = Task { gemm: 0, rows: 0..lhs.grid.rows, panels: part.panels.clone(), same_rows: false };
-            for gate in gates.clone() {
-                // Every other step starts with the weights that the last one left in the cache.
-                let gate = if step.is_multiple_of(2) { gate } else { gates.start + gates.end - 1 - gate };
-                let out = Grid { row_stride: sum_pitch as isize, ..lhs.grid }
-                    .over(sums, first * sum_pitch + gate * self.pitch);
-                let gemm = Gemm {
-                    isa: context.isa,
-                    blocking: &self.blocking,
-                    rhs: Rhs::Packed(self.weight_dtype, self.weights(context, *direction, gate)),
-                    output: GemmOutput { bias: None, residual: None, activation: None, out },
-                    scratch: rhs_scratch,
-                };
-                gemm.multiply(lhs, &task);
-            }
-        }
-
-        let first_unit = |layout: &Layout, position: &[usize]| {
-            let along = position.iter().zip(&layout.strides).map(|(index, &stride)| index * stride as usize);
-            layout.offset + along.sum::<usize>() + columns.start
+    /// Does the given rounds for a part.
+    fn advance(&self, context: &Context<'_>, part: &Part, rounds: Range<usize>, thread: usize) {
+        let (Part { direction, rows, .. }, gates) = (part, self.recurrence.cell.gates());
+        let timeline = |layout: &Layout, cells| {
+            let [time_stride, direction_stride, row_stride] = [0, 1, 2].map(|axis| layout.strides[axis] as usize);
+            let first = layout.offset + direction * direction_stride + rows.start * row_stride;
+            Timeline { cells, first, time_stride, row_stride }
         };
-        let vectors =
-            self.optional.vectors.map(|input| &context.floats(input)[first_unit(&self.inputs[input], &[*direction])..]);
-        for row in 0..rows.len() {
-            let position = [time, *direction, rows.start + row];
-            let [hidden, next_hidden, kept, reset_hidden] = [hidden, next_hidden, kept, reset_hidden]
-                .map(|plane| plane.row(row).get(columns.clone()).unwrap_or_default());
-            let out = &context.output().of()[first_unit(&self.outputs[0], &position)..][..columns.len()];
-            if !is_going(&row) {
-                cells::copy(hidden, next_hidden);
-                cells::fill(out, 0.0);
-                continue;
-            }
-            let units = Units {
-                projected: &context.floats(0)[first_unit(&self.inputs[0], &position)..],
-                vectors: vectors.unwrap_or_default(),
-                gate_stride: self.blocking.columns,
-                sums: &sums[row * sum_pitch + columns.start..],
-                sum_stride: self.pitch,
-                hidden,
-                next_hidden,
-                kept,
-                reset_hidden,
-                out,
-            };
-            cell::advance(context.isa, &self.recurrence, round, &units);
-        }
+        let stride = |input: usize| self.inputs[input].strides[0] as usize;
+        let position = |input: usize, index: usize| self.inputs[input].offset + index * stride(input);
+        let vectors = self.optional.vectors.map(|input| &context.floats(input)[position(input, *direction)..]);
+        let lengths = |input: usize| (&context.inputs[input].of()[position(input, rows.start)..], stride(input));
+        let [rhs_scratch, sums] = context.thread_scratch(thread).split([self.rhs_scratch, self.sum_bytes()]);
+        let sequences = Sequences {
+            isa: context.isa,
+            recurrence: &self.recurrence,
+            blocking: &self.blocking,
+            steps: self.steps,
+            is_backwards: self.recurrence.backwards[*direction],
+            rows: rows.len(),
+            panels: part.panels.clone(),
+            projected: timeline(&self.inputs[0], context.floats(0)),
+            out: timeline(&self.outputs[0], context.output().of()),
+            weights: self.weights(context, direction * gates, gates),
+            weight_dtype: self.weight_dtype,
+            vectors: vectors.unwrap_or_default(),
+            lengths: self.optional.lengths.map(lengths),
+            pitch: self.pitch,
+            hidden: [0, 1].map(|step| self.plane(context, Plane::Hidden(step), part)),
+            kept: self.plane(context, Plane::Kept, part),
+            reset_hidden: self.plane(context, Plane::ResetHidden, part),
+            sums: sums.of(),
+            rhs_scratch,
+        };
+        sequences.advance(rounds);
     }
 
     fn sum_bytes(&self) -> usize {
@@ -300,6 +257,10 @@ unsafe impl CpuKernel for Recurrent {
         self.rhs_scratch + self.sum_bytes()
     }
 
+    fn max_threads(&self) -> usize {
+        if self.is_threaded { self.task_count() } else { 1 }
+    }
+
     fn shared_scratch(&self) -> usize {
         let matrices = self.unpacked.as_ref().map_or(0, |(matrices, _)| matrices.count());
         self.plane_bytes() + matrices * self.blocking.packed_len() * size_of::<f32>()
@@ -309,27 +270,24 @@ unsafe impl CpuKernel for Recurrent {
         if let Some((matrices, dtype)) = &self.unpacked {
             self.pack(context, matrices, *dtype);
         }
-        let rounds = self.recurrence.cell.rounds();
-        let all_rounds = || (0..self.steps).flat_map(|step| (0..rounds).map(move |round| (step, round)));
+        let rounds = self.steps * self.recurrence.cell.rounds();
         let parts = || (0..self.task_count()).map(|task| self.part(task));
         let whole_sequence = |context: &Context<'_>, task, thread| {
             let part = self.part(task);
             self.start(context, &part);
-            all_rounds().for_each(|(step, round)| self.advance(context, &part, step, round, thread));
+            self.advance(context, &part, 0..rounds, thread);
             self.finish(context, &part);
         };
         if self.panel_groups > 1 {
             parts().for_each(|part| self.start(context, &part));
-            for (step, round) in all_rounds() {
+            for round in 0..rounds {
                 context.parallel_tasks(self.task_count(), |context, task, thread| {
-                    self.advance(context, &self.part(task), step, round, thread);
+                    self.advance(context, &self.part(task), round..round + 1, thread);
                 });
             }
             parts().for_each(|part| self.finish(context, &part));
-        } else if self.is_threaded {
-            context.parallel_tasks(self.task_count(), whole_sequence);
         } else {
-            (0..self.task_count()).for_each(|task| whole_sequence(context, task, 0));
+            context.parallel_tasks(self.task_count(), whole_sequence);
         }
         Ok(())
     }
