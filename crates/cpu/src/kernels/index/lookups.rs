@@ -104,6 +104,19 @@ impl Line<'_> {
     }
 }
 
+type Pick = fn(&Context<'_>, [usize; 3], usize, usize) -> bool;
+
+/// Gathers `count` elements from a row of `size`, and returns false at a bad index. The array says where the output, the
+/// indices and the row start. Reading all three at once hides their waits for memory behind each other.
+fn pick<I: Pod + Into<i64>, T: Pod>(context: &Context<'_>, starts: [usize; 3], count: usize, size: usize) -> bool {
+    let out = &context.output().of::<T>()[starts[0]..][..count];
+    let row = context.inputs[0].of::<T>().get(starts[2]..starts[2] + size).unwrap_or_default();
+    out.iter().zip(&context.inputs[1].of::<I>()[starts[1]..][..count]).all(|(to, given)| {
+        let given: i64 = given.get().into();
+        row.get(given.wrapping_add(given >> 63 & size as i64) as usize).map(|from| to.set(from.get())).is_some()
+    })
+}
+
 /// The look-ups of one launch, cut into [lines](Line).
 pub struct Lookups {
     views: GatherViews,
@@ -118,11 +131,21 @@ pub struct Lookups {
     index_dtype: DType,
     /// The distance between a panel's columns, if the table is the transpose of a packed matmul weight.
     panel_step: usize,
+    /// For a gather of single elements from rows, what takes a whole line in one pass.
+    pick: Option<Pick>,
 }
 
 impl Lookups {
     pub fn of_gather(batch_axes: usize, launch: Launch<'_>) -> Self {
-        Self::new(GatherViews::new(batch_axes, launch), launch, false)
+        let lookups = Self::new(GatherViews::new(batch_axes, launch), launch, false);
+        let GatherViews { indexed, panel_width, .. } = &lookups.views;
+        let is_plain = indexed.strides[..] == [1] && panel_width.is_none();
+        let picks = is_plain && lookups.run.size == 1 && lookups.line.strides == [1, 1, 0];
+        let pick = match lookups.index_dtype {
+            DType::I32 => [pick::<i32, u8>, pick::<i32, u16>, pick::<i32, u32>, pick::<i32, u64>],
+            _ => [pick::<i64, u8>, pick::<i64, u16>, pick::<i64, u32>, pick::<i64, u64>],
+        }[launch.output().dtype.size().ilog2() as usize];
+        Self { pick: picks.then_some(pick), ..lookups }
     }
 
     /// The look-ups of a scatter, in which those that may collide keep their order. There must be some updates.
@@ -163,10 +186,11 @@ impl Lookups {
         Layout::merge_axes(&mut starts, 0);
         let (table, index_dtype) = (&launch.inputs[0], launch.inputs[1].dtype);
         let panel_step = table.packing.adjacent_rows(table.dtype);
-        Self { views, starts, line, run, most, group, index_dtype, panel_step }
+        Self { views, starts, line, run, most, group, index_dtype, panel_step, pick: None }
     }
 
-    /// Calls `work` on every line, in parallel where they cannot collide. It skips some if an index is out of range.
+    /// Calls `work` on every line, in parallel where they cannot collide, unless a gather can [`pick`] its elements. It
+    /// skips some lines if an index is out of range.
     pub fn share_out(&self, context: &Context<'_>, work: impl Fn(&Context<'_>, &Line<'_>) + Sync) -> Result<()> {
         let all_valid = AtomicBool::new(true);
         let cycles = self.line.size.min(self.most) * (2 + self.run.size.min(MOST_ELEMENTS) / 2) + 50;
@@ -184,6 +208,12 @@ impl Lookups {
         let (mut positions, run_steps) = ([0; MOST_LOOKUPS], [self.run.strides[0], self.run.strides[2]]);
         for [start, row, batch, along_line, along_run] in Walk::new(self.starts.each_ref(), lines) {
             let positions = &mut positions[..self.most.min(self.line.size - along_line)];
+            if let Some(pick) = self.pick {
+                if pick(context, [start, row, batch], positions.len(), self.views.indexed.shape[0]) {
+                    continue;
+                }
+                return false;
+            }
             let are_valid = vectorized!(context.isa, |_simd| match self.index_dtype {
                 DType::I32 => self.locate::<i32>(&context.inputs[1].of()[row..], batch, positions),
                 _ => self.locate::<i64>(&context.inputs[1].of()[row..], batch, positions),
