@@ -83,7 +83,7 @@ def batch_norm(g, x):
 @recipe(4)
 def spatial(g):
     x = image(g, g.one(g.float, F32, F32, U8), g.one(1, 2, 2, 2, 3))
-    return g.one(*[pool] * 5, *[resize] * 4, *[channel_norm] * 3, *[plain_layer] * 4, grid_sample)(g, x)
+    return g.one(*[pool] * 5, *[resize] * 4, *[channel_norm] * 3, *[plain_layer] * 4, grid_sample, regions)(g, x)
 
 
 def pool(g, x):
@@ -126,6 +126,16 @@ def channel_norm(g, x):
     need(kind == "InstanceNormalization" or g.opset >= 21)
     vectors = [g.new([x.dims[1]], x.dtype, 0.9) for _ in range(2)]
     return tail(g, g.op(kind, x, *vectors, num_groups=g.one(1, 2, 4) if kind == "GroupNormalization" else None))
+
+
+def regions(g, x):
+    need(x.rank == 4 and x.dtype == F32 and g.opset >= 16 and all(np.isfinite(array).all() for array in x.live))
+    need(all(array.size for array in x.live))
+    count, images = g.one(1, 3, 9), min(array.shape[0] for array in x.live)
+    corners = np.sort(g.array((count, 2, 2), F32, -2, 25), 1).reshape(count, 4)
+    settings = {"output_height": g.one(1, 2, 7), "output_width": g.one(1, 3), "sampling_ratio": g.one(0, 0, 2)}
+    inputs = g.const(corners, data=0.7), g.const(g.array((count,), I64, 0, images), data=0.7)
+    return g.op("RoiAlign", x, *inputs, mode=g.one("avg", "avg", "max"), **settings)
 
 
 def grid_sample(g, x):

@@ -101,6 +101,22 @@ def nonzero(g, x):
 
 
 @recipe(1)
+def long_rows(g):
+    """Rows that are longer than a line of look-ups, a chunk of a scan, or the least that is sorted by radix."""
+    x = g.varied(g.random.sample([g.one(1, 3, 9), g.one(300, 530, 1100)], 2), g.one(F32, F32, I32, I64), 0.05)
+    need(not any(np.isnan(array).any() for array in x.live))
+    axis, way = g.axis(x), g.random.random()
+    if way < 0.3:
+        count = g.ints([max(1, x.dims[axis][0] // g.one(1, 3, 12))])
+        return g.op("TopK", x, count, axis=axis, largest=g.one(0, 1), outputs=2)[0]
+    if way < 0.5:
+        return g.op("CumSum", x, g.const(axis, I64), exclusive=g.one(0, 1), reverse=g.one(0, 1))
+    if way < 0.7:
+        return g.op("GatherElements", x, element_indices(g, x, axis, dim(g.one(2, 270))), axis=axis)
+    return g.one(scatter_elements, unique, nonzero)(g, x)
+
+
+@recipe(1)
 def repeated_lookup(g):
     """Two look-ups that may be one common subexpression, and may differ in a detail."""
     indices, table = g.new([g.size(), g.size()], I64, 0, low=0, high=4), g.const(g.array((6, g.one(3, 300)), F32))

@@ -32,6 +32,15 @@ def product(g):
     return y
 
 
+@recipe(1)
+def constant_product(g):
+    """A product of two weights, which is made as the model loads unless it is much larger than they are."""
+    rows, depth, columns = g.one(130, 700), g.one(2, 90), g.one(130, 200)
+    right = g.varied([depth, columns], g.float, 1, scale=depth**-0.5)
+    table = tail(g, g.op("MatMul", g.varied([rows, depth], right.dtype, 1), right))
+    return g.op("MatMul", g.new([g.size(), rows], table.dtype, 0, scale=rows**-0.5), table)
+
+
 @recipe(2)
 def einsum(g):
     letters = {letter: g.size(1, 2, 3, 5) for letter in "abcde"}

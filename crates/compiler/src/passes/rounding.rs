@@ -76,7 +76,7 @@ fn of_inputs(node: &Node, result: Exposure) -> Vec<Exposure> {
         Primitive::Sort { .. } | Primitive::Host(_) => Exposure::DECIDES,
         Primitive::Reduce { op: Reduction::ArgMax | Reduction::ArgMin, .. } => Exposure::DECIDES,
         Primitive::Reduce { op: Reduction::Max | Reduction::Min, .. } => Exposure { decides: true, ..result },
-        Primitive::Pool(_, Pooling::Max, _) | Primitive::Copy | Primitive::Blend => result,
+        Primitive::Pool(_, Pooling::Max, _) | Primitive::Copy | Primitive::Blend { .. } => result,
         Primitive::Gather { .. } | Primitive::Scatter { .. } => result,
         _ => Exposure::default(),
     };

@@ -237,6 +237,30 @@ fn blend_skips_indices_outside_the_table() {
 }
 
 #[test]
+fn blend_takes_every_pair_of_taps_along_two_axes() {
+    for (dtype, largest) in [(DType::F32, false), (DType::F32, true), (DType::U8, false)] {
+        for &[count, taps, width] in sizes(&[[5, 2, 1], [3, 4, 37], [9, 3, 3], [31, 2, 70]]) {
+            let (table, mut indices) = (array(dtype, &[2, 7, 19, width]), array(DType::I32, &[count, taps]));
+            indices.values.iter_mut().step_by(taps).for_each(|index| *index = index.rem_euclid(7.0));
+            let (down, across) = (floats(&[2, count, taps]), floats(&[count, taps]));
+            let body = |graph: &mut Builder<'_>, [table, indices, down, across]: [Tensor; 4]| {
+                graph.blend_axes(&table, &[[&indices, &down], [&indices, &across]], largest)
+            };
+            check(("blend", false), [&table, &indices, &down, &across], body, &[2, count, count, width], |at| {
+                let terms = (0..taps * taps).filter_map(|pair| {
+                    let (outer, inner) = ([at[1], pair / taps], [at[2], pair % taps]);
+                    let (row, column) = (indices.at(&outer), indices.at(&inner));
+                    let weight = down.at(&[at[0], outer[0], outer[1]]) * across.at(&inner);
+                    let is_inside = (0.0..7.0).contains(&row) && (0.0..19.0).contains(&column);
+                    is_inside.then(|| weight * table.at(&[at[0], row as usize, column as usize, at[3]]))
+                });
+                if largest { terms.fold(f64::NEG_INFINITY, f64::max) } else { terms.sum() }
+            });
+        }
+    }
+}
+
+#[test]
 fn random_numbers_are_the_same_everywhere() {
     for &length in sizes(&[67, 0, 70_001]) {
         let key = RandomStream::new(Some(5)).draw();

@@ -20,7 +20,7 @@ pub use quantized::{BlockQuant, IntegerGemm, Quantization, Requantization, byte_
 pub use random::RandomStream;
 pub use recurrent::{GateFunction, Recurrence, RecurrenceInputs, RecurrentCell};
 pub use routines::Routine;
-pub use views::{AttentionViews, BlendViews, GatherViews, matmul_views};
+pub use views::{AttentionViews, BlendAxis, BlendViews, GatherViews, matmul_views};
 
 use crate::{DType, Scalar};
 
@@ -76,9 +76,15 @@ pub enum Primitive {
         /// How an element and its updates combine, in their order. If they don't, any one update stays.
         combine: Option<Binary>,
     },
-    /// Weighted sums of the rows of a `float32` table `[.., K, I]`, which `int32` indices and `float32` weights
-    /// `[.., J, T]` give for each row of the output `[.., J, I]`. An index outside the table adds nothing.
-    Blend,
+    /// Weighted sums of the rows of a `float32` or `uint8` table `[.., K, I]`, which `int32` indices and `float32` weights
+    /// `[.., J, T]` give for each row of the `float32` output `[.., J, I]`. An index outside the table adds nothing.
+    ///
+    /// With a second pair of indices and weights, the table is `[.., K1, K2, I]` and the output `[.., J1, J2, I]`. Each
+    /// pair of taps is then a term, with the product of their weights.
+    Blend {
+        /// Whether the largest term, or minus infinity, stands for the sum. The table is then `float32`.
+        largest: bool,
+    },
     /// `[.., M, K]` times `[.., K, N]`, with the leading axes broadcast; then the epilogue's inputs. The weights of
     /// a `float32` product, here and in `Conv`, may be half floats if they are packed.
     MatMul(Epilogue, Lhs),
@@ -139,7 +145,7 @@ impl Primitive {
             Self::Cumulative { .. } => "cumulative",
             Self::Sort { .. } => "sort",
             Self::Scatter { .. } => "scatter",
-            Self::Blend => "blend",
+            Self::Blend { .. } => "blend",
             Self::Host(_) => "host",
             Self::Gather { .. } => "gather",
             Self::MatMul(..) => "matmul",
@@ -170,7 +176,7 @@ impl Primitive {
     pub fn output_rule(&self) -> OutputRule {
         match self {
             Self::Map(_) | Self::Copy | Self::Reduce { .. } | Self::Cumulative { .. } => OutputRule::Any,
-            Self::Sort { .. } | Self::Scatter { .. } | Self::Blend => OutputRule::Any,
+            Self::Sort { .. } | Self::Scatter { .. } | Self::Blend { .. } => OutputRule::Any,
             Self::Gather { .. } | Self::Attention { .. } | Self::KvAppend => OutputRule::Any,
             Self::MatMul(..) | Self::Softmax { .. } | Self::Normalize(_) | Self::Recurrent(_) => {
                 OutputRule::AdjacentRows

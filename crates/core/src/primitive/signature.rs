@@ -64,13 +64,17 @@ impl Launch<'_> {
                     [table, updates].iter().all(|operand| operand.dtype == output.dtype) && shape(table) == out;
                 combines && is_alike && picked(table, indices, batch_axes)? == shape(updates)
             }
-            (Primitive::Blend, [table, indices, weights]) => {
-                let (batch, [rows, width]) = out.split_last_chunk()?;
-                let (table_batch, [_, columns]) = shape(table).split_last_chunk()?;
-                let is_typed = [table, weights, output].into_iter().all(is_f32) && indices.dtype == DType::I32;
-                let has_taps =
-                    shape(indices) == shape(weights) && shape(indices).split_last()?.1 == [batch, &[*rows]].concat();
-                is_typed && has_taps && table_batch == batch && columns == width
+            (&Primitive::Blend { largest }, [table, taps @ ..]) => {
+                let (axes @ ([_] | [_, _]), []) = taps.as_chunks() else { return None };
+                let (batch, results) = out.split_at(out.len().checked_sub(axes.len() + 1)?);
+                let has_taps = |([indices, weights], &count): (&[Operand; 2], &usize)| {
+                    let is_shaped =
+                        shape(indices).split_last().is_some_and(|(_, rest)| rest == [batch, &[count]].concat());
+                    is_shaped && shape(indices) == shape(weights) && indices.dtype == DType::I32 && is_f32(weights)
+                };
+                let is_typed = is_f32(output) && (is_f32(table) || table.dtype == DType::U8 && !largest);
+                let has_table = shape(table).len() == out.len() && shape(table).starts_with(batch);
+                is_typed && has_table && shape(table).last() == out.last() && axes.iter().zip(results).all(has_taps)
             }
             (&Primitive::MatMul(epilogue, _), [left, right, rest @ ..]) => {
                 let is_plain =

@@ -129,37 +129,63 @@ impl GatherViews {
     }
 }
 
-/// The views of one [`Blend`](super::Primitive::Blend). Arrays list the table, the indices, the weights and the output.
+/// An axis of the table along which a [`Blend`](super::Primitive::Blend) takes its terms.
+#[derive(Clone, Copy)]
+pub struct BlendAxis {
+    /// The position of its indices among the inputs. Its weights come next.
+    pub input: usize,
+    /// Its size in the table.
+    pub size: usize,
+    /// Its stride in the table.
+    pub stride: usize,
+    /// The number of taps that each result has along it.
+    pub taps: usize,
+    /// The distance between taps, in the indices and in the weights.
+    pub steps: [usize; 2],
+}
+
+/// The views of one [`Blend`](super::Primitive::Blend).
 pub struct BlendViews {
-    /// For each row of the output, where its part of each operand starts. They have at least one axis.
-    pub starts: [Layout; 4],
-    /// The stride of each operand's last axis.
-    pub steps: [usize; 4],
-    /// The number of rows in one table.
-    pub rows: usize,
-    /// The distance between the table's rows.
-    pub row_stride: usize,
+    /// For each row of the output, where these start: its table, the row itself, its outer indices and weights (or
+    /// zeros), and its inner ones.
+    pub starts: [Layout; 6],
+    /// The first axis, if there are two.
+    pub outer: Option<BlendAxis>,
+    /// The last or only axis.
+    pub inner: BlendAxis,
     /// The length of a row.
     pub width: usize,
-    /// The number of terms in each sum.
-    pub taps: usize,
+    /// The distance between a row's elements, in the table and in the output.
+    pub steps: [usize; 2],
 }
 
 impl BlendViews {
     /// The views for a launch.
     pub fn new(launch: Launch<'_>) -> Self {
-        let views = [&launch.inputs[0], &launch.inputs[1], &launch.inputs[2], launch.output()].map(|one| &one.layout);
-        let ([table, indices, _, out], last) = (views, launch.output().layout.rank() - 1);
-        let mut starts = views.map(|view| view.select_axes(0..last));
-        (starts[0].shape[last - 1], starts[0].strides[last - 1]) = (out.shape[last - 1], 0);
-        Layout::merge_axes(&mut starts, 1);
+        let (table, out, count) = (&launch.inputs[0].layout, &launch.output().layout, launch.inputs.len() / 2);
+        let (last, batch) = (out.rank() - 1, out.rank() - 1 - count);
+        let rows = out.select_axes(0..last);
+        let mut starts: [Layout; 6] = std::array::from_fn(|_| Layout { offset: 0, ..rows.clone() });
+        starts.iter_mut().for_each(|view| view.strides.fill(0));
+        starts[0].strides[..batch].copy_from_slice(&table.strides[..batch]);
+        (starts[0].offset, starts[1]) = (table.offset, rows);
+        let mut axis = |index: usize| {
+            let (input, axis) = (1 + 2 * index, batch + index);
+            let views = [input, input + 1].map(|input| &launch.inputs[input].layout);
+            for (start, view) in starts[6 - 2 * (count - index)..].iter_mut().zip(views) {
+                start.strides[..batch].copy_from_slice(&view.strides[..batch]);
+                (start.offset, start.strides[axis]) = (view.offset, view.strides[batch]);
+            }
+            let (taps, steps) = (views[0].shape[batch + 1], views.map(|view| view.strides[batch + 1] as usize));
+            BlendAxis { input, size: table.shape[axis], stride: table.strides[axis] as usize, taps, steps }
+        };
+        let (outer, inner) = ((count == 2).then(|| axis(0)), axis(count - 1));
         Self {
             starts,
-            steps: views.map(|view| view.strides[last] as usize),
-            rows: table.shape[last - 1],
-            row_stride: table.strides[last - 1] as usize,
+            outer,
+            inner,
             width: out.shape[last],
-            taps: indices.shape[last],
+            steps: [table, out].map(|view| view.strides[last] as usize),
         }
     }
 }

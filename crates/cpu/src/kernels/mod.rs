@@ -42,7 +42,7 @@ pub fn prepare(cpu: &Cpu, launch: Launch<'_>) -> Result<Box<dyn CpuKernel>> {
         Primitive::Random(stream) => Box::new(generate::Random::new(stream, launch)),
         &Primitive::Sort { descending } => Box::new(index::Sort::new(descending, launch)),
         &Primitive::Scatter { batch_axes, combine } => Box::new(index::Scatter::new(batch_axes, combine, launch)?),
-        Primitive::Blend => Box::new(index::Blend::new(launch)),
+        &Primitive::Blend { largest } => Box::new(index::Blend::new(largest, launch)),
         &Primitive::Host(routine) => routines::prepare(routine, launch)?,
         &Primitive::Gather { batch_axes } => Box::new(index::Gather::new(batch_axes, launch)),
         Primitive::IntegerGemm(settings) => Box::new(int8_gemm::Int8Product::new(cpu, settings, launch)?),

@@ -37,7 +37,7 @@ impl GpuBackend {
             &Primitive::Reduce { op, axes } => reduce::reduce(target, op, axes, launch)?,
             &Primitive::Cumulative { op, exclusive } => vec![rows::cumulative(op, exclusive, launch)],
             Primitive::Random(stream) => vec![indexing::random(stream, launch)],
-            Primitive::Blend => vec![indexing::blend(launch)],
+            &Primitive::Blend { largest } => vec![indexing::blend(largest, launch)],
             &Primitive::Sort { descending } => sort::sort(descending, launch),
             &Primitive::Scatter { batch_axes, combine } => scatter::scatter(batch_axes, combine, launch),
             Primitive::Host(routine) => bail!(Unsupported, "a GPU cannot run {routine:?}"),
@@ -64,7 +64,7 @@ fn needs_int64(primitive: &Primitive, mut dtypes: impl Iterator<Item = DType>) -
     match primitive {
         Primitive::Attention { .. } | Primitive::KvAppend | Primitive::Random(_) => true,
         Primitive::Copy
-        | Primitive::Blend
+        | Primitive::Blend { .. }
         | Primitive::DepthwiseConv(..)
         | Primitive::Pool(..)
         | Primitive::Recurrent(_)

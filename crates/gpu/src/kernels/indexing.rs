@@ -64,15 +64,22 @@ pub fn follow_axes(call: &mut KernelCall, indexed: &Layout) {
     call.define("EACH_AXIS", follow.collect::<String>());
 }
 
-pub fn blend(launch: Launch<'_>) -> KernelCall {
-    let BlendViews { mut starts, steps, rows, row_stride, width, taps } = BlendViews::new(launch);
+pub fn blend(largest: bool, launch: Launch<'_>) -> KernelCall {
+    let BlendViews { mut starts, outer, inner, width, steps } = BlendViews::new(launch);
     let mut call = KernelCall::new(include_str!("source/blend.cl"));
-    call.buffer("table", 0, "float", false);
-    call.buffer("indices", 1, "i32", false);
-    call.buffer("weights", 2, "float", false);
-    call.buffer("out", 3, "float", true);
-    call.ints(["rows", "row_stride", "width", "taps"], [rows, row_stride, width, taps]);
-    call.ints(["table_step", "index_step", "weight_step", "out_step"], steps);
+    call.buffer("table", 0, compute_type(launch.inputs[0].dtype), false);
+    for (name, axis) in outer.map(|axis| ("outer", axis)).into_iter().chain([("inner", inner)]) {
+        call.buffer(&format!("{name}_indices"), axis.input, "i32", false);
+        call.buffer(&format!("{name}_weights"), axis.input + 1, "float", false);
+        let values = [axis.size, axis.stride, axis.taps, axis.steps[0], axis.steps[1]];
+        for (field, value) in ["size", "stride", "taps", "index_step", "weight_step"].into_iter().zip(values) {
+            call.int(format_args!("{name}_{field}"), value);
+        }
+    }
+    call.buffer("out", launch.inputs.len(), "float", true);
+    call.ints(["width", "table_step", "out_step"], [width, steps[0], steps[1]]);
+    call.define("TWO_AXES", u8::from(outer.is_some()));
+    call.define("LARGEST", u8::from(largest));
     call.space("results", &mut starts);
     call.items(launch.output().layout.len())
 }

@@ -159,62 +159,57 @@ fn roi_align(node: &mut Node<'_, '_>) -> Result<Tensor> {
     ensure!(bins.iter().all(|bins| (1..1 << 20).contains(bins)), InvalidModel, "its output has the sizes {bins:?}");
     let takes_max = node.string("mode", "avg") == "max";
     let mut axes = Vec::new();
-    for (axis, size) in sizes.iter().enumerate() {
-        let ends = [1, 3].map(|end| rois.at(1, end - axis).along(0, 3).to(precision(&x)));
-        axes.push(bin_taps(node, ends, axis, bins[axis], size, takes_max)?);
-    }
-    let Footprint { positions, weights } = combined(node, &axes)?;
-    // The look-up refuses an image that is not in the batch.
+    // The look-up refuses an image that is not in the batch. The images lie one below the other.
     let images = node.graph.iota(batch).and_then(|all| node.graph.gather(&all, &images, 0))?;
-    let positions = node.graph.eval(positions + (images.along(0, 4) * Dim::product(sizes)).to(DType::I32))?;
+    for (axis, size) in sizes.iter().enumerate() {
+        let ends = [1, 3].map(|end| rois.at(1, end - axis).insert_axis(1).to(precision(&x)));
+        let first = if axis == 0 { (images.insert_axis(1) * size).to(DType::I32) } else { Formula::from(0) };
+        axes.push(bin_taps(node, ends, first, bins[axis], size, takes_max)?);
+    }
     let table = pixels(node, &x)?;
-    let table = node.graph.reshape(&table, &[batch * Dim::product(sizes), channels.clone()])?;
-    let pooled = match takes_max {
-        false => node.graph.blend(&table, &positions, &weights)?,
-        true => {
-            let terms = node.graph.blend(&table, &positions.insert_axis(4), &weights.insert_axis(4))?;
-            node.graph.reduce(Reduction::Max, &terms, &[3])?.remove_axis(3)
-        }
-    };
+    let table = node.graph.reshape(&table, &[batch * &sizes[0], sizes[1].clone(), channels.clone()])?;
+    let pooled = node.graph.blend_axes(&table, &[axes[0].each_ref(), axes[1].each_ref()], takes_max)?;
     node.graph.cast(&pooled.move_axis(3, 1), x.dtype())
 }
 
-/// The taps `[T, ROIs, rows, columns]` of the bins along one axis, from the start and the end of each region of
-/// interest (ROI).
+/// The indices and the weights `[ROIs, bins, T]` along one axis, from the start and the end of each region of interest
+/// (ROI). The indices count from `first`.
 fn bin_taps(
     node: &mut Node<'_, '_>,
     ends: [Formula; 2],
-    axis: usize,
+    first: Formula,
     bins: i64,
     size: &Dim,
     takes_max: bool,
-) -> Result<Taps> {
+) -> Result<[Tensor; 2]> {
     let default = if node.opset < 16 { "output_half_pixel" } else { "half_pixel" };
     let is_centred = node.string("coordinate_transformation_mode", default) == "half_pixel";
     let [start, end] = ends.map(|end| end * node.float("spatial_scale", 1.0) - if is_centred { 0.5 } else { 0.0 });
     let length = if is_centred { end - &start } else { (end - &start).at_least(1) };
     let bin = node.graph.eval(length / bins)?;
-    // Where the number of samples depends on the ROI, every ROI gets room for the largest number.
+    // Where the number of samples depends on the ROI, every ROI gets room for the largest number. Spare taps are skipped.
     let (samples, most) = match node.int("sampling_ratio", 0) {
         ..=0 => {
             let samples = node.graph.eval(bin.apply(Unary::Ceil))?;
-            let most = node.graph.reduce(Reduction::Max, &samples, &[0, 1, 2])?;
+            let most = node.graph.reduce(Reduction::Max, &samples, &[0, 1])?;
             let most = node.graph.eval(most.at_least(1).to(DType::I64))?;
             (samples.formula(), node.graph.read_size(&most)?)
         }
         ratio => (Formula::from(ratio).to(bin.dtype()), Dim::of(ratio)),
     };
-    let sample = node.graph.iota(&most)?.along(0, 4).to(bin.dtype());
-    let bin_index = node.graph.iota(&Dim::of(bins))?.along(1 + axis, 3).to(bin.dtype());
+    let sample = node.graph.iota(&most)?.along(0, 3).to(bin.dtype());
+    let bin_index = node.graph.iota(&Dim::of(bins))?.to(bin.dtype());
     let divisor = samples.at_least(1);
-    let at = node.graph.eval(start + bin_index * &bin + (sample.at_most(&divisor - 1) + 0.5) * &bin / &divisor)?;
-    let share = if takes_max { samples.above(0).choose(1, 0) } else { sample.below(&samples).choose(1.0 / divisor, 0) };
+    let at = node.graph.eval(start + bin_index * &bin + (&sample + 0.5) * &bin / &divisor)?;
+    let share = samples.above(0).choose(if takes_max { Formula::from(1) } else { 1.0 / &divisor }, 0);
     let inside = node.graph.eval(at.at_least(0).at_most(size - 1))?;
     let taps = Taps::around(node, &inside, 2, size, |tap| tap.at_most(size - 1))?;
     let weights = node.graph.eval(at.within(-1, size).choose(taps.weights * share, 0))?;
+    let is_spare = divisor.combine(Binary::LessOrEqual, sample);
+    let indices = node.graph.eval(is_spare.choose(-1, taps.coordinates.to(DType::I32) + first))?;
     let shape = [&[&most * 2], &weights.shape()[2..]].concat();
-    let [coordinates, weights] = [taps.coordinates, weights].map(|all| node.graph.reshape(&all, &shape));
-    Ok(Taps { size: taps.size, coordinates: coordinates?, weights: weights? })
+    let [indices, weights] = [indices, weights].map(|all| node.graph.reshape(&all, &shape));
+    Ok([indices?, weights?].map(|all| all.move_axis(0, 2)))
 }
 
 /// Lowers `DeformConv` as an im2col: lays the sampled taps of each window side by side, and convolves those with a

@@ -141,7 +141,7 @@ choices! {
         7 Sort { descending },
         8 Gather { batch_axes },
         9 Scatter { batch_axes, combine },
-        10 Blend,
+        10 Blend { ; largest },
         11 MatMul(epilogue; lhs),
         12 BlockQuantMatMul(blocks, epilogue),
         13 IntegerGemm(settings),

@@ -45,8 +45,7 @@ fn resize(node: &mut Node<'_, '_>) -> Result<Tensor> {
     }
     scalings.retain(|scaling| scaling.whole != Some(1) || scaling.roi.is_some());
     // Axes shrink before others grow. The inner axes, whose slices are short, go while the tensor is smallest.
-    let grows = |scaling: &Scaling| scaling.to.typical() > scaling.from.typical();
-    scalings.sort_by_key(|scaling| (grows(scaling), scaling.axis as isize * if grows(scaling) { -1 } else { 1 }));
+    scalings.sort_by_key(|scaling| (scaling.grows(), scaling.axis as isize * if scaling.grows() { -1 } else { 1 }));
     match method.mode {
         "nearest" => nearest(node, x, &scalings, &method),
         "linear" | "bilinear" | "cubic" => interpolate(node, &x, &scalings, &method),
@@ -138,12 +137,27 @@ fn extrapolate(node: &mut Node<'_, '_>, y: Tensor, scaling: &Scaling, positions:
     node.graph.eval(inside.choose(y, node.float("extrapolation_value", 0.0)))
 }
 
+/// Blends `x` along each axis by its indices and weights. Two that need not grow go in one pass, which leaves out a
+/// large tensor between them, unless each result has so many taps that their pairs would cost more.
+fn resample(node: &mut Node<'_, '_>, mut x: Tensor, mut axes: &[(&Scaling, Positions, [Tensor; 2])]) -> Result<Tensor> {
+    let may_pair = |(scaling, _, [indices, _]): &(&Scaling, Positions, [Tensor; 2])| {
+        !scaling.grows() && indices.shape()[1].fixed().is_some_and(|taps| taps <= 4)
+    };
+    while !axes.is_empty() {
+        let (now, later) = axes.split_at(if axes.len() > 1 && axes[..2].iter().all(may_pair) { 2 } else { 1 });
+        let taps: Vec<_> = now.iter().map(|(scaling, _, taps)| (scaling.axis, taps.each_ref())).collect();
+        let blended = node.graph.resample(&x, &taps)?;
+        (x, axes) = (now.iter().try_fold(blended, |y, (scaling, at, _)| extrapolate(node, y, scaling, at))?, later);
+    }
+    Ok(x)
+}
+
 fn nearest(node: &mut Node<'_, '_>, mut x: Tensor, scalings: &[Scaling], method: &Method<'_>) -> Result<Tensor> {
     let repeats = match method.coordinates {
         "asymmetric" | "tf_half_pixel_for_nn" => matches!(method.rounding, "floor" | "outwards"),
         other => other.contains("half_pixel") && method.rounding.starts_with("round"),
     };
-    let mut times = vec![Dim::ONE; x.rank()];
+    let (mut times, mut blended) = (vec![Dim::ONE; x.rank()], Vec::new());
     for scaling in scalings {
         if let Some(whole) = scaling.whole.filter(|_| repeats) {
             times[scaling.axis] = Dim::of(whole);
@@ -152,14 +166,14 @@ fn nearest(node: &mut Node<'_, '_>, mut x: Tensor, scalings: &[Scaling], method:
         let at = Positions::of(node, scaling, method.coordinates, DType::F32)?;
         let rounded = at.nearest(method.rounding, &scaling.scale)?;
         let indices = node.graph.eval(rounded.at_least(0).at_most(&scaling.from - 1))?;
-        let picked = match x.dtype() {
-            DType::F32 => {
-                node.graph.scalar(DType::F32, 1).and_then(|one| node.graph.resample(&x, scaling.axis, &indices, &one))
-            }
-            _ => node.graph.gather(&x, &indices.remove_axis(1), scaling.axis),
-        };
-        x = extrapolate(node, picked?, scaling, &at)?;
+        if x.dtype() == DType::F32 {
+            blended.push((scaling, at, [indices, node.graph.scalar(DType::F32, 1)?]));
+        } else {
+            let picked = node.graph.gather(&x, &indices.remove_axis(1), scaling.axis)?;
+            x = extrapolate(node, picked, scaling, &at)?;
+        }
     }
+    let x = resample(node, x, &blended)?;
     node.graph.repeat_elements(&x, &times)
 }
 
@@ -173,7 +187,7 @@ pub(super) fn cubic_weight(distance: &Formula, a: f64) -> Formula {
 fn interpolate(node: &mut Node<'_, '_>, x: &Tensor, scalings: &[Scaling], method: &Method<'_>) -> Result<Tensor> {
     let wide = if x.dtype() == DType::F32 || x.dtype().size() <= 2 { DType::F32 } else { DType::F64 };
     let (is_cubic, smooths, excludes) = (method.mode == "cubic", node.flag("antialias"), node.flag("exclude_outside"));
-    let mut y = node.graph.cast(x, wide)?;
+    let mut axes = Vec::new();
     for scaling in scalings {
         let (at, last) = (Positions::of(node, scaling, method.coordinates, wide)?, &scaling.from - 1);
         let mut radius = Dim::of(if is_cubic { 2 } else { 1 });
@@ -198,10 +212,10 @@ fn interpolate(node: &mut Node<'_, '_>, x: &Tensor, scalings: &[Scaling], method
             let total = node.graph.reduce(Reduction::Sum, &weights, &[1])?;
             weights = node.graph.eval(weights / total.equals(0).choose(1, &total))?;
         }
-        let indices = node.graph.eval(taps.at_least(0).at_most(last))?;
-        let blended = node.graph.resample(&y, scaling.axis, &indices, &weights)?;
-        y = extrapolate(node, blended, scaling, &at)?;
+        axes.push((scaling, at, [node.graph.eval(taps.at_least(0).at_most(last))?, weights]));
     }
+    let table = if x.dtype() == DType::U8 && !axes.is_empty() { x.clone() } else { node.graph.cast(x, wide)? };
+    let y = resample(node, table, &axes)?;
     if x.dtype().is_float() {
         return node.graph.cast(&y, x.dtype());
     }

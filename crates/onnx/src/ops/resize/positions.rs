@@ -53,6 +53,14 @@ pub(super) struct Scaling {
     pub roi: Option<[Tensor; 2]>,
 }
 
+impl Scaling {
+    /// Whether the axis is known to grow, or at least not to shrink, before the model runs.
+    pub fn grows(&self) -> bool {
+        let is_above_one = matches!(&self.scale, Scale::Ratio { over, under } if under.less_than(over).is(1));
+        is_above_one || (&self.to - &self.from).is_nonnegative()
+    }
+}
+
 /// The position in the input of each element of a resized axis, as a column.
 pub(super) enum Positions {
     /// Exact positions `index + rest / denominator`, all in `int64`. The fraction is at least 0 and below 1.
