@@ -11,6 +11,7 @@ mod harness;
 mod kv_append;
 mod launches;
 mod products;
+mod recurrent;
 mod windows;
 
 use tenstow_compiler::{Arithmetic, Builder, Tensor};
