@@ -12,6 +12,7 @@ use super::integer::{with_integer, with_type, with_unsigned};
 use crate::cells::{self, ByteCells, Floats, load, store};
 use crate::simd::any_width::map_as;
 use crate::simd::chunks::each;
+use crate::simd::math64::ROUNDER;
 use crate::simd::{Isa, Native, inlined, vectorized};
 
 /// Fills `to`, which has elements of `target`, from those of `source` at the start of `from`.
@@ -34,6 +35,7 @@ pub fn cast(isa: Isa, (source, from): (DType, ByteCells<'_>), (target, to): (DTy
         (F32, F64) => each(isa, from.of(), to.of(), |x: f32| f64::from(x)),
         (F64, F32) => each(isa, from.of(), to.of(), |x: f64| x as f32),
         (F32, I32) | (F64, I64 | U64) => vectorized!(isa, |simd| truncate(simd, target, from, to)),
+        (F64, I32 | U32) => each(isa, from.of(), to.of(), |x: f64| (x.trunc() + ROUNDER).to_bits() as u32),
         (F32, I64 | U32 | U64) => through(F64),
         (F32, _) => through(I32),
         (F64, _) => through(I64),

@@ -39,6 +39,10 @@ fn two_to<S: Simd>(shifted: S::f32s) -> S::f32s {
 /// `e^x`, within 2e-7 of its value.
 #[inline(always)]
 pub fn exp<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
+    if x.abs().simd_lt(87.0).all_true() {
+        let (factor, shifted) = reduce_exp(simd, x);
+        return factor * two_to::<S>(shifted);
+    }
     let (factor, shifted) = reduce_exp(simd, clamp(simd, x, -104.0, 89.0));
     // Two halves of the power reach the subnormal numbers and infinity.
     let power = shifted - ROUNDER;

@@ -133,9 +133,12 @@ impl Planar {
             if is_depthwise { (last, 1, 1) } else { (shape[0], shape[shape.len() - 2], last) };
         let ([_, down, across], rows) = (&geometry.axes, geometry.taps() * channels);
         let adjacent_inputs = if across.tap_stride() == channels { across.window.size * channels } else { channels };
+        let has_few_features = features <= FEW_FEATURES && !features.is_multiple_of(cpu.isa.tile_lanes());
         let is_narrow = match is_depthwise {
             true => 2 * groups <= cpu.isa.lanes(),
-            false => features <= FEW_FEATURES || geometry.taps() > 1 && adjacent_inputs < FEW_INPUTS,
+            // A pointwise convolution uses each input too little to repay transposing long pixels.
+            false if geometry.taps() == 1 => has_few_features && (groups > 1 || channels < FEW_INPUTS),
+            false => has_few_features || adjacent_inputs < FEW_INPUTS,
         };
         let is_large = down.output_size * across.output_size >= MIN_PIXELS;
         if !is_narrow || !is_large || rows * features > USUAL_FLOATS {

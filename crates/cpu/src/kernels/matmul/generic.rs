@@ -139,6 +139,8 @@ impl<T: Pod> Product<'_, T> {
         let (Self { lhs, rhs, out }, lanes) = (self, V::LEN);
         let (Grid { rows, columns: k, .. }, step) = (lhs.grid, lhs.grid.column_stride as usize);
         let (span, columns) = (k.checked_sub(1).map_or(0, |last| last * step + 1), out.grid.columns);
+        // A whole vector is quicker to store than a part, and the rows after it will overwrite what it spills.
+        let spills = N == 1 && !adds && out.grid.is_dense();
         for first in (0..rows).step_by(ROWS) {
             let mut sums = [[V::splat(simd, T::zeroed()); N]; ROWS];
             if k > 0 {
@@ -164,7 +166,8 @@ impl<T: Pod> Product<'_, T> {
             macro_rules! store_rows {
                 ($($row:literal)*) => {$(
                     if first + $row < rows {
-                        let to = out.row(first + $row);
+                        let to = &out.cells[out.position(first + $row, 0)..];
+                        let to = &to[..if spills { (rows - first - $row) * columns } else { columns }];
                         for vector in 0..N {
                             let (to, sum) = (&to[columns.min(vector * lanes)..], sums[$row][vector]);
                             store_some_as(simd, if adds { sum + load_some_as::<S, V>(simd, to) } else { sum }, to);

@@ -53,7 +53,13 @@ impl FloatReduce {
         let Grid { rows, row_stride, .. } = input.grid;
         let all_bands = input.count() * rows.div_ceil(if stride == 1 { 1 } else { RESULTS });
         let parts = (cpu.threads.tasks_for(views[0].len() / 4) / all_bands).clamp(1, length);
-        (stride == 1 && length >= 16 || row_stride == 1 && rows >= 4).then(|| Self { op, input, output, parts })
+        // Many short rows are quicker once they are transposed.
+        (stride == 1 && (length >= 16 || input.count() * rows < 16) || row_stride == 1 && rows >= 4).then(|| Self {
+            op,
+            input,
+            output,
+            parts,
+        })
     }
 
     fn results(&self) -> usize {

@@ -65,7 +65,7 @@ unsafe impl CpuKernel for Softmax {
     fn run(&self, context: &Context<'_>) -> Result<()> {
         self.rows.share_out(context, |context, range| {
             let Rows { input_starts, output_starts, length } = &self.rows;
-            if *length > rows::SHORT || input_starts.rank() != 1 {
+            if *length > rows::SHORT || input_starts.rank() != 1 || input_starts.len() < rows::SHORT_ROWS / 8 {
                 return self.rows.each(context, range, |row, to| rows::softmax(context.isa, row, to, self.log));
             }
             for first in range.clone().step_by(rows::SHORT_ROWS) {
