@@ -118,7 +118,8 @@ mod tests {
 
     #[test]
     fn vector_maths_is_within_four_units_in_the_last_place() {
-        let functions: [(Unary, fn(f64) -> f64); 18] = [
+        type Exact = fn(f64) -> f64;
+        let functions: [(Unary, Exact); 18] = [
             (Unary::Exp, f64::exp),
             (Unary::Log, f64::ln),
             (Unary::Expm1, f64::exp_m1),

@@ -57,6 +57,7 @@ pub fn unary(isa: Isa, op: Unary, dtype: DType, from: ByteCells<'_>, to: ByteCel
     }
 }
 
+#[allow(clippy::unnecessary_cast)]
 pub fn binary(isa: Isa, op: Binary, dtype: DType, [left, right]: [ByteCells<'_>; 2], to: ByteCells<'_>) {
     macro_rules! pairs {
         (bytes, $function:expr) => {
