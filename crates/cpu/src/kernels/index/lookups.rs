@@ -14,11 +14,13 @@ use tenstow_core::{BadIndex, DType, Launch, Layout, Result};
 
 use crate::cells::ByteCells;
 use crate::context::Context;
-use crate::simd::vectorized;
+use crate::simd::{prefetch, vectorized};
 use crate::view::{Walk, copy_runs};
 
 /// The most look-ups in a line.
 const MOST_LOOKUPS: usize = 256;
+/// The same where they are [picked](pick), which takes no list of positions.
+const MOST_PICKED: usize = 1024;
 /// The most elements in a line, so that threads can share a few large slices.
 const MOST_ELEMENTS: usize = 1 << 14;
 /// The length from which an axis is worth a loop of its own.
@@ -111,10 +113,17 @@ type Pick = fn(&Context<'_>, [usize; 3], usize, usize) -> bool;
 fn pick<I: Pod + Into<i64>, T: Pod>(context: &Context<'_>, starts: [usize; 3], count: usize, size: usize) -> bool {
     let out = &context.output().of::<T>()[starts[0]..][..count];
     let row = context.inputs[0].of::<T>().get(starts[2]..starts[2] + size).unwrap_or_default();
-    out.iter().zip(&context.inputs[1].of::<I>()[starts[1]..][..count]).all(|(to, given)| {
-        let given: i64 = given.get().into();
-        row.get(given.wrapping_add(given >> 63 & size as i64) as usize).map(|from| to.set(from.get())).is_some()
-    })
+    for (to, given) in out.iter().zip(&context.inputs[1].of::<I>()[starts[1]..][..count]) {
+        let index = Into::<i64>::into(given.get()) as usize;
+        if index < row.len() {
+            to.set(row[index].get());
+        } else if let Some(from) = index.checked_sub(row.len().wrapping_neg()).and_then(|index| row.get(index)) {
+            to.set(from.get());
+        } else {
+            return false;
+        }
+    }
+    true
 }
 
 /// The look-ups of one launch, cut into [lines](Line).
@@ -129,6 +138,8 @@ pub struct Lookups {
     /// How many successive lines may address one element.
     group: usize,
     index_dtype: DType,
+    /// The bytes of an element.
+    size: usize,
     /// The distance between a panel's columns, if the table is the transpose of a packed matmul weight.
     panel_step: usize,
     /// For a gather of single elements from rows, what takes a whole line in one pass.
@@ -137,15 +148,7 @@ pub struct Lookups {
 
 impl Lookups {
     pub fn of_gather(batch_axes: usize, launch: Launch<'_>) -> Self {
-        let lookups = Self::new(GatherViews::new(batch_axes, launch), launch, false);
-        let GatherViews { indexed, panel_width, .. } = &lookups.views;
-        let is_plain = indexed.strides[..] == [1] && panel_width.is_none();
-        let picks = is_plain && lookups.run.size == 1 && lookups.line.strides == [1, 1, 0];
-        let pick = match lookups.index_dtype {
-            DType::I32 => [pick::<i32, u8>, pick::<i32, u16>, pick::<i32, u32>, pick::<i32, u64>],
-            _ => [pick::<i64, u8>, pick::<i64, u16>, pick::<i64, u32>, pick::<i64, u64>],
-        }[launch.output().dtype.size().ilog2() as usize];
-        Self { pick: picks.then_some(pick), ..lookups }
+        Self::new(GatherViews::new(batch_axes, launch), launch, false)
     }
 
     /// The look-ups of a scatter, in which those that may collide keep their order. There must be some updates.
@@ -153,8 +156,8 @@ impl Lookups {
         Self::new(GatherViews::of_scatter(batch_axes, launch), launch, true)
     }
 
-    fn new(views: GatherViews, launch: Launch<'_>, keeps_order: bool) -> Self {
-        let is_ordered = |axis: &Axis| keeps_order && axis.may_collide();
+    fn new(views: GatherViews, launch: Launch<'_>, scatters: bool) -> Self {
+        let is_ordered = |axis: &Axis| scatters && axis.may_collide();
         let mut axes = in_memory_order(&views, is_ordered);
         let is_run = |axis: &mut Axis| {
             axis.strides[1] == 0 && !is_ordered(axis) && (axis.strides == [1, 0, 1] || axis.size >= LONG)
@@ -167,7 +170,9 @@ impl Lookups {
             axes.push(Axis::SINGLE);
             0
         });
-        let (line, most) = (axes[chosen], (MOST_ELEMENTS / run.size).clamp(1, MOST_LOOKUPS));
+        let (line, is_plain) = (axes[chosen], views.indexed.strides[..] == [1] && views.panel_width.is_none());
+        let picks = !scatters && is_plain && run.size == 1 && line.strides == [1, 1, 0];
+        let most = (MOST_ELEMENTS / run.size).clamp(1, if picks { MOST_PICKED } else { MOST_LOOKUPS });
         axes.push(run);
 
         let mut starts: [Layout; 5] = Default::default();
@@ -185,8 +190,13 @@ impl Lookups {
         let group = shape[apart..].iter().product();
         Layout::merge_axes(&mut starts, 0);
         let (table, index_dtype) = (&launch.inputs[0], launch.inputs[1].dtype);
+        let pick: [Pick; 4] = match index_dtype {
+            DType::I32 => [pick::<i32, u8>, pick::<i32, u16>, pick::<i32, u32>, pick::<i32, u64>],
+            _ => [pick::<i64, u8>, pick::<i64, u16>, pick::<i64, u32>, pick::<i64, u64>],
+        };
+        let pick = picks.then_some(pick[table.dtype.size().ilog2() as usize]);
         let panel_step = table.packing.adjacent_rows(table.dtype);
-        Self { views, starts, line, run, most, group, index_dtype, panel_step, pick: None }
+        Self { views, starts, line, run, most, group, index_dtype, size: table.dtype.size(), panel_step, pick }
     }
 
     /// Calls `work` on every line, in parallel where they cannot collide, unless a gather can [`pick`] its elements. It
@@ -207,13 +217,15 @@ impl Lookups {
     fn each_line(&self, context: &Context<'_>, lines: Range<usize>, work: &dyn Fn(&Line<'_>)) -> bool {
         let (mut positions, run_steps) = ([0; MOST_LOOKUPS], [self.run.strides[0], self.run.strides[2]]);
         for [start, row, batch, along_line, along_run] in Walk::new(self.starts.each_ref(), lines) {
-            let positions = &mut positions[..self.most.min(self.line.size - along_line)];
+            let count = self.most.min(self.line.size - along_line);
             if let Some(pick) = self.pick {
-                if pick(context, [start, row, batch], positions.len(), self.views.indexed.shape[0]) {
+                self.prefetch_next_row(context, batch, along_line..along_line + count);
+                if pick(context, [start, row, batch], count, self.views.indexed.shape[0]) {
                     continue;
                 }
                 return false;
             }
+            let positions = &mut positions[..count];
             let are_valid = vectorized!(context.isa, |_simd| match self.index_dtype {
                 DType::I32 => self.locate::<i32>(&context.inputs[1].of()[row..], batch, positions),
                 _ => self.locate::<i64>(&context.inputs[1].of()[row..], batch, positions),
@@ -225,6 +237,19 @@ impl Lookups {
             work(&Line { positions, start, step: self.line.strides[0], run, run_steps });
         }
         true
+    }
+
+    /// Asks for as much of the table's next row as `lookups` are of the look-ups into the row at `start`. Those read it
+    /// in no order that the processor could foresee.
+    fn prefetch_next_row(&self, context: &Context<'_>, start: usize, lookups: Range<usize>) {
+        let next = self.starts[2].strides.iter().rfind(|&&stride| stride != 0).map(|&stride| start + stride as usize);
+        let bytes = self.views.indexed.shape[0] * self.size;
+        // Few look-ups would not use most of it.
+        if let Some(next) = next.filter(|_| bytes <= 16 * self.line.size && bytes <= 1 << 16) {
+            let row = context.inputs[0].of::<u8>().as_ptr().wrapping_add(next * self.size);
+            let [first, end] = [lookups.start, lookups.end].map(|lookup| lookup * bytes / self.line.size);
+            (first..end).step_by(64).for_each(|byte| prefetch(row.wrapping_add(byte).cast()));
+        }
     }
 
     /// Sets the positions in the table of one line, and returns whether all of its indices are in range.
