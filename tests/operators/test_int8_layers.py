@@ -85,6 +85,7 @@ CONVOLUTIONS = {
     "by taps": ((1, 128, 9, 11), (17, 128, 3, 3), "pads=[1,1,1,1], dilations=[1,2]"),
     "by lines": ((2, 16, 12, 13), (48, 16, 3, 3), "pads=[1,1,0,2]"),
     "groups": ((1, 72, 7, 6), (24, 36, 3, 2), "group=2, pads=[1,0,1,0]"),
+    "groups that share their taps": ((1, 80, 7, 6), (80, 16, 3, 3), "group=5, pads=[1,1,1,1]"),
     "volume": ((1, 12, 4, 5, 6), (8, 12, 2, 3, 3), "pads=[1,1,1,0,1,1]"),
     "one pixel": ((1, 40, 3, 3), (70, 40, 3, 3), "group=1"),
 }
@@ -175,7 +176,8 @@ def test_parts_are_joined_and_moved_as_bytes(tenstow, dtype):
     same, other = net.rounded(net.conv(net.x, (24, 16, 1, 1))), net.rounded(net.conv(net.x, (8, 16, 1, 1)), 2**-3, 90)
     joined = net.rounded(net.op("Concat<axis=1>", same, other, net.x))
     padded = net.rounded(net.op("Pad", joined, net.constant(ints(0, 0, 1, 2, 0, 0, 1, 0))))
-    net.finish(net.op("Flatten", net.rounded(net.op("Transpose<perm=[0,3,1,2]>", padded)))).check(
+    part = net.rounded(net.op("Slice", padded, *map(net.constant, (ints(5), ints(40), ints(1)))))
+    net.finish(net.op("Flatten", net.rounded(net.op("Transpose<perm=[0,3,1,2]>", part)))).check(
         CPUS + OPENCL
     ).launches()
 
@@ -191,9 +193,10 @@ def test_a_residual_is_added_as_bytes(tenstow, dtype, channels):
 
 @signs
 @pytest.mark.parametrize("mean", ["GlobalAveragePool({})", "ReduceMean<keepdims=0>({}, axes)"])
-def test_images_of_a_fixed_size_are_averaged_as_bytes(tenstow, dtype, mean):
-    net = Network(tenstow, dtype, 2, 16, 4, 8)
-    net.body.append("mean = " + mean.format(net.rounded(net.conv(net.x, (37, 16, 1, 1)))))
+@pytest.mark.parametrize("is_planar", [False, True])
+def test_images_of_a_fixed_size_are_averaged_as_bytes(tenstow, dtype, mean, is_planar):
+    net = Network(tenstow, dtype, 2, 16, 8, 16)
+    net.body.append("mean = " + mean.format(net.x if is_planar else net.rounded(net.conv(net.x, (69, 16, 1, 1)))))
     net.weights["axes"] = ints(2, 3)
     assert "pool+quantize" in net.finish("mean", 2**-6, fixed=True).check(CPUS + OPENCL).launches()
 
@@ -212,6 +215,15 @@ def test_an_inverted_residual_block(tenstow, dtype):
 def test_scales_need_not_be_powers_of_two(tenstow, dtype, filters, attributes):
     net = Network(tenstow, dtype, 1, 32, 14, 15, factor=0.737)
     net.finish(net.conv(net.x, filters, attributes)).check_steps()
+
+
+@signs
+@pytest.mark.parametrize("shape", [(2, 5, 9, 11), (2, 3, 9000), (4, 5, 3)])
+def test_each_channel_has_a_scale_of_its_own(check, dtype, shape):
+    inputs, zeros = {"x": noise(*shape) * 20}, np.arange(shape[1]).astype(dtype) * 9
+    inputs["x"].flat[:3] = np.inf, -np.inf, 1e30
+    body = "y = QuantizeLinear<axis=1>(x, s, z) w = DequantizeLinear<axis=1>(y, s, z)"
+    check(body, inputs, {"s": abs(noise(shape[1])) / 9 + 0.1, "z": zeros}, tolerance=0, outputs="y, w")
 
 
 def test_a_result_that_is_needed_as_floats_is_kept(tenstow):

@@ -46,6 +46,44 @@ def quantized_blocks(g):
     return tail(g, g.op("MatMul", g.varied([*rows, matrix.dims[0]], matrix.dtype, 0.05), matrix))
 
 
+@recipe(3)
+def quantized_layers(g):
+    """Layers between quantisations, which go from bytes to bytes unless something else needs their floats."""
+    dtype, sides = g.one(U8, I8), [g.symbol(3, 8) if g.maybe(g.dynamic) else 5 for _ in range(g.one(1, 2, 2))]
+
+    def settings():
+        scale, zero = g.random.uniform(0.02, 0.06), g.random.randrange(90, 160) + np.iinfo(dtype).min
+        return g.const(scale, F32), g.const(zero, dtype)
+
+    def rounded(floats, both):
+        return g.op("DequantizeLinear", g.op("QuantizeLinear", disturbed(g, floats, 0.1), *both), *both)
+
+    def conv(x, channels, groups):
+        has_windows(x, attributes := window(g, x))
+        weights = raw(g, [channels, channels // groups, *attributes["kernel_shape"]], I8, 0.95)
+        weights = g.op("DequantizeLinear", weights, g.const(g.random.uniform(1e-3, 3e-3), F32))
+        return g.op("Conv", x, weights, g.new([channels], F32), group=groups, **attributes)
+
+    def pool(x):
+        has_windows(x, attributes := window(g, x, dilated=False))
+        need("auto_pad" not in attributes)
+        return g.op(g.one("MaxPool", "AveragePool"), x, **attributes)
+
+    channels, both = g.one(2, 8, 18, 32), settings()
+    x = g.op("DequantizeLinear", raw(g, [1, channels, *sides], dtype, 0.05), *both)
+    layers = [
+        lambda: conv(x, channels, g.one(1, 1, 2, channels)),
+        lambda: g.op("Relu", conv(x, channels, g.one(1, channels))),
+        lambda: pool(x),
+        lambda: g.op("GlobalAveragePool", x),
+        lambda: g.op(g.one("Add", "Mul"), x, rounded(g.op("Sigmoid", x), settings())),
+        lambda: g.op("Slice", g.op("Concat", x, x, axis=1), g.ints([1]), g.ints([1 + channels]), g.ints([1])),
+    ]
+    for _ in range(g.one(1, 2, 3)):
+        x = rounded(g.one(*layers)(), both := both if g.maybe(0.3) else settings())
+    return x
+
+
 def codes(g, shape, dtype):
     limits = ml_dtypes.iinfo(dtype)
     return g.const(g.numbers.integers(limits.min, limits.max + 1, shape).astype(dtype))

@@ -41,6 +41,7 @@ pub struct Blocking {
     row_blocks: usize,
     panel_groups: usize,
     threaded: bool,
+    shares_rows: bool,
 }
 
 /// One thread's unit of work.
@@ -49,7 +50,7 @@ pub struct Task {
     pub gemm: usize,
     pub rows: Range<usize>,
     pub panels: Range<usize>,
-    /// Whether the thread's last task had the same rows of the same GEMM, and so left them in its scratch.
+    /// Whether the thread's last task had the same rows, and so left them in its scratch.
     pub same_rows: bool,
 }
 
@@ -114,6 +115,7 @@ impl Blocking {
             row_blocks: 1,
             panel_groups: 1,
             threaded: false,
+            shares_rows: false,
         }
     }
 
@@ -145,13 +147,16 @@ impl Blocking {
         // A thread's scratch starts with the number of the block of rows that it last worked on.
         let last_rows = |context: &Context<'a>, thread| -> &'a Cell<usize> { &context.thread_scratch(thread).of()[0] };
         let job = |context: &Context<'a>, index: usize, thread| {
-            let (row_block, group) = (index / self.panel_groups, index % self.panel_groups);
-            let tiles = even_part(self.rows.div_ceil(self.tile_rows), row_block % self.row_blocks, self.row_blocks);
+            let (block, group) = (index / self.panel_groups, index % self.panel_groups);
+            let (gemm, row_block, own_rows) = match self.shares_rows {
+                true => (block % self.count, block / self.count, block / self.count),
+                false => (block / self.row_blocks, block % self.row_blocks, block),
+            };
+            let tiles = even_part(self.rows.div_ceil(self.tile_rows), row_block, self.row_blocks);
             let rows = tiles.start * self.tile_rows..self.rows.min(tiles.end * self.tile_rows);
             let panels = even_part(self.columns.div_ceil(self.width), group, self.panel_groups);
-            let same_rows = last_rows(context, thread).replace(row_block) == row_block;
-            let (task, scratch) =
-                (Task { gemm: row_block / self.row_blocks, rows, panels, same_rows }, context.thread_scratch(thread));
+            let same_rows = last_rows(context, thread).replace(own_rows) == own_rows;
+            let (task, scratch) = (Task { gemm, rows, panels, same_rows }, context.thread_scratch(thread));
             work(context, &task, scratch.part(Self::SCRATCH_BYTES, scratch.len() - Self::SCRATCH_BYTES));
         };
         (0..context.thread_count()).for_each(|thread| last_rows(context, thread).set(usize::MAX));
@@ -160,6 +165,21 @@ impl Blocking {
             context.parallel_tasks(tasks, job)
         } else {
             (0..tasks).for_each(|index| job(context, index, 0))
+        }
+    }
+
+    /// Says whether what a task keeps of its rows serves every GEMM, as an indirection buffer serves every group. Each
+    /// thread then takes its own rows through them all, which also keeps it out of the others' cache lines.
+    pub fn sharing_rows(self, cpu: &Cpu, shares_rows: bool) -> Self {
+        if !shares_rows || self.count == 1 {
+            return self;
+        }
+        let (threads, tiles) =
+            (if self.threaded { cpu.threads.count() } else { 1 }, self.rows.div_ceil(self.tile_rows));
+        Self {
+            shares_rows,
+            row_blocks: self.row_blocks.next_multiple_of(threads).min(tiles.div_ceil(2)).max(self.row_blocks),
+            ..self
         }
     }
 

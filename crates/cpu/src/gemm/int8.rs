@@ -13,10 +13,12 @@ use fearless_simd::prelude::*;
 use tenstow_core::primitive::Activation;
 
 use super::gemv::{PREFETCH_DISTANCE, by_vectors};
-use super::microkernel::{ByteProducts, ColumnTerms, Int8Output, Int8Panel, QUAD};
-use super::{Blocking, Int8Microkernel, Lhs, Microkernel, Task, interleave};
+use super::interleave::{interleave, interleave_bytes};
+use super::microkernel::{ByteProducts, ColumnTerms, Int8Output, Int8Panel, MAX_FLIPPED_COLUMNS, QUAD};
+use super::{Blocking, Int8Microkernel, Lhs, Microkernel, Task};
 use crate::cells::{self, ByteCells, Floats, as_cells, load_rows, store};
 use crate::elementwise::activate;
+use crate::simd::bytes::sum_bytes;
 use crate::simd::{Isa, MAX_PANEL_WIDTH, Native, inlined, prefetch, vectorized};
 use crate::view::{Grid, Matrix};
 
@@ -45,9 +47,9 @@ impl Int8Method {
         }
     }
 
-    /// Whether an LHS whose adjacent bytes come in runs of `length` can be read where it lies.
-    pub fn reads_in_place(self, length: usize) -> bool {
-        self.lhs_flip == 0 && length.is_multiple_of(QUAD)
+    /// Whether an LHS whose adjacent bytes come in runs of `length` can be read where it lies, for so many `columns`.
+    pub fn reads_in_place(self, length: usize, columns: usize) -> bool {
+        (self.lhs_flip == 0 || columns <= MAX_FLIPPED_COLUMNS) && length.is_multiple_of(QUAD)
     }
 
     /// The bytes of scratch for the rows of a task that does not read them in place.
@@ -102,9 +104,13 @@ pub struct Int8Gemm<'a> {
 }
 
 impl<'a> Int8Gemm<'a> {
-    /// The task's rows of the LHS in `staging`, as the microkernel wants them. Unless they are there already, `fill`
-    /// is asked to write them.
-    pub fn staged(&self, task: &Task, staging: ByteCells<'a>, fill: impl FnOnce(Matrix<'a, u8>)) -> Lhs<'a, u8> {
+    /// Computes the task's part of the output from its rows of the LHS, where they lie.
+    pub fn run_in_place(&self, lhs: Lhs<'_, u8>, task: &Task) {
+        self.run(lhs, self.method.lhs_flip, task);
+    }
+
+    /// The same from a copy of the rows in `staging`. Unless they are there already, `fill` is asked to write them.
+    pub fn run_staged(&self, task: &Task, staging: ByteCells<'a>, fill: impl FnOnce(Matrix<'a, u8>)) {
         let (rows, k, flip) = (task.rows.len(), self.blocking.k, self.method.lhs_flip);
         let padded = k.next_multiple_of(QUAD);
         let staged = Grid::rows(rows, padded, padded).over(staging.of(), 0);
@@ -117,11 +123,11 @@ impl<'a> Int8Gemm<'a> {
             }
             (k..padded).for_each(|column| (0..rows).for_each(|row| staged.cells[row * padded + column].set(0)));
         }
-        Lhs::Strided(staged)
+        self.run(Lhs::Strided(staged), 0, task);
     }
 
-    /// Computes the task's part of the output from its rows of the LHS.
-    pub fn run(&self, lhs: Lhs<'_, u8>, task: &Task) {
+    /// Multiplies rows whose bytes have yet to have the bits of `flip` flipped.
+    fn run(&self, lhs: Lhs<'_, u8>, flip: u8, task: &Task) {
         let (&Self { isa, method, blocking, .. }, width) = (self, self.blocking.width);
         let [row_sums, rewritten, fixups, fixup_quads] = self.scratch.split(method.parts(blocking));
         let (row_sums, mut has_row_sums) = (&row_sums.of()[..task.rows.len()], false);
@@ -140,11 +146,11 @@ impl<'a> Int8Gemm<'a> {
             }
             let has_rhs_zeros = vectorized!(isa, |_simd| self.complete(&mut terms, lhs_zero, columns.clone()));
             if has_rhs_zeros && !std::mem::replace(&mut has_row_sums, true) {
-                vectorized!(isa, |simd| sum_rows(simd, lhs, method.products.signed_lhs, row_sums));
+                vectorized!(isa, |simd| sum_rows(simd, lhs, flip, method.products.signed_lhs, row_sums));
             }
             let (row_sums, output) =
                 (if has_rhs_zeros { row_sums } else { &[] }, self.output.block(task.rows.clone(), columns));
-            Int8Microkernel { lhs, rhs, terms: &terms, row_sums, output, upcoming }.run(isa);
+            Int8Microkernel { lhs, flips_lhs: flip != 0, rhs, terms: &terms, row_sums, output, upcoming }.run(isa);
             if let Int8Output::Floats(output) = output {
                 activate(isa, output.activation.filter(|each| !matches!(each, Activation::Clamp(..))), output.out);
             }
@@ -162,9 +168,17 @@ impl<'a> Int8Gemm<'a> {
             }
             Int8Rhs::Strided(matrix) => {
                 let (from, to) = (matrix.block(0..k, self.blocking.panel_columns(panel)), scratch.part(0, bytes));
-                cells::fill(&to.of::<u8>()[k * width..], 0);
-                from.copy_bytes(self.isa, Grid::rows(k, from.grid.columns, width).over(to.of(), 0));
-                interleave(self.isa, 1, width, to);
+                // Rows that fill whole quads of the whole panel are interleaved straight from where they lie.
+                let whole = if (from.grid.columns, from.grid.column_stride) == (width, 1) { k - k % QUAD } else { 0 };
+                let [first, rest] = to.split([whole * width, bytes - whole * width]);
+                interleave_bytes(self.isa, from.block(0..whole, 0..width), first.of());
+                cells::fill(&rest.of::<u8>()[(k - whole) * width..], 0);
+                let others = from.block(whole..k, 0..from.grid.columns);
+                others.copy_bytes(
+                    self.isa,
+                    Grid { row_stride: width as isize, column_stride: 1, ..others.grid }.over(rest.of(), 0),
+                );
+                interleave(self.isa, 1, width, rest);
                 (to.of(), &[])
             }
         }
@@ -254,22 +268,15 @@ impl<'a> Int8Gemm<'a> {
     }
 }
 
-/// Sets `sums` to the sum of each row.
+/// Sets `sums` to the sum of each row, whose bytes are `signed` or not once the bits of `flip` are flipped.
 #[inline(always)]
-fn sum_rows<S: Native>(simd: S, lhs: Lhs<'_, u8>, signed: bool, sums: &[Cell<i32>]) {
-    let (flip, k) = (if signed { SIGN } else { 0 }, lhs.k());
+fn sum_rows<S: Native>(simd: S, lhs: Lhs<'_, u8>, flip: u8, signed: bool, sums: &[Cell<i32>]) {
+    let excess = if signed { SIGN } else { 0 };
     for (row, sum) in sums.iter().enumerate() {
-        let (mut totals, mut rest) = (S::i32s::splat(simd, 0), (k as i32).wrapping_mul(-i32::from(flip)));
+        let mut total = (lhs.k() as i32).wrapping_mul(-i32::from(excess));
         for segment in lhs.segments(row) {
-            let vectors = segment.chunks_exact(S::u8s::LEN);
-            for byte in vectors.remainder() {
-                rest = rest.wrapping_add((byte.get() ^ flip).into());
-            }
-            for bytes in vectors {
-                let bytes = cells::load_as::<S, S::u8s>(simd, bytes) ^ flip;
-                totals = simd.dot(totals, bytes.bitcast(), S::i32s::splat(simd, ONES));
-            }
+            total = total.wrapping_add(sum_bytes(simd, segment, flip ^ excess));
         }
-        sum.set(totals.reduce_sum().wrapping_add(rest));
+        sum.set(total);
     }
 }

@@ -66,7 +66,9 @@ impl Int8Product {
                 let dense = Layout::dense(&[groups, k, outputs.out.grid.columns]);
                 let rhs = Matrices::new(&Layout { offset: weights.layout.offset, ..dense });
                 let is_matrix = !im2col.are_scattered();
-                match Indirect::new::<u8>(&im2col).filter(|each| !is_matrix && method.reads_in_place(each.length)) {
+                match Indirect::new::<u8>(&im2col)
+                    .filter(|each| !is_matrix && method.reads_in_place(each.length, outputs.out.grid.columns))
+                {
                     Some(indirect) => (LhsSource::Indirect(im2col, indirect), true, rhs, outputs, groups, k),
                     None => (LhsSource::Im2col(im2col), is_matrix, rhs, outputs, groups, k),
                 }
@@ -79,7 +81,9 @@ impl Int8Product {
         };
         let (Grid { rows, columns, .. }, width) = (outputs.out.grid, panel_width(cpu, weights)?);
         let blocking = Blocking::for_int8(cpu, GemmShape { count: outputs.out.count(), rows, k, columns, width });
-        let is_staged = !(is_in_place && method.reads_in_place(k));
+        let blocking =
+            blocking.sharing_rows(cpu, matches!(&lhs, LhsSource::Indirect(_, indirect) if indirect.is_shared()));
+        let is_staged = !(is_in_place && method.reads_in_place(k, columns));
         let lhs_scratch = match &lhs {
             LhsSource::Indirect(_, indirect) => indirect.scratch_bytes::<u8>(&blocking),
             _ => usize::from(is_staged) * Int8Method::staging_bytes(&blocking),
@@ -151,8 +155,10 @@ impl Int8Product {
         let origin = Origin { pixel: task.rows.start, element: 0 };
         let of_matrix = |matrix: Matrix<'_, u8>| {
             let rows = matrix.block(task.rows.clone(), 0..k);
-            let staged = self.is_staged.then(|| gemm.staged(task, lhs_scratch, |to| rows.copy_bytes(gemm.isa, to)));
-            gemm.run(staged.unwrap_or(Lhs::Strided(rows)), task);
+            match self.is_staged {
+                true => gemm.run_staged(task, lhs_scratch, |to| rows.copy_bytes(gemm.isa, to)),
+                false => gemm.run_in_place(Lhs::Strided(rows), task),
+            }
         };
         match &self.lhs {
             LhsSource::Matrices(matrices) => of_matrix(matrices.get(input, task.gemm)),
@@ -160,7 +166,7 @@ impl Int8Product {
                 Some(matrix) => of_matrix(matrix),
                 None => {
                     let gather = |to| im2col.gather(gemm.isa, input, gemm.lhs_zero, task.gemm, origin, to);
-                    gemm.run(gemm.staged(task, lhs_scratch, gather), task);
+                    gemm.run_staged(task, lhs_scratch, gather);
                 }
             },
             LhsSource::Indirect(im2col, indirect) => {
@@ -169,7 +175,7 @@ impl Int8Product {
                 if !task.same_rows {
                     indirect.fill(im2col, gemm.lhs_zero, origin, &lhs);
                 }
-                gemm.run(Lhs::Indirect(lhs), task);
+                gemm.run_in_place(Lhs::Indirect(lhs), task);
             }
         }
     }

@@ -54,7 +54,10 @@ pub fn prepare(cpu: &Cpu, launch: Launch<'_>) -> Result<Box<dyn CpuKernel>> {
         },
         Primitive::Pool(window, pooling, bytes) => match conv::SeparablePool::new(cpu, window, *pooling, launch)? {
             Some(kernel) => Box::new(kernel),
-            None => Box::new(conv::DepthwisePool::new(cpu, window, Some(*pooling), *bytes, launch)?),
+            None => match conv::GlobalMean::new(window, *pooling, *bytes, launch) {
+                Some(kernel) => Box::new(kernel),
+                None => Box::new(conv::DepthwisePool::new(cpu, window, Some(*pooling), *bytes, launch)?),
+            },
         },
         primitive if !is_f32 => {
             tenstow_core::bail!(Unsupported, "the CPU has no {} for {}", primitive.name(), launch.output().dtype)

@@ -14,28 +14,52 @@ use crate::elementwise::quantization::{ByteReader, ByteWriter};
 use crate::simd::bytes::look_up;
 use crate::simd::lanes::{load_some, splat, store_some};
 use crate::simd::{Native, inlined, vectorized};
-use crate::view::{Matrix, Tiles};
+use crate::view::{Matrix, Placement, Tile, Tiles};
 
 const TILE_ELEMENTS: usize = 8192;
 const TABLE: usize = 256;
 /// The fewest elements that repay the making of a table.
 const MIN_LOOK_UPS: usize = 4 * TABLE;
+/// The shortest row that repays having a scale of its own.
+const MIN_ROW: usize = 64;
 
-/// A value that is the same for every element.
+/// A value that is the same along each row.
 #[derive(Clone, Copy)]
 enum Number {
     Constant(f32),
-    Input { input: usize, offset: usize, dtype: DType },
+    Input(usize, DType),
 }
 
-impl Number {
-    fn get(self, context: &Context<'_>) -> f32 {
-        match self {
-            Self::Constant(value) => value,
-            Self::Input { input, offset, dtype: DType::F32 } => context.floats(input)[offset].get(),
-            Self::Input { input, offset, dtype: DType::I8 } => context.inputs[input].of::<i8>()[offset].get().into(),
-            Self::Input { input, offset, .. } => context.inputs[input].of::<u8>()[offset].get().into(),
+/// One row of a tile.
+#[derive(Clone, Copy)]
+struct Row<'a> {
+    context: &'a Context<'a>,
+    tile: &'a Tile<'a>,
+    row: usize,
+}
+
+impl Row<'_> {
+    fn number(self, number: Number) -> f32 {
+        let (input, dtype) = match number {
+            Number::Constant(value) => return value,
+            Number::Input(input, dtype) => (input, dtype),
+        };
+        let (Placement { grid, offset }, bytes) = (self.tile.of(1 + input), self.context.inputs[input]);
+        let at = offset + self.row * grid.row_stride as usize;
+        match dtype {
+            DType::F32 => bytes.of::<f32>()[at].get(),
+            DType::I8 => bytes.of::<i8>()[at].get().into(),
+            _ => bytes.of::<u8>()[at].get().into(),
         }
+    }
+
+    fn quantization(self, bytes: Bytes) -> Quantization {
+        Quantization { scale: self.number(bytes.scale), zero: self.number(bytes.zero) as i32 }
+    }
+
+    fn reader(self, bytes: Bytes) -> (ByteReader, f32) {
+        let Quantization { scale, zero } = self.quantization(bytes);
+        (ByteReader::new(bytes.dtype, zero), scale)
     }
 }
 
@@ -45,17 +69,6 @@ struct Bytes {
     dtype: DType,
     zero: Number,
     scale: Number,
-}
-
-impl Bytes {
-    fn get(self, context: &Context<'_>) -> Quantization {
-        Quantization { scale: self.scale.get(context), zero: self.zero.get(context) as i32 }
-    }
-
-    fn reader(self, context: &Context<'_>) -> (ByteReader, f32) {
-        let Quantization { scale, zero } = self.get(context);
-        (ByteReader::new(self.dtype, zero), scale)
-    }
 }
 
 enum Form {
@@ -72,12 +85,25 @@ enum Form {
     Table(Cpu, Box<Map>),
 }
 
+impl Form {
+    fn numbers(&self) -> impl Iterator<Item = Number> {
+        let all = match *self {
+            Self::Quantize(bytes) | Self::Dequantize(bytes) => Some([bytes; 3]),
+            Self::Combine { from: [first, second], to, .. } => Some([first, second, to]),
+            Self::Table(..) => None,
+        };
+        all.into_iter().flatten().flat_map(|bytes| [bytes.zero, bytes.scale])
+    }
+}
+
 pub struct QuantizedMap {
     form: Form,
     /// The positions of the inputs that vary. There may be only one, twice.
     inputs: [usize; 2],
-    /// The tiles of the output and of those inputs.
+    /// The tiles of the output, and then of every input.
     tiles: Tiles,
+    /// Whether a scale or a zero point changes from row to row.
+    varies_by_row: bool,
 }
 
 /// Reads the parts of a program.
@@ -102,8 +128,7 @@ impl Parser<'_> {
             Op::Cast(byte) => self.input(byte).filter(|_| byte_range(self.program.steps[byte].dtype).is_some())?,
             _ => self.input(step)?,
         };
-        let Operand { dtype, ref layout, .. } = self.launch.inputs[input];
-        is_uniform(layout).then_some(Number::Input { input, offset: layout.offset, dtype })
+        Some(Number::Input(input, self.launch.inputs[input].dtype))
     }
 
     fn bytes(self, dtype: DType, zero: usize, scale: Number) -> Option<Bytes> {
@@ -111,7 +136,7 @@ impl Parser<'_> {
             Number::Constant(zero) => {
                 zero.fract() == 0.0 && Quantization { scale: 1.0, zero: zero as i32 }.suits(dtype)
             }
-            Number::Input { dtype: own, .. } => own == dtype,
+            Number::Input(_, own) => own == dtype,
         })?;
         Some(Bytes { dtype, zero, scale })
     }
@@ -186,27 +211,43 @@ impl QuantizedMap {
     pub fn new(cpu: &Cpu, program: &Program, launch: Launch<'_>) -> Option<Self> {
         let (parser, output) = (Parser { program, launch }, &launch.output().layout);
         let (form, inputs) = parser.table(cpu).or_else(|| parser.arithmetic())?;
-        let [first, second] = inputs.map(|input| launch.inputs[input].layout.broadcast_to(&output.shape).ok());
-        let tiles = Tiles::new(&mut [output.clone(), first?, second?], TILE_ELEMENTS);
-        let has_rows = match [0, 1, 2].map(|view| tiles.get(0).of(view).grid.column_stride) {
-            [1, 0 | 1, 0 | 1] if matches!(form, Form::Combine { .. }) => true,
-            strides => strides == [1; 3],
-        };
-        has_rows.then_some(Self { form, inputs, tiles })
+        // A program such as `x / x` has an input that is both an element and a number.
+        form.numbers()
+            .all(|number| !matches!(number, Number::Input(input, _) if inputs.contains(&input)))
+            .then_some(())?;
+        let views = launch.inputs.iter().map(|input| input.layout.broadcast_to(&output.shape).ok());
+        let tiles = Tiles::new(
+            &mut [Some(output.clone())].into_iter().chain(views).collect::<Option<Vec<_>>>()?,
+            TILE_ELEMENTS,
+        );
+        let (tile, mut varies_by_row) = (tiles.get(0), false);
+        for input in 0..launch.inputs.len() {
+            let (grid, is_number) = (tile.of(1 + input).grid, !inputs.contains(&input));
+            let may_repeat = is_number || matches!(form, Form::Combine { .. });
+            (grid.column_stride == 0 && may_repeat || grid.column_stride == 1 && !is_number).then_some(())?;
+            varies_by_row |= is_number && grid.rows > 1 && grid.row_stride != 0;
+        }
+        let has_rows = tile.of(0).grid.column_stride == 1 && (!varies_by_row || tile.columns >= MIN_ROW);
+        has_rows.then_some(Self { form, inputs, tiles, varies_by_row })
     }
 
-    /// Calls `work(out, inputs)` for each tile, which takes about `cycles` for each vector.
-    fn each_tile<To: bytemuck::Pod, From: bytemuck::Pod>(
+    /// Calls `work(first_row, out, inputs)` for rows that have the same numbers. It takes about `cycles` for each vector.
+    fn each_block<To: bytemuck::Pod, From: bytemuck::Pod>(
         &self,
         context: &Context<'_>,
         cycles: usize,
-        work: impl Fn(Matrix<'_, To>, [Matrix<'_, From>; 2]) + Sync,
+        work: impl Fn(Row<'_>, Matrix<'_, To>, [Matrix<'_, From>; 2]) + Sync,
     ) {
         let cycles = cycles * self.tiles.elements().div_ceil(context.isa.lanes());
         context.parallel_for(self.tiles.count(), cycles, |context, tiles, _| {
             for tile in tiles.map(|index| self.tiles.get(index)) {
-                let inputs = [0, 1].map(|view| tile.of(1 + view).within(context.inputs[self.inputs[view]]).of());
-                work(tile.of(0).within(context.output()).of(), inputs);
+                let inputs = self.inputs.map(|input| tile.of(1 + input).within(context.inputs[input]).of::<From>());
+                let (out, count) =
+                    (tile.of(0).within(context.output()).of(), if self.varies_by_row { 1 } else { tile.rows });
+                for row in (0..tile.rows).step_by(count) {
+                    let inputs = inputs.map(|input| input.block(row..row + count, 0..tile.columns));
+                    work(Row { context, tile: &tile, row }, out.block(row..row + count, 0..tile.columns), inputs);
+                }
             }
         });
     }
@@ -305,8 +346,8 @@ fn add_or_multiply<S: Native>(
     }
 }
 
-// SAFETY: a task writes its own tiles of the output. An input that is the output is read only in those tiles, or before
-// any task starts. The table is made in the shared scratch before then too.
+// SAFETY: a task writes its own tiles of the output. An input that is the output is read only in those tiles. A
+// table is made in the shared scratch before any task starts.
 #[allow(unsafe_code)]
 unsafe impl CpuKernel for QuantizedMap {
     fn shared_scratch(&self) -> usize {
@@ -316,36 +357,26 @@ unsafe impl CpuKernel for QuantizedMap {
     fn run(&self, context: &Context<'_>) -> Result<()> {
         let isa = context.isa;
         match self.form {
-            Form::Quantize(to) => {
-                let Quantization { scale, zero } = to.get(context);
-                let writer = ByteWriter::new(to.dtype, Quantization { scale: 1.0, zero }, None);
-                self.each_tile(context, 4, |to, [from, _]| {
-                    vectorized!(isa, |simd| quantize(simd, from, scale, writer, to))
-                });
-            }
-            Form::Dequantize(from) => {
-                let reader = from.reader(context);
-                self.each_tile(context, 2, |to, [from, _]| vectorized!(isa, |simd| dequantize(simd, from, reader, to)));
-            }
-            Form::Combine { op, from, clamp, to } => {
+            Form::Quantize(bytes) => self.each_block(context, 4, |row, to, [from, _]| {
+                let Quantization { scale, zero } = row.quantization(bytes);
+                let writer = ByteWriter::new(bytes.dtype, Quantization { scale: 1.0, zero }, None);
+                vectorized!(isa, |simd| quantize(simd, from, scale, writer, to));
+            }),
+            Form::Dequantize(bytes) => self.each_block(context, 2, |row, to, [from, _]| {
+                let reader = row.reader(bytes);
+                vectorized!(isa, |simd| dequantize(simd, from, reader, to));
+            }),
+            Form::Combine { op, from, clamp, to: bytes } => self.each_block(context, 4, |row, to, [a, b]| {
                 let ([(first, a_scale), (second, b_scale)], output) =
-                    (from.map(|each| each.reader(context)), to.get(context));
+                    (from.map(|each| row.reader(each)), row.quantization(bytes));
                 let scales = if op == Binary::Add { [a_scale, b_scale] } else { [a_scale * b_scale; 2] };
                 let factors = scales.map(|scale| scale / output.scale);
-                let writer = ByteWriter::new(to.dtype, output, Some(clamp));
-                self.each_tile(context, 4, |to, [a, b]| {
-                    vectorized!(isa, |simd| add_or_multiply(
-                        simd,
-                        op,
-                        [(a, first), (b, second)],
-                        factors,
-                        (to, writer)
-                    ));
-                });
-            }
+                let writer = ByteWriter::new(bytes.dtype, output, Some(clamp));
+                vectorized!(isa, |simd| add_or_multiply(simd, op, [(a, first), (b, second)], factors, (to, writer)));
+            }),
             Form::Table(ref cpu, ref map) => {
                 let table = self.make_table(context, cpu, map)?;
-                self.each_tile(context, 2, |to, [from, _]| {
+                self.each_block(context, 2, |_, to, [from, _]| {
                     vectorized!(isa, |simd| for row in 0..to.grid.rows {
                         look_up(simd, &table, from.row(row), to.row(row));
                     });

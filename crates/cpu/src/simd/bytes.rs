@@ -72,6 +72,18 @@ pub fn store_low_bytes<S: Simd>(vector: S::f32s, to: &[Cell<u8>]) {
     }
 }
 
+/// The sum of unsigned bytes, each with the bits of `flip` flipped. It wraps.
+#[inline(always)]
+pub fn sum_bytes<S: Native>(simd: S, bytes: &[Cell<u8>], flip: u8) -> i32 {
+    let (vectors, mut sums) = (bytes.chunks_exact(S::u8s::LEN), S::i32s::splat(simd, 0));
+    let rest: i32 = vectors.remainder().iter().map(|byte| i32::from(byte.get() ^ flip)).sum();
+    for vector in vectors {
+        let vector = cells::load_as::<S, S::u8s>(simd, vector) ^ flip;
+        sums = simd.dot(sums, vector.bitcast(), S::i32s::splat(simd, 0x0101_0101));
+    }
+    sums.reduce_sum().wrapping_add(rest)
+}
+
 /// Sets each of `to` to the entry of `table` that the same byte of `from` names. The two may be the same cells.
 #[inline(always)]
 pub fn look_up<S: Simd>(simd: S, table: &[u8; 256], from: &[Cell<u8>], to: &[Cell<u8>]) {

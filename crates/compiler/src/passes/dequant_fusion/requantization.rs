@@ -90,10 +90,17 @@ fn as_pool(node: Node) -> Option<Node> {
         Some(WindowAxis { size, stride: 1, dilation: 1 })
     };
     let window = Window { axes: image.shape()[2..].iter().map(axis).collect::<Option<_>>()? };
+    let (mut image, mut output) = (image.move_axis(1, axes + 1), output.clone());
+    if !image.view.has_adjacent_rows() {
+        // Each plane is an image of one channel.
+        let planes = [Dim::product(output.shape()), Dim::ONE];
+        let shape = [&planes[..1], &image.shape()[1..=axes], &planes[1..]].concat();
+        (image.view, output.view) = (node.inputs[0].view.reshape(&shape)?, output.view.reshape(&planes)?);
+    }
     Some(Node {
         primitive: Primitive::Pool(window, Pooling::Mean, None),
-        inputs: vec![image.move_axis(1, axes + 1)],
-        output: (0..axes).fold(output.clone(), |output, _| output.insert_axis(1)),
+        inputs: vec![image],
+        output: (0..axes).fold(output, |output, _| output.insert_axis(1)),
         dims: vec![Dim::ZERO; 2 * axes],
         ..node
     })
@@ -175,8 +182,13 @@ struct Dequantized {
 
 impl Dequantized {
     fn of(matcher: Matcher<'_>, tensor: &Tensor) -> Option<Self> {
+        let of_slice = || {
+            let whole = &matcher.writer(tensor)?.output;
+            let stored = Stored::of(matcher, whole).filter(|stored| matcher.graph.are_alike(&stored.values, whole))?;
+            Some(Stored { values: stored.values.viewed(tensor.view.clone()), ..stored })
+        };
         let Stored { values, parameters: Some([zero, scale]), blocks: None, rounding: None } =
-            Stored::of(matcher, tensor)?
+            Stored::of(matcher, tensor).or_else(of_slice)?
         else {
             return None;
         };

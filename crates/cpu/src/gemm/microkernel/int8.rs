@@ -18,6 +18,9 @@ use crate::view::{Grid, Matrix};
 /// The bytes in a *quad*: neighbours along K that are multiplied in one lane.
 pub const QUAD: usize = 4;
 
+/// The most columns for which it costs less to flip the sign of the LHS in registers than in a copy.
+pub const MAX_FLIPPED_COLUMNS: usize = 32;
+
 /// What turns the raw sums of each column of a panel into results.
 #[repr(align(64))]
 pub struct ColumnTerms {
@@ -79,9 +82,11 @@ pub struct Int8Panel<'a> {
 
 #[derive(Clone, Copy)]
 pub struct Int8Microkernel<'a> {
-    /// Bytes that are signed if the instruction set [says so](super::ByteProducts::signed_lhs). Columns are adjacent,
-    /// and each segment is whole quads.
+    /// Bytes that, after any flip, are signed if the instruction set [says so](super::ByteProducts::signed_lhs). Columns
+    /// are adjacent, and each segment is whole quads.
     pub lhs: Lhs<'a, u8>,
+    /// Whether the top bit of each byte is flipped as it is read. The output then has at most [`MAX_FLIPPED_COLUMNS`].
+    pub flips_lhs: bool,
     pub rhs: Int8Panel<'a>,
     pub terms: &'a ColumnTerms,
     /// The sum of each row of the LHS, or none if the RHS has no zero point.
@@ -111,6 +116,8 @@ impl Microkernel for Int8Microkernel<'_> {
         let (k, rows, Grid { rows: all_rows, columns, .. }) = (all_lhs.k(), first..first + count * R, self.output());
         let (width, last) = (panel.width, (V - 1) * lanes);
         assert!(last < columns && columns <= V * lanes && V * lanes <= MAX_PANEL_WIDTH);
+        assert!(!self.flips_lhs || V * lanes <= MAX_FLIPPED_COLUMNS);
+        let flips = V * lanes <= MAX_FLIPPED_COLUMNS && self.flips_lhs;
         let (whole_rows, row_stride) = match all_lhs {
             Lhs::Strided(matrix) => {
                 assert!(matrix.grid.column_stride == 1);
@@ -149,12 +156,13 @@ impl Microkernel for Int8Microkernel<'_> {
                 let start = term(terms.starts.as_ptr().cast(), vector);
                 (0..R).for_each(inlined!(|row: usize| sums[row][vector] = start));
             }
-            let mut step = inlined!(|lhs: &[*const u8; R], quad: usize, rhs: *mut f32| {
+            let mut step = inlined!(|lhs: &[*const u8; R], quad: usize, rhs: *mut f32, flips: bool| {
                 // SAFETY: each step is of a row of the RHS, whose bounds were checked.
                 let weights = unsafe { load_vectors::<_, V>(simd, rhs) };
                 for row in 0..R {
                     // SAFETY: the quad lies in this row's segment, whose bounds were checked.
                     let bytes = simd.splat(unsafe { lhs[row].add(quad * QUAD).cast::<f32>().read_unaligned() });
+                    let bytes = if flips { simd.xor(bytes, 0x8080_8080) } else { bytes };
                     for vector in 0..V {
                         sums[row][vector] = isa.dot(sums[row][vector], bytes, weights[vector]);
                     }
@@ -174,9 +182,10 @@ impl Microkernel for Int8Microkernel<'_> {
                         lhs[row] = lhs[row].wrapping_offset((tile * R + row) as isize * row_stride);
                     }
                 }
-                let (quads, mut rhs) = (length / QUAD, all_rhs.wrapping_add(done / QUAD * width));
+                let (quads, rhs) = (length / QUAD, all_rhs.wrapping_add(done / QUAD * width));
                 // Integer sums may be reordered, so if this were unrolled the compiler would keep products in memory.
-                for quad in 0..quads {
+                let mut sweep = inlined!(|flips: bool| for quad in 0..quads {
+                    let rhs = rhs.wrapping_add(quad * width);
                     if R > 2 {
                         prefetch(upcoming);
                         upcoming = upcoming.wrapping_add(upcoming_step);
@@ -185,14 +194,19 @@ impl Microkernel for Int8Microkernel<'_> {
                     for line in (0..(V * lanes).div_ceil(16)).filter(|_| R <= 2) {
                         prefetch(rhs.cast::<u8>().wrapping_add(PREFETCH_DISTANCE + 64 * line));
                     }
-                    step(&lhs, quad, rhs);
-                    rhs = rhs.wrapping_add(width);
+                    step(&lhs, quad, rhs, flips);
+                });
+                // Each call is a loop with no test in it.
+                if flips {
+                    sweep(true)
+                } else {
+                    sweep(false)
                 }
                 while let Some(quad) = panel.fixup_quads.get(fixup).filter(|_| I::BYTES.saturate)
                     && let quad = (quad.get() as usize).wrapping_sub(done / QUAD)
                     && quad < quads
                 {
-                    step(&lhs, quad, all_fixups.wrapping_add(fixup * width));
+                    step(&lhs, quad, all_fixups.wrapping_add(fixup * width), flips);
                     fixup += 1;
                 }
                 (done, segment) = (done + length, segment + 1);

@@ -29,7 +29,7 @@ pub use self::bf16::Bf16Microkernel;
 pub use self::block_int8::{BlockInt8Microkernel, QuantizedRows};
 pub use self::dequant::DequantMicrokernel;
 pub use self::float::{FloatMicrokernel, TILE_ROWS};
-pub use self::int8::{ByteResidual, ColumnTerms, Int8Microkernel, Int8Output, Int8Panel, QUAD};
+pub use self::int8::{ByteResidual, ColumnTerms, Int8Microkernel, Int8Output, Int8Panel, MAX_FLIPPED_COLUMNS, QUAD};
 pub use self::operands::QuantizedPanel;
 pub use self::tile_isa::ByteProducts;
 use self::tile_isa::{Registers, TileIsa, on_tile_isa};

@@ -57,7 +57,8 @@ impl Algorithm {
 
     fn blocking(&self, cpu: &Cpu, shape: GemmShape) -> Blocking {
         match self {
-            Self::Pointwise | Self::Indirect(_) => Blocking::new(cpu, shape),
+            Self::Pointwise => Blocking::new(cpu, shape),
+            Self::Indirect(indirect) => Blocking::new(cpu, shape).sharing_rows(cpu, indirect.is_shared()),
             Self::Winograd(tiling) => {
                 Blocking::for_winograd(cpu, GemmShape { rows: tiling.count, ..shape }, tiling.points(), tiling.k)
             }

@@ -24,6 +24,7 @@ pub struct Origin {
 /// The im2col matrix of each group. It is never made whole: tasks gather blocks of it, or read it in place.
 pub struct Im2col {
     pub geometry: Geometry,
+    pub groups: usize,
     /// The input channels of one group.
     pub channels: usize,
     /// Where the matrix lies in the input, if each row is contiguous there and the rows are evenly spaced.
@@ -35,7 +36,7 @@ impl Im2col {
         let (geometry, weights) = (Geometry::new(window, launch)?, &launch.inputs[1].layout);
         let is_pointwise = geometry.axes.iter().all(|axis| axis.is_pointwise());
         let in_place = is_pointwise.then(|| pixel_rows(&launch.inputs[0].layout).ok()).flatten();
-        Ok(Self { geometry, channels: weights.shape[weights.rank() - 2], in_place })
+        Ok(Self { geometry, groups: weights.shape[0], channels: weights.shape[weights.rank() - 2], in_place })
     }
 
     pub fn k(&self) -> usize {
@@ -98,9 +99,11 @@ impl Im2col {
         }
     }
 
-    /// The input from a group's first channel on.
+    /// The input from a group's first channel on. It is as long for every group, so positions in it serve them all.
     pub fn of_group<'a, T>(&self, input: &'a [Cell<T>], group: usize) -> &'a [Cell<T>] {
-        input.get(group * self.channels..).unwrap_or_default()
+        input
+            .get(group * self.channels..input.len().saturating_sub((self.groups - 1 - group) * self.channels))
+            .unwrap_or_default()
     }
 
     /// Fills `to` with the rows of a run, from the given tap and channel on.

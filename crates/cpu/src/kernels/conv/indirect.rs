@@ -13,6 +13,8 @@ use crate::view::Grid;
 
 /// The bytes of the shortest segment that is quicker to look up than to gather.
 const MIN_SEGMENT: usize = 32;
+/// The elements of the shortest one where groups share the indirection buffer.
+const MIN_SHARED_SEGMENT: usize = 8;
 /// The bytes of channels from which a segment for each tap costs less than gathering the windows at the ends of lines.
 const LONG_TAP: usize = 128;
 
@@ -34,7 +36,16 @@ impl Indirect {
         let by_lines = im2col.taps_adjoin() && (im2col.channels * size_of::<T>() < LONG_TAP || !across.is_padded());
         let taps = if by_lines { across.window.size } else { 1 };
         let (length, gathers) = (taps * im2col.channels, taps > 1 && across.is_padded());
-        (length * size_of::<T>() >= MIN_SEGMENT).then_some(Self { taps, length, gathers })
+        (length * size_of::<T>() >= MIN_SEGMENT || im2col.groups > 1 && length >= MIN_SHARED_SEGMENT).then_some(Self {
+            taps,
+            length,
+            gathers,
+        })
+    }
+
+    /// Whether one indirection buffer serves every group.
+    pub fn is_shared(&self) -> bool {
+        !self.gathers
     }
 
     /// The bytes of the indirection buffer, and of padding followed by gathered rows.

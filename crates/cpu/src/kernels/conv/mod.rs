@@ -9,6 +9,7 @@ mod channels;
 mod depthwise_pool;
 mod float;
 mod geometry;
+mod global_mean;
 mod im2col;
 mod indirect;
 mod planar;
@@ -17,6 +18,7 @@ mod winograd;
 
 pub use depthwise_pool::DepthwisePool;
 pub use float::Conv;
+pub use global_mean::GlobalMean;
 pub use im2col::{Im2col, Origin};
 pub use indirect::Indirect;
 pub use planar::Planar;
