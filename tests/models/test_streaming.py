@@ -36,7 +36,8 @@ CASES = {
         {"w": noise(9000, 100), "start": ints(4000), "end": ints(4002)},
     ),
     "loop after a large region": (
-        "p = MatMul(x, u) q = Tanh(p) s = MatMul(q, v) y = GRU<hidden_size=100>(s, w, r)",
+        "p = MatMul(x, u) q = Tanh(p) s = MatMul(q, v) "
+        'y = GRU<hidden_size=100, activations=["Sigmoid", "Softsign"]>(s, w, r)',
         {"x": noise(500, 2, 8)},
         {"u": noise(8, 600), "v": noise(600, 1) / 9, "w": noise(1, 300, 1), "r": noise(1, 300, 100) / 20},
     ),
@@ -46,6 +47,11 @@ CASES = {
         {"half": noise(1500, 1500, dtype="f2"), "w": noise(1, 1500, 8), "r": noise(1, 1500, 1500) / 99},
     ),
     "loop": (
+        'y = LSTM<hidden_size=400, activations=["Sigmoid", "Tanh", "Softsign"]>(x, w, r)',
+        {"x": noise(3, 1, 8)},
+        {"w": noise(1, 1600, 8), "r": noise(1, 1600, 400) / 20},
+    ),
+    "recurrent layer": (
         "y = LSTM<hidden_size=400>(x, w, r)",
         {"x": noise(3, 1, 8)},
         {"w": noise(1, 1600, 8), "r": noise(1, 1600, 400) / 20},

@@ -57,6 +57,14 @@ def test_weights_that_outgrow_the_cache(check, batch):
     check(body, inputs, weights, outputs=outputs)
 
 
+def test_very_large_weights_make_a_loop(tenstow, tmp_path):
+    """There they can be streamed in slices."""
+    body, inputs, weights, outputs = layer("LSTM", "", "bidirectional", 3, 2, 520)
+    model = build(tmp_path, body, inputs, weights, outputs=outputs)
+    tenstow.check(model, inputs, targets=CPUS[:1])
+    assert launches(tenstow, model) == 0
+
+
 @pytest.mark.parametrize(("operator", "settings"), CELLS)
 def test_weights_may_be_inputs(tenstow, tmp_path, operator, settings):
     body, inputs, weights, outputs = layer(operator, settings, "bidirectional", 3, 2, 70)

@@ -11,6 +11,9 @@ use crate::graph::{Contents, Node, Tensor, View};
 /// reading them does.
 const FEW_WEIGHTS: i64 = 1 << 17;
 
+/// The most bytes of constant weights in one launch. Under a memory limit it needs them whole, where a matmul takes slices.
+const MAX_WEIGHT_BYTES: i64 = 8 << 20;
+
 /// The operands of a [`Recurrence`], which gives their shapes. They are floats of up to 32 bits, but for the lengths.
 #[allow(missing_docs)]
 pub struct RecurrentOperands {
@@ -27,6 +30,13 @@ impl Builder<'_> {
     pub fn project_steps(&mut self, x: &Tensor, weights: &Tensor) -> Result<Tensor> {
         let order = if is_batch_major(x, 1) { [1, 0, 2] } else { [0, 1, 2] };
         Ok(self.unrounded_matmul(&x.permute(order), weights)?.permute(order))
+    }
+
+    /// Whether [`Builder::recurrent`] suits these weights. Larger ones lose little in a loop of matmuls.
+    pub fn suits_recurrent(&self, weights: &Tensor) -> bool {
+        let is_large =
+            weights.view.len().fixed().is_some_and(|len| len > MAX_WEIGHT_BYTES / weights.dtype.size() as i64);
+        weights.dtype != DType::F64 && !(is_large && self.graph.source(weights).is_some())
     }
 
     /// [`Primitive::Recurrent`]. It returns the hidden state after each step, and then the last of each state.

@@ -1,12 +1,12 @@
 //! RNN, GRU and LSTM: one matmul projects the inputs of all the time steps, and one launch then runs over the steps.
-//! What that launch cannot compute is a loop, in `stepwise`.
+//! What that launch does not suit is a loop, in `stepwise`.
 
 mod layer;
 mod stepwise;
 
 use tenstow_compiler::{Quantized, RecurrentOperands, Tensor};
 use tenstow_core::primitive::{Recurrence, RecurrentCell};
-use tenstow_core::{DType, Result, ensure};
+use tenstow_core::{Result, ensure};
 use tenstow_ir::dim::Dim;
 
 use self::layer::Layer;
@@ -56,7 +56,7 @@ fn quantized_lstm(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
 fn recur(node: &mut Node<'_, '_>, cell: RecurrentCell, weights: [Tensor; 2]) -> Result<Vec<Tensor>> {
     let layer = Layer::read(node, cell, weights)?;
     let projected = layer.project(node)?;
-    let outputs = match layer.recurrence().filter(|_| layer.x.dtype() != DType::F64) {
+    let outputs = match layer.recurrence().filter(|_| node.graph.suits_recurrent(&layer.recurrence)) {
         Some(recurrence) => in_one_launch(node, &layer, recurrence, projected)?,
         None => stepwise::run(node, &layer, &projected)?,
     };

@@ -1,5 +1,5 @@
-//! Recurrent layers as loops, for `float64` and for rare activations. The counter is a tensor, so every step has the same
-//! binding.
+//! Recurrent layers as loops, for `float64`, rare activations and very large weights. The counter is a tensor, so every
+//! step has the same binding.
 
 use tenstow_compiler::{Arithmetic, Formula, Iteration, Tensor};
 use tenstow_core::primitive::RecurrentCell;
