@@ -1,11 +1,11 @@
-//! Products by quantised weights on every instruction set, against their definition.
+//! Products by quantised and half-float weights on every instruction set, against their definition.
 
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
 
 use tenstow_core::memory::MemoryRange;
-use tenstow_core::primitive::{Activation, BlockQuant, Epilogue, IntegerGemm, Primitive};
+use tenstow_core::primitive::{Activation, BlockQuant, Epilogue, IntegerGemm, Lhs, Primitive};
 use tenstow_core::{Backend, DType, Launch, Layout, Loader, Memory, Operand, Packing, Weight};
 use tenstow_cpu::{CpuBackend, Isa};
 
@@ -251,22 +251,52 @@ fn zeros_add_nothing_and_what_is_not_finite_spoils_only_its_row() {
 #[test]
 fn products_of_bytes_are_exact() {
     let (mut numbers, primitive) = (Numbers(1), &Primitive::IntegerGemm(IntegerGemm::default()));
-    for [rows, k, columns] in [[1, 301, 7], [8, 64, 16], [13, 77, 90]] {
+    let signs = [DType::U8, DType::I8].into_iter().flat_map(|left| [[left, DType::U8], [left, DType::I8]]);
+    for ([rows, k, columns], [left, right]) in
+        signs.flat_map(|signs| [[1, 301, 7], [8, 64, 16], [7, 32, 70], [13, 77, 90]].map(|sizes| (sizes, signs)))
+    {
         let (lhs, rhs) = (numbers.bytes(rows * k), numbers.bytes(k * columns));
+        let value = |byte: u8, dtype| if dtype == DType::I8 { i32::from(byte as i8) } else { byte.into() };
         let term = |at: usize, index: usize| {
-            (i32::from(lhs[at / columns * k + index]) - 3) * (i32::from(rhs[index * columns + at % columns] as i8) - 5)
+            (value(lhs[at / columns * k + index], left) - 3) * (value(rhs[index * columns + at % columns], right) - 5)
         };
         let want: Vec<u32> =
             (0..rows * columns).map(|at| (0..k).map(|index| term(at, index)).sum::<i32>() as u32).collect();
         for isa in Isa::available() {
             let sources = vec![
-                (lhs.clone(), DType::U8, Layout::dense(&[rows, k])),
-                (rhs.clone(), DType::I8, Layout::dense(&[k, columns])),
-                (vec![3], DType::U8, Layout::dense(&[])),
-                (vec![5], DType::I8, Layout::dense(&[])),
+                (lhs.clone(), left, Layout::dense(&[rows, k])),
+                (rhs.clone(), right, Layout::dense(&[k, columns])),
+                (vec![3], left, Layout::dense(&[])),
+                (vec![5], right, Layout::dense(&[])),
             ];
             let output = Operand::strided(DType::I32, Layout::dense(&[rows, columns]));
-            assert_eq!(launch(isa, primitive, sources, output, false), want, "{isa:?}");
+            assert_eq!(launch(isa, primitive, sources, output, false), want, "{left} by {right} on {isa:?}");
+        }
+    }
+}
+
+#[test]
+fn products_of_bfloat16_are_exact_where_nothing_is_rounded() {
+    let (mut numbers, primitive) = (Numbers(2), &Primitive::MatMul(Epilogue::default(), Lhs::Half));
+    for [rows, k, columns] in [[1, 301, 7], [8, 64, 16], [13, 1601, 90]] {
+        let mut small =
+            |count| numbers.bytes(count).into_iter().map(|byte| f32::from(byte % 15) - 7.0).collect::<Vec<_>>();
+        let (lhs, rhs) = (small(rows * k), small(k * columns));
+        let sum =
+            |at: usize| (0..k).map(|index| lhs[at / columns * k + index] * rhs[index * columns + at % columns]).sum();
+        let want: Vec<f32> = (0..rows * columns).map(sum).collect();
+        let halves: Vec<u8> = rhs.iter().flat_map(|&weight| half::bf16::from_f32(weight).to_le_bytes()).collect();
+        for isa in Isa::available() {
+            let sources = vec![
+                (bytemuck::cast_slice(&lhs).to_vec(), DType::F32, Layout::dense(&[rows, k])),
+                (halves.clone(), DType::BF16, Layout::dense(&[k, columns])),
+            ];
+            let output = Operand::strided(DType::F32, Layout::dense(&[rows, columns]));
+            assert_eq!(
+                bytemuck::cast_slice::<_, f32>(&launch(isa, primitive, sources, output, false)),
+                want,
+                "{isa:?}"
+            );
         }
     }
 }
