@@ -16,22 +16,22 @@ TENSTOW, NATIVE = ROOT / "target/release/tenstow", ROOT / "target/bench/release/
 PEERS = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "rten": "rten"}
 
 
-def measure(runtime: str, files: tuple[Path, Path], runs: int, threads: int) -> Any:
-    model, inputs = files
+def measure(runtime: str, files: tuple[Path, Path], runs: int, options: argparse.Namespace) -> Any:
+    (model, inputs), threads, precision = files, options.threads, options.precision
     if runtime == "tenstow":
-        flags = ["--inputs", inputs, "--runs", runs, "--threads", threads, "--json"]
+        flags = ["--inputs", inputs, "--runs", runs, "--threads", threads, "--precision", precision, "--json"]
         return report(NATIVE, "resident", TENSTOW, "bench", model, *flags)
     if runtime == "rten":
         return report(NATIVE, "rten", model, inputs, runs)
-    return report(sys.executable, ROOT / "bench/peer.py", runtime, model, inputs, runs, threads)
+    return report(sys.executable, ROOT / "bench/peer.py", runtime, model, inputs, runs, threads, precision)
 
 
 def compare(files: tuple[Path, Path], options: argparse.Namespace) -> tuple[float, list[float | None], str]:
     """Tenstow's latency; its ratios to each peer, to the fastest and in memory; and its share of a limit."""
-    first = measure("tenstow", files, 1, options.threads) or sys.exit(1)
+    first = measure("tenstow", files, 1, options) or sys.exit(1)
     runs = max(3, min(1000, int(1000 * options.seconds / first["median_ms"])))
     rounds = [
-        {runtime: measure(runtime, files, runs, options.threads) for runtime in ("tenstow", *PEERS)}
+        {runtime: measure(runtime, files, runs, options) for runtime in ("tenstow", *PEERS)}
         for _ in range(options.rounds)
     ]
 
@@ -44,7 +44,8 @@ def compare(files: tuple[Path, Path], options: argparse.Namespace) -> tuple[floa
     latency = statistics.median(each["tenstow"]["median_ms"] for each in rounds)
     limits = report(NATIVE, "limits", options.threads)
     shares = {"FMA": work.multiplications(*files) / limits["multiplications_per_ms"] / latency}
-    weights = report(TENSTOW, "plan", files[0], "--inputs", files[1], "--json")["devices"][0]["weight_bytes"]
+    plan = report(TENSTOW, "plan", files[0], "--inputs", files[1], "--precision", options.precision, "--json")
+    weights = plan["devices"][0]["weight_bytes"]
     if weights > limits["cached_bytes"]:
         shares["bandwidth"] = weights / limits["bytes_per_ms"] / latency
     nearest = max(shares, key=shares.__getitem__)
@@ -57,6 +58,7 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", default=everything, metavar="NAME[:CASE]")
     parser.add_argument("--models", type=Path, default=ROOT / "target/bench/models", help="a folder for each model")
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--precision", default="f32", help="with any but f32, OpenVINO picks its own")
     parser.add_argument("--rounds", type=int, default=5, help="the runtimes take turns so many times")
     parser.add_argument("--seconds", type=float, default=1, help="about how long one turn runs the model")
     options = parser.parse_args()

@@ -11,6 +11,7 @@ import tempfile
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -83,6 +84,48 @@ def resnet50(model: Path) -> Cases:
     return from_torch(timm.create_model("resnet50.a1_in1k", pretrained=True), {"x": noise(1, 3, 224, 224)}, model, {})
 
 
+def static_int8(module: Any, model: Path) -> Cases:
+    """An image classifier through ONNX Runtime's static quantiser, in QDQ form."""
+    from onnxruntime import quantization
+
+    with tempfile.TemporaryDirectory() as folder:
+        floats = Path(folder) / "floats.onnx"
+        cases = from_torch(module, {"x": noise(1, 3, 224, 224)}, floats, {})
+        batches = iter(cases.values())
+        reader = SimpleNamespace(get_next=lambda: next(batches, None))
+        quantization.quantize_static(
+            floats, model, reader, per_channel=True, activation_type=quantization.QuantType.QUInt8
+        )
+    return cases
+
+
+def resnet50_int8(model: Path) -> Cases:
+    import timm
+
+    return static_int8(timm.create_model("resnet50.a1_in1k", pretrained=True), model)
+
+
+def mobilenet_int8(model: Path) -> Cases:
+    import timm
+
+    return static_int8(timm.create_model("mobilenetv2_100"), model)
+
+
+def deberta(model: Path) -> Cases:
+    from transformers import DebertaV2Config, DebertaV2Model
+
+    sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 3, "num_attention_heads": 6}
+    relative = {"relative_attention": True, "position_buckets": 256, "pos_att_type": ["p2c", "c2p"]}
+    module = DebertaV2Model(DebertaV2Config(vocab_size=30_000, position_biased_input=False, **sizes, **relative))
+    return from_torch(module, {"ids": tokens(2, 256)}, model, {})
+
+
+def lstm(model: Path) -> Cases:
+    import torch
+
+    return from_torch(torch.nn.LSTM(32, 64, 2, batch_first=True), {"x": noise(1, 200, 32)}, model, {})
+
+
 def vit(model: Path) -> Cases:
     from transformers import AutoModelForImageClassification
 
@@ -142,6 +185,10 @@ MAKERS: dict[str, Callable[[Path], Cases]] = {
     "ocr-det": ocr_det,
     "silero-vad": silero_vad,
     "piper": piper,
+    "resnet50-int8": resnet50_int8,
+    "mobilenet-int8": mobilenet_int8,
+    "deberta": deberta,
+    "lstm": lstm,
 }
 
 

@@ -1,4 +1,4 @@
-"""Times ONNX Runtime or OpenVINO in a process of its own: peer.py NAME MODEL INPUTS RUNS THREADS."""
+"""Times ONNX Runtime or OpenVINO in a process of its own: peer.py NAME MODEL INPUTS RUNS THREADS PRECISION."""
 
 import importlib
 import json
@@ -17,9 +17,11 @@ def resident_bytes(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def prepare(library: Any, model: str, inputs: dict[str, Any], threads: int) -> Callable[[], object]:
+def prepare(library: Any, model: str, inputs: dict[str, Any], threads: int, precision: str) -> Callable[[], object]:
     if library.__name__ == "openvino":
-        settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+        settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+        # Its default is bfloat16 on a processor that has it.
+        settings |= {"INFERENCE_PRECISION_HINT": "f32"} if precision == "f32" else {}
         compiled = library.Core().compile_model(model, "CPU", settings)
         return lambda: compiled(inputs, share_outputs=True)
     options = library.SessionOptions()
@@ -29,9 +31,9 @@ def prepare(library: Any, model: str, inputs: dict[str, Any], threads: int) -> C
 
 
 if __name__ == "__main__":
-    name, model, inputs, runs, threads = sys.argv[1:]
+    name, model, inputs, runs, threads, precision = sys.argv[1:]
     library = importlib.import_module(name)
     before = resident_bytes("VmRSS")
-    run = prepare(library, model, dict(np.load(inputs)), int(threads))
+    run = prepare(library, model, dict(np.load(inputs)), int(threads), precision)
     seconds = timeit.repeat(run, number=1, repeat=int(runs) + 2)[2:]
     print(json.dumps({"median_ms": 1000 * statistics.median(seconds), "resident": resident_bytes("VmHWM") - before}))
