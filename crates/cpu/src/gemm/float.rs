@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use tenstow_core::primitive::{Activation, Binary};
 
-use super::{Bf16Microkernel, Blocking, FloatMicrokernel, GemmOutput, Lhs, Microkernel, Rhs, Task, gemv};
+use super::{Bf16Microkernel, Blocking, FloatMicrokernel, GemmOutput, Lhs, Microkernel, Rhs, TILE_ROWS, Task, gemv};
 use crate::cells::{self, ByteCells, Floats, as_cells};
 use crate::elementwise::{ComputeType, activate, subnormals};
 use crate::simd::{Isa, MAX_PANEL_WIDTH};
@@ -26,6 +26,16 @@ impl<'a> Gemm<'a> {
     /// The given rows of an RHS panel, which are at most one cache block, as packed `f32`s.
     pub fn rhs_block(&self, panel: usize, rows: Range<usize>) -> Floats<'a> {
         self.rhs.block(self.isa, self.blocking, self.scratch.of(), panel, rows)
+    }
+
+    /// The given rows of a panel where they lie, with their stride, if they are whole vectors and the task has a single tile.
+    /// That reads them once, so packing them would only double the work.
+    fn rhs_in_place(&self, task: &Task, panel: usize, rows: Range<usize>) -> Option<(Floats<'a>, usize)> {
+        let Rhs::Strided(matrix) = self.rhs else { return None };
+        let block = matrix.block(rows, self.blocking.panel_columns(panel));
+        let has_vectors = block.grid.column_stride == 1 && block.grid.columns.is_multiple_of(self.isa.tile_lanes());
+        (task.rows.len() <= TILE_ROWS && has_vectors)
+            .then_some((block.cells.get(block.offset..)?, block.grid.row_stride as usize))
     }
 
     /// The bytes in which the given rows of an RHS panel are stored, for prefetching.
@@ -71,12 +81,15 @@ impl<'a> Gemm<'a> {
                     (false, false) => (task.panels.start, ks.end),
                     (false, true) => (panel + 1, 0),
                 };
+                let (rhs, rhs_stride) = self
+                    .rhs_in_place(task, panel, ks.clone())
+                    .unwrap_or_else(|| (self.rhs_block(panel, ks.clone()), width));
                 let microkernel = FloatMicrokernel {
                     bias: bias.filter(|_| first),
                     addend: if first { residual } else { Some(out) },
                     clamp,
                     upcoming: self.stored(next_panel, next_start..next_start + k_block),
-                    ..FloatMicrokernel::new(lhs, self.rhs_block(panel, ks.clone()), width, out)
+                    ..FloatMicrokernel::new(lhs, rhs, rhs_stride, out)
                 };
                 match self.rhs {
                     Rhs::Pairs(_) => Bf16Microkernel(microkernel).run(self.isa),
