@@ -76,8 +76,10 @@ impl Native for fearless_simd::Neon {
         use std::arch::aarch64::*;
         fearless_simd::kernel!(
             #[inline(always)]
+            #[allow(unsafe_code)]
             fn widen(_token: Neon, halves: u64) -> float32x4_t {
-                vcvt_f32_f16(vreinterpret_f16_u16(vcreate_u16(halves)))
+                // SAFETY: any bits are four half floats. Rust 1.94's intrinsic for this asks for half arithmetic.
+                vcvt_f32_f16(unsafe { std::mem::transmute::<u64, float16x4_t>(halves) })
             }
         );
         widen(self, bytemuck::cast(crate::cells::read::<u16, 4>(from))).simd_into(self)
