@@ -97,3 +97,12 @@ def test_a_table_of_positions_keeps_its_type(tenstow, isa):
     inputs = {"ids": ints(3, 1)}
     model = build(tenstow.folder, "y = Gather(w, ids)", inputs, {"w": noise(512, 128)})
     assert error(tenstow, model, inputs, isa) == 0
+
+
+@pytest.mark.parametrize("batch", [1, 9])
+def test_a_recurrent_layer_is_halved(tenstow, isa, batch):
+    inputs, weights = {"x": rounded(5, batch, 7)}, {"w": rounded(1, 256, 7) / 4, "r": rounded(1, 256, 64) / 8}
+    model = build(tenstow.folder, "y = LSTM<hidden_size=64>(x, w, r)", inputs, weights)
+    assert error(tenstow, model, inputs, isa) < 1e-5
+    plan = tenstow.report("plan", model, "--inputs", tenstow.save(inputs), *BF16, isa=isa)
+    assert plan["devices"][0]["weight_bytes"] < 0.7 * weights["r"].nbytes

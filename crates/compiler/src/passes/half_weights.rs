@@ -1,4 +1,4 @@
-//! Stores the `float32` weights of matmuls, convolutions and embeddings as half floats, on devices whose precision allows
+//! Stores the `float32` weights of products, recurrent layers and embeddings as half floats, on devices whose precision allows
 //! that, and lets attention round its factors to `bfloat16`.
 //!
 //! A weight that anything else reads keeps its type, since it would otherwise be held twice.
@@ -56,7 +56,7 @@ pub(super) fn run(graph: &mut Graph, devices: &Devices) {
         match (&mut node.primitive, halved) {
             (Primitive::Attention { allows_bf16, .. }, _) => *allows_bf16 = takes_bf16,
             (Primitive::MatMul(_, lhs) | Primitive::Conv(_, _, lhs), Some(_)) => *lhs = Lhs::Half,
-            (_, Some(dtype)) => node = widened_look_up(graph, node, dtype),
+            (Primitive::Gather { .. }, Some(dtype)) => node = widened_look_up(graph, node, dtype),
             _ => {}
         }
         graph.nodes.push(node);
@@ -70,7 +70,7 @@ fn weights_input(node: &Node) -> Option<usize> {
     };
     let position = match node.primitive {
         Primitive::MatMul(..) if node.inputs[1].rank() == 2 => 1,
-        Primitive::Conv(..) => 1,
+        Primitive::Conv(..) | Primitive::Recurrent(_) => 1,
         Primitive::Gather { batch_axes: 0 } if is_embedding(node.inputs[0].shape()) => 0,
         _ => return None,
     };
