@@ -85,6 +85,16 @@ def test_an_embedding_is_halved_and_may_be_tied(tenstow, isa, width):
         assert plan["devices"][0]["weight_bytes"] < 2.2 * 4100 * width * (1 + width % 2)
 
 
+@pytest.mark.parametrize("width", [129, 130])
+def test_a_tied_embedding_is_streamed_from_the_file_of_another_instruction_set(tenstow, isa, width):
+    inputs, table, compiled = {"ids": ints(3, 4099, 70)}, rounded(4100, width), tenstow.folder / "m.stow"
+    model = build(tenstow.folder, "y = Gather(w, ids) z = Gemm<transB=1>(y, w)", inputs, {"w": table}, outputs="y, z")
+    tenstow.report("compile", model, "-o", compiled, *BF16, isa=isa)
+    for other in (*BF16_SETS, "portable"):
+        outputs = tenstow.run(compiled, inputs, "--memory-limit", "1400KiB", isa=other)[1]
+        assert np.array_equal(outputs["y"], table[inputs["ids"]])
+
+
 def test_a_file_is_repacked_for_each_instruction_set(tenstow, isa):
     inputs, weights = {"x": rounded(1, 5, 9, 9)}, {"w": rounded(70, 5, 3, 3)}
     model, compiled = build(tenstow.folder, "y = Conv(x, w)", inputs, weights), tenstow.folder / "m.stow"

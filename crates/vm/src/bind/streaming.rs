@@ -34,6 +34,7 @@ impl<'a> Binder<'a> {
         };
         let is_lookup = *launch.primitive == Primitive::Gather { batch_axes: 0 };
         let table = is_lookup.then(|| larger_than(TABLE, cost_of_rows(&launch).min(MIN_SLICE_BYTES))).flatten();
+        let table = table.and_then(|id| table_at_source(self.weight(id), &launch.operands[TABLE]));
         let matrix = larger_than(RHS, self.slice_bytes(&launch));
         let matrix = matrix.filter(|&id| splits_by_columns(&launch, self.weight(id)));
 
@@ -51,7 +52,7 @@ impl<'a> Binder<'a> {
             read_whole.push(self.read_slice(&mut launch, operand, slice)?);
         }
         match (table, matrix) {
-            (Some(table), _) => self.gather_rows(&launch, self.weight(table))?,
+            (Some(table), _) => self.gather_rows(&launch, table)?,
             (_, Some(matrix)) => self.launch_by_columns(&launch, matrix)?,
             _ => self.add_kernel(launch)?,
         }
@@ -127,15 +128,11 @@ impl<'a> Binder<'a> {
     }
 
     /// Reads only the rows of `table` that the indices pick, and copies them to the output.
-    fn gather_rows(&mut self, launch: &SizedLaunch<'_>, table: &Weight) -> Result<()> {
-        let (&[_, indices, output], [table_view, index_view, result]) = (&launch.storages[..], &launch.operands[..])
-        else {
+    fn gather_rows(&mut self, launch: &SizedLaunch<'_>, table: Weight) -> Result<()> {
+        let (&[_, indices, output], [_, index_view, result]) = (&launch.storages[..], &launch.operands[..]) else {
             unreachable!("a gather has two inputs");
         };
-        // A packed table is the transpose of a matmul's weight.
-        let is_packed = table_view.packing != Packing::Strided;
-        let layout = if is_packed { table.layout.select_axes([1, 0]) } else { table_view.layout.clone() };
-        let rows = Box::new(Rows::new(Weight { layout, packing: Packing::Strided, ..table.clone() }, index_view));
+        let rows = Box::new(Rows::new(table, index_view));
         let Storage { device, bytes: index_bytes, .. } = self.binding.storages[indices];
         let (shape, dtype) = (&result.layout.shape, result.dtype);
         let picked = self.begin_life(Storage::in_arena(device, dtype, byte_size(dtype, shape)?), None);
@@ -178,6 +175,19 @@ impl<'a> Binder<'a> {
         let host = self.module.devices().host();
         self.begin_life(Storage::in_arena(host, DType::U8, if device == host { 0 } else { bytes }), None)
     }
+}
+
+/// The table that a gather sees in `weight`, laid out as its source has it, if a layout can say that.
+fn table_at_source(weight: &Weight, table: &Operand) -> Option<Weight> {
+    let dense = Layout::dense(&weight.layout.shape);
+    let layout = match table.packing {
+        // A packed table is the transpose of a matmul's weight.
+        Packing::Panels { .. } => weight.layout.select_axes([1, 0]),
+        Packing::Strided if weight.layout == dense => table.layout.clone(),
+        Packing::Strided if table.layout == dense => weight.layout.clone(),
+        Packing::Strided => return None,
+    };
+    Some(Weight { layout, packing: Packing::Strided, ..weight.clone() })
 }
 
 /// The size of a table that is as quick to read whole as only the rows that a gather picks, which are then copied.
