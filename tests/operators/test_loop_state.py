@@ -38,6 +38,13 @@ def test_a_loop_that_never_runs_gives_its_unchanged_state(check):
     check(LOOPS["loop"], *operands(0), outputs="y, z")
 
 
+@pytest.mark.parametrize("step", ["next = Reshape(h, v)", "p = Gather(table, v) next = Add(h, p)"])
+def test_constant_state_that_the_body_cannot_take_is_no_error_if_it_never_runs(tenstow, tmp_path, step):
+    inputs, weights = {"x": noise(3), "n": np.array(0)}, {"w": np.int64([7]), "table": noise(3)}
+    model = build(tmp_path, LOOPS["loop"].replace(STEP, f"{step} same = Identity(v)"), inputs, weights, outputs="y, z")
+    assert np.array_equal(tenstow.run(model, inputs)[1]["y"], inputs["x"])
+
+
 @pytest.mark.parametrize(
     "step",
     [

@@ -106,8 +106,14 @@ impl<'a> Builder<'a> {
                 })?;
                 closing.map(|(edge, stacks)| graph.close_loop(&open, edge, &stacks)).transpose()
             });
-            if let Some(results) = made? {
-                return Ok(results);
+            match made {
+                Ok(Some(results)) => return Ok(results),
+                Ok(None) => {}
+                // A constant that the body cannot take is an error only if an iteration runs.
+                Err(_) if carried.iter().any(|tensor| tensor.role == Role::Invariant) => {
+                    carried.iter_mut().for_each(|tensor| tensor.role = Role::Variable);
+                }
+                Err(error) => return Err(error),
             }
         }
     }
