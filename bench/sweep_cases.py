@@ -391,6 +391,8 @@ LSTM<hidden_size=32>(f32[500,1,32], const f32[1,128,32]~-0.2..0.2, const f32[1,1
 LSTM<hidden_size=256>(f32[50,(|1|16|),128], const f32[1,1024,128]~-0.1..0.1, const f32[1,1024,256]~-0.1..0.1)
 LSTM<hidden_size=128, direction="bidirectional">(f32[100,4,64], const f32[2,512,64]~-0.1..0.1,
   const f32[2,512,128]~-0.1..0.1, const f32[2,1024], i32[4]~50..101)
+ms.DynamicQuantizeLSTM<hidden_size=256>(f32[50,1,128], const i8[1,128,1024], const i8[1,256,1024], const f32[1,2048],
+  , , , , f32=[0.001], i8=[0], f32=[0.001], i8=[0])
 GRU<hidden_size=32>(f32[500,1,32], const f32[1,96,32]~-0.2..0.2, const f32[1,96,32]~-0.2..0.2)
 GRU<hidden_size=256, linear_before_reset=(|0|1|)>(f32[50,(|1|16|),128], const f32[1,768,128]~-0.1..0.1,
   const f32[1,768,256]~-0.1..0.1)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from graphs import floats, ints, noise
+from graphs import build, floats, ints, noise
 
 
 @pytest.mark.parametrize("constant", [True, False])
@@ -18,6 +18,7 @@ from graphs import floats, ints, noise
         ((19,), (2, 19, 4)),
         ((400, 19), (19,)),
         ((5, 0), (0, 3)),
+        ((2, 1, 5, 1), (3, 1, 19)),
         ((0, 4), (4, 3)),
     ],
 )
@@ -101,6 +102,18 @@ def test_reductions(check, axes):
     body += " running = CumSum<reverse=1, exclusive=1>(x, axis)"
     weights = {"axes": ints(*axes), "axis": np.int64(axes[0])}
     check(body, {"x": noise(3, 5, 601).round(1)}, weights, outputs=", ".join([*operators, "most, least, running"]))
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((6, 3), 1), ((6, 203), 1), ((203, 6), 0), ((6, 70001), 1), ((9001, 150), 0)]
+)
+@pytest.mark.parametrize("flags", [("--threads", 3), ("--device", "opencl")])
+def test_norms_of_every_magnitude(tenstow, shape, axis, flags):
+    scales = np.resize([1e-33, 1e-15, 0, 1, 1e18, 1e33], shape[1 - axis])
+    inputs = {"x": np.float32(noise(*shape) * np.expand_dims(scales, axis))}
+    model = build(tenstow.folder, "y = ReduceL2<keepdims=0>(x, axes)", inputs, {"axes": ints(axis)})
+    want = np.linalg.norm(np.float64(inputs["x"]), axis=axis)
+    np.testing.assert_allclose(tenstow.run(model, inputs, *flags)[1]["y"], want, rtol=3e-6)
 
 
 @pytest.mark.parametrize(

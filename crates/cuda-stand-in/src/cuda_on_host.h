@@ -41,7 +41,7 @@ ONE(fabs) ONE(floor) ONE(ceil) ONE(rint) ONE(round) ONE(trunc) ONE(sqrt) ONE(erf
 ONE(exp) ONE(exp2) ONE(expm1) ONE(log) ONE(log2) ONE(log1p)
 ONE(sin) ONE(cos) ONE(tan) ONE(asin) ONE(acos) ONE(atan)
 ONE(sinh) ONE(cosh) ONE(tanh) ONE(asinh) ONE(acosh) ONE(atanh)
-TWO(fmin) TWO(fmax) TWO(fmod) TWO(pow) TWO(atan2) TWO(copysign)
+TWO(fmin) TWO(fmax) TWO(fmod) TWO(hypot) TWO(pow) TWO(atan2) TWO(copysign)
 #undef ONE
 #undef TWO
 

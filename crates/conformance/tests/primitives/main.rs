@@ -293,6 +293,12 @@ fn reduce_and_cumulative_sum() {
             reduce(Reduction::ArgMax, &|at| {
                 row(at).enumerate().fold((0, f64::MIN), |best, next| if next.1 > best.1 { next } else { best }).0 as f64
             });
+            if dtype.is_float() {
+                let squares = |at: &[usize]| row(at).map(|x| x * x).sum::<f64>();
+                reduce(Reduction::L1Norm, &|at| row(at).map(f64::abs).sum());
+                reduce(Reduction::L2Norm, &|at| squares(at).sqrt());
+                reduce(Reduction::SumOfSquares, &squares);
+            }
             if dtype.is_float() && length < 1000 {
                 let body = |graph: &mut Builder<'_>, [x]: [Tensor; 1]| {
                     graph.cumulative(Reduction::LogSumExp, &x, 1, false, false)

@@ -286,9 +286,20 @@ pub enum Reduction {
     ArgMax,
     /// The `int64` index of the first smallest element.
     ArgMin,
+    /// The sum of the absolute values of `float32`s.
+    L1Norm,
+    /// The root of the sum of the squares of `float32`s, even where those squares are out of range.
+    L2Norm,
+    /// The sum of the squares of `float32`s.
+    SumOfSquares,
 }
 
 impl Reduction {
+    /// Whether it sums the absolute values or the squares of the elements.
+    pub fn sums_magnitudes(self) -> bool {
+        matches!(self, Self::L1Norm | Self::L2Norm | Self::SumOfSquares)
+    }
+
     /// The function that combines elements of `dtype`, and the value that it starts from.
     pub fn combiner(self, dtype: DType) -> (Binary, Scalar) {
         let bits = 8 * dtype.size() as u32;
@@ -299,7 +310,7 @@ impl Reduction {
             _ => (Scalar::Int(-1 << (bits - 1)), Scalar::Int((1 << (bits - 1)) - 1)),
         };
         match self {
-            Self::Sum | Self::Mean => (Binary::Add, Scalar::Int(0)),
+            Self::Sum | Self::Mean | Self::L1Norm | Self::L2Norm | Self::SumOfSquares => (Binary::Add, Scalar::Int(0)),
             Self::LogSumExp => (Binary::LogAddExp, lowest),
             Self::Product => (Binary::Mul, Scalar::Int(1)),
             Self::Max | Self::ArgMax => (Binary::Max, lowest),

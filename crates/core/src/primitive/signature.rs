@@ -45,9 +45,10 @@ impl Launch<'_> {
                 output.dtype == dtype
                     && shape(input)[..kept] == *out
                     && (op != Reduction::LogSumExp || dtype.is_float())
+                    && (!op.sums_magnitudes() || is_f32(input))
             }
             (Primitive::Cumulative { op, .. }, [input]) => {
-                let is_defined = *op != Reduction::LogSumExp || output.dtype.is_float();
+                let is_defined = !op.sums_magnitudes() && (*op != Reduction::LogSumExp || output.dtype.is_float());
                 input.dtype == output.dtype && shape(input) == out && !out.is_empty() && is_defined
             }
             (Primitive::Sort { .. }, [input]) => {

@@ -62,7 +62,7 @@ macro_rules! float_folds {
         fn $name<S: Simd>(simd: S, op: Binary, from: Matrix<'_, $float>, to: &[Cell<$float>]) {
             macro_rules! fold {
                 ($start:expr, |$a:ident, $b:ident| $result:expr) => {
-                    of_vectors(simd, from, to, $start, inlined!(|$a: S::$vector, $b: S::$vector| $result))
+                    of_vectors(simd, from, to, $start, inlined!(|x: S::$vector| x), inlined!(|$a: S::$vector, $b: S::$vector| $result))
                 };
             }
             match op {
@@ -79,13 +79,14 @@ float_folds! {
     of_doubles: f64, f64s;
 }
 
-/// Folds each row into a vector, and then the lanes of several rows' vectors at once.
+/// Folds the `term` of each element of each row into a vector, and then the lanes of several rows' vectors at once.
 #[inline(always)]
-fn of_vectors<S: Simd, V: SimdFloat<S, ByteVector = S::u8s, Element: Pod>>(
+pub fn of_vectors<S: Simd, V: SimdFloat<S, ByteVector = S::u8s, Element: Pod>>(
     simd: S,
     from: Matrix<'_, V::Element>,
     to: &[Cell<V::Element>],
     start: V::Element,
+    term: impl Fn(V) -> V,
     step: impl Fn(V, V) -> V,
 ) {
     let (lanes, start, length) = (V::LEN, V::splat(simd, start), from.grid.columns);
@@ -96,19 +97,19 @@ fn of_vectors<S: Simd, V: SimdFloat<S, ByteVector = S::u8s, Element: Pod>>(
         let count = lanes.min(to.len() - first);
         for (index, total) in totals[..count].iter_mut().enumerate() {
             let row = from.row(first + index);
-            let mut all = is_in_tail.select(load_some_as(simd, &row[whole..]), start);
+            let mut all = is_in_tail.select(term(load_some_as(simd, &row[whole..])), start);
             let mut done = 0;
             while done < fours {
                 let (mut parts, end) = ([start; 4], fours.min(done + SUMMED_VECTORS * lanes));
                 for group in row[done..end].chunks_exact(4 * lanes) {
                     for (index, part) in parts.iter_mut().enumerate() {
-                        *part = step(*part, load_as(simd, &group[index * lanes..]));
+                        *part = step(*part, term(load_as(simd, &group[index * lanes..])));
                     }
                 }
                 (all, done) = (step(all, step(step(parts[0], parts[1]), step(parts[2], parts[3]))), end);
             }
             for vector in row[fours..whole].chunks_exact(lanes) {
-                all = step(all, load_as(simd, vector));
+                all = step(all, term(load_as(simd, vector)));
             }
             *total = all;
         }

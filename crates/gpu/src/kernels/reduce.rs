@@ -55,6 +55,15 @@ pub fn reduce(target: Target, op: Reduction, axes: usize, launch: Launch<'_>) ->
             [reads_parts, splits > 1, reduced[0].rank() == 1].map(u8::from),
         );
         call.define("START", constant(accumulator, start));
+        let take = match op {
+            Reduction::L1Norm => "total + fabs(value)",
+            Reduction::L2Norm => "hypot(total, value)",
+            Reduction::SumOfSquares if !reads_parts => "total + value * value",
+            _ => "COMBINE(total, value)",
+        };
+        call.define("WITH_ELEMENT(total, value)", format_args!("({take})"));
+        let join = if op == Reduction::L2Norm { take } else { "COMBINE(total, value)" };
+        call.define("WITH_TOTAL(total, value)", format_args!("({join})"));
         if parts > 1 {
             // Each part has eight bytes for its total, and the places of the best elements follow all those.
             let bytes = 12 * parts * outputs;

@@ -1,6 +1,7 @@
 //! Matrix products and determinants.
 
 use tenstow_compiler::{Arithmetic, Tensor};
+use tenstow_core::primitive::Binary;
 use tenstow_core::{DType, Result, bail, ensure};
 
 use super::activations::fused_activation;
@@ -13,7 +14,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("FusedMatMul", fused_matmul).microsoft(),
     one("Gemm", gemm),
     one("GroupedMatMul", grouped_matmul).since(29).limits("Multiplies by every group, and then picks"),
-    one("MatMul", |node| node.first().and_then(|[a, b]| node.graph.matmul(&a, &b))),
+    one("MatMul", matmul),
     one("TransposeMatMul", fused_matmul).microsoft(),
 ];
 
@@ -24,6 +25,13 @@ fn oriented(node: &Node<'_, '_>, x: Tensor, flag: &str) -> Tensor {
 
 fn scaled(node: &mut Node<'_, '_>, x: &Tensor, factor: f64, dtype: DType) -> Result<Tensor> {
     node.graph.eval(if factor == 1.0 { x.to(dtype) } else { x.to(dtype) * factor })
+}
+
+fn matmul(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let [a, b] = node.first()?;
+    // A column times a row has nothing to sum.
+    let is_outer = matches!((a.shape(), b.shape()), ([.., _, columns], [.., rows, _]) if columns.is(1) && rows.is(1));
+    if is_outer && a.dtype() == b.dtype() { node.graph.binary(Binary::Mul, &a, &b) } else { node.graph.matmul(&a, &b) }
 }
 
 fn gemm(node: &mut Node<'_, '_>) -> Result<Tensor> {

@@ -15,9 +15,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("CumProd", |node| cumulative(node, Reduction::Product)).since(26),
     one("CumSum", |node| cumulative(node, Reduction::Sum)).since(11),
     one("LogCumSumExp", |node| cumulative(node, Reduction::LogSumExp)).since(29),
-    one("ReduceL1", |node| {
-        reduce(node, |node, x, axes| node.graph.unary(Unary::Abs, x).and_then(|x| sum(node, &x, axes)))
-    }),
+    one("ReduceL1", |node| reduce(node, sum_of_sizes)),
     one("ReduceL2", |node| reduce(node, euclidean_norm)),
     one("ReduceLogSum", |node| reduce(node, log_sum)),
     one("ReduceLogSumExp", |node| reduce(node, log_sum_exp)),
@@ -65,7 +63,17 @@ fn sum(node: &mut Node<'_, '_>, x: &Tensor, axes: &[usize]) -> Result<Tensor> {
     node.graph.reduce(Reduction::Sum, x, axes)
 }
 
+fn sum_of_sizes(node: &mut Node<'_, '_>, x: &Tensor, axes: &[usize]) -> Result<Tensor> {
+    if x.dtype() == DType::F32 {
+        return node.graph.reduce(Reduction::L1Norm, x, axes);
+    }
+    node.graph.unary(Unary::Abs, x).and_then(|sizes| sum(node, &sizes, axes))
+}
+
 fn sum_of_squares(node: &mut Node<'_, '_>, x: &Tensor, axes: &[usize]) -> Result<Tensor> {
+    if x.dtype() == DType::F32 {
+        return node.graph.reduce(Reduction::SumOfSquares, x, axes);
+    }
     let squares = node.graph.binary(Binary::Mul, x, x)?;
     sum(node, &squares, axes)
 }
@@ -91,10 +99,13 @@ fn mean(node: &mut Node<'_, '_>, x: &Tensor, axes: &[usize]) -> Result<Tensor> {
 }
 
 fn euclidean_norm(node: &mut Node<'_, '_>, x: &Tensor, axes: &[usize]) -> Result<Tensor> {
+    if x.dtype() == DType::F32 {
+        return node.graph.reduce(Reduction::L2Norm, x, axes);
+    }
     let x = real(node, x)?;
     let [least, most] = [Reduction::Min, Reduction::Max].map(|op| node.graph.reduce(op, &x, axes));
     // A power of two keeps the squares of extreme elements in range, and changes no other result.
-    let (largest, edge) = (most?.at_least(-least?), 2f64.powi(if x.dtype() == DType::F64 { 300 } else { 40 }));
+    let (largest, edge) = (most?.at_least(-least?), 2f64.powi(300));
     let factor = largest.above(edge).choose(edge.powi(-2), largest.below(1.0 / edge).choose(edge.powi(2), 1));
     let factor = node.graph.eval(factor.to(x.dtype()))?;
     let total = node.graph.eval(x * &factor).and_then(|scaled| sum_of_squares(node, &scaled, axes))?;

@@ -166,7 +166,7 @@ choices! {
         0 Add, 1 Sub, 2 Mul, 3 Div, 4 Rem, 5 Mod, 6 Pow, 7 Min, 8 Max, 9 LogAddExp, 10 And, 11 Or, 12 Xor, 13 ShiftLeft,
         14 ShiftRight, 15 Equal, 16 Less, 17 LessOrEqual,
     }
-    Reduction { 0 Sum, 1 Mean, 2 Product, 3 Max, 4 Min, 5 LogSumExp, 6 ArgMax, 7 ArgMin }
+    Reduction { 0 Sum, 1 Mean, 2 Product, 3 Max, 4 Min, 5 LogSumExp, 6 ArgMax, 7 ArgMin, 8 L1Norm, 9 L2Norm, 10 SumOfSquares }
     Activation { 0 Clamp(low, high), 1 Unary(op) }
     Pooling { 0 Max, 1 Mean, 2 MeanWithPadding }
     RecurrentCell { 0 Rnn, 1 Gru { resets_last }, 2 Lstm { peepholes, coupled } }

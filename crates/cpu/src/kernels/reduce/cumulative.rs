@@ -16,7 +16,7 @@ const CHUNK: usize = 1024;
 
 /// Where the rows start, in the output and in the input.
 enum Rows {
-    OneByOne([Layout; 2]),
+    OneByOne(Box<[Layout; 2]>),
     Together(Box<Tiles>),
 }
 
@@ -42,7 +42,7 @@ impl Cumulative {
             Rows::Together(Box::new(Tiles::new(&mut starts, (count / 2).clamp(CHUNK / 4, CHUNK))))
         } else {
             Layout::merge_axes(&mut starts, 0);
-            Rows::OneByOne(starts)
+            Rows::OneByOne(Box::new(starts))
         };
         Self { rows, steps, length, dtype, op, exclusive }
     }

@@ -7,9 +7,9 @@ use tenstow_core::{DType, Launch, Layout, Result};
 
 use crate::cells::{Floats, load, load_rows, store};
 use crate::context::{Context, Cpu, CpuKernel};
-use crate::elementwise::fold::rows_of_floats;
+use crate::elementwise::fold::{of_vectors, rows_of_floats};
 use crate::simd::lanes::{load_some, max_or_nan, splat, store_some};
-use crate::simd::{inlined, vectorized};
+use crate::simd::{Isa, inlined, vectorized};
 use crate::threads::even_part;
 use crate::view::{Grid, Matrices, Matrix};
 
@@ -19,6 +19,11 @@ const RESULTS: usize = 256;
 const SUMMED_ROWS: usize = 32;
 /// The vectors of neighbouring results that are combined together.
 const VECTORS: usize = 8;
+/// A sum of squares below this may have lost some of them to underflow.
+const SMALL_SUM: f32 = 1e-21;
+/// The powers of two that bring into range the elements of such a sum, and those of a sum that overflowed.
+const MAGNIFIER: f32 = (1u128 << 90) as f32;
+const SHRINKER: f32 = 1.0 / (1u128 << 80) as f32;
 
 pub struct FloatReduce {
     op: Reduction,
@@ -34,7 +39,8 @@ impl FloatReduce {
     /// Prepares the kernel, unless the reduction is not of a form that it handles.
     pub fn new(cpu: &Cpu, op: Reduction, axes: usize, launch: Launch<'_>) -> Option<Self> {
         let input = &launch.inputs[0].layout;
-        let known = matches!(op, Reduction::Sum | Reduction::Mean | Reduction::Max | Reduction::Min);
+        let known =
+            matches!(op, Reduction::Sum | Reduction::Mean | Reduction::Max | Reduction::Min) || op.sums_magnitudes();
         if launch.inputs[0].dtype != DType::F32 || !known || input.is_empty() {
             return None;
         }
@@ -65,42 +71,89 @@ impl FloatReduce {
     fn results(&self) -> usize {
         self.input.count() * self.input.grid.rows
     }
+}
 
-    /// Sets `to` to the results of the rows of `from`, times `factor`.
-    fn reduce(&self, context: &Context<'_>, from: Matrix<'_>, to: Matrix<'_>, factor: f32) {
-        let mut results = [0.0; RESULTS];
-        let results = &crate::cells::as_cells(&mut results)[..from.grid.rows];
-        if from.grid.column_stride == 1 && (from.grid.columns >= 16 || from.grid.row_stride != 1) {
-            rows_of_floats(context.isa, self.op.combiner(DType::F32).0, from, results);
-        } else {
-            vectorized!(context.isa, |simd| self.reduce_on(simd, from, results));
-        }
-        Grid::rows(1, results.len(), 0).over(results, 0).convert(to.transposed(), |result| result * factor);
+/// Whether vectors lie along the rows of `from`, rather than across them.
+fn is_along(from: Matrix<'_>) -> bool {
+    from.grid.column_stride == 1 && (from.grid.columns >= 16 || from.grid.row_stride != 1)
+}
+
+/// Sets `to` to the results of the rows of `from`, times `factor`.
+fn reduce(isa: Isa, op: Reduction, from: Matrix<'_>, to: Matrix<'_>, factor: f32) {
+    let mut results = [0.0; RESULTS];
+    let results = &crate::cells::as_cells(&mut results)[..from.grid.rows];
+    match op {
+        Reduction::L1Norm => vectorized!(isa, |simd| sum_terms(simd, from, results, inlined!(|x| magnitude(simd, x)))),
+        Reduction::SumOfSquares => sum_squares(isa, from, 1.0, results),
+        Reduction::L2Norm => l2_norms(isa, from, results),
+        _ if is_along(from) => rows_of_floats(isa, op.combiner(DType::F32).0, from, results),
+        _ => vectorized!(isa, |simd| reduce_across(simd, op, from, results)),
     }
+    Grid::rows(1, results.len(), 0).over(results, 0).convert(to.transposed(), |result| result * factor);
+}
 
-    #[inline(always)]
-    fn reduce_on<S: Simd>(&self, simd: S, from: Matrix<'_>, to: Floats<'_>) {
-        match self.op {
-            Reduction::Max => combine(simd, from, to, f32::NEG_INFINITY, inlined!(|a, b| max_or_nan::<S>(a, b))),
-            Reduction::Min => combine(
-                simd,
-                from,
-                to,
-                f32::INFINITY,
-                inlined!(|a: S::f32s, b: S::f32s| (a.simd_lt(b) | a.is_nan()).select(a, b)),
-            ),
-            _ => combine(simd, from, to, 0.0, inlined!(|a: S::f32s, b: S::f32s| a + b)),
+#[inline(always)]
+fn reduce_across<S: Simd>(simd: S, op: Reduction, from: Matrix<'_>, to: Floats<'_>) {
+    macro_rules! fold {
+        ($start:expr, |$a:ident, $b:ident| $result:expr) => {
+            combine(simd, from, to, $start, inlined!(|x: S::f32s| x), inlined!(|$a: S::f32s, $b: S::f32s| $result))
+        };
+    }
+    match op {
+        Reduction::Max => fold!(f32::NEG_INFINITY, |a, b| max_or_nan::<S>(a, b)),
+        Reduction::Min => fold!(f32::INFINITY, |a, b| (a.simd_lt(b) | a.is_nan()).select(a, b)),
+        _ => fold!(0.0, |a, b| a + b),
+    }
+}
+
+#[inline(always)]
+fn magnitude<S: Simd>(_: S, x: S::f32s) -> S::f32s {
+    x.abs()
+}
+
+#[inline(always)]
+fn scaled_square<S: Simd>(simd: S, x: S::f32s, scale: f32) -> S::f32s {
+    let scaled = x * splat(simd, scale);
+    scaled * scaled
+}
+
+/// Sums the `term` of each element of each row. That of 0 is 0.
+#[inline(always)]
+fn sum_terms<S: Simd>(simd: S, from: Matrix<'_>, to: Floats<'_>, term: impl Fn(S::f32s) -> S::f32s) {
+    if is_along(from) {
+        of_vectors(simd, from, to, 0.0, term, inlined!(|a: S::f32s, b: S::f32s| a + b));
+    } else {
+        combine(simd, from, to, 0.0, term, inlined!(|a: S::f32s, b: S::f32s| a + b));
+    }
+}
+
+fn sum_squares(isa: Isa, from: Matrix<'_>, scale: f32, to: Floats<'_>) {
+    vectorized!(isa, |simd| sum_terms(simd, from, to, inlined!(|x| scaled_square(simd, x, scale))))
+}
+
+/// Reads the elements once, unless some squares prove to be out of range.
+fn l2_norms(isa: Isa, from: Matrix<'_>, to: Floats<'_>) {
+    let (mut sums, mut rescaled) = ([0.0; RESULTS], [0.0; RESULTS]);
+    let [sums, rescaled] = [&mut sums, &mut rescaled].map(|floats| &crate::cells::as_cells(floats)[..to.len()]);
+    sum_squares(isa, from, 1.0, sums);
+    to.iter().zip(sums).for_each(|(to, sum)| to.set(sum.get().sqrt()));
+    for (scale, range) in [(MAGNIFIER, 0.0..=SMALL_SUM), (SHRINKER, f32::INFINITY..=f32::INFINITY)] {
+        let mut rows = (0..to.len()).filter(|&row| range.contains(&sums[row].get())).peekable();
+        if rows.peek().is_some() {
+            sum_squares(isa, from, scale, rescaled);
+            rows.for_each(|row| to[row].set(rescaled[row].get().sqrt() / scale));
         }
     }
 }
 
-/// Combines the columns of `from`, whose rows are adjacent.
+/// Combines the `term` of each column of `from`, whose rows are adjacent.
 #[inline(always)]
 fn combine<S: Simd>(
     simd: S,
     from: Matrix<'_>,
     to: Floats<'_>,
     start: f32,
+    term: impl Fn(S::f32s) -> S::f32s,
     step: impl Fn(S::f32s, S::f32s) -> S::f32s + Copy,
 ) {
     let lanes = S::f32s::LEN;
@@ -115,7 +168,7 @@ fn combine<S: Simd>(
             for row in rows.clone() {
                 let [values] = load_rows::<S, 1, VECTORS>(simd, &from.cells[from.position(row, lane)..], 0);
                 for (total, value) in totals.iter_mut().zip(values) {
-                    *total = step(*total, value);
+                    *total = step(*total, term(value));
                 }
             }
             for (total, to) in totals.into_iter().zip(to[lane..].chunks_exact(lanes)) {
@@ -126,7 +179,7 @@ fn combine<S: Simd>(
             let (mut totals, width) = ([splat(simd, start); 2], lanes.min(to.len() - lane));
             for row in rows.clone() {
                 let values = &from.cells[from.position(row, lane)..][..width];
-                totals = [totals[1], step(totals[0], load_some(simd, values, start))];
+                totals = [totals[1], step(totals[0], term(load_some(simd, values, start)))];
             }
             store_some::<S>(step(load_some(simd, &to[lane..], start), step(totals[0], totals[1])), &to[lane..]);
         }
@@ -159,12 +212,14 @@ unsafe impl CpuKernel for FloatReduce {
                     self.input.get(context.floats(0), matrix).block(rows.clone(), even_part(length, part, parts));
                 let (to, factor) =
                     if parts > 1 { (partial(context, matrix), 1.0) } else { (output(context, matrix), factor) };
-                self.reduce(context, from, to.block(rows, part..part + 1), factor);
+                reduce(context.isa, self.op, from, to.block(rows, part..part + 1), factor);
             }
         });
+        let of_parts = if self.op == Reduction::SumOfSquares { Reduction::Sum } else { self.op };
         for (matrix, rows) in (0..all_bands).filter(|_| parts > 1).map(locate) {
-            self.reduce(
-                context,
+            reduce(
+                context.isa,
+                of_parts,
                 partial(context, matrix).block(rows.clone(), 0..parts),
                 output(context, matrix).block(rows, 0..1),
                 factor,

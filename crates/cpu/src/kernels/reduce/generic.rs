@@ -4,7 +4,7 @@
 
 use std::cell::Cell;
 
-use tenstow_core::primitive::{Binary, Reduction};
+use tenstow_core::primitive::{Binary, Reduction, Unary};
 use tenstow_core::{DType, Launch, Layout, Result, Scalar, ensure};
 
 use crate::cells::{self, ByteCells};
@@ -71,6 +71,8 @@ impl GenericReduce {
         let wide = match dtype {
             DType::F16 | DType::BF16 => DType::F32,
             DType::Bool => DType::U8,
+            // The square of every `float32` is in range.
+            _ if op.sums_magnitudes() => DType::F64,
             _ if op == Reduction::Mean && dtype.is_integer() && dtype != DType::U64 => DType::I64,
             _ => dtype,
         };
@@ -137,6 +139,8 @@ impl GenericReduce {
         } else if self.op == Reduction::Mean {
             dense::fill(wide, Scalar::Int(self.count().max(1) as i128).to_bits(wide), spare);
             dense::binary(isa, Binary::Div, wide, [totals, spare], totals);
+        } else if self.op == Reduction::L2Norm {
+            dense::unary(isa, Unary::Sqrt, wide, totals, totals);
         }
         cast(isa, (wide, totals), (dtype, others.part(0, rows * dtype.size())));
         convert::store(isa, dtype.size(), others, output);
@@ -163,7 +167,13 @@ impl Band<'_> {
             }
             if wide != dtype {
                 let from = block.bytes.part(block.offset * dtype.size(), rows * columns * dtype.size());
-                cast(self.isa, (dtype, from), (wide, self.widened.part(0, rows * columns * wide.size())));
+                let terms = self.widened.part(0, rows * columns * wide.size());
+                cast(self.isa, (dtype, from), (wide, terms));
+                if self.kernel.op == Reduction::L1Norm {
+                    dense::unary(self.isa, Unary::Abs, wide, terms, terms);
+                } else if self.kernel.op.sums_magnitudes() {
+                    dense::binary(self.isa, Binary::Mul, wide, [terms, terms], terms);
+                }
                 block = UntypedMatrix { bytes: self.widened, grid: grid.dense(), offset: 0 };
             }
             visit(run * length + start, block);

@@ -3,13 +3,13 @@
 
 #ifdef BEATS
 // The first NaN beats everything, and of equal elements the first wins.
-#define TAKE(value, place)                                                                                \
+#define TAKE(with, value, place)                                                                          \
     if (total != total ? value != value && place < best                                                   \
                        : value != value || value BEATS total || (value == total && place < best)) {       \
         total = value, best = place;                                                                      \
     }
 #else
-#define TAKE(value, place) total = COMBINE(total, value);
+#define TAKE(with, value, place) total = with(total, value);
 #endif
 
 int member = LOCAL_ID % TEAM, task = GROUP_ID * (WORK_GROUP_SIZE / TEAM) + LOCAL_ID / TEAM;
@@ -29,7 +29,7 @@ for (int index = min(split, p.splits) * p.split_size + member; index < end; inde
     if (!IS_FLAT) locate_reduced(&p, index, within);
     Total value = x_get(starts[0] + within[0]);
 #endif
-    TAKE(value, place)
+    TAKE(WITH_ELEMENT, value, place)
 }
 
 #if TEAM > 1
@@ -43,7 +43,7 @@ UNROLL for (int count = TEAM; count > 1; count = (count + 7) / 8) {
     for (int other = member + left; member < left && other < count; other += left) {
         Total value = team_totals[LOCAL_ID - member + other];
         int place = team_places[LOCAL_ID - member + other];
-        TAKE(value, place)
+        TAKE(WITH_TOTAL, value, place)
     }
     BARRIER();
 }
