@@ -16,12 +16,13 @@ GeGLU GroupedMatMul HammingWindow HannWindow LinearAttention Log1p LogCumSumExp 
 MeanVarianceNormalization MelWeightMatrix Multinomial NegativeLogLikelihoodLoss NonMaxSuppression Optional
 OptionalGetElement OptionalHasElement Pack QGemm QLinearAdd QLinearAveragePool QLinearConcat QLinearConv
 QLinearGlobalAveragePool QLinearLeakyRelu QLinearMatMul QLinearMul QLinearSigmoid QLinearSoftmax QLinearWhere
-RandomNormal RandomNormalLike RandomUniform RandomUniformLike RoiAlign STFT Scatter SequenceAt SequenceConstruct
+RandomNormal RandomNormalLike RandomUniform RandomUniformLike STFT Scatter SequenceAt SequenceConstruct
 SequenceEmpty SequenceErase SequenceInsert SequenceLength SkipSimplifiedLayerNormalization SoftmaxCrossEntropyLoss
 SplitToSequence SwiGLU Swish TensorScatter TfIdfVectorizer TransposeMatMul Unpack Upsample
 """.split()
-# ONNX Runtime, which evaluates each node of a random graph, does not load the opset of these.
-WITHOUT_AN_ORACLE = ["DequantizePacked"]
+# ONNX Runtime evaluates each node of a random graph. It does not load the opset of the first of these, and in the second
+# it rounds the state to bytes at every step.
+WITHOUT_AN_ORACLE = ["DequantizePacked", "DynamicQuantizeLSTM"]
 
 
 @pytest.mark.parametrize("seed", range(0, 5 * COUNT, COUNT))
