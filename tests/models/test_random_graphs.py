@@ -20,8 +20,8 @@ RandomNormal RandomNormalLike RandomUniform RandomUniformLike STFT Scatter Seque
 SequenceEmpty SequenceErase SequenceInsert SequenceLength SkipSimplifiedLayerNormalization SoftmaxCrossEntropyLoss
 SplitToSequence SwiGLU Swish TensorScatter TfIdfVectorizer TransposeMatMul Unpack Upsample
 """.split()
-# ONNX Runtime evaluates each node of a random graph. It does not load the opset of the first of these, and in the second
-# it rounds the state to bytes at every step.
+# ONNX Runtime evaluates each node of a random graph. It does not load the opset of the first of these,
+# and in the second it rounds the state to bytes at every step.
 WITHOUT_AN_ORACLE = ["DequantizePacked", "DynamicQuantizeLSTM"]
 
 
