@@ -3,7 +3,7 @@
 if (GLOBAL_ID >= p.items) return;
 int starts[6], column = GLOBAL_ID % p.width;
 locate_results(&p, GLOBAL_ID / p.width, starts);
-float total = LARGEST ? -INFINITY : 0.0f;
+float total = LARGEST ? LOWEST : 0.0f;
 #if TWO_AXES
 for (int outer = 0; outer < p.outer_taps; outer++) {
     int line = outer_indices[starts[2] + outer * p.outer_index_step];
