@@ -168,7 +168,7 @@ pub fn check_on<const N: usize>(
         shape.iter().zip(&dense.strides).map(|(&size, &stride)| position / stride as usize % size).collect::<Vec<_>>()
     };
     let wanted: Vec<f64> = (0..dense.len()).map(|position| expected(&index(position))).collect();
-    let names = ["a", "b", "c", "d"];
+    let names = ["a", "b", "c", "d", "e"];
     let bytes = arrays.map(|array| {
         let mut bytes = Vec::new();
         array.values.iter().for_each(|&value| Scalar::Float(value).write(array.dtype, &mut bytes));

@@ -5,7 +5,7 @@ use tenstow_core::DType;
 use tenstow_core::primitive::{GateFunction, Recurrence, RecurrentCell};
 use tenstow_ir::dim::Dim;
 
-use crate::harness::{check, floats, sizes};
+use crate::harness::{array, check, floats, sizes};
 
 fn sigmoid(x: f64) -> f64 {
     1.0 / (1.0 + (-x).exp())
@@ -54,6 +54,9 @@ fn recurrent() {
             weights.values.iter_mut().for_each(|weight| *weight /= 8.0);
             let vectors = floats(&[2, 3 * hidden]);
             let length = |row: usize| steps.saturating_sub(row % 3);
+            // As a second constant, they would make Oclgrind forget that the weights have been written.
+            let mut lengths = array(DType::I32, &[batch]);
+            lengths.values = (0..batch).map(|row| length(row) as f64).collect();
 
             let mut expected = vec![vec![0.0; hidden]; steps * 2 * batch];
             for (direction, row) in (0..2 * batch).map(|index| (index / batch, index % batch)) {
@@ -70,19 +73,18 @@ fn recurrent() {
                 }
             }
 
-            let body = |graph: &mut Builder<'_>, [projected, weights, first, vectors]: [Tensor; 4]| {
+            let body = |graph: &mut Builder<'_>, [projected, weights, first, vectors, lengths]: [Tensor; 5]| {
                 let functions = [GateFunction::Sigmoid, GateFunction::Tanh, GateFunction::Tanh];
                 let functions = functions[usize::from(cell == RecurrentCell::Rnn)..][..cell.functions()].to_vec();
                 let recurrence =
                     Recurrence { cell, backwards: vec![false, true], functions, clip: f32::INFINITY, lengths: true };
-                let lengths = graph.literal(DType::I32, &[batch], (0..batch).map(|row| (length(row) as i64).into()))?;
                 let vectors =
                     (cell.vectors() > 0).then(|| vectors.narrow(1, &Dim::ZERO, &(cell.vectors() * hidden).into()));
                 let states = vec![first; cell.states()];
                 let operands = RecurrentOperands { projected, weights, states, vectors, lengths: Some(lengths) };
                 Ok(graph.recurrent(recurrence, operands)?.swap_remove(0))
             };
-            let operands = [&projected, &weights, &first, &vectors];
+            let operands = [&projected, &weights, &first, &vectors, &lengths];
             check(("recurrent", false), operands, body, &[steps, 2, batch, hidden], |at| {
                 expected[(at[0] * 2 + at[1]) * batch + at[2]][at[3]]
             });
