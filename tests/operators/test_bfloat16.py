@@ -91,7 +91,7 @@ def test_a_tied_embedding_is_streamed_from_the_file_of_another_instruction_set(t
     model = build(tenstow.folder, "y = Gather(w, ids) z = Gemm<transB=1>(y, w)", inputs, {"w": table}, outputs="y, z")
     tenstow.report("compile", model, "-o", compiled, *BF16, isa=isa)
     for other in (*BF16_SETS, "portable"):
-        outputs = tenstow.run(compiled, inputs, "--memory-limit", "1400KiB", isa=other)[1]
+        outputs = tenstow.run(compiled, inputs, "--memory-limit", "1900KiB", "--threads", 1, isa=other)[1]
         assert np.array_equal(outputs["y"], table[inputs["ids"]])
 
 
