@@ -2,6 +2,9 @@
 
 #![allow(unsafe_code)]
 
+mod available;
+mod stamp;
+
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
@@ -10,6 +13,9 @@ use std::path::Path;
 
 use memmap2::{Mmap, MmapOptions, MmapRaw, UncheckedAdvice};
 use rustix::fs::{AtFlags, CWD};
+
+pub use self::available::available_memory;
+pub use self::stamp::FileStamp;
 
 const HUGE_PAGE: usize = 2 << 20;
 
