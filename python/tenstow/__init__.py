@@ -11,7 +11,7 @@ import os as _os
 from tenstow import _native
 from tenstow import capi as capi
 from tenstow._decoder import Decoder
-from tenstow._device import Device, MemoryStats, Traffic, list_devices
+from tenstow._device import Device, MemoryStats, Traffic, list_devices, set_default_memory_limit
 from tenstow._errors import (
     Cancelled,
     DeviceError,
@@ -78,6 +78,7 @@ __all__ = [
     "preload_dlls",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_default_memory_limit",
 ]
 
 # Tracebacks and pickles then name a class as users do.

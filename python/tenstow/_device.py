@@ -1,8 +1,9 @@
-"""Devices, each with its own budget of memory."""
+"""Devices, and the limits on their memory."""
 
 import operator
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, NoReturn, TypeVar, cast
 from weakref import WeakValueDictionary
@@ -33,12 +34,12 @@ class Traffic:
 class Device:
     """An opened device: `cpu`, `opencl:N` or `cuda:N`. Sessions and tensors that are given one share its memory limit.
 
-    `memory_limit` is in bytes, or text such as `"64MiB"`. `threads` is by default what the process may use. `textures`
-    says whether OpenCL convolutions use them, `tf32` lets cuBLAS round to it, and without `map_weights` the weights of
-    a `.stow` file are read rather than mapped. Without `winograd` the CPU convolves more slowly, but a huge value
-    reaches only the outputs whose windows hold it. A `precision` of `"bf16"` or `"f16"` halves the weights of
-    matmuls and convolutions, and lets the device multiply in that type. Without `cuda_graphs`, each kernel is launched
-    by itself.
+    `memory_limit` is in bytes, or text such as `"64MiB"`, or `"auto"` for what is free now less a margin; the default
+    limit does not apply. `threads` is by default what the process may use. `textures` says whether OpenCL convolutions
+    use them, `tf32` lets cuBLAS round to it, and without `map_weights` the weights of a `.stow` file are read rather
+    than mapped. Without `winograd` the CPU convolves more slowly, but a huge value reaches only the outputs whose
+    windows hold it. A `precision` of `"bf16"` or `"f16"` halves the weights of matmuls and convolutions, and lets the
+    device multiply in that type. Without `cuda_graphs`, each kernel is launched by itself.
     """
 
     def __init__(
@@ -54,10 +55,7 @@ class Device:
         precision: str = "f32",
         cuda_graphs: bool = True,
     ) -> None:
-        if isinstance(memory_limit, str):
-            memory_limit = _native.parse_size(memory_limit)
-        limit = None if memory_limit is None else count(memory_limit, "memory_limit")
-        threads = None if threads is None else count(threads, "threads")
+        limit, threads = _limit(memory_limit), _threads(threads)
         self._native = _native.Device(
             name, limit, threads, textures, tf32, map_weights, winograd, precision, cuda_graphs
         )
@@ -107,19 +105,55 @@ def count(value: Any, what: str) -> int:
     return number
 
 
-_defaults: WeakValueDictionary[str, Device] = WeakValueDictionary()
-os.register_at_fork(after_in_child=_defaults.clear)
+def _limit(given: int | str | None) -> int | str | None:
+    """A limit as the native module takes it: bytes, `auto` or none."""
+    if isinstance(given, str):
+        return _native.parse_limit(given)
+    return None if given is None else count(given, "memory_limit")
 
 
-def resolve(device: Device | str, memory_limit: int | str | None = None, threads: int | None = None) -> Device:
-    """The device for a name. Callers that name a GPU with no settings share it, so their tensors need no copy."""
+def _threads(given: int | None) -> int | None:
+    return None if given is None else count(given, "threads")
+
+
+_default_limit: Callable[[], int | str | None] = _native.limit_from_environment
+
+
+def set_default_memory_limit(limit: int | str | None) -> None:
+    """Gives one limit on each device to all that is made from now on with no `memory_limit` and no `Device`.
+
+    `limit` is in bytes, or text such as `"2GiB"` or `"auto"`. `None` turns it off. Either overrides the variable
+    `TENSTOW_MEMORY_LIMIT`. Sessions that exist keep the limit that they have.
+    """
+    global _default_limit
+    checked = _limit(limit)
+    _default_limit = lambda: checked  # noqa: E731
+
+
+# The native module shares these devices. This makes each of them one object too, and saves asking a GPU's driver.
+_shared: WeakValueDictionary[tuple[object, ...], Device] = WeakValueDictionary()
+os.register_at_fork(after_in_child=_shared.clear)
+
+
+def resolve(
+    device: Device | str, memory_limit: int | str | None = None, threads: int | None = None, tf32: bool = False
+) -> Device:
+    """The device for a name. Callers that give no limit share the default one, if there is one.
+
+    Even without that, those that name a GPU with no settings share it, so their tensors need no copy.
+    """
     if isinstance(device, Device):
         if memory_limit is not None:
             raise InvalidInput("a Device that is open keeps its limit; give memory_limit to Device() instead")
         return device
     if not isinstance(device, str):
         raise InvalidInput(f"expected a Device or the name of one, but got {device!r}")
-    if device == "cpu" or memory_limit is not None:
-        return Device(device, memory_limit=memory_limit, threads=threads)
-    found = _defaults.get(device if ":" in device else f"{device}:0") or Device(device)
-    return _defaults.setdefault(found.name, found)
+    default = _default_limit() if memory_limit is None else None
+    if default is None and (device == "cpu" or memory_limit is not None or tf32):
+        return Device(device, memory_limit=memory_limit, threads=threads, tf32=tf32)
+    settings = default, _threads(threads) if device == "cpu" else None, tf32
+    found = _shared.get((device if device == "cpu" or ":" in device else f"{device}:0", *settings))
+    if found is None:
+        found = Device.__new__(Device)
+        found._native = _native.Device.shared(device, *settings)
+    return _shared.setdefault((found.name, *settings), found)

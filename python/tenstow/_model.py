@@ -92,11 +92,18 @@ def compile(model: Source, output: str | os.PathLike[str], *, device: Device | s
 
 def _load(source: Source, device: Device) -> _native.Model:
     if isinstance(source, bytes | bytearray | memoryview):
-        return _native.Model.from_bytes(bytes(source), device._native)
+        return _native.Model.from_bytes(_immutable(source), device._native)
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"expected the path or the bytes of a model, but got a {type(source).__name__}")
     with opening(source) as path:
         return _native.Model.load(path, device._native)
+
+
+def _immutable(data: bytes | bytearray | memoryview) -> bytes:
+    """The `bytes` that `data` is or shows, or else a copy. Even a read-only view may show memory that can change."""
+    if isinstance(data, memoryview) and isinstance(whole := data.obj, bytes):
+        return whole if data.c_contiguous and data.nbytes == len(whole) else bytes(data)
+    return data if isinstance(data, bytes) else bytes(data)
 
 
 @contextmanager

@@ -71,9 +71,7 @@ def open_first(
 def _open_gpu(kind: str, options: Mapping[str, Any], memory_limit: int | str | None) -> Device:
     name = f"{kind}:{options.get('device_id', 0)}"
     limit = _provider_limit(options.get("gpu_mem_limit")) if memory_limit is None else memory_limit
-    if str(options.get("use_tf32")) in ("1", "True"):
-        return Device(name, memory_limit=limit, tf32=True)
-    return resolve(name, limit)
+    return resolve(name, limit, tf32=str(options.get("use_tf32")) in ("1", "True"))
 
 
 def _provider_limit(given: Any) -> int | str | None:

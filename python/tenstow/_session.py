@@ -28,8 +28,9 @@ class InferenceSession:
     """An ONNX or `.stow` model, from a path or bytes, that any number of threads can run at once.
 
     It runs on `device`, or else on the first of `providers` that works, or else on the CPU. `memory_limit`, in bytes or
-    as text such as `"64MiB"`, bounds all that it holds there; weights that don't fit are read in each run. Outside
-    the limit, a session keeps a copy of a model that is given as bytes.
+    as text such as `"64MiB"` or `"auto"`, bounds all that it holds there; weights that don't fit are read in each run.
+    With neither that nor a `Device`, it shares the default limit, if `set_default_memory_limit` or the variable
+    `TENSTOW_MEMORY_LIMIT` gives one. A model in `bytes` is borrowed, and one in any other buffer is copied.
 
         session = InferenceSession("model.onnx", memory_limit="64MiB")
         print(session.plan({"image": (1, 8, 8)}).peak_bytes)

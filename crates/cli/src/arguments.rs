@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
-use tenstow::{CacheType, Decoder, DecoderBuilder, Device, Model, Precision, Result};
-use tenstow_core::{ensure, text};
+use tenstow::{CacheType, Decoder, DecoderBuilder, Device, MemoryLimit, Model, Precision, Result};
+use tenstow_core::ensure;
 
 use crate::model_folder;
 
@@ -183,9 +183,9 @@ pub struct Target {
     /// CPU threads [default: all that the process may use]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     threads: Option<u16>,
-    /// The most memory that each device may hold, such as 64MiB
-    #[arg(long, value_name = "SIZE", value_parser = text::byte_count)]
-    pub memory_limit: Option<usize>,
+    /// The most memory that each device may hold, such as 64MiB, or auto for what is free [default: $TENSTOW_MEMORY_LIMIT]
+    #[arg(long, value_name = "SIZE")]
+    memory_limit: Option<MemoryLimit>,
 }
 
 impl Target {
@@ -224,11 +224,6 @@ impl Target {
         Model::load_split(self.model_file()?, &devices.iter().take(self.device.len()).collect::<Vec<_>>())
     }
 
-    /// The memory limit of the device at this position; a host that was not named has none.
-    pub fn limit_of(&self, position: usize) -> Option<usize> {
-        self.memory_limit.filter(|_| position < self.device.len())
-    }
-
     fn open(&self, name: &str) -> Result<Device> {
         let builder = Device::builder(name).cublas(!self.no_cublas).tf32(self.tf32).winograd(!self.no_winograd);
         let builder = builder.cuda_graphs(!self.no_cuda_graphs).precision(self.precision);
@@ -239,8 +234,8 @@ impl Target {
         if let Some(threads) = self.threads {
             builder = builder.threads(threads.into());
         }
-        if let Some(bytes) = self.memory_limit {
-            builder = builder.memory_limit(bytes);
+        if let Some(limit) = self.memory_limit.map_or_else(MemoryLimit::from_environment, |given| Ok(Some(given)))? {
+            builder = builder.limit(limit);
         }
         builder.open()
     }

@@ -74,12 +74,15 @@ impl Machine {
         self.queue(stream, Work::Fill { to, pattern: pattern.into(), pitch, count })
     }
 
+    fn free_bytes(&self, context: usize) -> usize {
+        let blocks = self.device.values().filter(|block| block.context == context);
+        card_bytes() - blocks.map(|block| block.bytes.len()).sum::<usize>()
+    }
+
     fn allocate(&mut self, bytes: usize, exists: bool) -> Result<usize, u32> {
         let context = context()?;
         require(bytes > 0, INVALID_VALUE)?;
-        let held: usize =
-            self.device.values().filter(|block| block.context == context).map(|block| block.bytes.len()).sum();
-        require(bytes <= card_bytes() - held && self.may_allocate(), OUT_OF_MEMORY)?;
+        require(bytes <= self.free_bytes(context) && self.may_allocate(), OUT_OF_MEMORY)?;
         let address = self.fresh_address(bytes);
         self.device.insert(address, DeviceBlock { bytes: vec![0xCD; bytes], context, exists, is_ordered: !exists });
         Ok(address)
@@ -125,6 +128,10 @@ export! {
     cuCtxPopCurrent_v2(_machine, popped: Option<&mut usize>) {
         let context = CONTEXTS.with_borrow_mut(Vec::pop).ok_or(INVALID_CONTEXT)?;
         popped.into_iter().for_each(|popped| *popped = context);
+    }
+
+    cuMemGetInfo_v2(machine, free: &mut usize, total: &mut usize) {
+        (*free, *total) = (machine.free_bytes(context()?), card_bytes());
     }
 
     cuCtxSynchronize(machine) {

@@ -38,10 +38,12 @@ pub struct GpuDriver {
     pub list: fn() -> Result<Vec<DeviceInfo>>,
     /// Opens the device at an index of the list.
     pub open: fn(usize, GpuOptions) -> Result<Hardware>,
+    /// How much memory is free on the device at an index, or all that it has if the driver does not tell.
+    pub free_bytes: fn(usize) -> Result<usize>,
 }
 
 /// What the user has chosen for a GPU.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct GpuOptions {
     /// Whether cuBLAS computes GEMMs where it is installed.
     pub cublas: bool,
@@ -64,7 +66,7 @@ impl Default for GpuOptions {
 /// The drivers that this build has.
 pub const DRIVERS: &[GpuDriver] = &[
     #[cfg(feature = "opencl")]
-    GpuDriver { name: "opencl", list: opencl::list, open: opencl::open },
+    GpuDriver { name: "opencl", list: opencl::list, open: opencl::open, free_bytes: opencl::free_bytes },
     #[cfg(feature = "cuda")]
-    GpuDriver { name: "cuda", list: cuda::list, open: cuda::open },
+    GpuDriver { name: "cuda", list: cuda::list, open: cuda::open, free_bytes: cuda::free_bytes },
 ];

@@ -1,5 +1,6 @@
 //! The crate's entry point, which takes a model from its file to a graph of primitives.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use tenstow_compiler::Graph;
@@ -23,13 +24,18 @@ impl OnnxFile {
     }
 
     /// Parses a model that is in memory. Such a model cannot have external data.
-    pub fn from_bytes(bytes: Vec<u8>) -> Result<Self> {
+    pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Self> {
         Ok(Self { model: file::parse_bytes(bytes)?, origin: Origin::default() })
     }
 
     /// The model's protobuf message.
     pub fn model(&self) -> &proto::Model {
         &self.model
+    }
+
+    /// The external data files that the model names, relative to its folder.
+    pub fn data_locations(&self) -> BTreeSet<&str> {
+        file::external::locations(&self.model)
     }
 
     /// Lowers the model to primitives. `evaluator` is a CPU back end, which folds small constants.

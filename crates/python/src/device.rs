@@ -1,9 +1,32 @@
 //! Opened devices.
 
 use pyo3::prelude::*;
+use tenstow::MemoryLimit;
 
 use crate::detach::detached;
-use crate::errors::InvalidInput;
+use crate::errors::raise;
+
+/// A limit as Python holds it: bytes, or text such as `auto`.
+#[derive(FromPyObject, IntoPyObject)]
+pub enum Limit {
+    Bytes(usize),
+    Text(String),
+}
+
+impl Limit {
+    fn parse(self) -> PyResult<MemoryLimit> {
+        match self {
+            Self::Bytes(bytes) => Ok(MemoryLimit::Bytes(bytes)),
+            Self::Text(text) => text.parse().map_err(raise),
+        }
+    }
+}
+
+impl From<MemoryLimit> for Limit {
+    fn from(limit: MemoryLimit) -> Self {
+        if let MemoryLimit::Bytes(bytes) = limit { Self::Bytes(bytes) } else { Self::Text("auto".into()) }
+    }
+}
 
 #[pyclass(frozen)]
 pub struct Device(pub tenstow::Device);
@@ -15,7 +38,7 @@ impl Device {
     fn new(
         py: Python<'_>,
         name: &str,
-        memory_limit: Option<usize>,
+        memory_limit: Option<Limit>,
         threads: Option<usize>,
         textures: Option<bool>,
         tf32: bool,
@@ -26,8 +49,8 @@ impl Device {
     ) -> PyResult<Self> {
         let mut builder = tenstow::Device::builder(name).tf32(tf32).map_weights(map_weights).winograd(winograd);
         builder = builder.cuda_graphs(cuda_graphs);
-        if let Some(bytes) = memory_limit {
-            builder = builder.memory_limit(bytes);
+        if let Some(limit) = memory_limit {
+            builder = builder.limit(limit.parse()?);
         }
         if let Some(count) = threads {
             builder = builder.threads(count);
@@ -36,6 +59,24 @@ impl Device {
             builder = builder.textures(wanted);
         }
         detached(py, || builder.precision(precision.parse()?).open().map(Self))
+    }
+
+    #[staticmethod]
+    fn shared(
+        py: Python<'_>,
+        name: &str,
+        memory_limit: Option<Limit>,
+        threads: Option<usize>,
+        tf32: bool,
+    ) -> PyResult<Self> {
+        let mut builder = tenstow::Device::builder(name).tf32(tf32);
+        if let Some(limit) = memory_limit {
+            builder = builder.limit(limit.parse()?);
+        }
+        if let Some(count) = threads {
+            builder = builder.threads(count);
+        }
+        detached(py, || builder.open_shared().map(Self))
     }
 
     fn name(&self) -> &str {
@@ -66,6 +107,11 @@ pub fn list_devices(py: Python<'_>) -> PyResult<Vec<String>> {
 }
 
 #[pyfunction]
-pub fn parse_size(text: &str) -> PyResult<usize> {
-    tenstow_core::text::byte_count(text).map_err(|wanted| InvalidInput::new_err(format!("{wanted}, but got '{text}'")))
+pub fn parse_limit(text: String) -> PyResult<Limit> {
+    Limit::Text(text).parse().map(Limit::from)
+}
+
+#[pyfunction]
+pub fn limit_from_environment() -> PyResult<Option<Limit>> {
+    Ok(MemoryLimit::from_environment().map_err(raise)?.map(Limit::from))
 }

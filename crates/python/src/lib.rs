@@ -26,7 +26,7 @@ mod _native {
     use crate::{
         array::Array,
         decoder::Decoder,
-        device::{Device, list_devices, parse_size},
+        device::{Device, limit_from_environment, list_devices, parse_limit},
         fork::{after_fork_in_child, after_fork_in_parent, before_fork},
         model::{Model, Runner},
         stop::Stop,

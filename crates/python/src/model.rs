@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, TryLockError};
 
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 use tenstow::{ErrorKind, Result, Session, SharedTensor, TensorInfo};
 use tenstow_core::{error, lock};
 
@@ -41,9 +42,10 @@ impl Model {
         Ok(Self { model, device: device.0.clone() })
     }
 
+    /// A thread that drops `bytes` without the interpreter's lock only leaves it for the next one that has the lock.
     #[staticmethod]
-    fn from_bytes(py: Python<'_>, bytes: &[u8], device: &Device) -> PyResult<Self> {
-        let model = detached(py, || tenstow::Model::from_bytes(bytes, &device.0))?;
+    fn from_bytes(py: Python<'_>, bytes: PyBackedBytes, device: &Device) -> PyResult<Self> {
+        let model = detached(py, || tenstow::Model::from_owner(bytes, &device.0))?;
         Ok(Self { model, device: device.0.clone() })
     }
 

@@ -133,7 +133,8 @@ impl DecoderBuilder {
 
     fn load(&self, device: &Device) -> Result<Model> {
         let cache = self.cache.unwrap_or_default();
-        let model = Model::load_with(&self.path, &[device], |graph, devices| compile_decoder(graph, devices, cache))?;
+        // A decoder reserves its module's weights, and lets them go again, so it shares that with nothing.
+        let model = Model::load_with(&self.path, device, |graph, devices| compile_decoder(graph, devices, cache))?;
         let stored = tenstow_vm::decoder_cache(&model.module)?;
         let reason = match cache {
             _ if tenstow_vm::stow::is_stow(&self.path) => format!("it was compiled with {stored}"),

@@ -3,17 +3,20 @@
 use std::fmt;
 use std::sync::Arc;
 
-use tenstow_core::memory::{Driver, HostDriver};
-use tenstow_core::{DeviceOptions, Devices, Hardware, Precision, Result, Traffic, WithContext, bail, ensure, text};
+use tenstow_core::memory::{Budget, Driver, HostDriver};
+use tenstow_core::{
+    DeviceOptions, Devices, Hardware, Precision, Result, Traffic, WithContext, bail, ensure, sys, text,
+};
 use tenstow_cpu::{CpuBackend, Isa, default_thread_count};
-use tenstow_gpu::{DRIVERS, GpuOptions};
+use tenstow_gpu::{DRIVERS, GpuDriver, GpuOptions};
 
+use crate::loaded_files::LoadedFiles;
 use crate::ops::Caches;
-use crate::{Place, Pool};
+use crate::{MemoryLimit, Place, Pool};
 
 const MAX_THREADS: usize = 1024;
 
-/// An opened device, with its own memory budget. Clones share it.
+/// An opened device, with its memory budget. Clones share it.
 #[derive(Clone)]
 pub struct Device {
     pub(crate) core: tenstow_core::Device,
@@ -21,14 +24,17 @@ pub struct Device {
     pub(crate) host: tenstow_core::Device,
     pub(crate) ops: Arc<Caches>,
     /// The compiled operations of `host`.
-    host_ops: Arc<Caches>,
+    pub(crate) host_ops: Arc<Caches>,
+    pub(crate) files: Arc<LoadedFiles>,
+    /// Keeps the device within reach of [`DeviceBuilder::open_shared`], which holds it weakly.
+    pub(crate) _shared: Option<Arc<Device>>,
 }
 
 impl Device {
     /// The CPU, with no memory limit and as many threads as the process may use. Each call opens it anew.
     pub fn cpu() -> Self {
         let isa = Isa::detect().unwrap_or_else(|_| Isa::available()[0]);
-        Self::builder("cpu").open_on(CpuBackend::new(isa, default_thread_count()), None)
+        Self::builder("cpu").open_on(CpuBackend::new(isa, default_thread_count()), None, &Budget::new(None))
     }
 
     /// Starts to open the device called `name`: `cpu`, `opencl:N` or `cuda:N`. Without a number it is the first.
@@ -43,6 +49,7 @@ impl Device {
         let pinned = if cfg!(feature = "pinned-memory") { HostDriver.limits().total_bytes / 4 } else { 0 };
         DeviceBuilder {
             name: name.into(),
+            limit: None,
             threads: None,
             winograd: true,
             gpu: GpuOptions::default(),
@@ -126,7 +133,8 @@ impl fmt::Debug for Device {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct DeviceBuilder {
-    name: String,
+    pub(crate) name: String,
+    pub(crate) limit: Option<MemoryLimit>,
     threads: Option<usize>,
     winograd: bool,
     gpu: GpuOptions,
@@ -143,9 +151,13 @@ impl DeviceBuilder {
     /// The most bytes that the device may hold, its pinned memory and staging included. Weights that don't fit are
     /// streamed from their files, and a run waits for others if that helps. Whatever would still pass the limit fails with
     /// [`OverLimit`](crate::ErrorKind::OverLimit).
-    pub fn memory_limit(mut self, bytes: usize) -> Self {
-        self.limits.total = Some(bytes);
-        self
+    pub fn memory_limit(self, bytes: usize) -> Self {
+        self.limit(MemoryLimit::Bytes(bytes))
+    }
+
+    /// Sets the [memory limit](Self::memory_limit) to one that may have come from text, and may be automatic.
+    pub fn limit(self, limit: MemoryLimit) -> Self {
+        Self { limit: Some(limit), ..self }
     }
 
     /// Whether convolutional layers keep their tensors and weights in textures, if the device has any. By default they do
@@ -211,26 +223,63 @@ impl DeviceBuilder {
 
     /// Opens the device.
     pub fn open(self) -> Result<Device> {
+        self.open_within(None)
+    }
+
+    /// Opens the device on `budget`, or else on a new one.
+    pub(crate) fn open_within(&self, budget: Option<Arc<Budget>>) -> Result<Device> {
         let threads = self.threads.unwrap_or_else(|| default_thread_count().min(MAX_THREADS));
         ensure!(
             (1..=MAX_THREADS).contains(&threads),
             InvalidInput,
             "expected 1 to {MAX_THREADS} threads, but got {threads}"
         );
-        let gpu = (self.name != "cpu")
-            .then(|| open_gpu(&self.name, self.gpu).context(|| format!("cannot open device '{}'", self.name)));
-        Ok(self.open_on(CpuBackend::new(Isa::detect()?, threads).with_winograd(self.winograd), gpu.transpose()?))
+        let gpu = self.on_gpu(|driver, index| (driver.open)(index, self.gpu))?;
+        let budget = match budget {
+            Some(budget) => budget,
+            // A GPU is open by now, so the memory of its context is not taken for free.
+            None => Budget::new(self.limit.map(|limit| limit.bytes(|| self.free_bytes())).transpose()?),
+        };
+        Ok(self.open_on(CpuBackend::new(Isa::detect()?, threads).with_winograd(self.winograd), gpu, &budget))
     }
 
-    fn open_on(&self, cpu: CpuBackend, gpu: Option<Hardware>) -> Device {
-        let open = |hardware, limits| tenstow_core::Device::new(hardware, limits);
-        let host = open(cpu.into_hardware(), if gpu.is_some() { Device::builder("cpu").limits } else { self.limits });
+    fn free_bytes(&self) -> Result<usize> {
+        let on_host = || sys::available_memory().unwrap_or_else(|| HostDriver.limits().total_bytes);
+        Ok(self.on_gpu(|driver, index| (driver.free_bytes)(index))?.unwrap_or_else(on_host))
+    }
+
+    /// The same settings, with the one name that the device has: `cuda:0` for `cuda`.
+    pub(crate) fn with_full_name(self) -> Result<Self> {
+        let name = self.on_gpu(|driver, index| Ok(format!("{}:{index}", driver.name)))?;
+        Ok(Self { name: name.unwrap_or(self.name), ..self })
+    }
+
+    /// Whether all the settings are equal.
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        let Self { name, limit, threads, winograd, gpu, limits } = self;
+        (name, limit, threads, winograd, gpu, limits)
+            == (&other.name, &other.limit, &other.threads, &other.winograd, &other.gpu, &other.limits)
+    }
+
+    /// Calls `work` with the device's driver and its index there, unless it is the CPU.
+    fn on_gpu<T>(&self, work: impl FnOnce(&GpuDriver, usize) -> Result<T>) -> Result<Option<T>> {
+        let outcome =
+            (self.name != "cpu").then(|| find_gpu(&self.name).and_then(|(driver, index)| work(driver, index)));
+        outcome.transpose().context(|| format!("cannot open device '{}'", self.name))
+    }
+
+    fn open_on(&self, cpu: CpuBackend, gpu: Option<Hardware>, budget: &Arc<Budget>) -> Device {
+        let open = |hardware| tenstow_core::Device::on_budget(hardware, self.limits, budget);
+        let host = match gpu {
+            Some(_) => tenstow_core::Device::new(cpu.into_hardware(), Device::builder("cpu").limits),
+            None => open(cpu.into_hardware()),
+        };
         let cpu_ops = Arc::<Caches>::default();
         let (core, ops) = match gpu {
-            Some(gpu) => (open(gpu, self.limits), Arc::default()),
+            Some(gpu) => (open(gpu), Arc::default()),
             None => (host.clone(), Arc::clone(&cpu_ops)),
         };
-        Device { core, host, ops, host_ops: cpu_ops }
+        Device { core, host, ops, host_ops: cpu_ops, files: Arc::default(), _shared: None }
     }
 }
 
@@ -239,7 +288,7 @@ pub(crate) fn with_host(named: &[&Device]) -> Devices {
     Devices::new(named.iter().map(|device| device.core.clone()).collect(), || named[0].host.clone())
 }
 
-fn open_gpu(name: &str, options: GpuOptions) -> Result<Hardware> {
+fn find_gpu(name: &str) -> Result<(&'static GpuDriver, usize)> {
     let (kind, number) = name.split_once(':').unwrap_or((name, "0"));
     let Some(driver) = DRIVERS.iter().find(|driver| driver.name == kind) else {
         let kinds = DRIVERS.iter().map(|driver| format!("{}[:N]", driver.name));
@@ -247,7 +296,7 @@ fn open_gpu(name: &str, options: GpuOptions) -> Result<Hardware> {
     };
     let devices = (driver.list)()?;
     match number.parse().ok().filter(|&index| index < devices.len()) {
-        Some(index) => (driver.open)(index, options),
+        Some(index) => Ok((driver, index)),
         None => bail!(Device, "this machine has {}", text::list(devices.iter().map(|device| &device.name))),
     }
 }

@@ -78,6 +78,8 @@ mod decoder;
 mod device;
 mod guards;
 mod input;
+mod limit;
+mod loaded_files;
 mod model;
 #[cfg(feature = "ndarray")]
 mod ndarray;
@@ -89,6 +91,7 @@ mod plan;
 mod pool;
 mod raw_context;
 mod session;
+mod shared_devices;
 mod tensor;
 mod textures;
 
@@ -97,6 +100,7 @@ pub use device::{Device, DeviceBuilder, DeviceInfo, MemoryStats};
 pub use guards::{ReadGuard, ReadWriteGuard, WriteOnlyGuard};
 pub use half::{bf16, f16};
 pub use input::Input;
+pub use limit::MemoryLimit;
 pub use model::{Model, TensorInfo};
 pub use output::{Output, Outputs};
 pub use plan::{DevicePlan, Fallback, Plan};

@@ -11,6 +11,7 @@ use tenstow_ir::bytecode::{Axis, Executable, InputSpec, OutputSpec};
 use tenstow_onnx::OnnxFile;
 use tenstow_vm::{Module, PlannedInput, stow};
 
+use crate::loaded_files::DataFiles;
 use crate::{Device, Input, Plan, Session};
 
 /// A compiled model on a device. It is cheap to clone, and all its clones and sessions share one copy of the weights.
@@ -28,6 +29,9 @@ impl Model {
     /// them. The model's files must not change until then; under a memory limit, for as long as it lives, since weights that
     /// don't fit are read again in each run. The CPU maps the weights of a `.stow` file, so that file may be replaced or
     /// removed but never changed in place; see [`map_weights`](crate::DeviceBuilder::map_weights).
+    ///
+    /// A file that is loaded on `device` already is not compiled again, and the two models share their weights. It is loaded
+    /// anew if it or its external data has been replaced or rewritten, or if it draws random numbers from a seed.
     pub fn load(path: impl AsRef<Path>, device: &Device) -> Result<Self> {
         Self::load_split(path, &[device])
     }
@@ -36,31 +40,38 @@ impl Model {
     /// weights on each.
     pub fn load_split(path: impl AsRef<Path>, devices: &[&Device]) -> Result<Self> {
         ensure!(!devices.is_empty(), InvalidInput, "a model needs at least one device");
-        Self::load_with(path.as_ref(), devices, compile_whole)
+        let (path, files, devices) = (path.as_ref(), &devices[0].files, crate::device::with_host(devices));
+        let module = files.get_or_load(path, &devices, || open(path, &devices, compile_whole))?;
+        Ok(Self::of_file(path, module))
     }
 
-    /// Opens the `.stow` file at `path`, or imports the ONNX file there and has `compile` make its program.
+    /// Loads a model that shares nothing with any other. If it is an ONNX file, `compile` makes its program.
     pub(crate) fn load_with(
         path: &Path,
-        devices: &[&Device],
+        device: &Device,
         compile: impl FnOnce(Graph, &Devices) -> Result<Executable>,
     ) -> Result<Self> {
-        let devices = crate::device::with_host(devices);
-        let _span = tracing::info_span!("load", ?path).entered();
-        if stow::is_stow(path) {
-            return Ok(Self { module: Arc::new(stow::open(path, &devices)?), source: None });
-        }
-        let module = Arc::new(import(OnnxFile::open(path)?, &devices, compile)?);
-        Ok(Self { module, source: path.canonicalize().ok().map(Into::into) })
+        let (module, _) = open(path, &crate::device::with_host(&[device]), compile)?;
+        Ok(Self::of_file(path, Arc::new(module)))
+    }
+
+    fn of_file(path: &Path, module: Arc<Module>) -> Self {
+        Self { module, source: path.canonicalize().ok().filter(|path| !stow::is_stow(path)).map(Into::into) }
     }
 
     /// Loads a `.stow` file, or an ONNX model with no external data, that is in memory. The model keeps `bytes`.
     pub fn from_bytes(bytes: impl Into<Vec<u8>>, device: &Device) -> Result<Self> {
-        let (bytes, devices) = (bytes.into(), crate::device::with_host(&[device]));
+        Self::from_owner(bytes.into(), device)
+    }
+
+    /// Loads a model as [`Model::from_bytes`] does, from bytes that are not copied: those of an `Arc<[u8]>`, of
+    /// `include_bytes!`, or of another language's object. The model may keep `owner`, and any thread may drop it.
+    pub fn from_owner(owner: impl AsRef<[u8]> + Send + Sync + 'static, device: &Device) -> Result<Self> {
+        let devices = crate::device::with_host(&[device]);
         let _span = tracing::info_span!("load").entered();
-        let module = match bytes.starts_with(&stow::MAGIC) {
-            true => stow::from_bytes(bytes, &devices),
-            false => import(OnnxFile::from_bytes(bytes)?, &devices, compile_whole),
+        let module = match owner.as_ref().starts_with(&stow::MAGIC) {
+            true => stow::from_bytes(owner, &devices),
+            false => import(OnnxFile::from_bytes(owner)?, &devices, compile_whole),
         };
         Ok(Self { module: Arc::new(module?), source: None })
     }
@@ -165,6 +176,21 @@ impl Model {
 
 fn compile_whole(graph: Graph, devices: &Devices) -> Result<Executable> {
     Ok(tenstow_compiler::compile(graph, devices, Options::default()))
+}
+
+/// Opens the `.stow` file at `path`, or imports the ONNX file there and has `compile` make its program.
+fn open(
+    path: &Path,
+    devices: &Devices,
+    compile: impl FnOnce(Graph, &Devices) -> Result<Executable>,
+) -> Result<(Module, DataFiles)> {
+    let _span = tracing::info_span!("load", ?path).entered();
+    if stow::is_stow(path) {
+        return Ok((stow::open(path, devices)?, DataFiles::default()));
+    }
+    let file = OnnxFile::open(path)?;
+    let data = DataFiles::stamp(path, file.data_locations());
+    Ok((import(file, devices, compile)?, data))
 }
 
 fn import(

@@ -37,9 +37,9 @@ impl Loaded {
         let host = devices.iter().find(|device| device.name() == "cpu").expect("there is always a host").clone();
         let (model, compile_time) = timed(|| target.load(&devices))?;
         let arrays = read(&model.inputs())?;
-        if target.memory_limit.is_some() {
-            for (position, planned) in inputs::plan(&model, &arrays, &[])?.devices.iter().enumerate() {
-                let limit = target.limit_of(position).unwrap_or(usize::MAX);
+        if devices[0].memory().limit_bytes.is_some() {
+            for (device, planned) in devices.iter().zip(&inputs::plan(&model, &arrays, &[])?.devices) {
+                let limit = device.memory().limit_bytes.unwrap_or(usize::MAX);
                 let [needed, allowed] = [planned.minimum_limit_bytes, limit].map(text::exact_size);
                 ensure!(
                     planned.minimum_limit_bytes <= limit,

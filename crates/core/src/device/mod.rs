@@ -47,11 +47,9 @@ pub struct Hardware {
 }
 
 /// The user's settings for a device that is being opened.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct DeviceOptions {
-    /// The limit on all the device's memory together.
-    pub total: Option<usize>,
-    /// The limit on its pinned memory, which also counts towards the total.
+    /// The limit on the device's pinned memory, which also counts towards its budget.
     pub pinned: Option<usize>,
     /// Whether models use textures; by default, if the kind of device suits them.
     pub textures: Option<bool>,
@@ -102,15 +100,20 @@ struct Opened {
     counters: Counters,
 }
 
-/// An opened device: its pools, which share a budget of its own, and its kernels. Clones share them.
+/// An opened device: its pools, which share a budget, and its kernels. Clones share them.
 #[derive(Clone)]
 pub struct Device(Arc<Opened>);
 
 impl Device {
-    /// Puts a budget and pools over `hardware`.
-    pub fn new(Hardware { name, memory, pinned, backend }: Hardware, options: DeviceOptions) -> Self {
-        let budget = Budget::new(options.total);
-        let pool = |name: &str, driver, cap| Pool::new(name, driver, &budget, cap, PoolOptions::from_environment());
+    /// Puts pools over `hardware`, with a budget of their own that has no limit.
+    pub fn new(hardware: Hardware, options: DeviceOptions) -> Self {
+        Self::on_budget(hardware, options, &Budget::new(None))
+    }
+
+    /// Puts pools over `hardware` that take from `budget`, as those of other devices may too.
+    pub fn on_budget(hardware: Hardware, options: DeviceOptions, budget: &Arc<Budget>) -> Self {
+        let Hardware { name, memory, pinned, backend } = hardware;
+        let pool = |name: &str, driver, cap| Pool::new(name, driver, budget, cap, PoolOptions::from_environment());
         let (images, backlog) = (memory.images().map(|images| images.limits()), Arc::<Backlog>::default());
         budget.register(Evictable::Arenas, &backlog);
         let extent = options.texture_extent.unwrap_or(usize::MAX);

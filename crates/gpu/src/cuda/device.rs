@@ -26,14 +26,17 @@ pub(super) static CAPTURE: Mutex<()> = Mutex::new(());
 
 /// Waits for all work that the process has queued on a card, other libraries' too.
 pub fn wait_for_cuda_card(index: usize) -> Result<()> {
-    let (Card { cuda, number }, _no_capture) = (Card::get(index)?, lock(&CAPTURE));
-    // SAFETY: the device is valid, its context stays retained while it is current, and each step is undone.
-    unsafe {
-        let context = fetch!(cuda, cuDevicePrimaryCtxRetain(number))?;
-        let waited = call!(cuda, cuCtxPushCurrent_v2(context))
-            .and_then(|()| call!(cuda, cuCtxSynchronize()).and(fetch!(cuda, cuCtxPopCurrent_v2()).map(drop)));
-        waited.and(call!(cuda, cuDevicePrimaryCtxRelease_v2(number)))
-    }
+    let (card, _no_capture) = (Card::get(index)?, lock(&CAPTURE));
+    // SAFETY: a context is current.
+    card.in_context(|cuda| unsafe { call!(cuda, cuCtxSynchronize()) })
+}
+
+/// The memory of a card that no process holds.
+pub fn free_bytes(index: usize) -> Result<usize> {
+    let (mut free, mut total) = (0, 0);
+    // SAFETY: a context is current, and both pointers are to live sizes.
+    Card::get(index)?.in_context(|cuda| unsafe { call!(cuda, cuMemGetInfo_v2(&raw mut free, &raw mut total)) })?;
+    Ok(free)
 }
 
 /// A card that has not been opened.
@@ -48,6 +51,18 @@ impl Card {
         let cuda = Cuda::get()?;
         // SAFETY: the driver is initialised, and refuses an index that is out of range.
         unsafe { fetch!(cuda, cuDeviceGet(index as c_int)) }.map(|number| Self { cuda, number })
+    }
+
+    /// Runs `work` with the card's primary context current on this thread.
+    fn in_context(self, work: impl FnOnce(&Cuda) -> Result<()>) -> Result<()> {
+        let Self { cuda, number } = self;
+        // SAFETY: the device is valid, its context stays retained while it is current, and each step is undone.
+        unsafe {
+            let context = fetch!(cuda, cuDevicePrimaryCtxRetain(number))?;
+            let done = call!(cuda, cuCtxPushCurrent_v2(context))
+                .and_then(|()| work(cuda).and(fetch!(cuda, cuCtxPopCurrent_v2()).map(drop)));
+            done.and(call!(cuda, cuDevicePrimaryCtxRelease_v2(number)))
+        }
     }
 
     fn attribute(self, attribute: Attribute) -> Result<c_int> {

@@ -53,6 +53,7 @@ functions! {
         cuMemFreeAsync(usize, usize);
         cuMemFreeHost(*mut c_void);
         cuMemFree_v2(usize);
+        cuMemGetInfo_v2(*mut usize, *mut usize);
         cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
         cuMemcpyDtoDAsync_v2(usize, usize, usize, usize);
         cuMemcpyDtoHAsync_v2(*mut c_void, usize, usize, usize);

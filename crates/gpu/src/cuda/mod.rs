@@ -26,6 +26,7 @@ mod nvrtc;
 
 use std::sync::Arc;
 
+pub use device::free_bytes;
 pub use device::wait_for_cuda_card;
 use device::{Card, CudaDevice};
 use driver::Cuda;

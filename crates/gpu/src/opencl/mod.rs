@@ -14,7 +14,7 @@ use opencl3::context::Context;
 use opencl3::device::{CL_DEVICE_TYPE_ALL, CL_DEVICE_TYPE_GPU, Device};
 use opencl3::error_codes::{self as codes, ClError};
 use tenstow_core::memory::Limits;
-use tenstow_core::{DeviceInfo, Hardware, Result, bail, ensure, error, lock};
+use tenstow_core::{DeviceInfo, Hardware, Result, bail, ensure, error, lock, sys};
 
 use self::device::{ClDevice, During, FORK_GUARD};
 use self::quirks::Quirks;
@@ -71,16 +71,31 @@ pub fn list() -> Result<Vec<DeviceInfo>> {
     devices()?.iter().enumerate().map(|(index, device)| describe(index, device)).collect()
 }
 
+fn device_at(index: usize) -> Result<Device> {
+    devices()?.get(index).copied().ok_or_else(|| error!(Device, "OpenCL device {index} has gone"))
+}
+
+fn shares_host_memory(device: &Device) -> bool {
+    // OpenCL 2.0 deprecates this query, but has no other that all drivers answer.
+    #[allow(deprecated)]
+    device.host_unified_memory().unwrap_or(false)
+}
+
+/// OpenCL tells only a device's total. One that shares the host's memory has no more than the host has.
+pub fn free_bytes(index: usize) -> Result<usize> {
+    let device = device_at(index)?;
+    let on_host = shares_host_memory(&device).then(sys::available_memory).flatten();
+    Ok(describe(index, &device)?.limits.total_bytes.min(on_host.unwrap_or(usize::MAX)))
+}
+
 pub fn open(index: usize, options: GpuOptions) -> Result<Hardware> {
-    let device = *devices()?.get(index).ok_or_else(|| error!(Device, "OpenCL device {index} has gone"))?;
+    let device = device_at(index)?;
     let DeviceInfo { name, description, limits, .. } = describe(index, &device)?;
     let context = Context::from_device(&device).during("clCreateContext")?;
     // The newer call needs OpenCL 2.0.
     #[allow(deprecated)]
     let queue = || CommandQueue::create_default(&context, 0).during("clCreateCommandQueue");
-    // OpenCL 2.0 deprecates this query, but has no other that all drivers answer.
-    #[allow(deprecated)]
-    let shares_host_memory = device.host_unified_memory().unwrap_or(false);
+    let shares_host_memory = shares_host_memory(&device);
     let quirks = Quirks::of(&device)?;
     let target = quirks.target(&device, shares_host_memory, options.precision).unless_forced(options.family)?;
     let (compute, copy, deferred, direct) = (queue()?, queue()?, queue()?, queue()?);

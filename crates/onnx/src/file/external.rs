@@ -1,6 +1,6 @@
 //! External data: tensors whose bytes are in other files beside the model.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
@@ -54,6 +54,32 @@ impl ExternalFiles {
         );
         Ok((FileRange { file: Arc::clone(file), start }, length as usize))
     }
+}
+
+/// The `location` of every tensor in `model` that has one.
+pub(crate) fn locations(model: &proto::Model) -> BTreeSet<&str> {
+    fn of_nodes(nodes: &[proto::Node]) -> impl Iterator<Item = &proto::Attribute> {
+        nodes.iter().flat_map(|node| &node.attribute)
+    }
+    let of_functions =
+        model.functions.iter().flat_map(|function| of_nodes(&function.node).chain(&function.attribute_proto));
+    let (mut graphs, mut attributes) = (Vec::from_iter(&model.graph), Vec::from_iter(of_functions));
+    let (mut dense, mut sparse) = (Vec::new(), Vec::new());
+    while !(graphs.is_empty() && attributes.is_empty()) {
+        for graph in graphs.drain(..) {
+            dense.extend(&graph.initializer);
+            sparse.extend(&graph.sparse_initializer);
+            attributes.extend(of_nodes(&graph.node));
+        }
+        for attribute in attributes.drain(..) {
+            dense.extend(attribute.t.as_deref());
+            sparse.extend(attribute.sparse_tensor.as_deref());
+            graphs.extend(attribute.g.as_deref());
+        }
+    }
+    dense.extend(sparse.iter().flat_map(|sparse| sparse.values.iter().chain(&sparse.indices)));
+    let entries = dense.into_iter().flat_map(|tensor| &tensor.external_data);
+    entries.filter(|entry| entry.key == "location").map(|entry| &entry.value[..]).collect()
 }
 
 /// Opens the external data at `location`, which must lie in the folder of `model`. A symbolic link may lead elsewhere

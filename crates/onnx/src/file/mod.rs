@@ -1,6 +1,6 @@
 //! The ONNX file format: parses a model without reading its weights, and finds those weights later.
 
-mod external;
+pub(crate) mod external;
 pub(crate) mod limits;
 pub mod proto;
 mod sniff;
@@ -32,8 +32,8 @@ pub(crate) fn parse_file(path: &Path) -> Result<(proto::Model, Origin)> {
 }
 
 /// Parses a model that is in memory. Its raw tensors are slices of `bytes`, not copies.
-pub(crate) fn parse_bytes(bytes: Vec<u8>) -> Result<proto::Model> {
-    let bytes = Bytes::from(bytes);
+pub(crate) fn parse_bytes(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<proto::Model> {
+    let bytes = Bytes::from_owner(bytes);
     parse(&bytes, bytes.clone())
 }
 

@@ -44,8 +44,8 @@ pub fn open(path: &Path, devices: &Devices) -> Result<Module> {
 }
 
 /// Opens a `.stow` file that is in memory, and verifies all of it but its weights.
-pub fn from_bytes(bytes: Vec<u8>, devices: &Devices) -> Result<Module> {
-    let len = bytes.len() as u64;
+pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + Sync + 'static, devices: &Devices) -> Result<Module> {
+    let len = bytes.as_ref().len() as u64;
     read(Container::open(Arc::new(bytes) as Arc<dyn Source>, len, None)?, devices)
 }
 

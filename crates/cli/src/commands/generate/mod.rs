@@ -58,7 +58,7 @@ fn open(arguments: &Generate, device: &Device, prompt: Option<&[u32]>) -> Result
         return builder(context)?.open(device);
     }
     let mut context = prompt.map_or(CHAT_CONTEXT, |prompt| prompt.len().saturating_add(arguments.max_tokens));
-    if arguments.target.memory_limit.is_some() {
+    if device.memory().limit_bytes.is_some() {
         let plan = builder(context)?.plan(device)?;
         // Room that the KV cache takes is room that the weights lose, so a context that must shrink takes half of it.
         if let Some(longest) = plan.longest_context.filter(|_| !plan.fits) {

@@ -25,8 +25,8 @@ pub fn run(Plan { job, context, cache, html }: &Plan) -> Result<Report> {
         None => plan_run(job, &devices)?,
     };
 
-    let summary = |(position, device)| {
-        Summary::new(device, job.target.limit_of(position), decoder.as_ref().filter(|_| position == 0))
+    let summary = |(position, device): (usize, _)| {
+        Summary::new(device, devices[position].memory().limit_bytes, decoder.as_ref().filter(|_| position == 0))
     };
     let summaries: Vec<_> = plan.devices.iter().enumerate().map(summary).collect();
     if let Some(file) = file {
