@@ -7,6 +7,7 @@ mod elementwise;
 mod fold;
 mod formula;
 mod gguf;
+mod host;
 mod indexing;
 mod lexical_scopes;
 mod loops;
@@ -63,7 +64,8 @@ pub struct Builder<'a> {
     short_writers: HashMap<BufferId, Range<usize>>,
     /// The buffers that are laid out as a product wrote them.
     products: HashSet<BufferId>,
-    /// For each constant that is derived from others, the length of the longest chain of derivations that leads to it.
+    foldings: fold::Foldings,
+    /// For each constant that is derived from others, how many derivations a read of it computes.
     derivations: HashMap<BufferId, usize>,
     /// The literals of a few bytes, by their type, shape and bytes. Equal ones are one tensor, so that the nodes which
     /// read them can be found to be equal.
@@ -88,6 +90,7 @@ impl<'a> Builder<'a> {
             given_away,
             short_writers,
             products,
+            foldings: fold::Foldings::default(),
             derivations,
             literals,
             name: "".into(),
@@ -158,7 +161,7 @@ impl<'a> Builder<'a> {
         shape: &[usize],
         values: impl IntoIterator<Item = Scalar>,
     ) -> Result<Tensor> {
-        let mut bytes = Vec::new();
+        let mut bytes = Vec::with_capacity(byte_size(dtype, shape)?);
         values.into_iter().for_each(|value| value.write(dtype, &mut bytes));
         assert_eq!(bytes.len(), byte_size(dtype, shape)?);
         let key = (bytes.len() <= size_of::<u64>()).then(|| (dtype, shape.to_vec(), bytes.clone()));
@@ -270,11 +273,9 @@ impl<'a> Builder<'a> {
     /// Adds all the nodes that write one buffer, or one node that writes several. Constants are computed instead.
     fn add_writers(&mut self, nodes: Vec<Node>) -> Result<()> {
         let buffers: Vec<BufferId> = nodes[0].outputs().map(|output| output.buffer).collect();
-        if let Some(evaluator) = self.evaluator
-            && let Some(results) = fold::evaluate(&self.graph, evaluator, &nodes)?
-        {
-            for (buffer, bytes) in buffers.into_iter().zip(results) {
-                self.graph.buffers[buffer].contents = Contents::Constant(Arc::new(bytes));
+        if let Some(sources) = self.fold(&nodes)? {
+            for (buffer, source) in buffers.into_iter().zip(sources) {
+                self.graph.buffers[buffer].contents = Contents::Constant(source);
             }
         } else if let Some(source) = self.derive(&nodes) {
             self.graph.buffers[buffers[0]].contents = Contents::Constant(source);

@@ -12,6 +12,9 @@ use crate::graph::{Tensor, View};
 /// The most weights that one input channel may have once they are rearranged.
 const MAX_PER_CHANNEL: usize = 1 << 24;
 
+/// About how much of the rearranged weights is made at a time.
+const BATCH_BYTES: usize = 64 << 10;
+
 /// One spatial axis of a transposed convolution.
 #[derive(Clone, Debug)]
 pub struct ConvTransposeParams {
@@ -72,7 +75,7 @@ impl Builder<'_> {
         let dims = |sizes: &[usize]| sizes.iter().map(|&size| Dim::from(size)).collect::<Vec<_>>();
 
         let rows = self.flatten_from(weights, 1)?;
-        let rows = self.shuffle_rows(&rows, original_positions(axes, &[&strides[..], &[features], &taps].concat())?)?;
+        let rows = self.shuffle_rows(&rows, Picks::new(axes, features)?)?;
         let (each, phases) = (channels / groups, strides.iter().product::<usize>());
         let filters = self.reshape(&rows, &dims(&[&[groups, each, phases * features], &taps[..]].concat()))?;
         let shape = dims(&[&[groups * phases * features, each], &taps[..]].concat());
@@ -111,7 +114,7 @@ impl Builder<'_> {
     }
 
     /// The columns of a matrix at `picks`, with zeros for those that are `None`.
-    fn shuffle_rows(&mut self, rows: &Tensor, picks: Vec<Option<u32>>) -> Result<Tensor> {
+    fn shuffle_rows(&mut self, rows: &Tensor, picks: Picks) -> Result<Tensor> {
         let layout = rows.view.fixed().filter(|_| rows.view == View::dense(rows.shape()));
         if let (Some(source), Some(layout)) = (self.graph.source(rows), layout) {
             let (shape, size) = ([layout.shape[0], picks.len()], rows.dtype.size());
@@ -120,24 +123,52 @@ impl Builder<'_> {
         }
         let zeros = self.full(rows.dtype, 0, &[rows.shape()[0].clone(), Dim::ONE])?;
         let padded = self.concat(&[rows.clone(), zeros], 1)?;
-        let indices = picks.iter().map(|pick| Scalar::Int(pick.map_or(-1, i128::from)));
+        let indices = picks.iter().map(|pick| Scalar::Int(pick.map_or(-1, |pick| pick as i128)));
         let indices = self.literal(DType::I32, &[picks.len()], indices)?;
         self.gather(&padded, &indices, 1)
     }
 }
 
 /// For each weight of one channel, in the shape `[phases.., M, taps..]`, its position in the original `[M, K..]`.
-fn original_positions(axes: &[ConvTransposeParams], shape: &[usize]) -> Result<Vec<Option<u32>>> {
-    let total = shape.iter().fold(1, |total: usize, &size| total.saturating_mul(size.max(1)));
-    ensure!(total <= MAX_PER_CHANNEL, Unsupported, "its strides and kernel are too large");
-    let layout = Layout::dense(shape);
-    let original = |position: usize| {
-        let at = |axis: usize| position / layout.strides[axis] as usize % shape[axis];
-        axes.iter().enumerate().try_fold(at(axes.len()), |outer, (index, axis)| {
-            Some(outer * axis.size + axis.original_tap(at(index), at(axes.len() + 1 + index))?)
+struct Picks {
+    /// The positions for the first feature, as `[phases.., taps..]`. Each further one adds `original_taps`.
+    first: Vec<Option<u32>>,
+    features: usize,
+    taps: usize,
+    original_taps: usize,
+}
+
+impl Picks {
+    fn new(axes: &[ConvTransposeParams], features: usize) -> Result<Self> {
+        let shape: Vec<_> =
+            axes.iter().map(|axis| axis.stride).chain(axes.iter().map(|axis| axis.window().0)).collect();
+        let total = shape.iter().fold(features.max(1), |total, &size| total.saturating_mul(size.max(1)));
+        ensure!(total <= MAX_PER_CHANNEL, Unsupported, "its strides and kernel are too large");
+        let layout = Layout::dense(&shape);
+        let original = |position: usize| {
+            let at = |axis: usize| position / layout.strides[axis] as usize % shape[axis];
+            axes.iter().enumerate().try_fold(0, |outer, (index, axis)| {
+                Some(outer * axis.size + axis.original_tap(at(index), at(axes.len() + index))?)
+            })
+        };
+        Ok(Self {
+            first: (0..layout.len()).map(|position| Some(original(position)? as u32)).collect(),
+            features,
+            taps: shape[axes.len()..].iter().product(),
+            original_taps: axes.iter().map(|axis| axis.size).product(),
         })
-    };
-    Ok((0..layout.len()).map(|position| Some(original(position)? as u32)).collect())
+    }
+
+    fn len(&self) -> usize {
+        self.first.len() * self.features
+    }
+
+    fn iter(&self) -> impl Iterator<Item = Option<usize>> {
+        self.first.chunks(self.taps).flat_map(move |phase| {
+            let starts = (0..self.features).map(|feature| feature * self.original_taps);
+            starts.flat_map(move |start| phase.iter().map(move |&pick| Some(start + pick? as usize)))
+        })
+    }
 }
 
 /// A constant matrix whose columns are rearranged as it is read, so that it is never held twice.
@@ -146,20 +177,26 @@ struct ShuffledRows {
     row_bytes: usize,
     /// The size of an element.
     size: usize,
-    picks: Vec<Option<u32>>,
+    picks: Picks,
 }
 
 impl Source for ShuffledRows {
     fn read(&self, mut offset: usize, mut bytes: &mut [u8]) -> Result<()> {
-        let (mut original, mut row) = (vec![0; self.row_bytes], vec![0; self.picks.len() * self.size]);
+        let row_bytes = self.picks.len() * self.size;
         while !bytes.is_empty() {
-            self.source.read(offset / row.len() * self.row_bytes, &mut original)?;
-            for (element, pick) in row.chunks_exact_mut(self.size).zip(&self.picks) {
-                if let &Some(pick) = pick {
-                    element.copy_from_slice(&original[pick as usize * self.size..][..self.size]);
-                }
+            // A source that computes itself may take as long for one row as for many.
+            let count = (offset % row_bytes + bytes.len()).div_ceil(row_bytes).min(BATCH_BYTES.div_ceil(row_bytes));
+            let (mut originals, mut rows) = (vec![0; count * self.row_bytes], vec![0; count * row_bytes]);
+            self.source.read(offset / row_bytes * self.row_bytes, &mut originals)?;
+            for (row, original) in rows.chunks_exact_mut(row_bytes).zip(originals.chunks_exact(self.row_bytes)) {
+                self.picks.iter().enumerate().for_each(|(column, pick)| {
+                    if let Some(pick) = pick {
+                        row[column * self.size..][..self.size]
+                            .copy_from_slice(&original[pick * self.size..][..self.size]);
+                    }
+                });
             }
-            let rest = &row[offset % row.len()..];
+            let rest = &rows[offset % row_bytes..];
             let (filled, later) = bytes.split_at_mut(rest.len().min(bytes.len()));
             filled.copy_from_slice(&rest[..filled.len()]);
             (offset, bytes) = (offset + filled.len(), later);

@@ -12,13 +12,13 @@ use tenstow_core::{Backend, DType, Layout, Operand, Result, Source};
 use tenstow_ir::dim::Dim;
 
 use super::Builder;
-use super::fold::{Bytes, launch, read};
+use super::host::{Bytes, launch, read};
 use crate::graph::{Contents, Node, Tensor};
 
 /// The most elements of an input that are read at once.
 const PIECE: usize = 1 << 16;
-/// How many derived constants may stand on each other.
-const DEEPEST: usize = 12;
+/// The most derivations that a read may compute. One that it reaches in two ways counts twice.
+const MOST_WORK: usize = 12;
 
 /// A copy or an elementwise program that writes part of a derived constant.
 struct Writer {
@@ -62,17 +62,21 @@ impl Builder<'_> {
 
     fn derive_elementwise(&mut self, nodes: &[Node], may_grow: bool) -> Option<Arc<dyn Source>> {
         let writers = nodes.iter().map(|node| self.writer(node)).collect::<Option<Vec<_>>>()?;
-        let (buffer, inputs) = (nodes[0].output.buffer, nodes.iter().flat_map(|node| &node.inputs));
+        let buffer = nodes[0].output.buffer;
         let (dtype, len) = (nodes[0].output.dtype, Dim::product(&self.graph.buffers[buffer].shape).fixed()? as usize);
         let stored = writers.iter().flat_map(|writer| writer.views[1..].iter().zip(&writer.sources));
         let stored = stored.filter(|(_, (_, stored))| stored.size() >= dtype.size());
         let stored: usize = stored.map(|(view, _)| view.len().min(span(view).len())).sum();
-        let depth = 1 + inputs.filter_map(|input| self.derivations.get(&input.buffer)).max().unwrap_or(&0);
-        if len / 2 >= stored && !may_grow || depth > DEEPEST {
+        let work = 1 + nodes.iter().map(|node| self.work_of_inputs(node)).max().unwrap_or(0);
+        if len / 2 >= stored && !may_grow || work > MOST_WORK {
             return None;
         }
-        self.derivations.insert(buffer, depth);
+        self.derivations.insert(buffer, work);
         Some(Arc::new(Derived { backend: self.evaluator?.loader()?.backend(), dtype, writers }))
+    }
+
+    fn work_of_inputs(&self, node: &Node) -> usize {
+        node.inputs.iter().filter_map(|input| self.derivations.get(&input.buffer)).sum()
     }
 
     fn writer(&self, node: &Node) -> Option<Writer> {

@@ -6,9 +6,9 @@ use tenstow_core::primitive::Primitive;
 use tenstow_core::{Backend, DType, Layout, Operand, Result, Source};
 use tenstow_ir::dim::Dim;
 
-use super::{DEEPEST, PIECE};
+use super::{MOST_WORK, PIECE};
 use crate::builder::Builder;
-use crate::builder::fold::{Bytes, launch, read};
+use crate::builder::host::{Bytes, launch, read};
 use crate::graph::{Node, Tensor};
 
 /// The most elements that a factor may span, since each piece of the product may read all of it.
@@ -27,12 +27,11 @@ impl Builder<'_> {
         let [left, right] = &node.inputs[..] else { return None };
         let factors = [self.constant_matrix(left)?, self.constant_matrix(right)?];
         let len = node.output.view.len().fixed()? as usize;
-        let depth = node.inputs.iter().filter_map(|input| self.derivations.get(&input.buffer)).max().unwrap_or(&0);
-        if len / 2 >= factors[0].1.len() + factors[1].1.len() || *depth >= DEEPEST - 1 {
+        if len / 2 >= factors[0].1.len() + factors[1].1.len() || self.work_of_inputs(node) >= MOST_WORK - 1 {
             return None;
         }
         // What stands on it may read it several times over, so that is one node at most, such as a bias.
-        self.derivations.insert(node.output.buffer, DEEPEST - 1);
+        self.derivations.insert(node.output.buffer, MOST_WORK - 1);
         Some(Arc::new(Product {
             backend: self.evaluator?.loader()?.backend(),
             primitive: node.primitive.clone(),

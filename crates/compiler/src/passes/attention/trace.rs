@@ -20,6 +20,9 @@ const EFFORT: usize = 400;
 /// The most elements of a constant that is read to see whether it holds positions.
 const MAX_POSITIONS: usize = 1 << 20;
 
+/// About how many elements of a constant mask are read at a time.
+const BAND_ELEMENTS: usize = 1 << 14;
+
 /// For the queries and the keys, whether the elements of `tensor` may differ along them.
 pub(super) fn varies(tensor: &Tensor) -> [bool; 2] {
     [1, 0].map(|from_end| tensor.view.strides.iter().nth_back(from_end).is_some_and(|stride| !stride.is(0)))
@@ -269,11 +272,14 @@ impl<'a> Trace<'a> {
         let element = |bytes: &[u8]| Scalar::read(tensor.dtype, bytes);
         let mut above = self.read(tensor, 0, width)?;
         let mut values: Vec<Scalar> = above.chunks(size).rev().map(element).collect();
-        for row in 1..height {
-            let next = self.read(tensor, row * width, width)?;
-            (next[size..] == above[..above.len() - size]).then_some(())?;
-            values.push(element(&next[..size]));
-            above = next;
+        // A folded constant is computed anew for each read, so many rows are read at once.
+        let band = (BAND_ELEMENTS / width).max(1);
+        for first in (1..height).step_by(band) {
+            for next in self.read(tensor, first * width, band.min(height - first) * width)?.chunks(width * size) {
+                (next[size..] == above[..above.len() - size]).then_some(())?;
+                values.push(element(&next[..size]));
+                above.copy_from_slice(next);
+            }
         }
         let changes: Vec<_> = (1..values.len()).filter(|&index| values[index] != values[index - 1]).collect();
         let mut value = self.expression.number(values[0], tensor.dtype);
