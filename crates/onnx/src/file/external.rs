@@ -58,7 +58,7 @@ impl ExternalFiles {
 
 /// The `location` of every tensor in `model` that has one.
 pub(crate) fn locations(model: &proto::Model) -> BTreeSet<&str> {
-    fn of_nodes(nodes: &[proto::Node]) -> impl Iterator<Item = &proto::Attribute> {
+    fn of_nodes(nodes: &[proto::Node]) -> impl Iterator<Item = &proto::Listed<proto::Attribute>> {
         nodes.iter().flat_map(|node| &node.attribute)
     }
     let of_functions =

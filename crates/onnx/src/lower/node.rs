@@ -143,7 +143,7 @@ impl<'a> Node<'a, '_> {
         }
     }
 
-    pub fn attribute(&self, name: &str) -> Option<&'a proto::Attribute> {
+    pub fn attribute(&self, name: &str) -> Option<&'a proto::Listed<proto::Attribute>> {
         self.proto.find(name)
     }
 

@@ -2,7 +2,7 @@
 
 use tenstow_compiler::{Arithmetic, Formula, Tensor};
 use tenstow_core::primitive::Binary;
-use tenstow_core::{DType, Result, Scalar, bail, ensure};
+use tenstow_core::{DType, Result, bail, ensure};
 use tenstow_ir::dim::{Dim, Real};
 
 use crate::file::sparse;
@@ -32,10 +32,8 @@ fn constant(node: &mut Node<'_, '_>) -> Result<Tensor> {
         }
         ("value_float", _) => node.graph.scalar(DType::F32, f64::from(value.f)),
         ("value_int", _) => node.graph.scalar(DType::I64, value.i),
-        ("value_floats", _) => {
-            node.graph.literal(DType::F32, &[value.floats.len()], value.floats.iter().map(|&x| Scalar::Float(x.into())))
-        }
-        ("value_ints", _) => node.graph.literal(DType::I64, &[value.ints.len()], value.ints.iter().map(|&x| x.into())),
+        ("value_floats", _) => node.origin.vector(node.graph, value, DType::F32),
+        ("value_ints", _) => node.origin.vector(node.graph, value, DType::I64),
         (name, _) => bail!(Unsupported, "the attribute '{name}' is not supported"),
     }
 }

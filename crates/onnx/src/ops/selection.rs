@@ -66,7 +66,7 @@ fn compress(node: &mut Node<'_, '_>) -> Result<Tensor> {
 
 /// The permutation that sorts the rows of a matrix lexicographically, by one stable sort for each column from the last
 /// to the first.
-fn row_order(node: &mut Node<'_, '_>, rows: &Tensor) -> Result<Tensor> {
+pub(super) fn row_order(node: &mut Node<'_, '_>, rows: &Tensor) -> Result<Tensor> {
     let [count, width] = rows.shape() else { unreachable!("it is a matrix") };
     let Some(width) = width.fixed().filter(|&width| width <= MAX_UNIQUE_SLICE) else {
         bail!(Unsupported, "its slices need a fixed size of up to {MAX_UNIQUE_SLICE}, not {width}");

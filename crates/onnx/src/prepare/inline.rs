@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use tenstow_core::{Result, bail, ensure};
 
 use crate::file::limits::{MAX_NESTED, MAX_NODES};
-use crate::file::proto::{Attribute, Function, Graph, Node};
+use crate::file::proto::{Attribute, Function, Graph, Listed, Node};
 
 /// The names by which a node refers to a function.
 #[derive(PartialEq, Eq, Hash)]
@@ -141,15 +141,15 @@ impl Instance<'_> {
 
     /// Resolves an attribute that refers to one of the call's, or renames the values in its subgraph. Returns false if
     /// neither the call nor the function's defaults give it a value.
-    fn adapt_attribute(&self, attribute: &mut Attribute) -> bool {
+    fn adapt_attribute(&self, attribute: &mut Listed<Attribute>) -> bool {
         if !attribute.ref_attr_name.is_empty() {
             let mut given = self.call.attribute.iter().chain(&self.function.attribute_proto);
             let Some(given) = given.find(|given| given.name == attribute.ref_attr_name) else { return false };
-            *attribute = Attribute { name: std::mem::take(&mut attribute.name), ..given.clone() };
+            *attribute = given.renamed(std::mem::take(&mut attribute.name));
         } else if let Some(graph) = &mut attribute.g {
             graph.node.iter_mut().for_each(|node| self.adapt(node));
             let sparse = graph.sparse_initializer.iter_mut().filter_map(|sparse| sparse.values.as_mut());
-            let tensors = graph.initializer.iter_mut().chain(sparse).map(|tensor| &mut tensor.0.name);
+            let tensors = graph.initializer.iter_mut().chain(sparse).map(|tensor| &mut tensor.name);
             let declared = graph.input.iter_mut().chain(&mut graph.output).map(|info| &mut info.name);
             tensors.chain(declared).for_each(|name| *name = self.renamed(name));
         }

@@ -45,7 +45,7 @@ impl Onnx {
     pub fn halved(mut self) -> Self {
         let inputs = self.0.input.iter_mut().filter_map(|input| input.r#type.as_mut()?.tensor_type.as_mut());
         inputs.filter(|input| input.elem_type == FLOAT).for_each(|input| input.elem_type = FLOAT16);
-        for proto::Stored(tensor) in self.0.initializer.iter_mut().filter(|tensor| tensor.data_type == FLOAT) {
+        for tensor in self.0.initializer.iter_mut().filter(|tensor| tensor.data_type == FLOAT) {
             let floats = tensor.raw_data.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes));
             let halves: Vec<u8> = floats.flat_map(|value| tenstow::f16::from_f32(value).to_le_bytes()).collect();
             (tensor.data_type, tensor.raw_data) = (FLOAT16, halves.into());
@@ -59,30 +59,16 @@ impl Onnx {
 
     fn raw(mut self, name: &str, data_type: i32, dims: &[i64], bytes: Vec<u8>) -> Self {
         let (name, dims, raw_data) = (name.into(), dims.into(), bytes.into());
-        self.0.initializer.push(proto::Stored(proto::Tensor { name, dims, data_type, raw_data, ..Default::default() }));
+        self.0.initializer.push(proto::Tensor { name, dims, data_type, raw_data, ..Default::default() }.into());
         self
     }
 
-    pub fn scalar(mut self, name: &str, value: i64) -> Self {
-        self.0.initializer.push(proto::Stored(proto::Tensor {
-            name: name.into(),
-            data_type: INT64,
-            int64_data: vec![value],
-            ..Default::default()
-        }));
-        self
+    pub fn scalar(self, name: &str, value: i64) -> Self {
+        self.raw(name, INT64, &[], value.to_le_bytes().into())
     }
 
-    pub fn ints(mut self, name: &str, values: &[i64]) -> Self {
-        let (dims, int64_data) = (vec![values.len() as i64], values.into());
-        self.0.initializer.push(proto::Stored(proto::Tensor {
-            name: name.into(),
-            dims,
-            data_type: INT64,
-            int64_data,
-            ..Default::default()
-        }));
-        self
+    pub fn ints(self, name: &str, values: &[i64]) -> Self {
+        self.raw(name, INT64, &[values.len() as i64], values.iter().flat_map(|value| value.to_le_bytes()).collect())
     }
 
     pub fn number(self, name: &str, value: f32) -> Self {
@@ -101,12 +87,8 @@ impl Onnx {
                 match word.split_once('=') {
                     Some((name, values)) => {
                         let ints: Vec<i64> = values.split(',').map(|value| value.parse().unwrap()).collect();
-                        node.attribute.push(proto::Attribute {
-                            name: name.into(),
-                            i: ints[0],
-                            ints,
-                            ..Default::default()
-                        });
+                        let attribute = proto::Attribute { name: name.into(), i: ints[0], ints, ..Default::default() };
+                        node.attribute.push(attribute.into());
                     }
                     None => node.input.push(word.trim_matches('_').into()),
                 }
@@ -119,7 +101,7 @@ impl Onnx {
     /// Gives the last node a subgraph.
     pub fn subgraph(mut self, name: &str, graph: proto::Graph) -> Self {
         let attribute = proto::Attribute { name: name.into(), g: Some(Box::new(graph)), ..Default::default() };
-        self.0.node.last_mut().unwrap().attribute.push(attribute);
+        self.0.node.last_mut().unwrap().attribute.push(attribute.into());
         self
     }
 

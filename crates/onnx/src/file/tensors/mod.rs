@@ -1,16 +1,20 @@
 //! Tensors as ONNX stores them: raw, in typed fields, or in other files.
 
+mod list;
+
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::path::Path;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use prost::Message;
 use tenstow_compiler::{Builder, SubByte, Tensor};
 use tenstow_core::{DType, Error, FileRange, Result, Scalar, Source, bail, byte_size, ensure, error, text};
 
+use self::list::List;
 use super::external::{ExternalFiles, OpenFile};
-use super::proto;
+use super::proto::{self, Attribute, Listed, Run};
 
 /// The element type that ONNX's `TensorProto.DataType` `code` stands for.
 pub(crate) fn dtype_of(code: i64) -> Result<DType> {
@@ -70,24 +74,27 @@ pub(crate) struct Origin {
     file: Option<(OpenFile, usize)>,
     external: ExternalFiles,
     /// The constants made so far, so that tensors which share their bytes become one constant.
-    constants: HashMap<(Address, i32, Vec<usize>), Tensor>,
+    constants: HashMap<ConstantKey, Tensor>,
 }
+
+/// The address, the type, the bits of a sub-byte type, and the shape of a constant.
+type ConstantKey = (Address, DType, Option<usize>, Vec<usize>);
 
 /// The identity of a tensor's bytes: two tensors with equal addresses have the same data.
 #[derive(PartialEq, Eq, Hash)]
 struct Address {
-    /// The address in memory of the open file, the message or the buffer that holds the bytes.
+    /// The address in memory of the open file or the buffer that holds the bytes.
     owner: usize,
     offset: u64,
 }
 
 /// A source that has been checked to hold all the elements of a tensor.
-struct Located {
-    dtype: DType,
+pub(super) struct Located {
+    pub dtype: DType,
     /// The true type of elements that are packed several to a byte.
     sub_byte: Option<SubByte>,
-    shape: Vec<usize>,
-    source: Arc<dyn Source>,
+    pub shape: Vec<usize>,
+    pub source: Arc<dyn Source>,
     address: Address,
 }
 
@@ -104,9 +111,29 @@ impl Origin {
 
     /// Adds `tensor` to the graph as a constant, without reading it. Tensors that share their bytes become one
     /// constant.
-    pub fn constant(&mut self, graph: &mut Builder<'_>, tensor: &proto::Tensor) -> Result<Tensor> {
-        let Located { dtype, sub_byte, shape, source, address } = self.locate(tensor)?;
-        Ok(match self.constants.entry((address, tensor.data_type, shape.clone())) {
+    pub fn constant(&mut self, graph: &mut Builder<'_>, tensor: &proto::Stored) -> Result<Tensor> {
+        self.locate(tensor).and_then(|located| self.add(graph, located))
+    }
+
+    /// Adds the `floats` of `attribute` as a vector if `dtype` is `float32`, and its `ints` if that is `int64`.
+    pub fn vector(&mut self, graph: &mut Builder<'_>, attribute: &Listed<Attribute>, dtype: DType) -> Result<Tensor> {
+        let (tag, decoded) = match dtype {
+            DType::F32 => (Attribute::FLOATS, attribute.floats.len()),
+            _ => (Attribute::INTS, attribute.ints.len()),
+        };
+        let runs: Vec<_> = attribute.runs_of(tag).collect();
+        let len = decoded + runs.iter().map(|run| run.count).sum::<usize>();
+        let (address, _, source) = self.list(dtype, &runs);
+        match dtype {
+            _ if decoded == 0 => self.add(graph, Located { dtype, sub_byte: None, shape: vec![len], source, address }),
+            DType::F32 => graph.literal(dtype, &[len], attribute.all_floats().map(|x| Scalar::Float(x.into()))),
+            _ => graph.literal(dtype, &[len], attribute.all_ints().map(Scalar::from)),
+        }
+    }
+
+    fn add(&mut self, graph: &mut Builder<'_>, located: Located) -> Result<Tensor> {
+        let Located { dtype, sub_byte, shape, source, address } = located;
+        Ok(match self.constants.entry((address, dtype, sub_byte.map(|kind| kind.bits), shape.clone())) {
             Entry::Occupied(known) => known.get().clone(),
             Entry::Vacant(new) => {
                 let constant = match sub_byte {
@@ -119,7 +146,7 @@ impl Origin {
     }
 
     /// Reads all of `tensor` into memory.
-    pub fn read(&mut self, tensor: &proto::Tensor) -> Result<NamedTensor> {
+    pub fn read(&mut self, tensor: &proto::Stored) -> Result<NamedTensor> {
         let (dtype, Located { shape, source, .. }) = (dtype_of(tensor.data_type.into())?, self.locate(tensor)?);
         let mut bytes = vec![0; byte_size(dtype, &shape)?];
         source.read(0, &mut bytes)?;
@@ -127,28 +154,19 @@ impl Origin {
     }
 
     /// Finds the bytes of `tensor`, and checks that there are as many as its type and shape need.
-    fn locate(&mut self, tensor: &proto::Tensor) -> Result<Located> {
+    pub(super) fn locate(&mut self, tensor: &proto::Stored) -> Result<Located> {
         let (dtype, shape) = (held_type_of(tensor.data_type.into())?, shape_of(&tensor.dims)?);
         let (sub_byte, raw) = (sub_byte_of(tensor.data_type.into()), &tensor.raw_data);
         let wanted = byte_size(dtype, &shape)?.div_ceil(sub_byte.map_or(1, SubByte::per_byte));
-        let in_file = |(range, len): (FileRange, usize)| {
-            let address = Address { owner: Arc::as_ptr(&range.file).addr(), offset: range.start };
-            (address, len, Arc::new(range) as Arc<dyn Source>)
-        };
-        let (address, found, source) = match &self.file {
-            model if tensor.data_location == 1 => {
-                in_file(self.external.locate(model.as_ref().map(|(file, _)| file.1.as_path()), tensor, wanted)?)
-            }
-            _ if raw.len() < wanted || raw.is_empty() => {
-                let bytes = typed_bytes(tensor, dtype);
-                let found = if bytes.is_empty() { raw.len() } else { bytes.len() };
-                (Address { owner: std::ptr::from_ref(tensor).addr(), offset: 0 }, found, Arc::new(bytes) as _)
-            }
-            Some((file, mapped_at)) => in_file((
-                FileRange { file: Arc::clone(file), start: (raw.as_ptr().addr() - mapped_at) as u64 },
-                raw.len(),
-            )),
-            None => (Address { owner: raw.as_ptr().addr(), offset: 0 }, raw.len(), Arc::new(raw.clone()) as _),
+        let runs: Vec<_> = tensor.runs_of(typed_field(dtype)).collect();
+        let (address, found, source) = if tensor.data_location == 1 {
+            let model = self.file.as_ref().map(|(file, _)| file.1.as_path());
+            let (range, len) = self.external.locate(model, tensor, wanted)?;
+            in_file(range, len)
+        } else if runs.is_empty() || raw.len() >= wanted.max(1) {
+            self.bytes(raw)
+        } else {
+            self.list(dtype, &runs)
         };
         ensure!(
             found == wanted,
@@ -159,24 +177,48 @@ impl Origin {
         );
         Ok(Located { dtype, sub_byte, shape, source, address })
     }
+
+    /// Finds a part of the model's own bytes.
+    fn bytes(&self, bytes: &Bytes) -> Found {
+        match &self.file {
+            _ if bytes.is_empty() => (Address { owner: 0, offset: 0 }, 0, Arc::new([])),
+            Some((file, mapped_at)) => {
+                let start = (bytes.as_ptr().addr() - mapped_at) as u64;
+                in_file(FileRange { file: Arc::clone(file), start }, bytes.len())
+            }
+            None => (Address { owner: bytes.as_ptr().addr(), offset: 0 }, bytes.len(), Arc::new(bytes.clone())),
+        }
+    }
+
+    /// Finds the elements of type `dtype` that `runs` list.
+    fn list(&self, dtype: DType, runs: &[&Run]) -> Found {
+        match runs {
+            [] => self.bytes(&Bytes::new()),
+            [only] if only.encoding.width().is_some() && !only.has_keys => self.bytes(&only.bytes),
+            [first, ..] => {
+                let list = List::new(dtype, runs.iter().map(|&run| (run, self.bytes(&run.bytes).2)));
+                let len = runs.iter().map(|run| run.count * dtype.size()).sum();
+                (self.bytes(&first.bytes).0, len, Arc::new(list))
+            }
+        }
+    }
 }
 
-/// The dense bytes of a tensor whose elements are in a typed field, such as `int32_data`.
-fn typed_bytes(tensor: &proto::Tensor, dtype: DType) -> Vec<u8> {
-    let narrowed = |values: &mut dyn Iterator<Item = i128>| {
-        // Half floats are stored as their bits.
-        let dtype = if dtype.is_float() { DType::U16 } else { dtype };
-        let mut bytes = Vec::new();
-        values.for_each(|value| Scalar::Int(value).write(dtype, &mut bytes));
-        bytes
-    };
+/// The address of a tensor's dense bytes, their number, and their source.
+type Found = (Address, usize, Arc<dyn Source>);
+
+fn in_file(range: FileRange, len: usize) -> Found {
+    (Address { owner: Arc::as_ptr(&range.file).addr(), offset: range.start }, len, Arc::new(range))
+}
+
+/// The field that lists the elements of a tensor that has no raw data.
+fn typed_field(dtype: DType) -> u32 {
     match dtype {
-        // The first packed run of floats has been decoded as raw bytes.
-        DType::F32 => [&tensor.raw_data, bytemuck::cast_slice(&tensor.float_data)].concat(),
-        DType::F64 => [&tensor.raw_data, bytemuck::cast_slice(&tensor.double_data)].concat(),
-        DType::I64 => bytemuck::cast_slice(&tensor.int64_data).to_vec(),
-        DType::U32 | DType::U64 => narrowed(&mut tensor.uint64_data.iter().map(|&value| value.into())),
-        _ => narrowed(&mut tensor.int32_data.iter().map(|&value| value.into())),
+        DType::F32 => proto::Tensor::FLOAT_DATA,
+        DType::F64 => proto::Tensor::DOUBLE_DATA,
+        DType::I64 => proto::Tensor::INT64_DATA,
+        DType::U32 | DType::U64 => proto::Tensor::UINT64_DATA,
+        _ => proto::Tensor::INT32_DATA,
     }
 }
 
@@ -195,6 +237,6 @@ pub struct NamedTensor {
 /// Decodes one serialised `TensorProto`.
 pub fn decode_tensor(encoded: &[u8]) -> Result<NamedTensor> {
     let tensor =
-        proto::Tensor::decode(encoded).map_err(|cause| error!(InvalidInput, "expected an ONNX tensor: {cause}"))?;
+        proto::Stored::decode(encoded).map_err(|cause| error!(InvalidInput, "expected an ONNX tensor: {cause}"))?;
     Origin::default().read(&tensor)
 }

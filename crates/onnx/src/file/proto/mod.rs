@@ -2,9 +2,12 @@
 
 #![allow(missing_docs)]
 
-use bytes::{Buf, BufMut, Bytes};
-use prost::encoding::{DecodeContext, WireType};
-use prost::{DecodeError, Message};
+mod lists;
+
+use bytes::Bytes;
+pub(crate) use lists::Run;
+pub use lists::{Encoding, HasLists, Listed};
+use prost::Message;
 
 /// Text that is only shown to people. It should be UTF-8, but a model runs just as well if it is not.
 type Prose = Bytes;
@@ -57,7 +60,7 @@ pub struct Function {
     pub domain: String,
     /// The default values of the function's attributes.
     #[prost(message, repeated, tag = "11")]
-    pub attribute_proto: Vec<Attribute>,
+    pub attribute_proto: Vec<Listed<Attribute>>,
     #[prost(string, tag = "13")]
     pub overload: String,
 }
@@ -99,7 +102,7 @@ pub struct Node {
     #[prost(string, tag = "4")]
     pub op_type: String,
     #[prost(message, repeated, tag = "5")]
-    pub attribute: Vec<Attribute>,
+    pub attribute: Vec<Listed<Attribute>>,
     #[prost(string, tag = "7")]
     pub domain: String,
     #[prost(string, tag = "8")]
@@ -143,44 +146,8 @@ pub struct SparseTensor {
     pub dims: Vec<i64>,
 }
 
-/// A tensor in a model. A packed `float_data` or `double_data` field has the same bytes as `raw_data` would, and is
-/// decoded as `raw_data`, so that it too stays in the file.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Stored(pub Tensor);
-
-impl std::ops::Deref for Stored {
-    type Target = Tensor;
-
-    fn deref(&self) -> &Tensor {
-        &self.0
-    }
-}
-
-impl Message for Stored {
-    fn merge_field(
-        &mut self,
-        tag: u32,
-        wire_type: WireType,
-        bytes: &mut impl Buf,
-        context: DecodeContext,
-    ) -> Result<(), DecodeError> {
-        let is_first = self.raw_data.is_empty() && self.float_data.is_empty() && self.double_data.is_empty();
-        let is_raw = matches!(tag, 4 | 10) && wire_type == WireType::LengthDelimited && is_first;
-        self.0.merge_field(if is_raw { 9 } else { tag }, wire_type, bytes, context)
-    }
-
-    fn encode_raw(&self, bytes: &mut impl BufMut) {
-        self.0.encode_raw(bytes);
-    }
-
-    fn encoded_len(&self) -> usize {
-        self.0.encoded_len()
-    }
-
-    fn clear(&mut self) {
-        self.0.clear();
-    }
-}
+/// A tensor in a model. Its typed fields, such as `float_data`, are [lists](HasLists).
+pub type Stored = Listed<Tensor>;
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Tensor {
@@ -188,20 +155,10 @@ pub struct Tensor {
     pub dims: Vec<i64>,
     #[prost(int32, tag = "2")]
     pub data_type: i32,
-    #[prost(float, repeated, tag = "4")]
-    pub float_data: Vec<f32>,
-    #[prost(int32, repeated, tag = "5")]
-    pub int32_data: Vec<i32>,
-    #[prost(int64, repeated, tag = "7")]
-    pub int64_data: Vec<i64>,
     #[prost(string, tag = "8")]
     pub name: String,
     #[prost(bytes = "bytes", tag = "9")]
     pub raw_data: Bytes,
-    #[prost(double, repeated, tag = "10")]
-    pub double_data: Vec<f64>,
-    #[prost(uint64, repeated, tag = "11")]
-    pub uint64_data: Vec<u64>,
     #[prost(message, repeated, tag = "13")]
     pub external_data: Vec<Entry>,
     /// Where the tensor's data is: 0 for the model's file, 1 for an external file.
@@ -253,6 +210,65 @@ pub struct Dimension {
     pub dim_param: String,
 }
 
+impl Tensor {
+    pub(crate) const FLOAT_DATA: u32 = 4;
+    pub(crate) const INT32_DATA: u32 = 5;
+    pub(crate) const INT64_DATA: u32 = 7;
+    pub(crate) const DOUBLE_DATA: u32 = 10;
+    pub(crate) const UINT64_DATA: u32 = 11;
+}
+
+impl HasLists for Tensor {
+    fn list(&self, tag: u32) -> Option<Encoding> {
+        match tag {
+            Self::FLOAT_DATA => Some(Encoding::Fixed32),
+            Self::DOUBLE_DATA => Some(Encoding::Fixed64),
+            Self::INT32_DATA | Self::INT64_DATA | Self::UINT64_DATA => Some(Encoding::Varint),
+            _ => None,
+        }
+    }
+}
+
+impl Attribute {
+    pub(crate) const FLOATS: u32 = 7;
+    pub(crate) const INTS: u32 = 8;
+}
+
+/// The attributes that hold a tensor's worth of numbers. Lowerings take them as constants, not from `floats` or `ints`.
+impl HasLists for Attribute {
+    fn list(&self, tag: u32) -> Option<Encoding> {
+        match (tag, &self.name[..]) {
+            (Self::FLOATS, "value_floats" | "weights") => Some(Encoding::Fixed32),
+            (Self::INTS, "value_ints" | "pool_int64s" | "ngram_indexes") => Some(Encoding::Varint),
+            _ => None,
+        }
+    }
+}
+
+impl Listed<Attribute> {
+    /// The attribute's integers, whether or not they were decoded.
+    pub(crate) fn all_ints(&self) -> impl Iterator<Item = i64> {
+        self.ints.iter().copied().chain(self.runs_of(Attribute::INTS).flat_map(Run::numbers).map(|bits| bits as i64))
+    }
+
+    /// The attribute's floats, whether or not they were decoded.
+    pub(crate) fn all_floats(&self) -> impl Iterator<Item = f32> {
+        let listed = self.runs_of(Attribute::FLOATS).flat_map(Run::numbers);
+        self.floats.iter().copied().chain(listed.map(|bits| f32::from_bits(bits as u32)))
+    }
+
+    /// The attribute under another name, with its lists decoded if that name wants them so.
+    pub(crate) fn renamed(&self, name: String) -> Self {
+        let mut renamed = self.clone();
+        renamed.name = name;
+        if self.runs.iter().any(|run| renamed.list(run.tag).is_none()) {
+            (renamed.ints, renamed.floats) = (self.all_ints().collect(), self.all_floats().collect());
+            renamed.runs.clear();
+        }
+        renamed
+    }
+}
+
 impl SparseTensor {
     /// The sparse tensor's name, which ONNX stores on its values.
     pub fn name(&self) -> &str {
@@ -269,7 +285,7 @@ impl ValueInfo {
 
 impl Node {
     /// The node's attribute called `name`.
-    pub fn find(&self, name: &str) -> Option<&Attribute> {
+    pub fn find(&self, name: &str) -> Option<&Listed<Attribute>> {
         self.attribute.iter().find(|attribute| attribute.name == name)
     }
 
