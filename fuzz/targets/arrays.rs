@@ -8,17 +8,27 @@ mod files;
 #[path = "../../crates/cli/src/out_of_memory.rs"]
 mod out_of_memory;
 
-use std::io::Cursor;
+use files::Array;
+use tenstow_core::{DType, Result, byte_size};
 
-use tenstow_core::{DType, byte_size};
+fn arrays(file: &[u8]) -> impl Iterator<Item = Array> + use<> {
+    files::parse(file.to_vec().into()).into_iter().flatten().filter_map(|entry| entry.array.ok())
+}
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    for array in files::parse(Cursor::new(bytes)).into_iter().flatten() {
-        assert_eq!(byte_size(array.dtype, &array.shape).unwrap(), array.bytes.len());
+fn elements(array: Array) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    array.read(|piece| Ok(bytes.extend(piece))).map(|()| bytes)
+}
+
+libfuzzer_sys::fuzz_target!(|file: &[u8]| {
+    for array in arrays(file) {
+        let (dtype, shape) = (array.dtype, array.shape.clone());
+        let Ok(bytes) = elements(array) else { continue };
+        assert_eq!(byte_size(dtype, &shape).unwrap(), bytes.len());
         let mut written = Vec::new();
-        files::npy::write(&mut written, array.dtype, &array.shape, &array.bytes).unwrap();
-        let again = files::npy::read(&written[..]).unwrap();
-        assert_eq!(again.shape, array.shape);
-        assert!(array.dtype == DType::BF16 || (again.dtype, again.bytes) == (array.dtype, array.bytes));
+        files::npy::write(&mut written, dtype, &shape, &bytes).unwrap();
+        let again = arrays(&written).next().unwrap();
+        assert_eq!(again.shape, shape);
+        assert!(dtype == DType::BF16 || (again.dtype, elements(again).unwrap()) == (dtype, bytes));
     }
 });

@@ -50,6 +50,10 @@ def test_every_form_of_npy_gives_the_same_array(echo, code):
             assert echo(npy(form, version), array) == ""
 
 
+def test_any_byte_but_zero_is_true(echo):
+    echo(npy(np.uint8([0, 1, 2, 255]).view(bool)), np.array([False, True, True, True]))
+
+
 @pytest.mark.parametrize(
     "header",
     [
@@ -220,16 +224,24 @@ def test_a_file_that_holds_no_tensor_says_why(tenstow, tmp_path, contents, messa
 
 @pytest.mark.parametrize("kind", ["safetensors", "converted", "fortran", "shape"])
 def test_running_out_of_memory_is_an_error(tmp_path, kind):
-    model, count = build(tmp_path, "y = ReduceSum(x)", {"x": noise(1, 1)}), 64 << 20
+    model, count = build(tmp_path, "y = ReduceSum(x)", {"x": noise(1, 1)}), 128 << 20
     file = tmp_path / "x"
     if kind == "safetensors":
         header = json.dumps({"x": {"dtype": "F32", "shape": [2, count // 2], "data_offsets": [0, 4 * count]}}).encode()
         file.write_bytes(len(header).to_bytes(8, "little") + header)
         os.truncate(file, 8 + len(header) + 4 * count)
     else:
-        shape, dtype = ((2, count), "f2") if kind == "converted" else ((2, count // 2), "f4")
+        shape, dtype = (2, count // 2), "f2" if kind == "converted" else "f4"
         np.lib.format.open_memmap(file, "w+", dtype, shape, fortran_order=kind == "fortran")
-    flags = ["--shape", f"x=2x{count}"] if kind == "shape" else ["--inputs", file]
+    flags = ["--shape", f"x=2x{count // 2}"] if kind == "shape" else ["--inputs", file]
     limited = ["bash", "-c", 'ulimit -v 460000 && exec "$@"', "-", BINARY, "bench", model, "--threads", "1", *flags]
     done = subprocess.run(limited, capture_output=True, text=True)
-    assert done.returncode == 1 and re.fullmatch(r"error: .*x'?: out of memory: .*\n", done.stderr), done.stderr
+    assert done.returncode == 1 and re.fullmatch(r"error: input 'x': cpu cannot allocate .*\n", done.stderr)
+
+
+def test_a_pipe_with_nowhere_to_go_runs_out_of_memory_cleanly(tmp_path):
+    model = build(tmp_path, "y = Neg(x)", {"x": noise(1)})
+    endless = 'ulimit -v 460000 && (printf PK; cat /dev/zero) | TMPDIR=/dev/null "$@"'
+    arguments = ["bash", "-c", endless, "-", BINARY, "run", model, "--threads", "1", "-i", "/dev/stdin"]
+    done = subprocess.run(arguments, capture_output=True, text=True)
+    assert done.returncode == 1 and done.stderr.startswith("error: /dev/stdin: out of memory: "), done.stderr

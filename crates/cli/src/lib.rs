@@ -5,7 +5,7 @@
 //! | `arguments` | The grammar of the command line |
 //! | `commands` | One module for each command. Each returns a `Report`, but for `generate`, which prints as it goes |
 //! | `model_folder` | Finds the model in a folder, and reads the files beside it |
-//! | `inputs` | Gathers a model's inputs from files and flags, and checks and converts them |
+//! | `inputs` | Gathers a model's inputs from files and flags, checks them, and reads them into place |
 //! | `files` | The formats of tensor files |
 //! | `report` | A command's result, as text and as JSON |
 //! | `logging`, `progress` | The `tracing` subscribers for `TENSTOW_LOG` and for progress bars |

@@ -23,8 +23,8 @@ mod lower;
 mod ops;
 mod prepare;
 
-pub use file::proto;
 pub use file::tensors::{NamedTensor, decode_tensor};
+pub use file::{TensorFile, proto};
 pub use import::OnnxFile;
 pub use lower::operator::Operator;
 pub use ops::operators;

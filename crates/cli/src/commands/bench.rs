@@ -14,7 +14,7 @@ use crate::report::{Report, table};
 
 pub fn run(arguments: &Bench) -> Result<Report> {
     let mut loaded = Loaded::run_once(&arguments.job.target, |wanted| {
-        let mut arrays = inputs::read(&arguments.job.files, wanted)?;
+        let mut arrays = inputs::open(&arguments.job.files, wanted)?;
         inputs::make_up(&mut arrays, &arguments.job.shapes, wanted)?;
         Ok(arrays)
     })?;

@@ -32,11 +32,11 @@ fn timed<T>(action: impl FnOnce() -> Result<T>) -> Result<(T, Duration)> {
 }
 
 impl Loaded {
-    pub fn run_once(target: &Target, read: impl FnOnce(&[TensorInfo]) -> Result<Vec<Array>>) -> Result<Self> {
+    pub fn run_once(target: &Target, open: impl FnOnce(&[TensorInfo]) -> Result<Vec<Array>>) -> Result<Self> {
         let devices = target.open_devices()?;
         let host = devices.iter().find(|device| device.name() == "cpu").expect("there is always a host").clone();
         let (model, compile_time) = timed(|| target.load(&devices))?;
-        let arrays = read(&model.inputs())?;
+        let arrays = open(&model.inputs())?;
         if devices[0].memory().limit_bytes.is_some() {
             for (device, planned) in devices.iter().zip(&inputs::plan(&model, &arrays, &[])?.devices) {
                 let limit = device.memory().limit_bytes.unwrap_or(usize::MAX);
@@ -49,7 +49,7 @@ impl Loaded {
                 );
             }
         }
-        let inputs = inputs::upload(arrays, &host)?;
+        let inputs = inputs::read(&model, arrays, &host)?;
         let (session, weights_time) = timed(|| model.session())?;
         let (outputs, first_run_time, traffic_before) = Default::default();
         let mut loaded = Self {

@@ -2,10 +2,10 @@
 
 use std::io::{self, Read, Write};
 
-use tenstow_core::{DType, Layout, Result, WithContext, bail, byte_size, ensure, text};
+use tenstow_core::{DType, Result, bail};
 
-use super::Array;
 use super::npy_header::Header;
+use super::{Array, Data};
 
 const CODES: [(DType, &str); 12] = [
     (DType::F16, "f2"),
@@ -22,8 +22,19 @@ const CODES: [(DType, &str); 12] = [
     (DType::Bool, "b1"),
 ];
 
-pub fn read(mut reader: impl Read) -> Result<Array> {
-    let Header { description, is_fortran_order, shape } = Header::read(&mut reader)?;
+/// The bytes of `bfloat16` that are widened at a time.
+const WIDENED_BYTES: usize = 32 << 10;
+
+/// The array in a file of at most `len` bytes.
+pub fn open(mut file: impl Read + 'static, len: u64) -> Result<Array> {
+    let array = describe(&mut file, len)?;
+    Ok(Array { data: Data::Stream(Box::new(file)), ..array })
+}
+
+/// Reads the header of a file of at most `len` bytes, and gives its array with no data yet.
+pub(super) fn describe(file: impl Read, len: u64) -> Result<Array> {
+    let mut file = file.take(len);
+    let Header { description, is_fortran_order, shape } = Header::read(&mut file)?;
     let code = description.strip_prefix(['<', '>', '|', '=']).unwrap_or(&description);
     let Some(&(dtype, _)) = CODES.iter().find(|&&(_, known)| known == code) else {
         bail!(
@@ -32,35 +43,15 @@ pub fn read(mut reader: impl Read) -> Result<Array> {
             description.escape_debug()
         );
     };
-    let (wanted, size) = (byte_size(dtype, &shape)?, dtype.size());
-
-    let mut bytes = Vec::new();
-    let found =
-        reader.take((wanted as u64).saturating_add(1)).read_to_end(&mut bytes).context(|| "cannot read the array")?;
-    ensure!(
-        found >= wanted,
-        InvalidInput,
-        "the array is truncated: {dtype} {} takes {wanted} bytes, but it has {found}",
-        text::shape(&shape)
-    );
-    bytes.truncate(wanted);
-    if description.starts_with('>') {
-        bytes.chunks_exact_mut(size).for_each(<[u8]>::reverse);
-    }
-    if is_fortran_order {
-        let stored =
-            Layout::dense(&shape.iter().rev().copied().collect::<Vec<_>>()).select_axes((0..shape.len()).rev());
-        bytes = (0..stored.len()).flat_map(|index| &bytes[stored.position(index) * size..][..size]).copied().collect();
-    }
-    Ok(Array { name: String::new(), dtype, shape, bytes })
+    let array = Array::new(String::new(), dtype, shape, Data::Held(Vec::new()));
+    array.expect_within(file.limit())?;
+    Ok(Array { is_big_endian: description.starts_with('>'), is_fortran_order, ..array })
 }
 
 pub fn write(mut writer: impl Write, dtype: DType, shape: &[usize], bytes: &[u8]) -> io::Result<()> {
-    let Some((_, code)) = CODES.iter().find(|&&(known, _)| known == dtype) else {
-        // NumPy has no bfloat16, and float32 holds each of its values.
-        let widened: Vec<u8> = bytes.chunks_exact(2).flat_map(|half| [0, 0, half[0], half[1]]).collect();
-        return write(writer, DType::F32, shape, &widened);
-    };
+    // NumPy has no bfloat16, and float32 holds each of its values.
+    let stored = if dtype == DType::BF16 { DType::F32 } else { dtype };
+    let (_, code) = CODES.iter().find(|&&(known, _)| known == stored).expect("NumPy has every other type");
     let sizes: String = shape.iter().map(|size| format!("{size},")).collect();
     let header = format!("{{'descr': '<{code}', 'fortran_order': False, 'shape': ({sizes})}}");
     // With its ten-byte preamble and its newline, the header fills a multiple of 64 bytes.
@@ -68,5 +59,10 @@ pub fn write(mut writer: impl Write, dtype: DType, shape: &[usize], bytes: &[u8]
     writer.write_all(b"\x93NUMPY\x01\x00")?;
     writer.write_all(&(padded as u16 + 1).to_le_bytes())?;
     writeln!(writer, "{header:padded$}")?;
-    writer.write_all(bytes)
+    if stored == dtype {
+        return writer.write_all(bytes);
+    }
+    bytes.chunks(WIDENED_BYTES).try_for_each(|piece| {
+        writer.write_all(&piece.chunks_exact(2).flat_map(|half| [0, 0, half[0], half[1]]).collect::<Vec<_>>())
+    })
 }

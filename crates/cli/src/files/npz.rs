@@ -1,25 +1,55 @@
 //! NumPy's zip archives of named arrays.
 
 use std::collections::HashSet;
-use std::io::{self, BufWriter, Read, Seek, Write};
+use std::io::{self, BufWriter, Read, Write};
 
-use tenstow_core::{DType, Result, WithContext, error};
+use tenstow_core::{DType, Error, Result, WithContext, error};
+use zip::result::ZipError;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
-use super::{Array, npy};
+use super::npy_header::Header;
+use super::{Array, Contents, Data, Entry, npy};
 
-pub fn read(reader: impl Read + Seek) -> Result<Vec<Array>> {
-    let damaged = |cause| error!(InvalidInput, "the .npz file is truncated or damaged: {cause}");
-    let mut archive = ZipArchive::new(reader).map_err(damaged)?;
+/// The most bytes that one byte of a deflated stream can stand for.
+const MAX_INFLATION: u64 = 1032;
+
+fn damaged(cause: ZipError) -> Error {
+    error!(InvalidInput, "the .npz file is truncated or damaged: {cause}")
+}
+
+pub fn open(contents: Contents) -> Result<Vec<Entry>> {
+    let (len, mut archive) = (contents.len, ZipArchive::new(contents).map_err(damaged)?);
     let members = 0..archive.len();
-    let member = |index| {
-        let member = archive.by_index(index).map_err(damaged)?;
-        let name = String::from_utf8_lossy(member.name_raw()).into_owned();
+    let entry = |index| {
+        let name = String::from_utf8_lossy(archive.by_index_raw(index).map_err(damaged)?.name_raw()).into_owned();
         let name = name.strip_suffix(".npy").unwrap_or(&name);
-        Ok(Array { name: name.into(), ..npy::read(member).context(|| format!("'{name}'"))? })
+        let array = describe(&mut archive, index, len).context(|| format!("'{name}'")).map(|array| {
+            let (origin, data) = (format!(": '{name}'"), Data::Member(archive.clone(), index));
+            Array { name: name.into(), origin, data, ..array }
+        });
+        Ok(Entry { name: name.into(), array })
     };
-    members.map(member).collect()
+    members.map(entry).collect()
+}
+
+/// The array at `index` of an archive of `archive_len` bytes, with no data yet.
+fn describe(archive: &mut ZipArchive<Contents>, index: usize, archive_len: u64) -> Result<Array> {
+    let mut member = archive.by_index(index).map_err(damaged)?;
+    let inflation = if member.compression() == CompressionMethod::Stored { 1 } else { MAX_INFLATION };
+    let mut len = member.size();
+    // A size that cannot be true must not decide how much memory is asked for.
+    if len > member.compressed_size().min(archive_len).saturating_mul(inflation) {
+        len = io::copy(&mut member, &mut io::sink()).context(|| "cannot read the array")?;
+    }
+    drop(member);
+    npy::describe(archive.by_index(index).map_err(damaged)?, len)
+}
+
+/// A reader of the elements of the array at `index`.
+pub(super) fn elements(archive: &mut ZipArchive<Contents>, index: usize) -> Result<impl Read> {
+    let mut member = archive.by_index(index).map_err(damaged)?;
+    Header::read(&mut member).map(|_| member)
 }
 
 /// An array to write, borrowed from its tensor.

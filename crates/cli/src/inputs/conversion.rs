@@ -13,27 +13,35 @@ pub fn is_possible(from: DType, to: DType) -> bool {
     from.is_float() || !to.is_float()
 }
 
-/// Converts `array` in place, or fails if a value would change. A float may round, but may not overflow.
-pub fn convert(array: &mut Array, to: DType) -> Result<()> {
-    let (from, name) = (array.dtype, text::printable(&array.name));
-    if from == to {
-        return Ok(());
+/// Reads `array`, and gives `take` its pieces as `to`. It fails if a value would change: a float may round, but may not
+/// overflow.
+pub fn read_as(array: Array, to: DType, mut take: impl FnMut(&[u8])) -> Result<()> {
+    let (from, name, mut converted) = (array.dtype, text::printable(&array.name), Vec::new());
+    array.read(|piece| {
+        // Any byte but 0 is true to NumPy, and a tensor must have 1 for it.
+        if from == to && (to != DType::Bool || piece.iter().fold(0, |all, byte| all | byte) < 2) {
+            take(piece);
+            return Ok(());
+        }
+        converted.clear();
+        for value in piece.chunks_exact(from.size()).map(|element| Scalar::read(from, element)) {
+            value.write(to, &mut converted);
+            let fits = match (value, Scalar::read(to, &converted[converted.len() - to.size()..])) {
+                (Scalar::Float(before), Scalar::Float(after)) => before.is_finite() == after.is_finite(),
+                (Scalar::Float(before), Scalar::Int(after)) => before.fract() == 0.0 && before as i128 == after,
+                (before, after) => before == after,
+            };
+            ensure!(
+                fits,
+                InvalidInput,
+                "input '{name}' must be {to}, but it is {from} and holds {value}, which does not fit"
+            );
+        }
+        take(&converted);
+        Ok(())
+    })?;
+    if from != to {
+        let _ = writeln!(io::stderr(), "note: converted input '{name}' from {from} to {to}");
     }
-    let mut bytes = Vec::with_capacity(array.bytes.len() / from.size() * to.size());
-    for value in array.bytes.chunks_exact(from.size()).map(|element| Scalar::read(from, element)) {
-        value.write(to, &mut bytes);
-        let fits = match (value, Scalar::read(to, &bytes[bytes.len() - to.size()..])) {
-            (Scalar::Float(before), Scalar::Float(after)) => before.is_finite() == after.is_finite(),
-            (Scalar::Float(before), Scalar::Int(after)) => before.fract() == 0.0 && before as i128 == after,
-            (before, after) => before == after,
-        };
-        ensure!(
-            fits,
-            InvalidInput,
-            "input '{name}' must be {to}, but it is {from} and holds {value}, which does not fit"
-        );
-    }
-    let _ = writeln!(io::stderr(), "note: converted input '{name}' from {from} to {to}");
-    (array.dtype, array.bytes) = (to, bytes);
     Ok(())
 }

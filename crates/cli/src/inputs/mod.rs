@@ -1,7 +1,8 @@
-//! Gathers a command's inputs from its files and flags.
+//! Gathers a command's inputs from its files and flags. All but the smallest stay in their files until they have a place.
 
 mod conversion;
 mod mismatch;
+mod placement;
 
 use std::ffi::OsStr;
 use std::path::Path;
@@ -11,12 +12,16 @@ use tenstow::{DType, Device, Input, Model, Plan, Result, SharedTensor, TensorInf
 use tenstow_core::{Scalar, WithContext, byte_size, error, text};
 
 use crate::arguments::InputFiles;
-use crate::files::{self, Array};
-use crate::out_of_memory;
+use crate::files::{self, Array, Data};
 
-/// Reads the arrays in the given files, and gives them the model's names and, where a plain conversion can, its types.
-pub fn read(files: &InputFiles, wanted: &[TensorInfo]) -> Result<Vec<Array>> {
-    let mut arrays = files.bundle.as_deref().map(files::read).transpose()?.unwrap_or_default();
+/// An array of up to this many elements is read at once, since a size or a branch may follow from its values. A program
+/// takes at most 64 from one tensor.
+const MAX_HELD_ELEMENTS: usize = 256;
+
+/// Finds the arrays in the given files, gives them the model's names, and checks their types and shapes.
+pub fn open(files: &InputFiles, wanted: &[TensorInfo]) -> Result<Vec<Array>> {
+    let entries = files.bundle.as_deref().map(|path| files::open(path, files.singles.is_empty())).transpose()?;
+    let mut arrays = entries.into_iter().flatten().map(|entry| entry.array).collect::<Result<Vec<_>>>()?;
     // Arrays that were saved without names are taken in the model's order.
     for (position, (array, info)) in arrays.iter_mut().zip(wanted).enumerate() {
         let is_numbered = array.name == format!("arr_{position}") && wanted.iter().all(|info| info.name != array.name);
@@ -24,17 +29,20 @@ pub fn read(files: &InputFiles, wanted: &[TensorInfo]) -> Result<Vec<Array>> {
             array.name = info.name.clone();
         }
     }
-    for single in &files.singles {
+    for (position, single) in files.singles.iter().enumerate() {
         let (name, path) = split_name(single, wanted)?;
-        arrays.push(read_one(&name, Path::new(path))?);
+        arrays.push(open_one(&name, Path::new(path), position + 1 == files.singles.len())?);
     }
     mismatch::check(&arrays, wanted)?;
-    for array in &mut arrays {
-        if let Some(info) = wanted.iter().find(|info| info.name == array.name) {
-            out_of_memory::blame(format_args!("input '{}'", info.name), || conversion::convert(array, info.dtype))?;
-        }
-    }
-    Ok(arrays)
+    arrays.into_iter().map(|array| hold_if_small(array, wanted)).collect()
+}
+
+/// Reads a small array, in the type of its input.
+fn hold_if_small(array: Array, wanted: &[TensorInfo]) -> Result<Array> {
+    let is_small = byte_size(array.dtype, &array.shape)? <= MAX_HELD_ELEMENTS * array.dtype.size();
+    let Some(info) = wanted.iter().find(|info| is_small && info.name == array.name) else { return Ok(array) };
+    let shape = array.shape.clone();
+    Ok(Array::new(info.name.clone(), info.dtype, shape, Data::Held(placement::into_bytes(array, info.dtype)?)))
 }
 
 /// Splits `NAME=FILE`. Names and paths may both hold `=`, so the model's input names decide where the name ends. A
@@ -49,13 +57,13 @@ fn split_name<'a>(text: &'a OsStr, wanted: &[TensorInfo]) -> Result<(String, &'a
     split.ok_or_else(|| error!(InvalidInput, "expected NAME=FILE after -i, but got '{}'", text.display()))
 }
 
-/// Reads the only array in a file, or else the array called `name`.
-fn read_one(name: &str, path: &Path) -> Result<Array> {
-    let mut arrays = files::read(path)?;
-    match arrays.iter().position(|array| arrays.len() == 1 || array.name == name) {
-        Some(position) => Ok(Array { name: name.into(), ..arrays.swap_remove(position) }),
+/// Finds the only array in a file, or else the array called `name`.
+fn open_one(name: &str, path: &Path, is_last: bool) -> Result<Array> {
+    let mut entries = files::open(path, is_last)?;
+    match entries.iter().position(|entry| entries.len() == 1 || entry.name == name) {
+        Some(position) => Ok(Array { name: name.into(), ..entries.swap_remove(position).array? }),
         None => {
-            let names = text::shape(arrays.iter().map(|array| format!("'{}'", array.name)));
+            let names = text::shape(entries.iter().map(|entry| format!("'{}'", entry.name)));
             Err(error!(
                 InvalidInput,
                 "{}: expected one array or one called '{name}', but it has {names}",
@@ -77,10 +85,9 @@ pub fn make_up(arrays: &mut Vec<Array>, shapes: &[(String, Vec<usize>)], wanted:
         .collect();
     for (name, shape) in shapes.iter().cloned().chain(fixed) {
         let dtype = wanted.iter().find(|info| info.name == name).map_or(DType::F32, |info| info.dtype);
-        let (mut one, size) = (Vec::new(), byte_size(dtype, &shape)?);
+        let mut one = Vec::new();
         Scalar::Int(1).write(dtype, &mut one);
-        let bytes = out_of_memory::blame(format_args!("input '{name}'"), || one.repeat(size / dtype.size()));
-        arrays.push(Array { name, dtype, shape, bytes });
+        arrays.push(hold_if_small(Array::new(name, dtype, shape, Data::Repeated(one)), wanted)?);
     }
     Ok(())
 }
@@ -88,21 +95,28 @@ pub fn make_up(arrays: &mut Vec<Array>, shapes: &[(String, Vec<usize>)], wanted:
 /// The plan for these arrays, whose values may decide a size or a branch, and for inputs of which only `shapes` are known.
 pub fn plan(model: &Model, arrays: &[Array], shapes: &[(String, Vec<usize>)]) -> Result<Plan> {
     let mut inputs: Vec<_> = shapes.iter().map(|(name, shape)| (&name[..], Input::placeholder(shape))).collect();
-    for Array { name, dtype, shape, bytes } in arrays {
-        inputs.push((name, Input::from_bytes(*dtype, bytes, shape).context(|| format!("input '{name}'"))?));
+    for Array { name, dtype, shape, data, .. } in arrays {
+        let input = match data {
+            Data::Held(bytes) => Input::from_bytes(*dtype, bytes, shape).context(|| format!("input '{name}'"))?,
+            _ => Input::placeholder(shape),
+        };
+        inputs.push((name, input));
     }
     model.plan_for(&inputs)
 }
 
-/// Copies the arrays into tensors on `device`.
-pub fn upload(arrays: Vec<Array>, device: &Device) -> Result<Vec<(String, SharedTensor)>> {
-    let tensor = |Array { name, dtype, shape, bytes }| {
-        let mut tensor = SharedTensor::new(dtype, &shape);
-        tensor
-            .write_only(device)
-            .and_then(|guard| guard.copy_from_bytes(&bytes))
-            .context(|| format!("input '{name}'"))?;
-        Ok((name, tensor))
+/// Reads the arrays into tensors on the CPU `host`. They are allocated in the model's order, as they are in a plan.
+pub fn read(model: &Model, mut arrays: Vec<Array>, host: &Device) -> Result<Vec<(String, SharedTensor)>> {
+    let wanted = model.inputs();
+    let position = |array: &Array| wanted.iter().position(|info| info.name == array.name);
+    arrays.sort_by_cached_key(position);
+    // A run would refuse any other names too, but only once all the arrays had been read.
+    if !arrays.iter().map(position).eq((0..wanted.len()).map(Some)) {
+        plan(model, &arrays, &[])?;
+    }
+    let tensor = |array: Array| {
+        let dtype = position(&array).map_or(array.dtype, |position| wanted[position].dtype);
+        Ok((array.name.clone(), placement::into_tensor(array, dtype, host)?))
     };
     arrays.into_iter().map(tensor).collect()
 }

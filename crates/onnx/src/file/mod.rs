@@ -14,7 +14,7 @@ use std::sync::Arc;
 use bytes::{Buf, Bytes};
 use prost::Message;
 use tenstow_core::sys::MappedFile;
-use tenstow_core::{Result, WithContext, ensure, error};
+use tenstow_core::{DType, Result, Source, WithContext, ensure, error};
 
 use self::sniff::diagnose;
 use self::tensors::Origin;
@@ -24,11 +24,40 @@ pub(crate) fn parse_file(path: &Path) -> Result<(proto::Model, Origin)> {
     let file = File::open(path).context(|| "cannot open the model")?;
     let metadata = file.metadata().context(|| "cannot open the model")?;
     ensure!(metadata.is_file(), Io, "expected an ONNX file, but this is a folder or a device");
-    let map = Arc::new(MappedFile::new(&file).context(|| "cannot map the model")?);
+    parse_mapped(file, path, |bytes, cursor| parse(bytes, cursor))
+}
+
+/// Maps `file`, and has `decode` take a message from a cursor over its bytes.
+fn parse_mapped<M>(file: File, path: &Path, decode: fn(&[u8], Cursor<'_>) -> Result<M>) -> Result<(M, Origin)> {
+    let map = Arc::new(MappedFile::new(&file).context(|| "cannot map the file")?);
     let bytes = Bytes::from_owner(Mapping(Arc::clone(&map)));
-    let model = parse(&bytes, Cursor { rest: bytes.clone(), map: &map, released_at: bytes.len() })?;
+    let message = decode(&bytes, Cursor { rest: bytes.clone(), map: &map, released_at: bytes.len() })?;
     map.release();
-    Ok((model, Origin::file(Arc::new((file, path.into())), bytes.as_ptr().addr())))
+    Ok((message, Origin::file(Arc::new((file, path.into())), bytes.as_ptr().addr())))
+}
+
+/// A `.pb` file of ONNX's test data, whose elements have not been read.
+pub struct TensorFile {
+    /// The tensor's name, which may be empty.
+    pub name: String,
+    /// The type of the tensor's elements.
+    pub dtype: DType,
+    /// The size of each axis.
+    pub shape: Vec<usize>,
+    /// The tensor's elements, dense and little-endian.
+    pub source: Arc<dyn Source>,
+}
+
+impl TensorFile {
+    /// Parses the regular `file`, which was opened at `path`.
+    pub fn open(file: File, path: &Path) -> Result<Self> {
+        let (tensor, mut origin) = parse_mapped(file, path, |_, cursor| {
+            proto::Stored::decode(cursor).map_err(|cause| error!(InvalidInput, "expected an ONNX tensor: {cause}"))
+        })?;
+        let dtype = tensors::dtype_of(tensor.data_type.into())?;
+        let tensors::Located { shape, source, .. } = origin.locate(&tensor)?;
+        Ok(Self { name: tensor.name.clone(), dtype, shape, source })
+    }
 }
 
 /// Parses a model that is in memory. Its raw tensors are slices of `bytes`, not copies.

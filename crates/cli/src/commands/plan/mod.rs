@@ -46,7 +46,7 @@ pub fn run(Plan { job, context, cache, html }: &Plan) -> Result<Report> {
 /// The plan of one run, and a list of the inputs that it is for.
 fn plan_run(job: &Job, devices: &[Device]) -> Result<(tenstow::Plan, String)> {
     let model = job.target.load(devices)?;
-    let arrays = inputs::read(&job.files, &model.inputs())?;
+    let arrays = inputs::open(&job.files, &model.inputs())?;
     let given = arrays.len() + job.shapes.len();
     let is_decoder = || job.target.decoder(1, None).and_then(|decoder| decoder.plan(&devices[0])).is_ok();
     let plan = inputs::plan(&model, &arrays, &job.shapes).map_err(|refusal| {
