@@ -20,7 +20,7 @@ const EFFORT: usize = 400;
 /// The most elements of a constant that is read to see whether it holds positions.
 const MAX_POSITIONS: usize = 1 << 20;
 
-/// About how many elements of a constant mask are read at a time.
+/// About how many elements of a constant are read at a time.
 const BAND_ELEMENTS: usize = 1 << 14;
 
 /// For the queries and the keys, whether the elements of `tensor` may differ along them.
@@ -240,12 +240,15 @@ impl<'a> Trace<'a> {
     fn positions(&mut self, tensor: &Tensor) -> Option<Affine> {
         if self.matcher.graph.source(tensor).is_some() {
             let len = self.constant_len(tensor).filter(|len| (1..=MAX_POSITIONS).contains(len))?;
-            let bytes = self.read(tensor, 0, len)?;
-            let numbers = bytes.chunks(tensor.dtype.size()).map(|bytes| Scalar::read(tensor.dtype, bytes).as_i128());
-            let numbers: Vec<i128> = numbers.collect();
-            let step = numbers.get(1).map_or(0, |second| second - numbers[0]);
-            numbers.windows(2).all(|pair| pair[1] - pair[0] == step).then_some(())?;
-            let first = Affine::from(Dim::of(numbers[0] as i64));
+            let number = |bytes: &[u8]| Scalar::read(tensor.dtype, bytes).as_i128();
+            let leading: Vec<_> = self.read(tensor, 0, len.min(2))?.chunks(tensor.dtype.size()).map(number).collect();
+            let step = leading[leading.len() - 1] - leading[0];
+            for start in (0..len).step_by(BAND_ELEMENTS) {
+                let bytes = self.read(tensor, start, BAND_ELEMENTS.min(len - start))?;
+                let mut numbers = bytes.chunks(tensor.dtype.size()).map(number).zip(start as i128..);
+                numbers.all(|(number, index)| number == leading[0] + index * step).then_some(())?;
+            }
+            let first = Affine::from(Dim::of(leading[0] as i64));
             return first.plus(&Affine::of_view(&tensor.view)?, step.try_into().ok()?);
         }
         let node = self.writer(tensor)?;
