@@ -21,6 +21,7 @@ mod placement;
 mod planar_pools;
 mod powers;
 mod rounding;
+mod scheduling;
 mod scopes;
 mod sub_bytes;
 
@@ -73,6 +74,9 @@ fn assign_memory(graph: &mut Graph, devices: &Devices, options: Options) {
     if options.fuse {
         planar_pools::run(graph, devices);
         destination_passing::run(graph);
+    }
+    if options.reuse {
+        scheduling::run(graph);
     }
     placement::run(graph, devices);
     half_weights::run(graph, devices);
