@@ -1,5 +1,7 @@
 //! Einstein summation, as matrix products of views, two operands at a time.
 
+use std::collections::{HashMap, HashSet};
+
 use tenstow_compiler::{Builder, Tensor};
 use tenstow_core::primitive::{Binary, Reduction};
 use tenstow_core::{Result, bail, ensure};
@@ -8,7 +10,7 @@ use tenstow_ir::dim::Dim;
 use crate::lower::node::Node;
 use crate::lower::operator::{Operator, one};
 
-pub(super) const OPERATORS: &[Operator] = &[one("Einsum", einsum).since(12).limits("Multiplies from left to right")];
+pub(super) const OPERATORS: &[Operator] = &[one("Einsum", einsum).since(12)];
 
 /// The label of an axis in an equation: a letter's ASCII code, or a negative number for an axis of an ellipsis. Those
 /// count back from -1, so they sort first and line up as in broadcasting.
@@ -46,6 +48,17 @@ impl Term {
             }
         }
         Ok(term)
+    }
+
+    /// Drops the axes of size 1 whose label is one of `others`, along which the term only repeats itself.
+    fn without_broadcast_axes(mut self, others: &HashSet<Label>) -> Self {
+        for axis in (0..self.labels.len()).rev() {
+            if self.tensor.shape()[axis].is(1) && others.contains(&self.labels[axis]) {
+                self.tensor = self.tensor.remove_axis(axis);
+                self.labels.remove(axis);
+            }
+        }
+        self
     }
 
     /// Sums over the labels that are not `needed`.
@@ -95,6 +108,48 @@ impl Term {
     }
 }
 
+/// Every pair among this many terms is weighed for each product. The later terms of a longer equation wait their turn.
+const MOST_WEIGHED: usize = 8;
+
+/// The two terms to multiply next: those whose product is smallest beside them, and the leftmost unless others halve that.
+fn cheapest_pair(terms: &[Term], uses: &HashMap<Label, usize>) -> (usize, usize) {
+    let size =
+        |term: &Term, label: Label| term.position(label).map_or(1.0, |axis| term.tensor.shape()[axis].typical() as f64);
+    let product_len = |(a, b): (usize, usize)| -> f64 {
+        let (a, b) = (&terms[a], &terms[b]);
+        let labels = a.labels.iter().chain(b.labels.iter().filter(|&&label| a.position(label).is_none()));
+        let is_kept = |label: &&Label| uses[label] > a.position(**label).iter().chain(&b.position(**label)).count();
+        labels.filter(is_kept).map(|&label| size(a, label).max(size(b, label))).product()
+    };
+    let pairs = (1..terms.len().min(MOST_WEIGHED)).flat_map(|b| (0..b).map(move |a| (a, b)));
+    pairs.fold((0, 1), |best, pair| if 2.0 * product_len(pair) <= product_len(best) { pair } else { best })
+}
+
+/// Multiplies all the terms, and sums over the labels that are not `wanted`.
+fn contract(graph: &mut Builder<'_>, terms: Vec<Term>, wanted: &[Label]) -> Result<Term> {
+    let long_labels = |term: &Term| {
+        let axes = term.labels.iter().zip(term.tensor.shape());
+        axes.filter(|(_, size)| !size.is(1)).map(|(&label, _)| label).collect::<Vec<_>>()
+    };
+    let long: HashSet<_> = terms.iter().flat_map(long_labels).filter(|label| !wanted.contains(label)).collect();
+    let mut terms: Vec<_> = terms.into_iter().map(|term| term.without_broadcast_axes(&long)).collect();
+    // How many terms have each label, counting the result as one.
+    let mut uses = HashMap::new();
+    terms.iter().flat_map(|term| &term.labels).chain(wanted).for_each(|&label| *uses.entry(label).or_default() += 1);
+    while terms.len() > 1 {
+        let (first, second) = cheapest_pair(&terms, &uses);
+        let (right, left) = (terms.remove(second), terms.remove(first));
+        left.labels.iter().chain(&right.labels).for_each(|&label| *uses.entry(label).or_default() -= 1);
+        let needed = |label| uses[&label] > 0;
+        let left = left.keeping(graph, |label| needed(label) || right.position(label).is_some())?;
+        let right = right.keeping(graph, |label| needed(label) || left.position(label).is_some())?;
+        let product = left.times(graph, right, needed)?;
+        product.labels.iter().for_each(|&label| *uses.entry(label).or_default() += 1);
+        terms.insert(first, product);
+    }
+    terms.pop().expect("there is an input").keeping(graph, |label| wanted.contains(&label))
+}
+
 fn einsum(node: &mut Node<'_, '_>) -> Result<Tensor> {
     let (inputs, equation) = (node.all()?, node.string("equation", "").replace(' ', ""));
     let (left, right) = equation.split_once("->").map_or((&equation[..], None), |(left, right)| (left, Some(right)));
@@ -116,14 +171,6 @@ fn einsum(node: &mut Node<'_, '_>) -> Result<Tensor> {
         bail!(InvalidModel, "the result of '{equation}' repeats a label, or has one that no input has");
     }
 
-    terms.reverse();
-    let mut result = terms.pop().expect("there is an input");
-    while let Some(next) = terms.pop() {
-        let needed = |label| wanted.contains(&label) || terms.iter().any(|later| later.position(label).is_some());
-        result = result.keeping(node.graph, |label| needed(label) || next.position(label).is_some())?;
-        let next = next.keeping(node.graph, |label| needed(label) || result.position(label).is_some())?;
-        result = result.times(node.graph, next, needed)?;
-    }
-    let result = result.keeping(node.graph, |label| wanted.contains(&label))?;
+    let result = contract(node.graph, terms, &wanted)?;
     node.graph.cast(&result.arranged(&wanted), inputs[0].dtype())
 }

@@ -18,6 +18,7 @@ mod microsoft;
 mod ngrams;
 mod normalization;
 mod padding;
+mod pool_indices;
 mod pooling;
 mod quantized;
 mod random;

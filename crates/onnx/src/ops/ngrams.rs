@@ -13,6 +13,9 @@ pub(super) const OPERATORS: &[Operator] = &[one("TfIdfVectorizer", vectorize).si
 
 const MAX_SKIPPED: i64 = 64;
 
+/// Up to this many n-grams of one length are each compared with every position, which is quicker than sorting.
+const MOST_COMPARED: i64 = 16;
+
 /// The n-grams `[rows, count, length]` of each row of `tokens`, with their tokens up to `farthest` apart.
 fn ngrams(node: &mut Node<'_, '_>, tokens: &Tensor, length: &Dim, farthest: i64) -> Result<Tensor> {
     let windows = |distance: i64| {
@@ -20,6 +23,18 @@ fn ngrams(node: &mut Node<'_, '_>, tokens: &Tensor, length: &Dim, farthest: i64)
         tokens.windows(1, &starts, &Dim::ONE, length, &Dim::of(distance))
     };
     node.graph.concat(&(1..=farthest).map(windows).collect::<Vec<_>>(), 1)
+}
+
+/// The occurrences among `found` of the n-grams of `pool`, as `[rows, count]` slots and the numbers to add to those.
+fn occurrences(node: &mut Node<'_, '_>, pool: &Tensor, slots: &Tensor, found: &Tensor) -> Result<[Tensor; 2]> {
+    if pool.shape()[0].fixed().is_some_and(|size| size > MOST_COMPARED) {
+        let [nearest, is_same] = look_up(node, pool, found)?;
+        return Ok([node.graph.gather(slots, &nearest, 0)?, node.graph.cast(&is_same, DType::F32)?]);
+    }
+    let equal = node.graph.eval(found.insert_axis(2).equals(pool))?;
+    let matches = node.graph.reduce(Reduction::Min, &equal, &[3]).and_then(|all| node.graph.cast(&all, DType::F32))?;
+    let counts = node.graph.reduce(Reduction::Sum, &matches, &[1, 3])?.permute([0, 2]);
+    Ok([node.graph.broadcast_to(slots, counts.shape())?, counts])
 }
 
 /// For each of the n-grams `found`, a row of `pool`, and whether that is the same n-gram. When the two are sorted together,
@@ -75,9 +90,8 @@ fn vectorize(node: &mut Node<'_, '_>) -> Result<Tensor> {
         }
         let grams = pool.narrow(0, &Dim::of(start), &Dim::of(items)).split_axis(0, &size, &Dim::of(length));
         let found = ngrams(node, &tokens, &Dim::of(length), if length == 1 { 1 } else { skips + 1 })?;
-        let [nearest, is_same] = look_up(node, &grams, &found)?;
-        let (targets, ones) = (node.graph.gather(&slots, &nearest, 0)?, node.graph.cast(&is_same, DType::F32)?);
-        counts = node.graph.scatter_elements([&counts, &targets, &ones], 1, Some(Binary::Add))?;
+        let [targets, numbers] = occurrences(node, &grams, &slots, &found)?;
+        counts = node.graph.scatter_elements([&counts, &targets, &numbers], 1, Some(Binary::Add))?;
     }
     let weights = match vector(node, "weights", DType::F32)? {
         none if none.shape()[0].is(0) => node.graph.scalar(DType::F32, 1)?,

@@ -6,6 +6,7 @@ use tenstow_core::{Result, bail, ensure};
 use tenstow_ir::dim::Dim;
 
 use super::normalization::{ScaledNorm, power, scaled_norm};
+use super::pool_indices::{first_largest, row_major};
 use super::window::{Sweep, kernel_shape, per_axis, sliding};
 use crate::lower::node::Node;
 use crate::lower::operator::{Operator, many, one};
@@ -78,16 +79,9 @@ fn max_pool(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
     if !node.has_output(1) {
         return Ok(vec![largest]);
     }
-    let sweeps = Sweep::of(node, &x, &kernel_shape(node))?;
-    // The taps go before the windows, and the maxima are laid out as the input is, so that every row is long.
-    let positions = Sweep::positions(node, &sweeps).and_then(|all| node.graph.flatten_from(&all, sweeps.len()))?;
-    let (positions, largest) = (row_major(node, &positions.move_axis(sweeps.len(), 0))?, row_major(node, &largest)?);
-    let (planes, area) = (node.graph.flatten_from(&x, 2)?, Dim::product(&x.shape()[2..]));
-    let taps = node.graph.gather(&planes, &positions, 2)?;
-    // The index is that of the first tap inside the input that holds the maximum or a NaN.
-    let holds = positions.above(-1) & (taps.equals(largest.insert_axis(2)) | !taps.equals(&taps));
-    let candidates = node.graph.eval(holds.choose(&positions, &area))?;
-    let mut found = node.graph.reduce(Reduction::Min, &candidates, &[2])?.remove_axis(2).formula();
+    // The maxima are laid out as the input is, with which they are compared.
+    let (largest, sweeps) = (row_major(node, &largest)?, Sweep::of(node, &x, &kernel_shape(node))?);
+    let (mut found, area) = (first_largest(node, &x, &largest, &sweeps)?.formula(), Dim::product(&x.shape()[2..]));
     if node.flag("storage_order") {
         let mut transposed = Formula::from(0);
         for size in x.shape()[2..].iter().rev() {
@@ -97,11 +91,6 @@ fn max_pool(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
     }
     let [image, channel] = [0, 1].map(|axis| node.graph.iota(&x.shape()[axis]).map(|all| all.along(axis, x.rank())));
     Ok(vec![largest, node.graph.eval((image? * &x.shape()[1] + channel?) * area + found)?])
-}
-
-/// `x` with its elements in row-major order in memory.
-fn row_major(node: &mut Node<'_, '_>, x: &Tensor) -> Result<Tensor> {
-    node.graph.flatten_from(x, 0).and_then(|flat| node.graph.reshape(&flat, x.shape()))
 }
 
 fn max_unpool(node: &mut Node<'_, '_>) -> Result<Tensor> {

@@ -78,8 +78,8 @@ fn multinomial(node: &mut Node<'_, '_>) -> Result<Tensor> {
 /// For each of `targets` `[B, 1, S]`, how many of the rising `totals` `[B, N]` lie below it. The last must not. Each
 /// round of the search probes the ends of a few parts of what is left, and the last round all that remains.
 fn count_below(node: &mut Node<'_, '_>, totals: &Tensor, targets: &Tensor) -> Result<Tensor> {
-    const PARTS: i64 = 8;
-    const ROUNDS: usize = 5;
+    const PARTS: i64 = 4;
+    const ROUNDS: usize = 9;
     let (count, mut passed) = (&totals.shape()[1], node.graph.full(DType::I64, 0, targets.shape())?);
     let mut left = count.at_least(&Dim::ONE);
     for round in 1..=ROUNDS {

@@ -212,10 +212,21 @@ fn bin_taps(
     Ok([indices?, weights?].map(|all| all.move_axis(0, 2)))
 }
 
-/// Lowers `DeformConv` as an im2col: lays the sampled taps of each window side by side, and convolves those with a
-/// stride of one window.
+/// Lowers `DeformConv` as an im2col. That holds the input once for each tap, so the rows of a kernel go in turn.
 fn deformable_conv(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    /// This many taps go together, even if they are of several rows.
+    const FEW_TAPS: usize = 4;
+    /// The most bands of rows, which bounds the number of nodes.
+    const MOST_BANDS: usize = 16;
     let [x, weights, offsets] = node.first()?;
+    let dtypes = [&x, &weights].map(Tensor::dtype);
+    ensure!(
+        dtypes[0] == dtypes[1],
+        InvalidModel,
+        "its inputs must have one type, but are {} and {}",
+        dtypes[0],
+        dtypes[1]
+    );
     let kernel = weights.shape().iter().skip(2).map(|size| Some(size.fixed()? as usize)).collect::<Option<Vec<_>>>();
     let Some(kernel) = kernel else { bail!(Unsupported, "the weights need a fixed shape") };
     let (sweeps, groups, count) = (Sweep::of(node, &x, &kernel)?, node.int("offset_group", 1), kernel.len());
@@ -234,31 +245,57 @@ fn deformable_conv(node: &mut Node<'_, '_>) -> Result<Tensor> {
         let wide = node.graph.cast(given, precision(&x))?;
         Ok(node.graph.reshape(&wide, &shape)?.permute(order))
     };
-    let (offsets, mut axes) = (for_each_tap(node, "the offsets", &offsets, count)?, Vec::new());
-    for (axis, (regular, sweep)) in Sweep::coordinates(node, &sweeps)?.into_iter().zip(&sweeps).enumerate() {
+    let offsets = for_each_tap(node, "the offsets", &offsets, count)?;
+    let mask = node.optional(4)?.map(|mask| for_each_tap(node, "the mask", &mask, 1)).transpose()?;
+    let (table, each) = (pixels(node, &x)?, x.shape()[1].floor_div(&groups));
+    let table = node.graph.reshape(&table, &[&table.shape()[..2], &[groups, each]].concat())?.move_axis(2, 1);
+
+    let row_taps = kernel[1..].iter().product::<usize>();
+    let (step, mut sum) = (kernel[0].div_ceil(MOST_BANDS).max(FEW_TAPS / row_taps), None);
+    for first in (0..kernel[0]).step_by(step) {
+        let [first, rows] = [first, step.min(kernel[0] - first)].map(Dim::from);
+        let mut band = sweeps.clone();
+        (band[0].start, band[0].taps) = (&band[0].start + &first * band[0].dilation, rows.clone());
+        let of_band = |given: &Tensor| given.narrow(3 + count, &first, &rows);
+        let samples = deformed_taps(node, &table, &band, &of_band(&offsets), mask.as_ref().map(of_band))?;
+        let filters = node.graph.flatten_from(&weights.narrow(2, &first, &rows), 2)?;
+        let filters = node.graph.cast(&filters, samples.dtype())?;
+        // The taps of each window lie side by side, so the stride is one window.
+        let strides = vec![filters.shape()[2].fixed().expect("the kernel is fixed") as usize];
+        let sliding =
+            WindowParams { strides, dilations: vec![1], padding: Padding::Explicit(vec![0; 2]), round_up: false };
+        let part = node.graph.conv(&samples, &filters, node.int("group", 1).max(0) as usize, &sliding)?;
+        sum = Some(sum.map_or(Ok(part.clone()), |sum: Tensor| node.graph.eval(part + sum))?);
+    }
+    let sum = sum.expect("a kernel has a row");
+    let sum = node.graph.reshape(&sum, &[&sum.shape()[..2], &spatial].concat())?;
+    let result = node.graph.cast(&sum, x.dtype())?;
+    match node.optional(3)? {
+        Some(bias) => node.graph.eval(result + per_channel(bias, &x)?),
+        None => Ok(result),
+    }
+}
+
+/// Samples `table` `[N, groups, S, C / groups]` at the taps of `sweeps`, moved by `offsets` and scaled by `mask`, which are
+/// `[parts, N, groups, O.., K..]`. The result is `[N, C, O * K]`.
+fn deformed_taps(
+    node: &mut Node<'_, '_>,
+    table: &Tensor,
+    sweeps: &[Sweep],
+    offsets: &Tensor,
+    mask: Option<Tensor>,
+) -> Result<Tensor> {
+    let mut axes = Vec::new();
+    for (axis, (regular, sweep)) in Sweep::coordinates(node, sweeps)?.into_iter().zip(sweeps).enumerate() {
         let at = node.graph.eval(offsets.at(0, axis) + regular.to(offsets.dtype()))?;
         let at = node.graph.flatten_from(&at, 2)?;
         axes.push(Taps::around(node, &at, 2, &sweep.size, |tap| tap)?);
     }
     let Footprint { positions, weights: mut shares } = combined(node, &axes)?;
-    if let Some(mask) = node.optional(4)? {
-        let mask =
-            for_each_tap(node, "the mask", &mask, 1).and_then(|mask| node.graph.flatten_from(&mask.at(0, 0), 2))?;
+    if let Some(mask) = mask {
+        let mask = node.graph.flatten_from(&mask.at(0, 0), 2)?;
         shares = node.graph.eval(shares * mask.insert_axis(3))?;
     }
-    let (table, each) = (pixels(node, &x)?, x.shape()[1].floor_div(&groups));
-    let table = node.graph.reshape(&table, &[&table.shape()[..2], &[groups, each]].concat())?.move_axis(2, 1);
-    let samples = node.graph.blend(&table, &positions, &shares)?.move_axis(1, 2);
-    let samples =
-        node.graph.flatten_from(&samples, 2).and_then(|row| node.graph.cast(&row.move_axis(2, 1), x.dtype()))?;
-
-    let strides = vec![kernel.iter().fold(1, |taps: usize, &size| taps.saturating_mul(size))];
-    let sliding = WindowParams { strides, dilations: vec![1], padding: Padding::Explicit(vec![0; 2]), round_up: false };
-    let filters = node.graph.flatten_from(&weights, 2)?;
-    let result = node.graph.conv(&samples, &filters, node.int("group", 1).max(0) as usize, &sliding)?;
-    let result = node.graph.reshape(&result, &[&result.shape()[..2], &spatial].concat())?;
-    match node.optional(3)? {
-        Some(bias) => node.graph.eval(result + per_channel(bias, &x)?),
-        None => Ok(result),
-    }
+    let samples = node.graph.blend(table, &positions, &shares)?.move_axis(1, 2);
+    Ok(node.graph.flatten_from(&samples, 2)?.move_axis(2, 1))
 }

@@ -83,16 +83,19 @@ pub(super) fn row_order(node: &mut Node<'_, '_>, rows: &Tensor) -> Result<Tensor
 fn unique(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
     let (x, axis) = along_axis_or_flat(node)?;
     let (rows, total) = (node.graph.flatten_from(&x.move_axis(axis, 0), 1)?, &x.shape()[axis]);
-    let (order, ranks) = (row_order(node, &rows)?, node.graph.iota(total)?);
+    let order = row_order(node, &rows)?;
     let graph = &mut *node.graph;
 
     let sorted = graph.gather(&rows, &order, 0)?;
-    let before = graph.eval((&ranks - 1).at_least(0)).and_then(|earlier| graph.gather(&sorted, &earlier, 0))?;
-    let same = graph.eval(sorted.equals(&before) | !sorted.equals(&sorted) & !before.equals(&before))?;
-    let same = graph.reduce(Reduction::Min, &same, &[1])?.remove_axis(1);
-    let is_first = graph.eval((ranks.equals(0) | !same).to(DType::I64))?;
-    let groups = graph.cumulative(Reduction::Sum, &is_first, 0, false, false).and_then(|seen| graph.eval(seen - 1))?;
-    let mut inverse = graph.scatter_elements([&ranks, &order, &groups], 0, None)?;
+    let first = total.at_most(&Dim::ONE);
+    let [before, after] = [&Dim::ZERO, &first].map(|start| sorted.narrow(0, start, &(total - &first)));
+    let same = graph.eval(after.equals(&before) | !after.equals(&after) & !before.equals(&before))?;
+    let differs = graph.reduce(Reduction::Min, &same, &[1]).and_then(|same| graph.eval(!same.remove_axis(1)))?;
+    let is_first = graph.full(DType::Bool, 1, &[first]).and_then(|first| graph.concat(&[first, differs], 0))?;
+    let seen =
+        graph.cast(&is_first, DType::I64).and_then(|ones| graph.cumulative(Reduction::Sum, &ones, 0, false, false))?;
+    let (groups, zeros) = (graph.eval(seen - 1)?, graph.full(DType::I64, 0, order.shape())?);
+    let mut inverse = graph.scatter_elements([&zeros, &order, &groups], 0, None)?;
 
     let starts = graph.positions_of_nonzero(&is_first)?;
     let (count, mut firsts) = (&starts.shape()[0], graph.gather(&order, &starts, 0)?);

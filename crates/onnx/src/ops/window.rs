@@ -37,6 +37,7 @@ pub(super) fn per_axis(node: &Node<'_, '_>, name: &str, count: usize, least: i64
 }
 
 /// One spatial axis under a sliding window.
+#[derive(Clone)]
 pub(super) struct Sweep {
     /// The size of the input along the axis.
     pub size: Dim,
