@@ -115,6 +115,7 @@ impl LeaseRequest<'_> {
         let mut lease = Lease::at_front(&self)?;
         loop {
             let awaited = lease.running_now();
+            lease.began_alone = awaited.is_none();
             let error = match job(&mut lease) {
                 Err(error) if error.kind() == ErrorKind::OverLimit => error,
                 outcome => return outcome,
@@ -144,13 +145,15 @@ pub struct Lease<'a> {
     /// Each queue, with the run's ticket in it until the run starts.
     places: SmallVec<[(&'a Queue, Option<Ticket>); 2]>,
     is_exclusive: bool,
+    /// Whether no other run held memory when the job was last called.
+    began_alone: bool,
 }
 
 impl<'a> Lease<'a> {
     /// Waits until the run is first in each queue, and for an exclusive lease, until no other is running.
     #[inline]
     fn at_front(request: &LeaseRequest<'a>) -> Result<Self> {
-        let mut lease = Self { places: SmallVec::new(), is_exclusive: request.is_exclusive };
+        let mut lease = Self { places: SmallVec::new(), is_exclusive: request.is_exclusive, began_alone: false };
         for Budget { queue, .. } in request.budgets.0.iter().map(Arc::as_ref) {
             let ticket = queue.join();
             lease.places.push((queue, Some(ticket)));
@@ -170,6 +173,11 @@ impl<'a> Lease<'a> {
                 });
             }
         }
+    }
+
+    /// Whether a job that falls short now is refused, rather than called again once other runs have made room.
+    pub fn is_last_chance(&self) -> bool {
+        self.began_alone && !self.has_started()
     }
 
     /// Whether the run has left the queues, so that others may be waiting for it to end.

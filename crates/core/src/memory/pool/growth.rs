@@ -170,8 +170,12 @@ impl Pool {
     }
 
     fn over_limit(&self, bytes: usize, held: usize, what: &str, limit: Option<usize>) -> Error {
-        let [wanted, held, limit] = [bytes, held, limit.unwrap_or(usize::MAX)].map(text::exact_size);
-        error!(OverLimit, "{} needs {wanted} more, but holds {held} of its {what} of {limit}", self.name)
+        let figures = [bytes, held, limit.unwrap_or(usize::MAX), held.saturating_add(bytes)];
+        let ([wanted, held, limit, enough], name) = (figures.map(text::exact_size), &self.name);
+        error!(
+            OverLimit,
+            "{name} needs {wanted} more, but holds {held} of its {what} of {limit}; {enough} would have room"
+        )
     }
 }
 

@@ -267,6 +267,14 @@ impl Pool {
             .map_or(bytes, |class| classes.all()[class].bytes)
     }
 
+    /// The most that a block of `bytes` or fewer can add to what the pool holds. A small one may take a whole page.
+    pub fn largest_page(&self, bytes: usize) -> usize {
+        let state = lock(&self.state);
+        let classes = state.cache.slabs.classes();
+        let pages = |last: usize| classes.all()[..=last].iter().map(|class| class.page_bytes()).max();
+        classes.first_fit(bytes).filter(|_| bytes > 0).and_then(pages).unwrap_or(bytes)
+    }
+
     /// Blocks until the kernels that are queued on the pool's device have finished.
     #[inline]
     pub fn drain(&self) -> Result<()> {
