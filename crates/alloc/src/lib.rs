@@ -23,4 +23,4 @@ mod slabs;
 pub use arena::{Arena, Lifetime, pack};
 pub use classes::{Class, SizeClasses};
 pub use planes::{Plane, share_images};
-pub use slabs::{Slabs, Slot};
+pub use slabs::{Slabs, Slot, UNSHARED_PAGES};

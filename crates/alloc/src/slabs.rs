@@ -1,10 +1,14 @@
 //! A slab allocator: pages that are divided into equal slots.
 
-use crate::SizeClasses;
 use crate::lists::Lists;
+use crate::{Class, SizeClasses};
 
 /// The only list of [`Slabs::idle`].
 const IDLE: usize = 0;
+
+/// The first so many pages of a class have one slot each. A few blocks then take their own sizes and no more, so that
+/// smaller ones never take more room than larger ones.
+pub const UNSHARED_PAGES: usize = 8;
 
 /// One block of a page, on loan until it is [given back](Slabs::give_back).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +31,8 @@ pub struct Slabs<P> {
     classes: SizeClasses,
     pages: Vec<Option<Page<P>>>,
     vacant: Vec<u32>,
+    /// For each class, how many pages it has.
+    counts: Vec<usize>,
     /// For each class, the pages that have a free slot; the most recently opened is last.
     open: Lists,
     /// The pages that have no slot on loan; the one that has been idle for longest is first.
@@ -36,8 +42,8 @@ pub struct Slabs<P> {
 impl<P> Slabs<P> {
     /// An allocator for `classes` that has no pages yet.
     pub fn new(classes: SizeClasses) -> Self {
-        let open = Lists::new(classes.all().len());
-        Self { classes, pages: Vec::new(), vacant: Vec::new(), open, idle: Lists::new(1) }
+        let (open, counts) = (Lists::new(classes.all().len()), vec![0; classes.all().len()]);
+        Self { classes, pages: Vec::new(), vacant: Vec::new(), counts, open, idle: Lists::new(1) }
     }
 
     /// The classes that `class` arguments index.
@@ -65,9 +71,16 @@ impl<P> Slabs<P> {
         Some(Slot { page: id, index })
     }
 
-    /// Adds a page of `class` and takes its first slot.
-    pub fn add_page(&mut self, class: usize, memory: P) -> Slot {
-        let all_free = u64::MAX >> (64 - self.classes.all()[class].slots);
+    /// The form that the next page of `class` should have.
+    pub fn next_page(&self, class: usize) -> Class {
+        let full = self.classes.all()[class];
+        if self.counts[class] < UNSHARED_PAGES { Class { slots: 1, ..full } } else { full }
+    }
+
+    /// Adds a page of `class` that has so many `slots`, and takes the first.
+    pub fn add_page(&mut self, class: usize, slots: u32, memory: P) -> Slot {
+        let all_free = u64::MAX >> (64 - slots);
+        self.counts[class] += 1;
         let id = self.vacant.pop().unwrap_or_else(|| {
             self.pages.push(None);
             self.open.add_member();
@@ -120,7 +133,9 @@ impl<P> Slabs<P> {
         self.idle.remove(id);
         self.open.remove(id);
         self.vacant.push(id);
-        self.pages[id as usize].take().map(|page| page.memory)
+        let page = self.pages[id as usize].take()?;
+        self.counts[page.class] -= 1;
+        Some(page.memory)
     }
 
     fn page_mut(&mut self, id: u32) -> &mut Page<P> {
@@ -138,7 +153,7 @@ mod tests {
     #[test]
     fn pages_go_in_the_order_in_which_they_became_idle_unless_they_are_spared() {
         let mut slabs = Slabs::new(SizeClasses::for_device(64, 1 << 20, false));
-        let slots = [(0, 'a'), (1, 'b'), (0, 'c'), (2, 'd')].map(|(class, name)| slabs.add_page(class, name));
+        let slots = [(0, 'a'), (1, 'b'), (0, 'c'), (2, 'd')].map(|(class, name)| slabs.add_page(class, 1, name));
         [2, 1, 3, 0].into_iter().for_each(|index| slabs.give_back(slots[index]));
         assert_eq!((slabs.take(1), slabs.oldest_idle_page()), (Some(slots[1]), Some(&'c')));
         slabs.spare_oldest_idle_page();
@@ -166,7 +181,7 @@ mod tests {
                 let class = slabs.classes().first_fit(bytes).unwrap();
                 let slot = slabs.take(class).unwrap_or_else(|| {
                     added += 1;
-                    slabs.add_page(class, added)
+                    slabs.add_page(class, slabs.next_page(class).slots, added)
                 });
                 let (&mut page, offset) = slabs.locate(slot);
                 prop_assert!(shares_pages || offset == 0);

@@ -52,7 +52,7 @@ impl Pool {
         let state = lock(&self.state);
         let slabs = &state.cache.slabs;
         slabs.classes().first_fit(bytes).is_some_and(|class| {
-            let wanted = self.budget.held().saturating_add(slabs.classes().all()[class].page_bytes().saturating_mul(2));
+            let wanted = self.budget.held().saturating_add(slabs.next_page(class).page_bytes().saturating_mul(2));
             slabs.has_free(class) || self.budget.limit().is_none_or(|limit| wanted <= limit)
         })
     }
@@ -79,7 +79,7 @@ impl Pool {
             let slabs = &state.cache.slabs;
             let class = slabs.classes().first_fit(bytes).filter(|_| bytes > 0 && !fresh);
             let is_cached = class.is_some_and(|class| slabs.has_free(class));
-            let growth = class.map_or(bytes, |class| slabs.classes().all()[class].page_bytes());
+            let growth = class.map_or(bytes, |class| slabs.next_page(class).page_bytes());
             !is_cached && state.stats.reserved_bytes.saturating_add(growth) > state.stats.peak_bytes
         };
         if would_rise() {

@@ -7,7 +7,7 @@ mod staging;
 
 use std::sync::{Arc, RwLock};
 
-use tenstow_alloc::{SizeClasses, Slot};
+use tenstow_alloc::{SizeClasses, Slot, UNSHARED_PAGES};
 
 use self::cache::{Cache, Page};
 pub use self::growth::RuleGuard;
@@ -87,6 +87,7 @@ enum Sizing {
 struct State {
     cache: Cache,
     stats: PoolStats,
+    live_blocks: usize,
 }
 
 /// Hands out blocks of one kind of memory, within a budget that it may share with other pools.
@@ -125,7 +126,7 @@ impl Pool {
             budget: Arc::clone(budget),
             cap,
             options,
-            state: Mutex::new(State { cache: Cache::new(classes), stats: PoolStats::default() }),
+            state: Mutex::new(State { cache: Cache::new(classes), stats: PoolStats::default(), live_blocks: 0 }),
             planned_runs: AtomicUsize::new(0),
             exact_runs: AtomicUsize::new(0),
             staging: RwLock::new(()),
@@ -187,14 +188,15 @@ impl Pool {
                 slot
             }
             None => {
+                let form = state.cache.slabs.next_page(class);
                 drop(state);
                 let Some(page) =
-                    self.allocate_page(size, sizing == Sizing::ClassOrExact && bytes < size.page_bytes())?
+                    self.allocate_page(form, sizing == Sizing::ClassOrExact && bytes < form.page_bytes())?
                 else {
                     return self.alloc_now(bytes);
                 };
                 state = lock(&self.state);
-                state.cache.slabs.add_page(class, page)
+                state.cache.slabs.add_page(class, form.slots, page)
             }
         };
         let (page, offset) = state.cache.slabs.locate(slot);
@@ -267,11 +269,12 @@ impl Pool {
             .map_or(bytes, |class| classes.all()[class].bytes)
     }
 
-    /// The most that a block of `bytes` or fewer can add to what the pool holds. A small one may take a whole page.
+    /// The most that a block of `bytes` or fewer can add to what the pool holds. Among many, a small one may take a whole page.
     pub fn largest_page(&self, bytes: usize) -> usize {
         let state = lock(&self.state);
         let classes = state.cache.slabs.classes();
-        let pages = |last: usize| classes.all()[..=last].iter().map(|class| class.page_bytes()).max();
+        let slots = |slots: u32| if state.live_blocks < UNSHARED_PAGES { 1 } else { slots as usize };
+        let pages = |last: usize| classes.all()[..=last].iter().map(|class| class.bytes * slots(class.slots)).max();
         classes.first_fit(bytes).filter(|_| bytes > 0).and_then(pages).unwrap_or(bytes)
     }
 
@@ -343,6 +346,7 @@ impl Pool {
 impl State {
     #[inline]
     fn count_in_use(&mut self, bytes: usize, padding: usize) {
+        self.live_blocks += 1;
         self.stats.in_use_bytes += bytes;
         self.stats.padding_bytes += padding;
         self.stats.peak_in_use_bytes = self.stats.peak_in_use_bytes.max(self.stats.in_use_bytes);
@@ -350,6 +354,7 @@ impl State {
 
     #[inline]
     fn count_returned(&mut self, bytes: usize, padding: usize) {
+        self.live_blocks -= 1;
         self.stats.in_use_bytes -= bytes;
         self.stats.padding_bytes -= padding;
     }
@@ -409,7 +414,7 @@ mod tests {
             assert_eq!((pool.stats().reserved_bytes, pool.round_up(1000)), (1000, 1000));
             drop(exact);
             let _second = pool.reserve(1000).unwrap();
-            assert_eq!((pool.stats().reserved_bytes, pool.round_up(1000)), (1000 + 64 * 1024, 1024));
+            assert_eq!((pool.stats().reserved_bytes, pool.round_up(1000)), (1000 + 1024, 1024));
         });
     }
 
