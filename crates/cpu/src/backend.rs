@@ -27,7 +27,9 @@ pub struct CpuBackend {
 impl CpuBackend {
     /// A back end that runs on `threads` threads, the caller's included. The others start when first needed.
     pub fn new(isa: Isa, threads: usize) -> Self {
-        Self { cpu: Cpu { isa, threads: Arc::new(ThreadPool::new(threads)), allows_winograd: true } }
+        Self {
+            cpu: Cpu { isa, thread_count: threads, threads: Arc::new(ThreadPool::new(threads)), allows_winograd: true },
+        }
     }
 
     /// Sets whether convolutions may use Winograd's method.
@@ -79,8 +81,8 @@ impl Backend for CpuBackend {
     }
 
     fn prepare(&self, launch: Launch<'_>) -> Result<Box<dyn Kernel>> {
-        let kernel = kernels::prepare(&self.cpu, launch)?;
-        Ok(Box::new(Prepared { kernel, input_count: launch.inputs.len(), cpu: self.cpu.clone() }))
+        let cpu = self.cpu.for_launch(launch);
+        Ok(Box::new(Prepared { kernel: kernels::prepare(&cpu, launch)?, input_count: launch.inputs.len(), cpu }))
     }
 
     fn loader(&self) -> Option<&dyn Loader> {

@@ -9,17 +9,22 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use tenstow_core::Result;
+use tenstow_core::{Launch, Result};
 
 use crate::cells::{ByteCells, Floats};
 use crate::simd::Isa;
 use crate::threads::ThreadPool;
+
+/// A launch gets a thread for each so many elements of its operands.
+const ELEMENTS_PER_THREAD: usize = 2048;
 
 /// The processor and the settings for which kernels are prepared.
 #[derive(Clone)]
 pub struct Cpu {
     pub isa: Isa,
     pub threads: Arc<ThreadPool>,
+    /// How many of the threads a kernel may use.
+    pub thread_count: usize,
     pub allows_winograd: bool,
 }
 
@@ -65,15 +70,22 @@ pub struct Context<'a> {
 }
 
 impl Cpu {
-    fn thread_count(&self, kernel: &dyn CpuKernel) -> usize {
-        kernel.max_threads().clamp(1, self.threads.count())
+    /// The processor with only as many threads as `launch` could keep busy, since each gets scratch.
+    pub fn for_launch(&self, launch: Launch<'_>) -> Self {
+        let operands = launch.inputs.iter().chain(launch.outputs);
+        let elements = operands.map(|operand| operand.layout.len()).fold(0, usize::saturating_add);
+        Self { thread_count: self.thread_count.min(elements.div_ceil(ELEMENTS_PER_THREAD).max(1)), ..self.clone() }
+    }
+
+    fn threads_of(&self, kernel: &dyn CpuKernel) -> usize {
+        kernel.max_threads().clamp(1, self.thread_count)
     }
 
     /// The bytes of all the scratch that a kernel needs.
     pub fn scratch_bytes(&self, kernel: &dyn CpuKernel) -> usize {
         let [shared, own] =
             [kernel.shared_scratch(), kernel.scratch_per_thread()].map(|bytes| bytes.next_multiple_of(64));
-        shared + own * self.thread_count(kernel)
+        shared + own * self.threads_of(kernel)
     }
 
     /// Runs a kernel on the given memory.
@@ -86,7 +98,7 @@ impl Cpu {
     ) -> Result<()> {
         let shared = kernel.shared_scratch().next_multiple_of(64);
         let [shared_scratch, scratch] = scratch.split([shared, scratch.len() - shared]);
-        let (threads, thread_count) = (&*self.threads, self.thread_count(kernel));
+        let (threads, thread_count) = (&*self.threads, self.threads_of(kernel));
         kernel.run(&Context { isa: self.isa, threads, thread_count, inputs, outputs, scratch, shared_scratch })
     }
 }

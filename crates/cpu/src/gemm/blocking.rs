@@ -70,7 +70,7 @@ impl Blocking {
     pub fn for_im2col(cpu: &Cpu, shape: GemmShape) -> Self {
         let whole = Self::of_floats(shape);
         // Only a single cache block is still there for the thread's next task.
-        let max_tasks = if whole.k_block < shape.k { 2 * cpu.threads.count() } else { usize::MAX };
+        let max_tasks = if whole.k_block < shape.k { 2 * cpu.thread_count } else { usize::MAX };
         whole.cut(cpu, LHS_BLOCK / whole.k_block, shape.k, max_tasks)
     }
 
@@ -84,7 +84,7 @@ impl Blocking {
     pub fn for_block_int8(cpu: &Cpu, shape: GemmShape, tile_rows: usize) -> Self {
         let whole = Self { tile_rows, ..Self::whole(shape, shape.k.max(1)) };
         // Threads that share rows all quantise them, which costs more than each reading the weights unless rows are few.
-        let own_rows = shape.rows.div_ceil(cpu.threads.count()).max(8 * TILE_ROWS);
+        let own_rows = shape.rows.div_ceil(cpu.thread_count).max(8 * TILE_ROWS);
         whole.cut(cpu, (3 * LHS_BLOCK / whole.k_block).max(6 * TILE_ROWS).min(own_rows), shape.k, usize::MAX)
     }
 
@@ -125,7 +125,7 @@ impl Blocking {
     /// Cuts into blocks of about `max_rows` rows at most, and further for the threads. Each element of the output takes
     /// `multiplications`.
     fn cut(self, cpu: &Cpu, max_rows: usize, multiplications: usize, max_tasks: usize) -> Self {
-        let (Self { rows, columns, count, .. }, threads) = (self, cpu.threads.count());
+        let (Self { rows, columns, count, .. }, threads) = (self, cpu.thread_count);
         let (tiles, panels) = (rows.div_ceil(self.tile_rows), columns.div_ceil(self.width));
         let work =
             [count, rows.max(TILE_ROWS), multiplications + 8, columns].into_iter().fold(1, usize::saturating_mul);
@@ -178,8 +178,7 @@ impl Blocking {
         if !shares_rows || self.count == 1 {
             return self;
         }
-        let (threads, tiles) =
-            (if self.threaded { cpu.threads.count() } else { 1 }, self.rows.div_ceil(self.tile_rows));
+        let (threads, tiles) = (if self.threaded { cpu.thread_count } else { 1 }, self.rows.div_ceil(self.tile_rows));
         Self {
             shares_rows,
             row_blocks: self.row_blocks.next_multiple_of(threads).min(tiles.div_ceil(2)).max(self.row_blocks),

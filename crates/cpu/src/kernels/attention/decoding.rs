@@ -40,7 +40,7 @@ pub struct DecodingAttention {
 
 impl DecodingAttention {
     pub fn new(cpu: &Cpu, scoring: Scoring, groups: Groups) -> Self {
-        let (threads, count, rows) = (cpu.threads.count(), groups.count(), groups.rows());
+        let (threads, count, rows) = (cpu.thread_count, groups.count(), groups.rows());
         let is_even =
             |parts: &usize| (count * parts).is_multiple_of(threads) || count * parts >= PLENTY_OF_TASKS * threads;
         let most_parts = (1..threads).find(is_even).unwrap_or(threads);

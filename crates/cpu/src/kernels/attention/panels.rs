@@ -43,7 +43,7 @@ impl PanelAttention {
     pub fn new(cpu: &Cpu, scoring: Scoring, groups: Groups, multiplies_bf16: bool) -> Self {
         let ([head_size, features], keys) = (groups.features(), groups.key_count().min(KEY_BLOCK));
         let in_pairs = multiplies_bf16 && head_size > 0 && head_size.is_multiple_of(2);
-        let (threads, lanes, count, rows) = (cpu.threads.count(), cpu.isa.tile_lanes(), groups.count(), groups.rows());
+        let (threads, lanes, count, rows) = (cpu.thread_count, cpu.isa.tile_lanes(), groups.count(), groups.rows());
         let mut width = cpu.isa.panel_width_for(rows);
         // Narrower panels are slower, but less so than idle threads.
         while width > lanes && count * rows.div_ceil(width - lanes) <= threads {

@@ -115,7 +115,7 @@ impl DepthwisePool {
         let spacing = if taps > 1 { dilation } else { 1 };
         let chunk = (HOT_FLOATS / channels).max(1).next_multiple_of(PIXELS * spacing);
         let (is_quantized, coding) = (requantization.is_some(), Coding::new(requantization, launch));
-        let prefetches = !is_quantized && launch.inputs[0].layout.len() / cpu.threads.count() > CACHED_FLOATS;
+        let prefetches = !is_quantized && launch.inputs[0].layout.len() / cpu.thread_count > CACHED_FLOATS;
         Ok(Self { geometry, pooling, weights_offset, outputs, is_quantized, coding, taps, spacing, chunk, prefetches })
     }
 

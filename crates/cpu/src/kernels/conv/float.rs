@@ -228,7 +228,7 @@ mod tests {
             outputs: &[operand([&image[..1], &output_sizes.collect::<Vec<_>>(), &filters[..1]])],
             dims: pads,
         };
-        let cpu = Cpu { isa, threads: Arc::new(ThreadPool::new(1)), allows_winograd };
+        let cpu = Cpu { isa, thread_count: 1, threads: Arc::new(ThreadPool::new(1)), allows_winograd };
         match Conv::new(&cpu, &window, launch).unwrap().algorithm {
             Algorithm::Pointwise => "pointwise",
             Algorithm::Winograd(_) => "winograd",

@@ -78,7 +78,7 @@ impl Recurrent {
             unreachable!("the weights lie in panels")
         };
 
-        let (threads, weight_count) = (cpu.threads.count(), recurrence.cell.gates() * hidden * hidden);
+        let (threads, weight_count) = (cpu.thread_count, recurrence.cell.gates() * hidden * hidden);
         // Reading a weight takes about as long as using it for a few rows.
         let step_cycles = |rows: usize| (weight_count + 256 * hidden) * rows.max(3) / (2 * cpu.isa.tile_lanes());
         let all_cycles = step_cycles(batch).saturating_mul(steps * directions);

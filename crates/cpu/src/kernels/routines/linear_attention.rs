@@ -135,7 +135,12 @@ mod tests {
         let launch = Launch { primitive: &Primitive::Host(Routine::LinearAttention), inputs, outputs, dims: &[] };
         launch.check()?;
         let kernel = LinearAttention::new(launch)?;
-        let cpu = Cpu { isa: Isa::available()[0], threads: Arc::new(ThreadPool::new(1)), allows_winograd: true };
+        let cpu = Cpu {
+            isa: Isa::available()[0],
+            thread_count: 1,
+            threads: Arc::new(ThreadPool::new(1)),
+            allows_winograd: true,
+        };
 
         let values = |len: usize| (0..len).map(|index| ((index + len) as f32).sin()).collect::<Vec<_>>();
         let mut memory: Vec<_> = operands.iter().map(|operand| values(operand.layout.len())).collect();
