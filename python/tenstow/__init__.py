@@ -36,7 +36,7 @@ from tenstow._options import (
     set_default_logger_severity,
     set_default_logger_verbosity,
 )
-from tenstow._plan import DevicePlan, Plan, plan
+from tenstow._plan import DataSize, DevicePlan, Plan, plan
 from tenstow._providers import get_all_providers, get_available_providers, get_device
 from tenstow._session import InferenceSession
 from tenstow._tensor import Tensor
@@ -44,6 +44,7 @@ from tenstow._tensor import Tensor
 __version__: str = _native.VERSION
 __all__ = [
     "Cancelled",
+    "DataSize",
     "Decoder",
     "Device",
     "DeviceError",

@@ -25,7 +25,7 @@ class ExecutionMode(IntEnum):
 
 
 class ExecutionOrder(IntEnum):
-    """ONNX Runtime's orders of execution. They have no effect: Tenstow runs nodes in the file's order."""
+    """ONNX Runtime's orders of execution. They have no effect: Tenstow orders nodes for a low peak."""
 
     DEFAULT = 0
     PRIORITY_BASED = 1

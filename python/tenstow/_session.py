@@ -12,7 +12,7 @@ from tenstow._device import Device, record, resolve
 from tenstow._errors import InvalidInput, Unsupported
 from tenstow._model import Feed, Model, ModelMetadata, NodeArg, Source, node_arg
 from tenstow._options import RunOptions, SessionOptions
-from tenstow._plan import Plan, plan_of
+from tenstow._plan import Plan, bounds, plan_of
 from tenstow._providers import Providers
 from tenstow._tensor import Tensor
 
@@ -75,7 +75,7 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         run_options: RunOptions | None = None,
     ) -> list[NDArray[Any]]:
-        """Runs the model, and returns the named outputs, or with `None` all of them.
+        """Runs the model, and returns the named outputs, or with `None` all of them. Others are not computed.
 
         An input is an array of the model's type, a `Tensor`, anything with DLPack, or Python's own lists and numbers.
         A contiguous array is read where it lies, so no thread may change it meanwhile.
@@ -96,21 +96,24 @@ class InferenceSession:
         tensors = loaded.run(loaded.runner.run_on_device, output_names, input_feed, run_options)
         return [Tensor._wrap(tensor, loaded.model.device) for tensor in tensors]
 
-    def plan(self, inputs: Mapping[str, Any] | None = None) -> Plan:
+    def plan(self, inputs: Mapping[str, Any] | None = None, *, assume: Mapping[str, int] | None = None) -> Plan:
         """The memory that a run needs under the session's limit, or at the least limit if it does not fit that.
 
         A tuple is a shape. Anything else is an input as for `run`, whose values count where a size or a branch
         depends on them. Inputs of fixed shape may be left out.
-        """
-        return plan_of(self._loaded.model, inputs)
 
-    def reserve(self, inputs: Mapping[str, Any] | None = None) -> Plan:
+        `assume` bounds the plan's `data_sizes` by name. With it, even if it is empty, the others are taken at the bounds
+        that the model sets, and if none is left without, the plan is an `upper_bound`.
+        """
+        return plan_of(self._loaded.model, inputs, assume)
+
+    def reserve(self, inputs: Mapping[str, Any] | None = None, *, assume: Mapping[str, int] | None = None) -> Plan:
         """Gets and keeps the memory for one run at a time on inputs up to these, which are given as for `plan`.
 
-        A server then fails as it starts, not under load. Returns the plan; if that is not exact, a run may need more.
+        A server then fails as it starts, not under load. Returns the plan; if that is no upper bound, a run may need more.
         """
-        self._loaded.runner.reserve(self._loaded.model.feeds_or_shapes(inputs))
-        return self.plan(inputs)
+        self._loaded.runner.reserve(self._loaded.model.feeds_or_shapes(inputs), bounds(assume))
+        return self.plan(inputs, assume=assume)
 
     def trim(self) -> None:
         """Gives back the arenas, reserved or not, and whatever the device has only cached."""

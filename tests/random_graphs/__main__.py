@@ -100,6 +100,8 @@ def main():
 
 if __name__ == "__main__":
     os.environ["TENSTOW_POISON"] = "1"
+    # These tensors are far too small for tiles otherwise.
+    os.environ.setdefault("TENSTOW_SMALLEST_TILE", "64")
     warnings.simplefilter("ignore")
     np.seterr(all="ignore")
     onnxruntime.set_default_logger_severity(4)

@@ -1,6 +1,7 @@
 """Runs one random graph: on each instruction set with 1 to 16 threads, from a .stow file, and under memory limits."""
 
 import collections
+import itertools
 import json
 import os
 import random
@@ -161,12 +162,34 @@ class Case:
                     return self.note("unrepeatable", f"{where} set {k}", model, feeds[k])
                 if first is got and self.blame(outputs, got, k, f"{where} set {k}", isa, count):
                     return
+        self.check_one_output(session, outputs, draw.choice(outputs), feeds, order[0], isa, count)
         if self.options.device == "cpu":
+            self.check_smaller_inputs(model, [feeds[k] for k in set(order)], path, *draw.choice(targets)[1:])
             k, (file, isa, count) = draw.choice(order), draw.choice(targets)
             self.check_memory(model, outputs, feeds[k], k, file, isa, count)
 
+    def check_one_output(self, session, outputs, wanted, feeds, k, isa, threads):
+        """Checks that an output is the same when the others are not computed."""
+        if len(outputs) > 1:
+            self.counts["partial runs"] += 1
+            self.blame([wanted], session.run([wanted.name], feeds[k]), k, f"only {wanted.name} set {k}", isa, threads)
+
+    def check_smaller_inputs(self, model, feeds, path, isa, threads):
+        """Checks that the plan of each set of inputs admits every set that is nowhere larger."""
+        session = self.session(path, isa, threads)
+        plans = [(feed, session.plan(feed)) for feed in feeds]
+        for (small, least), (large, most) in itertools.permutations(plans, 2):
+            is_smaller = all(np.less_equal(small[name].shape, large[name].shape).all() for name in large)
+            # The values of inputs may decide sizes too.
+            if is_smaller and most.exact and not most.data_sizes:
+                self.counts["smaller inputs"] += 1
+                if least.minimum_limit_bytes > most.peak_bytes:
+                    shapes = [[array.shape for array in feed.values()] for feed in (small, large)]
+                    text = f"{shapes[0]} need {least.minimum_limit_bytes}, but {shapes[1]} only {most.peak_bytes}"
+                    return self.note("plan", f"{isa} threads={threads}: {text}", model, small)
+
     def check_memory(self, model, outputs, feed, k, file, isa, threads):
-        """Checks that the plan equals the peak, and that the least limit works and is tight."""
+        """Checks that the plan equals the peak or bounds it, and that the least limit works and is tight."""
         os.environ["TENSTOW_ISA"] = isa
         where, archive, out = (
             f"{file.name} {isa} threads={threads} set {k}",
@@ -188,7 +211,7 @@ class Case:
         if isinstance(plan, str):
             return self.note("plan", f"{where}: the run works, but the plan says {plan}", model, feed)
         least, most = (plan["devices"][0][key] for key in ("minimum_limit_bytes", "peak_bytes"))
-        limits = [None, least, (least + most) // 2] if plan["exact"] else [None]
+        limits = [None, least, (least + most) // 2, (7 * least + most) // 8] if plan["exact"] else [None]
         while limits:
             limit = limits.pop(0)
             planned, ran = plan if limit is None else command("plan", limit), command("run", limit, "-o", out)
@@ -212,5 +235,12 @@ class Case:
                     return
             if not plan["exact"] and limit is None:
                 limits = [peak, (least + peak) // 2]
+                bounded = command(
+                    "plan", None, *(f"--assume={size['name']}={size['value']}" for size in ran["data_sizes"])
+                )
+                if isinstance(bounded, str) or not bounded["upper_bound"] or bounded["devices"][0]["peak_bytes"] < peak:
+                    return self.note("plan", f"{where}: the peak is {peak}, but the bound is {bounded}", model, feed)
+                if isinstance(refusal := command("run", bounded["devices"][0]["minimum_limit_bytes"]), str):
+                    return self.note("limit", f"{where}: under the least limit of its bound: {refusal}", model, feed)
         if plan["exact"] and least and not isinstance(command("run", least - 1), str):
             self.note("limit", f"{where}: runs one byte below its least limit of {least}", model, feed)

@@ -90,6 +90,12 @@ pub struct Plan {
     /// The type of the decoder's KV cache [default: f16]
     #[arg(long, value_name = "TYPE", value_parser = cache_type(), requires = "context")]
     pub cache: Option<CacheType>,
+    /// The most that a size which depends on data can be; the plan lists their names
+    #[arg(long = "assume", value_name = "NAME=N", value_parser = named_bound, conflicts_with = "context")]
+    pub assumed: Vec<(String, i64)>,
+    /// Take the sizes that depend on data at the bounds that the model sets, as --assume does for those it doesn't name
+    #[arg(long, conflicts_with = "context")]
+    pub upper_bound: bool,
     /// Also draw the plan, as one self-contained page
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,
@@ -276,6 +282,11 @@ fn named_shape(text: &str) -> Result<(String, Vec<usize>), String> {
     let size = |size: &str| size.parse().map_err(|_| format!("expected sizes such as 8x128, but got '{sizes}'"));
     let shape = if sizes.is_empty() { Ok(Vec::new()) } else { sizes.split(['x', ',']).map(size).collect() };
     Ok((name.into(), shape?))
+}
+
+fn named_bound(text: &str) -> Result<(String, i64), String> {
+    let (name, bound) = text.rsplit_once('=').ok_or("expected NAME=N, such as frames=2000")?;
+    Ok((name.into(), bound.parse().map_err(|_| format!("expected a whole number, but got '{bound}'"))?))
 }
 
 #[cfg(test)]

@@ -55,7 +55,7 @@ fn a_transformer_layer_needs_no_copy_and_no_elementwise_launch() {
     ];
     assert_eq!(runner.launches(), expected);
     let arena = |length| {
-        tenstow_vm::plan(&runner.module, [PlannedInput::shaped("x", &[1, length, 32])]).unwrap()[0].arena_bytes
+        tenstow_vm::plan(&runner.module, [PlannedInput::shaped("x", &[1, length, 32])], None).unwrap().0[0].arena_bytes
     };
     assert!(arena(4000) <= 4 * arena(1000), "the score matrix would grow with the square of the length");
 }
@@ -95,7 +95,8 @@ fn a_chain_that_can_work_in_place_needs_no_arena_for_its_tensors() {
     let runner = compile(&[0, 64], |graph, x| {
         (0..3).try_fold(x.clone(), |x, _| graph.unary(Unary::Exp, &x).and_then(|x| graph.softmax(&x, 1, false)))
     });
-    let plan = tenstow_vm::plan(&runner.module, [PlannedInput::shaped("x", &[10_000, 64])]).unwrap().remove(0.into());
+    let plan =
+        tenstow_vm::plan(&runner.module, [PlannedInput::shaped("x", &[10_000, 64])], None).unwrap().0.remove(0.into());
     assert!(plan.arena_bytes < plan.output_bytes / 100, "{plan:?}");
 }
 
@@ -107,7 +108,7 @@ fn an_embedding_tied_to_the_output_projection_is_held_once() {
         graph.matmul(&rows, &table.permute([1, 0]))
     });
     assert_eq!(
-        tenstow_vm::plan(&runner.module, [PlannedInput::shaped("x", &[2])]).unwrap()[0].weight_bytes,
+        tenstow_vm::plan(&runner.module, [PlannedInput::shaped("x", &[2])], None).unwrap().0[0].weight_bytes,
         640 * 40 * 4
     );
     let table: Vec<f32> = noise(640 * 40, 1).iter().map(|value| value * (640.0f32 * 40.0).powf(-0.25)).collect();

@@ -31,6 +31,8 @@ tenstow_core::index_types! {
     pub struct WeightId;
     /// A position in [`Executable::code`].
     pub struct InstructionId;
+    /// A position in [`Executable::data_sizes`].
+    pub struct DataSizeId;
 }
 
 /// A place as a program names it. Its device is a position, which loading binds to a real device.
@@ -149,6 +151,45 @@ pub struct KvCacheSpec {
     pub output: OutputId,
     /// The axis along which the KV cache grows.
     pub axis: usize,
+}
+
+/// A symbol whose value depends on data, or that counts the iterations of a loop.
+#[derive(Clone, Debug)]
+pub struct DataSize {
+    /// The name by which users bound the size. It comes from the model's own names, and no other size has it.
+    pub name: String,
+    /// The node of the model that first needs the size.
+    pub node: Arc<str>,
+    /// The symbol that holds the size.
+    pub symbol: SymbolId,
+    /// What the size is.
+    pub kind: DataSizeKind,
+    /// The most that the size can be, if the model says. It is known by the time that the size is.
+    pub bound: Option<Expr>,
+}
+
+/// What a [`DataSize`] is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DataSizeKind {
+    /// Any integer that is read from a tensor.
+    Integer,
+    /// A float that is read from a tensor. Its symbol holds the bits of an `f64`.
+    Real,
+    /// A boolean that is read from a tensor.
+    Flag,
+    /// How many elements an operator keeps, which is also read from a tensor.
+    Count,
+    /// The iterations so far of a loop that may end early.
+    Iterations,
+    /// The iterations so far of a loop that makes all its trips, and so is no concern of the user's.
+    Trips,
+}
+
+impl DataSizeKind {
+    /// Whether a low value may need more memory than a high one.
+    pub fn has_two_ends(self) -> bool {
+        matches!(self, Self::Integer | Self::Real | Self::Flag)
+    }
 }
 
 /// One output of an [`Instruction::Ret`].
@@ -272,6 +313,8 @@ pub struct Executable<W = Weight> {
     pub metadata: Metadata,
     /// Whether `ReadDims` gives integers as they are. Programs of format version 1 rely on its saturating them.
     pub reads_exactly: bool,
+    /// The sizes that depend on data, in the order of their symbols. Programs of format version 1 list none.
+    pub data_sizes: IndexVec<DataSizeId, DataSize>,
 }
 
 impl<W> Executable<W> {
@@ -283,6 +326,11 @@ impl<W> Executable<W> {
     /// The number of the inputs' dynamic axes, which are the first symbols.
     pub fn dynamic_axes(&self) -> usize {
         self.inputs.iter().flat_map(|input| &input.axes).filter_map(Axis::symbol).count()
+    }
+
+    /// The data size that a symbol holds, if it holds one.
+    pub fn data_size(&self, symbol: SymbolId) -> Option<DataSizeId> {
+        self.data_sizes.binary_search_by_key(&symbol, |size| size.symbol).ok()
     }
 
     /// The same program with other descriptions of its weights.
@@ -302,6 +350,7 @@ impl<W> Executable<W> {
             symbols: self.symbols,
             metadata: self.metadata,
             reads_exactly: self.reads_exactly,
+            data_sizes: self.data_sizes,
         }
     }
 }

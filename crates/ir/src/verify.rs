@@ -36,6 +36,10 @@ pub fn verify<W>(program: &Executable<W>) -> Result<()> {
         }
     }
     program.fallbacks.iter().try_for_each(|fallback| below(fallback.device, program.device_count, "device"))?;
+    for size in &program.data_sizes {
+        below(size.symbol, program.symbols, "symbol")?;
+        size.bound.map_or(Ok(()), |bound| below(bound, program.expressions.len(), "expression"))?;
+    }
 
     let loads = vec![None; program.storage_registers].into();
     let mut verifier = Verifier { program, entry: program.entry(), dynamic_axes, loads, operands: Vec::new() };

@@ -96,6 +96,7 @@ fn valid() -> Program {
         symbols: 2,
         metadata: Default::default(),
         reads_exactly: true,
+        data_sizes: Default::default(),
     }
 }
 

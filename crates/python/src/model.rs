@@ -19,6 +19,8 @@ use crate::tensor::Tensor;
 
 type Signature = (String, String, Vec<Option<usize>>, Vec<String>);
 type Figures = (String, BTreeMap<&'static str, usize>);
+type DataSize = (String, String, Option<i64>);
+type Bounds = Vec<(String, i64)>;
 
 /// The arguments of one run.
 struct Request<'py, 'a> {
@@ -74,9 +76,18 @@ impl Model {
         )
     }
 
-    fn plan(&self, py: Python<'_>, feeds: Vec<Feed<'_>>) -> PyResult<(bool, Vec<Figures>)> {
+    fn plan(
+        &self,
+        py: Python<'_>,
+        feeds: Vec<Feed<'_>>,
+        bounds: Option<Bounds>,
+    ) -> PyResult<(bool, bool, Vec<DataSize>, Vec<Figures>)> {
         let inputs = Inputs::new(feeds)?;
-        let plan = detached(py, || inputs.lend(|inputs| self.model.plan_for(inputs)))?;
+        let plan = |inputs: &[(&str, tenstow::Input<'_>)]| match &bounds {
+            Some(bounds) => self.model.plan_assuming(inputs, &borrowed(bounds)),
+            None => self.model.plan_for(inputs),
+        };
+        let plan = detached(py, || inputs.lend(plan))?;
         let figures = |device: tenstow::DevicePlan| {
             let figures = [
                 ("peak_bytes", device.peak_bytes),
@@ -90,8 +101,13 @@ impl Model {
             ];
             (device.name, figures.into())
         };
-        Ok((plan.exact, plan.devices.into_iter().map(figures).collect()))
+        let sizes = plan.data_sizes.into_iter().map(|size| (size.name, size.node, size.bound)).collect();
+        Ok((plan.exact, plan.upper_bound, sizes, plan.devices.into_iter().map(figures).collect()))
     }
+}
+
+fn borrowed(bounds: &Bounds) -> Vec<(&str, i64)> {
+    bounds.iter().map(|(name, bound)| (&name[..], *bound)).collect()
 }
 
 fn signature(info: TensorInfo) -> Signature {
@@ -160,7 +176,7 @@ impl Runner {
         };
         let run = |session: &mut Session| {
             let watch = stop.map(|stop| stop.watch(session.cancel_handle())).transpose()?;
-            let outputs = inputs.lend(|inputs| session.__run_then(inputs, select));
+            let outputs = inputs.lend(|inputs| session.__run_then(inputs, &wanted, select));
             stop.into_iter().zip(watch).for_each(|(stop, watch)| stop.release(watch));
             outputs
         };
@@ -206,12 +222,15 @@ impl Runner {
         })
     }
 
-    fn reserve(&self, py: Python<'_>, feeds: Vec<Feed<'_>>) -> PyResult<()> {
+    fn reserve(&self, py: Python<'_>, feeds: Vec<Feed<'_>>, bounds: Option<Bounds>) -> PyResult<()> {
         let inputs = Inputs::new(feeds)?;
         let reserve = |inputs: &[(&str, tenstow::Input<'_>)]| {
             let mut first = lock(&self.first);
             self.is_reserved.store(true, Relaxed);
-            first.reserve_for(inputs).map(drop)
+            match &bounds {
+                Some(bounds) => first.reserve_assuming(inputs, &borrowed(bounds)).map(drop),
+                None => first.reserve_for(inputs).map(drop),
+            }
         };
         detached(py, || inputs.lend(reserve))
     }

@@ -121,7 +121,7 @@ impl DecoderBuilder {
         let _span = tracing::debug_span!("plan").entered();
         let tenstow_vm::DecoderPlan { context, cache, cache_bytes, piece, fits, longest_context, devices } =
             tenstow_vm::plan_decoder(&model.module, self.context)?;
-        let memory = Plan::new(devices, model.module.devices());
+        let memory = Plan::new(devices, Vec::new(), model.module.devices());
         Ok(DecoderPlan { context, cache, cache_bytes, piece, fits, longest_context, memory })
     }
 

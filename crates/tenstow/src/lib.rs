@@ -103,7 +103,7 @@ pub use input::Input;
 pub use limit::MemoryLimit;
 pub use model::{Model, TensorInfo};
 pub use output::{Output, Outputs};
-pub use plan::{DevicePlan, Fallback, Plan};
+pub use plan::{DataSize, DevicePlan, Fallback, Plan};
 pub use pool::{Buffer, Place, Pool};
 pub use raw_context::RawContext;
 pub use session::{CancelHandle, NodeTime, Session, Usage};

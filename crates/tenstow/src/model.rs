@@ -9,7 +9,7 @@ use tenstow_core::{DType, Destination, Devices, Metadata, Result, WithContext, e
 use tenstow_cpu::{CpuBackend, Isa};
 use tenstow_ir::bytecode::{Axis, Executable, InputSpec, OutputSpec};
 use tenstow_onnx::OnnxFile;
-use tenstow_vm::{Module, PlannedInput, stow};
+use tenstow_vm::{Bindings, Module, PlannedInput, stow};
 
 use crate::loaded_files::DataFiles;
 use crate::{Device, Input, Plan, Session};
@@ -18,6 +18,8 @@ use crate::{Device, Input, Plan, Session};
 #[derive(Clone)]
 pub struct Model {
     pub(crate) module: Arc<Module>,
+    /// What the model's sessions have worked out for recent shapes.
+    pub(crate) bindings: Bindings,
     /// The ONNX file that the model came from.
     source: Option<Arc<Path>>,
 }
@@ -56,7 +58,11 @@ impl Model {
     }
 
     fn of_file(path: &Path, module: Arc<Module>) -> Self {
-        Self { module, source: path.canonicalize().ok().filter(|path| !stow::is_stow(path)).map(Into::into) }
+        Self {
+            module,
+            bindings: Bindings::default(),
+            source: path.canonicalize().ok().filter(|path| !stow::is_stow(path)).map(Into::into),
+        }
     }
 
     /// Loads a `.stow` file, or an ONNX model with no external data, that is in memory. The model keeps `bytes`.
@@ -73,7 +79,7 @@ impl Model {
             true => stow::from_bytes(owner, &devices),
             false => import(OnnxFile::from_bytes(owner)?, &devices, compile_whole),
         };
-        Ok(Self { module: Arc::new(module?), source: None })
+        Ok(Self { module: Arc::new(module?), bindings: Bindings::default(), source: None })
     }
 
     /// Writes the compiled program and its packed weights as a `.stow` file, which [loads](Model::load) in milliseconds and
@@ -148,19 +154,42 @@ impl Model {
     /// # Ok::<(), tenstow::Error>(())
     /// ```
     pub fn plan(&self, shapes: &[(&str, &[usize])]) -> Result<Plan> {
-        self.plan_inputs(shapes.iter().map(|&(name, shape)| PlannedInput::shaped(name, shape)))
+        self.plan_inputs(shapes.iter().map(|&(name, shape)| PlannedInput::shaped(name, shape)), None)
     }
 
     /// The [plan](Model::plan) for these very inputs. It is exact also where a size or a branch depends on their values
     /// directly, as on a flag or a sample rate. Only values that are on the host count, and any input may be a
     /// [placeholder](Input::placeholder).
     pub fn plan_for(&self, inputs: &[(&str, Input<'_>)]) -> Result<Plan> {
-        self.plan_inputs(inputs.iter().map(|(name, input)| input.planned(name)))
+        self.plan_inputs(inputs.iter().map(|(name, input)| input.planned(name)), None)
     }
 
-    fn plan_inputs<'a>(&self, inputs: impl Iterator<Item = PlannedInput<'a>>) -> Result<Plan> {
+    /// The [plan](Model::plan_for) of a run in which each [size that depends on data](Plan::data_sizes) is at most what
+    /// `bounds` says, or what the model itself allows. If every size has a bound, the plan is an
+    /// [upper bound](Plan::upper_bound).
+    ///
+    /// ```no_run
+    /// # use tenstow::{Device, Input, Model};
+    /// let model = Model::load("speech.onnx", &Device::cpu())?;
+    /// let plan = model.plan_assuming(&[("phonemes", Input::placeholder(&[1, 100]))], &[("frames", 2000)])?;
+    /// assert!(plan.upper_bound);
+    /// # Ok::<(), tenstow::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// `InvalidInput` for a name that is no such size, and for bounds at which the model refuses its own sizes.
+    pub fn plan_assuming(&self, inputs: &[(&str, Input<'_>)], bounds: &[(&str, i64)]) -> Result<Plan> {
+        self.plan_inputs(inputs.iter().map(|(name, input)| input.planned(name)), Some(bounds))
+    }
+
+    fn plan_inputs<'a>(
+        &self,
+        inputs: impl Iterator<Item = PlannedInput<'a>>,
+        bounds: Option<&[(&str, i64)]>,
+    ) -> Result<Plan> {
         let _span = tracing::debug_span!("plan").entered();
-        Ok(Plan::new(tenstow_vm::plan(&self.module, inputs)?, self.module.devices()))
+        let (plans, sizes) = tenstow_vm::plan(&self.module, inputs, bounds)?;
+        Ok(Plan::new(plans, sizes, self.module.devices()))
     }
 
     /// A session in which to run the model. Make one for each thread.

@@ -67,7 +67,7 @@ impl<'a> From<&'a mut SharedTensor> for Output<'a> {
 impl fmt::Debug for Output<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.target {
-            Target::Device => f.write_str("Output(a tensor)"),
+            Target::Device | Target::Unwanted => f.write_str("Output(a tensor)"),
             Target::Place(place) => write!(f, "Output(a tensor at {place})"),
             Target::Host(dtype, _, shape) => write!(f, "Output(a slice of {dtype} {shape:?})"),
         }

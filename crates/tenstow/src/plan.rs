@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use tenstow_core::{Devices, PerDevice};
+use tenstow_core::{Devices, Error, PerDevice};
+use tenstow_vm::Coverage;
 
 /// The memory of one run, from [`Model::plan`](crate::Model::plan).
 #[derive(Clone, Debug)]
@@ -12,18 +13,22 @@ pub struct Plan {
     /// the [host](crate::Device::host) and whose outputs are read there. Inputs that are borrowed slices take that much less.
     ///
     /// The figures are not exact if a size or a branch depends on data. The plan then ends there, and a run needs at
-    /// least what it says.
+    /// least what it says, unless it was made [with bounds](crate::Model::plan_assuming).
     pub exact: bool,
+    /// Whether the figures cover the whole run: they are exact, or take each size that depends on data at its bound.
+    pub upper_bound: bool,
+    /// The sizes that depend on data.
+    pub data_sizes: Vec<DataSize>,
     /// One entry for each device that the model was loaded on, and then one for their host unless it is among them.
     pub devices: Vec<DevicePlan>,
 }
 
 impl Plan {
-    pub(crate) fn new(plans: PerDevice<tenstow_vm::Plan>, devices: &Devices) -> Self {
-        let fallback = |tenstow_vm::Fallback { node, reason, copied_bytes }| Fallback {
-            node: (*node).into(),
-            reason,
-            copied_bytes,
+    pub(crate) fn new(plans: PerDevice<tenstow_vm::Plan>, sizes: Vec<tenstow_vm::DataSize>, devices: &Devices) -> Self {
+        let fallback = |tenstow_vm::Fallback { node, reason, copied_bytes }: &tenstow_vm::Fallback| Fallback {
+            node: node.to_string(),
+            reason: reason.clone(),
+            copied_bytes: *copied_bytes,
         };
         let public = |(plan, device): (tenstow_vm::Plan, &tenstow_core::Device)| DevicePlan {
             name: device.name().into(),
@@ -36,10 +41,38 @@ impl Plan {
             input_bytes: plan.input_bytes,
             output_bytes: plan.output_bytes,
             minimum_limit_bytes: plan.minimum_limit_bytes,
-            fallbacks: plan.fallbacks.into_iter().map(fallback).collect(),
-            allocations: Allocations(plan.allocations),
+            fallbacks: plan.fallbacks.iter().map(fallback).collect(),
+            inner: Inner(plan),
         };
-        Self { exact: plans[0].exact, devices: plans.into_iter().zip(devices.all()).map(public).collect() }
+        Self {
+            exact: plans[0].coverage == Coverage::Exact,
+            upper_bound: plans[0].coverage != Coverage::Partial,
+            data_sizes: sizes.into_iter().map(DataSize::new).collect(),
+            devices: plans.into_iter().zip(devices.all()).map(public).collect(),
+        }
+    }
+}
+
+/// A size that depends on data: how many elements `NonZero` finds, how long a loop goes on, a length that the model
+/// predicts, or the condition of a branch.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DataSize {
+    /// The name by which a [plan](crate::Model::plan_assuming) is given the size's bound. It comes from the name of the
+    /// node or the input, and stays the same for as long as the model does.
+    pub name: String,
+    /// The node of the model that first needs the size.
+    pub node: String,
+    /// The most that the model lets the size be. It is `None` if the model sets no bound, or if the size comes after
+    /// another that has none.
+    pub bound: Option<i64>,
+    /// The largest value that the size had in a [run](crate::Session::data_sizes) that got to it. A float is rounded up.
+    pub value: Option<i64>,
+}
+
+impl DataSize {
+    pub(crate) fn new(tenstow_vm::DataSize { name, node, bound, value }: tenstow_vm::DataSize) -> Self {
+        Self { name, node: node.to_string(), bound, value }
     }
 }
 
@@ -69,21 +102,28 @@ pub struct DevicePlan {
     pub minimum_limit_bytes: usize,
     /// The nodes that the device cannot run.
     pub fallbacks: Vec<Fallback>,
-    allocations: Allocations,
+    inner: Inner,
 }
 
 impl DevicePlan {
     /// Everything in the arena. This is for the `tenstow` command, and is not part of the API.
     #[doc(hidden)]
     pub fn __allocations(&self) -> &[tenstow_vm::ArenaAllocation] {
-        &self.allocations.0
+        &self.inner.0.allocations
+    }
+
+    /// The refusal of the run under a `limit` that is less than its least. This is for the `tenstow` command, and is not
+    /// part of the API.
+    #[doc(hidden)]
+    pub fn __refusal(&self, limit: usize) -> Error {
+        self.inner.0.refusal(&self.name, limit)
     }
 }
 
 #[derive(Clone)]
-struct Allocations(Vec<tenstow_vm::ArenaAllocation>);
+struct Inner(tenstow_vm::Plan);
 
-impl fmt::Debug for Allocations {
+impl fmt::Debug for Inner {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("..")
     }

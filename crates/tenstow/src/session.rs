@@ -9,7 +9,7 @@ use tenstow_core::memory::Cancellation;
 use tenstow_core::{Result, ensure, error, text};
 use tenstow_vm::{PlannedInput, RunOptions, Target};
 
-use crate::{Input, Model, Output, Outputs, SharedTensor};
+use crate::{DataSize, Input, Model, Output, Outputs, SharedTensor};
 
 /// Runs a [`Model`] on inputs of any size. It holds the arena, which grows to fit each run. The arena shrinks after eight
 /// runs in a row that use less than a quarter of it, and goes if the device's limit needs the room between runs.
@@ -24,7 +24,8 @@ pub struct Session {
 impl Session {
     pub(crate) fn new(model: &Model) -> Result<Self> {
         let names = model.outputs().into_iter().map(|output| output.name).collect();
-        let (inner, devices) = (tenstow_vm::Session::new(&model.module)?, model.module.devices().all().len());
+        let (inner, devices) =
+            (tenstow_vm::Session::sharing(&model.module, &model.bindings)?, model.module.devices().all().len());
         Ok(Self { inner, devices, names, lent: Outputs::default() })
     }
 
@@ -41,7 +42,7 @@ impl Session {
         self.execute(inputs, outputs, RunOptions::default(), |_| Ok(()))
     }
 
-    /// Runs the model, and puts each named output where the caller [wants it](Output). The others are dropped.
+    /// Runs the model, and puts each named output where the caller [wants it](Output). The others are not computed.
     ///
     /// # Errors
     /// Besides those of [`Session::run`], `InvalidInput` for a name that is unknown or given twice, and for a slice of
@@ -84,18 +85,29 @@ impl Session {
         self.execute_to(inputs, outputs, true)
     }
 
-    /// Runs the model, and hands its outputs to `deliver` while other runs still wait for their memory. This is for the
+    /// Runs the model for the outputs at the `wanted` positions, and hands all to `deliver` while other runs still wait for their memory. This is for the
     /// Python package, and is not part of the API. `deliver` must take no memory under a limit, or it may wait for its
     /// own run.
     #[doc(hidden)]
     pub fn __run_then<T>(
         &mut self,
         inputs: &[(&str, Input<'_>)],
+        wanted: &[usize],
         deliver: impl Fn(Vec<SharedTensor>) -> Result<T>,
     ) -> Result<T> {
         let take = |tensor: &mut SharedTensor| std::mem::replace(tensor, no_data());
         let deliver = |tensors: &mut [SharedTensor]| deliver(tensors.iter_mut().map(take).collect());
-        self.execute(inputs, &mut Outputs::default(), RunOptions::default(), deliver)
+        let mut targets: SmallVec<[Target<'_>; 8]> = self.names.iter().map(|_| Target::Unwanted).collect();
+        wanted
+            .iter()
+            .filter(|&&position| position < self.names.len())
+            .for_each(|&position| targets[position] = Target::Device);
+        self.execute(
+            inputs,
+            &mut Outputs::default(),
+            RunOptions { targets: &mut targets, ..RunOptions::default() },
+            deliver,
+        )
     }
 
     /// Runs the model as [`Session::run_into`] does, and times each launch.
@@ -126,12 +138,23 @@ impl Session {
     /// # Ok::<(), tenstow::Error>(())
     /// ```
     pub fn reserve(&mut self, largest: &[(&str, &[usize])]) -> Result<bool> {
-        self.inner.reserve(largest.iter().map(|&(name, shape)| PlannedInput::shaped(name, shape)))
+        self.inner.reserve(largest.iter().map(|&(name, shape)| PlannedInput::shaped(name, shape)), None)
     }
 
     /// [Reserves](Session::reserve) the memory for inputs like these, whose values count as in [`Model::plan_for`].
     pub fn reserve_for(&mut self, largest: &[(&str, Input<'_>)]) -> Result<bool> {
-        self.inner.reserve(largest.iter().map(|(name, input)| input.planned(name)))
+        self.inner.reserve(largest.iter().map(|(name, input)| input.planned(name)), None)
+    }
+
+    /// [Reserves](Session::reserve) the memory for inputs like these, and for sizes that depend on data up to `bounds`, which
+    /// count as in [`Model::plan_assuming`]. Returns whether that covers the whole run.
+    pub fn reserve_assuming(&mut self, largest: &[(&str, Input<'_>)], bounds: &[(&str, i64)]) -> Result<bool> {
+        self.inner.reserve(largest.iter().map(|(name, input)| input.planned(name)), Some(bounds))
+    }
+
+    /// The sizes that depend on data, with the largest value that each had in the last run.
+    pub fn data_sizes(&self) -> Vec<DataSize> {
+        self.inner.data_sizes().into_iter().map(DataSize::new).collect()
     }
 
     /// Gives back the arena, reserved or not, and the memory that its devices have only cached.
@@ -208,7 +231,7 @@ impl Session {
 
         exchange(outputs, &mut lent);
         let mut is_kept: SmallVec<[bool; 8]> = smallvec![false; self.names.len()];
-        let mut targets: SmallVec<[Target<'_>; 8]> = self.names.iter().map(|_| Target::Device).collect();
+        let mut targets: SmallVec<[Target<'_>; 8]> = self.names.iter().map(|_| Target::Unwanted).collect();
         for ((_, output), &position) in outputs.iter_mut().zip(&positions) {
             (is_kept[position], targets[position]) = (output.tensor.is_some(), output.target.reborrow());
         }

@@ -6,6 +6,7 @@
 //! |---|---|---|
 //! | `pools` | The pools and budgets of a program's devices | |
 //! | `weights` | Lays weights out, loads them, and keeps as many resident as fit | A rule for evicting weights |
+//! | `demand` | What a run leaves out when it asks for only some outputs | |
 //! | `module` | A program on its devices | |
 //! | [`stow`] | Reads and writes `.stow` files | The code of a new instruction or primitive |
 //! | `bind` | Turns one region, at given sizes, into steps over packed arenas | An instruction that runs inside a region |
@@ -21,6 +22,7 @@
 
 mod bind;
 mod decoder;
+mod demand;
 mod exec;
 mod module;
 mod plan;
@@ -29,7 +31,8 @@ mod run;
 pub mod stow;
 mod weights;
 
+pub use bind::{ArenaAllocation, Bindings};
 pub use decoder::{Decoder, DecoderPlan, decoder_cache, plan_decoder};
 pub use module::Module;
-pub use plan::{ArenaAllocation, Fallback, Plan, PlannedInput, plan};
+pub use plan::{Coverage, DataSize, Fallback, Plan, PlannedInput, plan};
 pub use run::{Input, RunOptions, Session, Target, Timing, Usage};

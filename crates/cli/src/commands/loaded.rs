@@ -4,8 +4,9 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 use tenstow::{Device, Input, Outputs, Result, Session, SharedTensor, TensorInfo, Traffic, Usage};
-use tenstow_core::{ensure, text};
+use tenstow_core::text;
 
+use super::data_sizes;
 use crate::arguments::Target;
 use crate::files::Array;
 use crate::inputs;
@@ -38,15 +39,10 @@ impl Loaded {
         let (model, compile_time) = timed(|| target.load(&devices))?;
         let arrays = open(&model.inputs())?;
         if devices[0].memory().limit_bytes.is_some() {
-            for (device, planned) in devices.iter().zip(&inputs::plan(&model, &arrays, &[])?.devices) {
-                let limit = device.memory().limit_bytes.unwrap_or(usize::MAX);
-                let [needed, allowed] = [planned.minimum_limit_bytes, limit].map(text::exact_size);
-                ensure!(
-                    planned.minimum_limit_bytes <= limit,
-                    OverLimit,
-                    "this run needs {needed} on {}, but the limit is {allowed}",
-                    planned.name
-                );
+            for (device, planned) in devices.iter().zip(&inputs::plan(&model, &arrays, &[], None)?.devices) {
+                if let Some(limit) = device.memory().limit_bytes.filter(|&limit| limit < planned.minimum_limit_bytes) {
+                    return Err(planned.__refusal(limit));
+                }
             }
         }
         let inputs = inputs::read(&model, arrays, &host)?;
@@ -93,7 +89,12 @@ impl Loaded {
         };
         let devices: Vec<_> =
             self.devices.iter().zip(&self.traffic_before).zip(self.session.usage()).map(entry).collect();
-        json!({"load_ms": milliseconds(self.load_time), "first_run_ms": milliseconds(self.first_run_time), "devices": devices})
+        json!({
+            "load_ms": milliseconds(self.load_time),
+            "first_run_ms": milliseconds(self.first_run_time),
+            "devices": devices,
+            "data_sizes": self.session.data_sizes().iter().map(data_sizes::entry_with_value).collect::<Vec<_>>(),
+        })
     }
 
     pub fn summary(&self) -> String {

@@ -3,6 +3,7 @@
 pub mod bench;
 pub mod compile;
 pub mod completions;
+mod data_sizes;
 pub mod devices;
 #[cfg(feature = "generate")]
 pub mod generate;

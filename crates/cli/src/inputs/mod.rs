@@ -93,7 +93,13 @@ pub fn make_up(arrays: &mut Vec<Array>, shapes: &[(String, Vec<usize>)], wanted:
 }
 
 /// The plan for these arrays, whose values may decide a size or a branch, and for inputs of which only `shapes` are known.
-pub fn plan(model: &Model, arrays: &[Array], shapes: &[(String, Vec<usize>)]) -> Result<Plan> {
+/// With `bounds` it goes on past the sizes that depend on data.
+pub fn plan(
+    model: &Model,
+    arrays: &[Array],
+    shapes: &[(String, Vec<usize>)],
+    bounds: Option<&[(&str, i64)]>,
+) -> Result<Plan> {
     let mut inputs: Vec<_> = shapes.iter().map(|(name, shape)| (&name[..], Input::placeholder(shape))).collect();
     for Array { name, dtype, shape, data, .. } in arrays {
         let input = match data {
@@ -102,7 +108,7 @@ pub fn plan(model: &Model, arrays: &[Array], shapes: &[(String, Vec<usize>)]) ->
         };
         inputs.push((name, input));
     }
-    model.plan_for(&inputs)
+    bounds.map_or_else(|| model.plan_for(&inputs), |bounds| model.plan_assuming(&inputs, bounds))
 }
 
 /// Reads the arrays into tensors on the CPU `host`. They are allocated in the model's order, as they are in a plan.
@@ -112,7 +118,7 @@ pub fn read(model: &Model, mut arrays: Vec<Array>, host: &Device) -> Result<Vec<
     arrays.sort_by_cached_key(position);
     // A run would refuse any other names too, but only once all the arrays had been read.
     if !arrays.iter().map(position).eq((0..wanted.len()).map(Some)) {
-        plan(model, &arrays, &[])?;
+        plan(model, &arrays, &[], None)?;
     }
     let tensor = |array: Array| {
         let dtype = position(&array).map_or(array.dtype, |position| wanted[position].dtype);

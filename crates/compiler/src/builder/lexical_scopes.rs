@@ -40,6 +40,11 @@ impl LexicalScope {
 }
 
 impl Builder<'_> {
+    /// Whether all that follows the making of `symbol` lies in the innermost lexical scope.
+    pub(super) fn is_local(&self, symbol: Symbol) -> bool {
+        matches!(&self.scopes[..], [.., innermost] if self.scopes.len() == 1 || symbol.known_from > innermost.basic_blocks[0].index())
+    }
+
     /// The innermost lexical scope.
     pub(super) fn scope(&mut self) -> &mut LexicalScope {
         self.scopes.last_mut().expect("there is always a scope")

@@ -2,10 +2,11 @@
 
 use tenstow_core::primitive::Binary;
 use tenstow_core::{DType, Result, ensure};
-use tenstow_ir::dim::{Dim, Range, SymbolId};
+use tenstow_ir::bytecode::DataSizeKind;
+use tenstow_ir::dim::{Dim, Range, Symbol, SymbolId};
 
 use super::Builder;
-use crate::graph::{BasicBlockId, BlockArgument, BufferId, Contents, Jump, Target, Tensor, View};
+use crate::graph::{BasicBlockId, BlockArgument, BufferId, Contents, DataSize, Jump, Target, Tensor, View};
 
 /// The deepest lexical scope in which a loop is built again for its invariant state. Each such level doubles the work.
 const MAX_INVARIANT_DEPTH: usize = 6;
@@ -62,6 +63,8 @@ struct Open {
     /// The basic block whose terminator enters the loop.
     head: BasicBlockId,
     count: (SymbolId, Dim),
+    /// The position of the count among the graph's data sizes.
+    data_size: usize,
     proceeds: SymbolId,
     /// A flag that is 0 in the first iteration.
     started: (SymbolId, Dim),
@@ -120,6 +123,16 @@ impl<'a> Builder<'a> {
 
     fn open_loop(&mut self, carried: &[Carried], trips: &Dim, proceeds: &Dim) -> Result<Open> {
         let [count, going, started] = [Range::Size, Range::Flag, Range::Flag].map(|range| self.symbol(range));
+        let (name, node, data_size) = (self.short_name().into(), self.name.clone(), self.graph.data_sizes.len());
+        let symbol = Symbol { index: count.0, known_from: count.1.known_from(), range: Range::Size };
+        self.graph.data_sizes.push(DataSize {
+            name,
+            node,
+            symbol,
+            kind: DataSizeKind::Trips,
+            bound: Some(trips.clone()),
+        });
+        // The VM finds the count as the first of these.
         let sizes = vec![(count.0, Dim::ZERO), (going.0, proceeds.clone()), (started.0, Dim::ZERO)];
         let (mut edge, mut state, mut symbols) = (Edge { sizes, ..Edge::default() }, Vec::new(), Vec::new());
         for Carried { initial, varies, role } in carried {
@@ -135,7 +148,7 @@ impl<'a> Builder<'a> {
         }
         let jump = Jump::Loop { condition: going.1 * count.1.less_than(trips), stacks: Vec::new() };
         let head = self.terminate(edge.arguments, edge.sizes, jump);
-        Ok(Open { head, count, proceeds: going.0, started, state, symbols })
+        Ok(Open { head, count, data_size, proceeds: going.0, started, state, symbols })
     }
 
     /// Has `edge` move the buffer `from` to a new variable of the shape of `like`, with new symbols for some axes.
@@ -198,6 +211,9 @@ impl<'a> Builder<'a> {
     /// What the end of an iteration hands to the next, and the stacks.
     fn last_edge(&mut self, open: &Open, iteration: &Iteration, trips: &Dim) -> Result<(Edge, Vec<Stack>)> {
         let (count, proceeds) = (&open.count, self.simplify(&iteration.proceeds));
+        if !proceeds.is(1) {
+            self.graph.data_sizes[open.data_size].kind = DataSizeKind::Iterations;
+        }
         let sizes = vec![(count.0, &count.1 + 1), (open.proceeds, proceeds.clone()), (open.started.0, Dim::ONE)];
         let (mut edge, mut stacks) = (Edge { sizes, ..Edge::default() }, Vec::new());
         for row in &iteration.rows {

@@ -5,11 +5,11 @@
 
 use tenstow_core::primitive::{Op, Primitive, Program};
 use tenstow_core::{DType, Layout, Result, bail};
-use tenstow_ir::bytecode::MAX_READ;
+use tenstow_ir::bytecode::{DataSizeKind, MAX_READ};
 use tenstow_ir::dim::{Dim, Range, Symbol, SymbolId};
 
 use super::Builder;
-use crate::graph::{BlockArgument, Buffer, BufferId, Contents, Jump, Node, Target, Tensor};
+use crate::graph::{BlockArgument, Buffer, BufferId, Contents, DataSize, Jump, Node, Target, Tensor};
 
 /// How many nodes the builder works back through.
 const DEPTH: usize = 48;
@@ -90,19 +90,18 @@ impl Builder<'_> {
             return Ok(Some(known.clone()));
         }
         let Buffer { contents, dtype, shape, .. } = &self.graph.buffers[buffer];
-        let (Some(len), range) = (readable_len(shape), Range::of(*dtype)) else { return Ok(None) };
-        let first = SymbolId::new(self.graph.symbols);
-        let (elements, scope) = match contents {
-            Contents::Input(_) if search.may_read => {
-                self.graph.symbols += len;
-                self.graph.read_inputs.push((buffer, first));
-                ((0..len).map(|element| Symbol { index: first + element, known_from: 0, range }.into()).collect(), 0)
+        let (Some(len), dtype) = (readable_len(shape), *dtype) else { return Ok(None) };
+        let (elements, scope) = match *contents {
+            Contents::Input(input) if search.may_read => {
+                self.graph.read_inputs.push((buffer, self.graph.symbols.into()));
+                (self.read_symbols(&self.graph.inputs[input].name.clone(), dtype, len, 0), 0)
             }
             _ => match self.work_back(buffer, len, search)? {
                 Some(elements) => (elements, self.scopes.len() - 1),
                 None if search.may_read => {
                     let to = Target::Symbols(self.graph.symbols.into());
-                    let elements = (0..len).map(|_| self.symbol(range).1).collect::<Vec<_>>();
+                    let name = self.short_name().to_owned() + if dtype == DType::Bool { ".condition" } else { "" };
+                    let elements = self.read_symbols(&name, dtype, len, self.basic_block().index() + 1);
                     self.terminate(vec![BlockArgument { from: buffer, to }], Vec::new(), Jump::None);
                     (elements, self.scopes.len() - 1)
                 }
@@ -111,6 +110,46 @@ impl Builder<'_> {
         };
         self.scopes[scope].known.insert(buffer, Vec::clone(&elements));
         Ok(Some(elements))
+    }
+
+    /// New symbols for the `len` elements of a tensor that is read, which become data sizes called after `name`.
+    fn read_symbols(&mut self, name: &str, dtype: DType, len: usize, known_from: usize) -> Vec<Dim> {
+        let (kind, bound) = match dtype {
+            DType::Bool => (DataSizeKind::Flag, Some(Dim::ONE)),
+            _ if dtype.is_float() => (DataSizeKind::Real, None),
+            _ => (DataSizeKind::Integer, None),
+        };
+        let first = SymbolId::new(self.graph.symbols);
+        self.graph.symbols += len;
+        let add = |element: usize| {
+            let symbol = Symbol { index: first + element, known_from, range: Range::of(dtype) };
+            let name = if len == 1 { name.into() } else { format!("{name}[{element}]") };
+            self.graph.data_sizes.push(DataSize { name, node: self.name.clone(), symbol, kind, bound: bound.clone() });
+            symbol.into()
+        };
+        (0..len).map(add).collect()
+    }
+
+    /// What the model itself calls the present node: the part of its label that is in quotes.
+    pub(super) fn short_name(&self) -> &str {
+        self.name.split_once('\'').and_then(|(_, rest)| rest.rsplit_once('\'')).map_or(&self.name, |(name, _)| name)
+    }
+
+    /// Notes that `count` has been required to be at most `most`. If it is a size that was read, plans then know that.
+    pub(super) fn bound_count(&mut self, count: &Dim, most: &Dim) {
+        let is_count = |size: &DataSize| {
+            let (symbol, is_free) = (Dim::from(size.symbol), size.kind == DataSizeKind::Integer);
+            is_free
+                && size.symbol.known_from == count.known_from()
+                && [symbol.saturated().at_least(&Dim::ZERO), symbol.saturated(), symbol].contains(count)
+        };
+        let found = count.fixed().is_none().then(|| self.graph.data_sizes.iter().rposition(is_count)).flatten();
+        let Some(position) = found else { return };
+        let symbol = self.graph.data_sizes[position].symbol;
+        if self.is_local(symbol) && most.known_from() < symbol.known_from.max(1) {
+            let size = &mut self.graph.data_sizes[position];
+            (size.kind, size.bound) = (DataSizeKind::Count, Some(most.clone()));
+        }
     }
 
     /// The elements of a buffer from those that its writers read.

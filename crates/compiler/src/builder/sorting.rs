@@ -12,6 +12,7 @@ impl Builder<'_> {
     pub fn sort(&mut self, x: &Tensor, axis: usize, count: &Dim, descending: bool) -> Result<Tensor> {
         self.require_at_least(count, &Dim::ZERO, "it asks for {} elements, which is less than {}")?;
         self.require_at_least(&x.shape()[axis], count, "an axis of size {} does not have {} elements")?;
+        self.bound_count(count, &x.shape()[axis]);
         let (last, rows) = (x.rank() - 1, x.move_axis(axis, x.rank() - 1));
         // Rows that lie across each other are read faster by a transposing copy than one by one.
         let rows = if rows.view.order()[last] == last { rows } else { self.copy(&rows)? };

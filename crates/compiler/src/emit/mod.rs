@@ -1,6 +1,7 @@
 //! Writes a graph as bytecode. This file has the order of the code and the launches; `operands` finds their storages,
-//! and `terminators` writes the control flow.
+//! `terminators` writes the control flow, and `data_sizes` lists what a plan cannot know.
 
+mod data_sizes;
 mod operands;
 mod terminators;
 
@@ -64,8 +65,8 @@ pub(crate) fn emit(graph: Graph, devices: &Devices, options: Options) -> Executa
     let returned = graph.outputs.iter().map(|output| emitter.returned(output)).collect();
     emitter.code.push(Instruction::Ret(returned));
 
-    let Emitter { expressions, loads, code, weights, registers, .. } = emitter;
-    let kv_caches = kv_cache::find(&graph);
+    let Emitter { mut expressions, loads, code, weights, registers, .. } = emitter;
+    let (kv_caches, data_sizes) = (kv_cache::find(&graph), data_sizes::list(&graph, &mut expressions));
     let outputs = graph.outputs.into_iter().map(|Output { name, tensor, labels, .. }| {
         let shape = tensor.shape().iter().map(|size| Some(size.fixed()? as usize)).collect();
         OutputSpec { name, dtype: tensor.dtype, shape, labels }
@@ -85,6 +86,7 @@ pub(crate) fn emit(graph: Graph, devices: &Devices, options: Options) -> Executa
         symbols: graph.symbols,
         metadata: graph.metadata,
         reads_exactly: true,
+        data_sizes,
     }
 }
 

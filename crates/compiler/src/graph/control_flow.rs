@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use tenstow_ir::dim::{Dim, SymbolId};
+use tenstow_ir::bytecode::DataSizeKind;
+use tenstow_ir::dim::{Dim, Symbol, SymbolId};
 
 use super::tensor::BufferId;
 
@@ -54,6 +55,16 @@ pub(crate) enum Jump {
         stacks: Vec<BufferId>,
     },
     Repeat,
+}
+
+/// A symbol that is read from a tensor or counts a loop's iterations, as the [program](tenstow_ir::bytecode::DataSize)
+/// will list it. Its name may not be unique yet.
+pub(crate) struct DataSize {
+    pub name: String,
+    pub node: Arc<str>,
+    pub symbol: Symbol,
+    pub kind: DataSizeKind,
+    pub bound: Option<Dim>,
 }
 
 impl Terminator {

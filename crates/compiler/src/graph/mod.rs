@@ -10,7 +10,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 pub use attention::{AttentionMask, QueryOffset};
-pub(crate) use control_flow::{BasicBlockId, BlockArgument, Jump, Target, Terminator};
+pub(crate) use control_flow::{BasicBlockId, BlockArgument, DataSize, Jump, Target, Terminator};
 use sub_byte::Slabs;
 pub use sub_byte::SubByte;
 pub(crate) use sub_byte::Unpacked;
@@ -97,6 +97,8 @@ pub struct Graph {
     pub(crate) terminators: IndexVec<BasicBlockId, Terminator>,
     /// The buffers of the inputs whose elements are symbols, each with the first of those.
     pub(crate) read_inputs: Vec<(BufferId, SymbolId)>,
+    /// The sizes that depend on data, in the order of their symbols.
+    pub(crate) data_sizes: Vec<DataSize>,
     /// The buffers that hold the result of a cast that the model asks for.
     pub(crate) explicit_casts: HashSet<BufferId>,
     /// The `float32` buffers that stand in for half floats, with the type of those.

@@ -88,6 +88,11 @@ impl ExpressionsBuilder {
         self.fold(Function::Add, parts)
     }
 
+    /// Whether any entry so far depends on `symbol`.
+    pub fn uses(&self, symbol: SymbolId) -> bool {
+        self.entries.contains_key(&Entry::Symbol(symbol))
+    }
+
     /// The finished table.
     pub fn finish(self) -> Expressions {
         self.table

@@ -158,7 +158,7 @@ fn an_operation_that_does_not_fit_says_why_in_its_own_words() {
     let x = SharedTensor::from_vec(&cpu, vec![1f32; 1024], &[1024]).unwrap();
     let message = tenstow::ops::neg(&cpu, &x).unwrap_err().to_string();
     assert!(
-        message.starts_with("neg: no room") && message.lines().count() == 2 && !message.contains("model"),
+        message.starts_with("neg: no room") && message.lines().count() == 3 && !message.contains("model"),
         "{message}"
     );
 }

@@ -42,12 +42,15 @@ fn floats(tensor: &SharedTensor) -> Vec<f32> {
     tensor.read(&Device::cpu()).unwrap().as_slice().unwrap().to_vec()
 }
 
-/// A model whose arena is `n * n` floats for an input of `n`, and whose output is 10.
+/// A model whose arena is `n * n` floats for an input of `n`, and whose output is 10. It reads those floats twice, so
+/// tiles cannot help.
 fn outer_product(device: &Device) -> Model {
     let nodes = "
         column = Transpose x
         square = Mul x column
-        sums = ReduceMax square axes=0
+        top = ReduceMax square
+        held = Min square top
+        sums = ReduceMax held axes=0
         ten = ReduceMax sums
         y = Mul ten w";
     Model::from_bytes(

@@ -1,5 +1,7 @@
 //! Follows the instructions of one region, evaluating their sizes and tracking the liveness of their storages.
 
+use std::sync::Arc;
+
 use tenstow_core::index::{IndexSlice, IndexVec};
 use tenstow_core::memory::{Image, Texture};
 use tenstow_core::{DType, DeviceId, Layout, MAX_OPERANDS, Result, Shape, WithContext};
@@ -16,8 +18,11 @@ use super::binding::{
 };
 use super::growth::{Growth, GrowthRecorder};
 use super::kv_layout::{KvCacheId, KvLayout};
+use super::operations::Operation;
 use super::registers::{Content, Registers};
 use super::textures::{KeptLaunch, Rewriter};
+use super::tiles;
+use crate::demand::Demand;
 use crate::module::{Loaded, Module};
 use crate::weights::{ResidencySnapshot, WeightSlot};
 
@@ -29,6 +34,10 @@ pub(crate) struct Env<'a> {
     pub kv_caches: &'a IndexSlice<KvCacheId, [KvLayout]>,
     pub residency: &'a ResidencySnapshot,
     pub texture_edges: &'a [TextureEdge],
+    /// What the run asks for, unless that is every output.
+    pub demand: Option<&'a Arc<Demand>>,
+    /// The bytes of tensors that tiles are to bring the arenas down to, if there are to be any tiles.
+    pub tile_target: Option<usize>,
 }
 
 impl Env<'_> {
@@ -49,10 +58,22 @@ pub(super) struct Binder<'a> {
     /// operands.
     pub launches: Vec<Option<KeptLaunch>>,
     registers: &'a mut Registers,
-    /// For each storage, its life so far if this region has allocated it and not yet killed it.
-    live: IndexVec<StorageId, Option<Temporary>>,
-    /// The storages that this region has allocated and killed.
+    operations: Vec<Operation<'a>>,
+    /// For each storage, whether this region has allocated it and a register still holds it.
+    is_held: IndexVec<StorageId, bool>,
+    lives: IndexVec<StorageId, Life>,
+    /// The storages in the arenas whose lives have ended.
     temporaries: Vec<Temporary>,
+}
+
+/// How far the steps have come in the life of a storage.
+#[derive(Clone, Copy)]
+enum Life {
+    /// The region allocates the storage, as this image if it is a texture, but no step has used it yet.
+    Unused(Option<Image>),
+    Live(Temporary),
+    /// The life has ended, or is not this region's concern.
+    Elsewhere,
 }
 
 impl<'a> Binder<'a> {
@@ -60,8 +81,8 @@ impl<'a> Binder<'a> {
     pub fn new(module: &'a Module, binding: Binding, env: Env<'a>, registers: &'a mut Registers) -> Self {
         env.sizes.begin();
         binding.sets.iter().for_each(|&(symbol, value)| env.sizes.set(symbol, value));
-        let (recorder, tensors, launches, live, temporaries) = Default::default();
-        Self { module, binding, env, recorder, tensors, launches, registers, live, temporaries }
+        let (recorder, tensors, launches, operations, is_held, lives, temporaries) = Default::default();
+        Self { module, binding, env, recorder, tensors, launches, registers, operations, is_held, lives, temporaries }
     }
 
     /// Binds the region that starts at `start`. With a `recorder`, it also finds how the binding can grow.
@@ -69,13 +90,35 @@ impl<'a> Binder<'a> {
         self.registers.reset(self.module.executable().storage_registers);
         self.binding.devices = self.module.devices().map(|_| DevicePart::default());
         (self.binding.residency, self.recorder) = (self.env.residency.clone(), recorder);
+        (self.binding.demand, self.binding.tile_target) = (self.env.demand.cloned(), self.env.tile_target);
         self.follow(start)?;
         self.give_slots_to_survivors()?;
+        let operations = self.tiled_operations();
+        self.add_steps(operations)?;
         self.connect_textures()?;
         let Self { module, mut binding, temporaries, env, recorder, .. } = self;
         binding.symbols = env.sizes.consulted().to_vec();
         assign_offsets(&mut binding, &temporaries, module.devices())?;
         Ok((binding, recorder.and_then(|recorder| recorder.finish(temporaries))))
+    }
+
+    /// The region's operations, in tiles if the run wants that.
+    fn tiled_operations(&mut self) -> Vec<Operation<'a>> {
+        let mut operations = std::mem::take(&mut self.operations);
+        self.binding.untiled_bytes = tiles::peak_bytes(&operations, &self.binding.storages);
+        self.binding.tensor_bytes = self.binding.untiled_bytes;
+        if let Some(target) = self.env.tile_target {
+            let is_allocated = |&storage: &StorageId| matches!(self.lives[storage], Life::Unused(_));
+            let allocated: Vec<_> = self.lives.indices().filter(is_allocated).collect();
+            for storage in tiles::rewrite(&mut operations, &self.binding.storages, &allocated, target) {
+                let id = self.add_storage(storage);
+                if storage.location == Location::Arena {
+                    self.lives[id] = Life::Unused(None);
+                }
+            }
+            self.binding.tensor_bytes = tiles::peak_bytes(&operations, &self.binding.storages);
+        }
+        operations
     }
 
     /// Binds each instruction on the path that the present sizes choose, up to the end of the region.
@@ -93,6 +136,11 @@ impl<'a> Binder<'a> {
                 Instruction::Ret(values) => {
                     self.note_return(id);
                     return values.iter().try_for_each(|value| self.add_output(value));
+                }
+                _ if self.env.demand.is_some_and(|demand| demand.skips(id)) => {
+                    if let Instruction::Move { from, .. } = instruction {
+                        self.kill(*from)?;
+                    }
                 }
                 _ => self.instruction(id, instruction)?,
             }
@@ -117,16 +165,15 @@ impl<'a> Binder<'a> {
             }
             Instruction::Launch { inputs, output, more_outputs, node, .. } => {
                 let (storages, layouts) = self.take_tensors(id, inputs.iter().chain([output]).chain(more_outputs))?;
-                let (noted, first_step) = (self.recorder.is_some().then(|| storages.clone()), self.binding.steps.len());
-                if let Some(launch) = self.size_launch(id, storages, layouts)? {
-                    self.add_launch(launch).context(|| node)?;
+                match self.size_launch(id, storages.clone(), layouts)? {
+                    Some(launch) => self.operations.push(self.launch_operation(launch).context(|| node)?),
+                    None => self.note_launch(id, storages, 0),
                 }
-                noted.into_iter().for_each(|storages| self.note_launch(id, storages, first_step));
             }
             Instruction::DeviceCopy { from, to, node, .. } => {
                 let (from, to) = (self.storage(*from)?, self.storage(*to)?);
                 self.note_fixed([].into_iter(), &[from, to]);
-                self.add_copy(id, from, to).context(|| node)?;
+                self.operations.push(self.copy_operation(id, from, to).context(|| node)?);
             }
             Instruction::Kill(register) => self.kill(*register)?,
             Instruction::Move { from, to } => {
@@ -158,28 +205,37 @@ impl<'a> Binder<'a> {
             return self.add_kv_storage(kv_cache, dtype, &shape);
         }
         let storage = Storage::in_arena(place.device, dtype, byte_size(dtype, &shape)?);
-        // A tensor that is too large for an image, or empty, is a buffer in this run.
-        let limits = self.module.devices()[place.device].textures();
+        // A tensor that is too large for an image, or empty, is a buffer in this run. So are all where tiles cut them.
+        let limits = self.module.devices()[place.device].textures().filter(|_| self.env.tile_target.is_none());
         let fits = |(_, image): &(Texture, Image)| limits.is_some_and(|limits| limits.allow(*image));
         let (texture, image) = Texture::of(place.scope, dtype, &shape).filter(fits).unzip();
-        Ok(self.begin_life(Storage { texture, ..storage }, image))
+        let storage = self.add_storage(Storage { texture, ..storage });
+        (self.is_held[storage], self.lives[storage]) = (true, Life::Unused(image));
+        Ok(storage)
     }
 
     fn kill(&mut self, register: StorageRegister) -> Result<()> {
         if let Some(storage) = self.content(register)? {
-            self.end_life(storage);
+            self.is_held[storage] = false;
             self.registers.set(register, None);
         }
         Ok(())
     }
 
     fn add_output(&mut self, value: &ReturnValue) -> Result<()> {
-        let (storage, id) = (self.storage(value.storage)?, self.binding.outputs.next_idx());
+        let id = self.binding.outputs.next_idx();
+        if self.env.demand.is_some_and(|demand| !demand.wanted[id]) {
+            let (device, dtype, location) = (self.module.devices().host(), DType::U8, Location::Unwanted);
+            let storage = self.add_storage(Storage::at(location, Extent { device, dtype, bytes: 0 }));
+            self.binding.outputs.push(Output { storage, device, shape: Shape::from_elem(0, 1), location });
+            return self.kill(value.storage);
+        }
+        let storage = self.storage(value.storage)?;
         let shape = self.output_shape(id, storage, value)?;
         let Storage { location, device, .. } = &mut self.binding.storages[storage];
         let is_new = self.binding.outputs.iter().all(|other| other.location != *location);
         ensure!(is_new, InvalidModel, "output {id} does not fit its storage");
-        if self.live[storage].take().is_some() {
+        if std::mem::take(&mut self.is_held[storage]) {
             *location = Location::Output(id);
         }
         self.binding.outputs.push(Output { storage, device: *device, shape, location: *location });
@@ -229,7 +285,7 @@ impl<'a> Binder<'a> {
         let (Binding { storages, slots, .. }, mut keeps_texture) = (&mut self.binding, false);
         for (register, id) in self.registers.held() {
             let storage = &mut storages[id];
-            if self.live[id].is_some() {
+            if self.is_held[id] {
                 keeps_texture |= storage.texture.is_some();
                 storage.location = Location::Slot(slots.push(Slot { extent: storage.extent(), from: None, to: None }));
             }
@@ -238,8 +294,8 @@ impl<'a> Binder<'a> {
             }
         }
         // A storage is lost if its register has been given another.
-        let is_lost = |(live, storage): (&Option<_>, &Storage)| live.is_some() && storage.location == Location::Arena;
-        let is_sound = !keeps_texture && !self.live.iter().zip(&*storages).any(is_lost);
+        let is_lost = |(&is_held, storage): (&bool, &Storage)| is_held && storage.location == Location::Arena;
+        let is_sound = !keeps_texture && !self.is_held.iter().zip(&*storages).any(is_lost);
         ensure!(is_sound, InvalidModel, "a storage outlives its region, and cannot");
         Ok(())
     }
@@ -304,22 +360,34 @@ impl<'a> Binder<'a> {
     }
 
     pub fn add_storage(&mut self, storage: Storage) -> StorageId {
-        self.live.push(None);
+        self.is_held.push(false);
+        self.lives.push(Life::Elsewhere);
         self.binding.storages.push(storage)
     }
 
-    /// Adds a temporary storage, whose life starts at the next step. `image` is what it needs if it is a texture.
-    pub fn begin_life(&mut self, storage: Storage, image: Option<Image>) -> StorageId {
-        let (storage, now) = (self.add_storage(storage), self.binding.steps.len());
-        self.binding.allocated.push(storage);
-        self.live[storage] = Some(Temporary { storage, first: now, last: now, image });
+    /// Adds a temporary buffer, whose life starts at the next step.
+    pub fn begin_life(&mut self, storage: Storage) -> StorageId {
+        let storage = self.add_storage(storage);
+        self.lives[storage] = Life::Unused(None);
+        self.wake(storage);
         storage
+    }
+
+    /// Starts the life of a storage at the next step, if the region allocates it and no step has used it yet.
+    pub fn wake(&mut self, storage: StorageId) {
+        if let Life::Unused(image) = self.lives[storage] {
+            let now = self.binding.steps.len();
+            self.binding.allocated.push(storage);
+            self.lives[storage] = Life::Live(Temporary { storage, first: now, last: now, image });
+        }
     }
 
     /// Ends the life of a temporary storage with the latest step. Any other storage is left alone.
     pub fn end_life(&mut self, storage: StorageId) {
-        let last = self.binding.steps.len().saturating_sub(1);
-        self.temporaries.extend(self.live[storage].take().map(|life| Temporary { last: life.first.max(last), ..life }));
+        if let Life::Live(life) = std::mem::replace(&mut self.lives[storage], Life::Elsewhere) {
+            let last = life.first.max(self.binding.steps.len().saturating_sub(1));
+            self.temporaries.push(Temporary { last, ..life });
+        }
     }
 
     pub fn add_step(&mut self, instruction: InstructionId, work: Work, device: DeviceId, output_shape: Shape) {

@@ -12,6 +12,7 @@ use tenstow_ir::dim::SymbolId;
 
 use super::kv_layout::{KvCacheId, Pitched};
 use super::replay::Replay;
+use crate::demand::Demand;
 use crate::weights::{ChunkId, ResidencySnapshot, Rows};
 
 tenstow_core::index_types! {
@@ -37,6 +38,13 @@ pub(crate) enum Location {
     KvCache(KvCacheId),
     Arena,
     Image(ImageId),
+    /// Inside another storage, and `advance` bytes further on each time that its step is [repeated](Repeat).
+    Part {
+        whole: StorageId,
+        advance: isize,
+    },
+    /// No memory: the storage stands for an output that the run does not ask for.
+    Unwanted,
 }
 
 /// An input or an output that the caller has, or wants, in a texture of `device`.
@@ -193,6 +201,13 @@ pub(crate) struct Step {
     pub output_shape: Shape,
 }
 
+/// Steps that run several times in a row, once for each of some tiles.
+#[derive(Clone)]
+pub(crate) struct Repeat {
+    pub steps: Range<usize>,
+    pub count: usize,
+}
+
 /// One device's part of a binding.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct DevicePart {
@@ -206,17 +221,16 @@ pub(crate) struct DevicePart {
     pub image_arena_bytes: usize,
     /// The memory of the images, whether that is their arena or their own.
     pub texture_bytes: usize,
-    /// The number of steps that launch a kernel.
+    /// The number of steps that launch a kernel, not counting their repeats.
     pub launches: usize,
     /// Whether a kernel on the device may report a bad index after its launch.
     pub needs_report: bool,
 }
 
-/// A region that is ready to run. It holds while `symbols`, `inherited`, `residency` and `texture_edges` stay as they
-/// are.
+/// A region that is ready to run. It holds while its fields from `symbols` to `tile_target` stay as they are.
 #[derive(Default)]
 pub(crate) struct Binding {
-    /// A number that the interpreter gives to no other binding.
+    /// A number that no other binding has.
     pub serial: u64,
     /// The symbols that the binding depends on, with their values.
     pub symbols: Vec<(SymbolId, i64)>,
@@ -224,6 +238,12 @@ pub(crate) struct Binding {
     pub inherited: Vec<(StorageRegister, Option<Extent>)>,
     pub residency: ResidencySnapshot,
     pub texture_edges: Vec<TextureEdge>,
+    pub demand: Option<Arc<Demand>>,
+    pub tile_target: Option<usize>,
+    /// The most bytes of tensors that would be live in the arenas without tiles.
+    pub untiled_bytes: usize,
+    /// The most bytes of tensors that are live in them. Scratch and streamed weights come on top.
+    pub tensor_bytes: usize,
     /// The symbols that the region sets, with their new values.
     pub sets: Vec<(SymbolId, i64)>,
     /// The instruction after the region, unless the region returns.
@@ -233,8 +253,18 @@ pub(crate) struct Binding {
     /// The storages that the region allocates, in that order.
     pub allocated: Vec<StorageId>,
     pub steps: Vec<Step>,
+    /// The steps that run more than once, in order.
+    pub repeats: Vec<Repeat>,
     pub outputs: IndexVec<OutputId, Output>,
     pub devices: PerDevice<DevicePart>,
     /// What earlier runs have learnt of the steps.
     pub replay: Mutex<Replay>,
+}
+
+impl Binding {
+    /// The bytes of a device's storages at the locations that count.
+    pub fn bytes_at(&self, device: DeviceId, counts: fn(Location) -> bool) -> usize {
+        let storages = self.storages.iter().filter(|storage| storage.device == device && counts(storage.location));
+        storages.map(|storage| storage.bytes).fold(0, usize::saturating_add)
+    }
 }

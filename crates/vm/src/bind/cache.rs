@@ -1,9 +1,10 @@
 //! The binding cache: the most recently used bindings of each region.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
-use tenstow_core::Result;
+use tenstow_core::{Result, lock};
 use tenstow_ir::bytecode::InstructionId;
 use tenstow_ir::dim::SymbolId;
 
@@ -13,8 +14,10 @@ use super::growth::{Growth, GrowthRecorder};
 use super::registers::Registers;
 use crate::module::Module;
 
-/// How many bindings of one region are kept.
-const MAX_PER_REGION: usize = 8;
+/// How many bindings of one region are kept for each session.
+const PER_SESSION: usize = 8;
+/// How many are kept for all the sessions together under a limit, which does not count them.
+const UNDER_LIMIT: usize = 16;
 
 struct Entry {
     binding: Arc<Binding>,
@@ -22,36 +25,53 @@ struct Entry {
     growth: Option<Growth>,
 }
 
+/// The bindings of each region, by its first instruction. The most recently used is first.
+///
+/// Clones share them, and must all serve one module.
+#[derive(Clone, Default)]
+pub struct Bindings(Arc<Mutex<BTreeMap<InstructionId, Vec<Entry>>>>);
+
+/// One session's way to its bindings.
 #[derive(Default)]
 pub(crate) struct BindingCache {
-    /// The bindings of each region, by its first instruction. The most recently used is first.
-    regions: BTreeMap<InstructionId, Vec<Entry>>,
-    /// How many bindings have been made, which gives each its serial number.
-    made: u64,
+    bindings: Bindings,
     registers: Registers,
 }
 
 impl BindingCache {
+    pub fn new(bindings: Bindings) -> Self {
+        Self { bindings, registers: Registers::default() }
+    }
+
     pub fn clear(&mut self) {
-        self.regions.clear();
+        lock(&self.bindings.0).clear();
+    }
+
+    /// The tiles with which the region at `start` was last bound for the sizes of `env`, if it has been.
+    pub fn last_tile_target(&self, start: InstructionId, env: &Env<'_>) -> Option<Option<usize>> {
+        let regions = lock(&self.bindings.0);
+        let mut recent = regions.get(&start)?.iter().map(|entry| &entry.binding);
+        recent
+            .find(|binding| has_same_work(binding, env) && has_same_sizes(binding, env))
+            .map(|binding| binding.tile_target)
     }
 
     /// The binding of the region at `start` that holds in `env`. Unless a recent one does, or can grow to, it is made.
     pub fn get(&mut self, module: &Module, start: InstructionId, mut env: Env<'_>) -> Result<Arc<Binding>> {
-        let recent = self.regions.entry(start).or_default();
-        let holds = |Entry { binding, .. }: &Entry| {
-            has_same_memory(binding, &env)
-                && binding.symbols.iter().all(|&(symbol, value)| env.sizes.get(symbol) == value)
-        };
+        static SERIALS: AtomicU64 = AtomicU64::new(0);
+        let mut regions = lock(&self.bindings.0);
+        let recent = regions.entry(start).or_default();
+        let holds = |Entry { binding, .. }: &Entry| has_same_memory(binding, &env) && has_same_sizes(binding, &env);
         if let Some(position) = recent.iter().position(holds) {
             recent[..=position].rotate_right(1);
             return Ok(Arc::clone(&recent[0].binding));
         }
-
         let shorter =
             recent.iter().enumerate().find_map(|(at, entry)| Some((at, grown_symbols(&entry.binding, module, &env)?)));
-        let (position, growing) = shorter.unzip();
-        let grown = position.map(|position| recent.remove(position)).and_then(|Entry { binding, growth }| {
+        let (shorter, growing) = shorter.map(|(position, symbols)| (recent.remove(position), symbols)).unzip();
+        drop(regions);
+
+        let grown = shorter.and_then(|Entry { binding, growth }| {
             let growth = growth.filter(|growth| Some(&growth.symbols) == growing.as_ref())?;
             let _span = tracing::debug_span!("grow", region = start.index()).entered();
             let binder = Binder::new(module, Arc::into_inner(binding)?, env.reborrow(), &mut self.registers);
@@ -60,25 +80,41 @@ impl BindingCache {
         let entry = match grown {
             Some(entry) => entry,
             None => {
-                self.made += 1;
                 let _span = tracing::debug_span!("bind", region = start.index()).entered();
                 let recorder = growing.map(|symbols| GrowthRecorder::new(symbols, &module.executable().expressions));
                 let (binding, growth) =
                     Binder::new(module, Binding::default(), env, &mut self.registers).bind(start, recorder)?;
-                Entry { binding: Arc::new(Binding { serial: self.made, ..binding }), growth }
+                Entry { binding: Arc::new(Binding { serial: SERIALS.fetch_add(1, Relaxed), ..binding }), growth }
             }
         };
-        recent.truncate(MAX_PER_REGION - 1);
+        let (binding, mut regions) = (Arc::clone(&entry.binding), lock(&self.bindings.0));
+        let recent = regions.entry(start).or_default();
+        recent.truncate(self.capacity(module) - 1);
         recent.insert(0, entry);
-        Ok(Arc::clone(&recent[0].binding))
+        Ok(binding)
+    }
+
+    fn capacity(&self, module: &Module) -> usize {
+        // Bindings that are shared also have a holder that is no session.
+        let wanted = PER_SESSION * (Arc::strong_count(&self.bindings.0) - 1).max(1);
+        if module.residency.pools.limited.is_empty() { wanted } else { wanted.min(UNDER_LIMIT) }
     }
 }
 
-/// Whether the weights, the inherited storages and the caller's textures are as `binding` takes them to be.
-fn has_same_memory(binding: &Binding, env: &Env<'_>) -> bool {
-    binding.residency == *env.residency
-        && binding.texture_edges == env.texture_edges
+fn has_same_sizes(binding: &Binding, env: &Env<'_>) -> bool {
+    binding.symbols.iter().all(|&(symbol, value)| env.sizes.get(symbol) == value)
+}
+
+/// Whether the inherited storages, the caller's textures and the wanted outputs are as `binding` takes them to be.
+fn has_same_work(binding: &Binding, env: &Env<'_>) -> bool {
+    binding.texture_edges == env.texture_edges
+        && binding.demand.as_ref() == env.demand
         && binding.inherited.iter().all(|&(register, extent)| (env.inherited)(register) == extent)
+}
+
+/// Whether the weights and the tiles are too.
+fn has_same_memory(binding: &Binding, env: &Env<'_>) -> bool {
+    binding.residency == *env.residency && binding.tile_target == env.tile_target && has_same_work(binding, env)
 }
 
 /// The symbols that have changed since `binding` was made, in order, if all have by as much as the KV caches' length.

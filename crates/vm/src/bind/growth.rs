@@ -14,7 +14,7 @@ use tenstow_ir::expr::{Entry, Expr, Expressions};
 
 use super::arena::{Temporary, assign_offsets};
 use super::binder::Binder;
-use super::binding::{Binding, Location, Storage, StorageId, Work};
+use super::binding::{Binding, Location, Output, Storage, StorageId, Work};
 use super::launch::SizedLaunch;
 
 /// What a binding must revise when its growing symbols change.
@@ -130,6 +130,10 @@ impl<'a> Binder<'a> {
 
     /// Notes a launch on `storages`, which has added the steps from `first_step` on.
     pub fn note_launch(&mut self, instruction: InstructionId, storages: Vec<StorageId>, first_step: usize) {
+        if self.recorder.is_none() || !matches!(self.module.executable().code[instruction], Instruction::Launch { .. })
+        {
+            return;
+        }
         let sizes = self.sizes_of(instruction);
         let step = match &self.binding.steps[first_step..] {
             [] => None,
@@ -170,8 +174,10 @@ impl<'a> Binder<'a> {
         }
         let Instruction::Ret(values) = &self.module.executable().code[growth.returns?] else { return None };
         for (id, value) in values.iter().enumerate() {
-            let storage = self.binding.outputs[id].storage;
-            self.binding.outputs[id].shape = self.output_shape(id.into(), storage, value).ok()?;
+            let Output { storage, location, .. } = self.binding.outputs[id];
+            if location != Location::Unwanted {
+                self.binding.outputs[id].shape = self.output_shape(id.into(), storage, value).ok()?;
+            }
         }
         if outgrows_arena {
             assign_offsets(&mut self.binding, &growth.temporaries, self.module.devices()).ok()?;

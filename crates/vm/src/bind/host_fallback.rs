@@ -27,11 +27,12 @@ impl Binder<'_> {
                 *operand = mirror.on_host;
             } else if device != host {
                 ensure!(self.streamed(original).is_none(), InvalidModel, "a weight is on the wrong device");
-                *operand = self.begin_life(Storage::in_arena(host, dtype, bytes), None);
+                *operand = self.begin_life(Storage::in_arena(host, dtype, bytes));
                 self.add_transfer(instruction, original, *operand);
                 mirrors.push(Mirror { original, on_host: *operand });
             }
         }
+        self.check_signature(&launch)?;
         self.launch_on_device(launch)?;
         for mirror in mirrors.iter().filter(|mirror| outputs.contains(&mirror.original)) {
             self.add_transfer(instruction, mirror.on_host, mirror.original);

@@ -1,5 +1,6 @@
 //! Checks the operands of a launch, has its back end prepare a kernel, and adds the step.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use tenstow_core::primitive::Primitive;
@@ -8,6 +9,7 @@ use tenstow_ir::bytecode::{Instruction, InstructionId, TensorRegister};
 
 use super::binder::Binder;
 use super::binding::{Location, Storage, StorageId, Work};
+use super::operations::Operation;
 use super::textures::KeptLaunch;
 use crate::module::Origin;
 
@@ -15,7 +17,7 @@ use crate::module::Origin;
 #[derive(Clone)]
 pub(super) struct SizedLaunch<'a> {
     pub instruction: InstructionId,
-    pub primitive: &'a Primitive,
+    pub primitive: Cow<'a, Primitive>,
     /// The inputs and then the outputs.
     pub operands: Vec<Operand>,
     /// The storage of each operand.
@@ -28,13 +30,20 @@ impl SizedLaunch<'_> {
     /// A launch that copies one view to another. Each is given with its storage.
     pub fn copy(instruction: InstructionId, from: (StorageId, Operand), to: (StorageId, Operand)) -> Self {
         let (storages, operands) = [from, to].into_iter().unzip();
-        Self { instruction, primitive: &Primitive::Copy, operands, storages, input_count: 1, dims: Vec::new() }
+        Self {
+            instruction,
+            primitive: Cow::Owned(Primitive::Copy),
+            operands,
+            storages,
+            input_count: 1,
+            dims: Vec::new(),
+        }
     }
 
     /// The launch as a back end is given it.
     pub fn as_launch(&self) -> Launch<'_> {
         let (inputs, outputs) = self.operands.split_at(self.input_count);
-        Launch { primitive: self.primitive, inputs, outputs, dims: &self.dims }
+        Launch { primitive: &self.primitive, inputs, outputs, dims: &self.dims }
     }
 }
 
@@ -66,19 +75,25 @@ impl<'a> Binder<'a> {
         let operands = storages.iter().zip(layouts).map(|(&storage, layout)| self.operand(storage, layout));
         let operands = operands.collect::<Result<_>>()?;
         let dims = dims.iter().map(|&dim| self.value(dim)).collect();
-        Ok(Some(SizedLaunch { instruction, primitive, operands, storages, input_count: inputs.len(), dims }))
+        let (primitive, input_count) = (Cow::Borrowed(primitive), inputs.len());
+        Ok(Some(SizedLaunch { instruction, primitive, operands, storages, input_count, dims }))
     }
 
-    /// Adds the steps of a launch of the program.
-    pub fn add_launch(&mut self, launch: SizedLaunch<'_>) -> Result<()> {
-        match self.module.host_launches().binary_search(&launch.instruction) {
-            Ok(_) => self.launch_on_host(launch),
-            Err(_) => self.launch_on_device(launch),
+    /// The operation of a launch of the program.
+    pub fn launch_operation(&self, launch: SizedLaunch<'a>) -> Result<Operation<'a>> {
+        if self.module.host_launches().binary_search(&launch.instruction).is_ok() {
+            return Ok(Operation::HostLaunch(launch));
         }
+        self.check_signature(&launch)?;
+        // The operands of tiles are storages of their own, in which an overlap would go unnoticed.
+        if self.env.tile_target.is_some() {
+            launch.as_launch().check_overlap(|a, b| self.share_memory(launch.storages[a], launch.storages[b]))?;
+        }
+        Ok(Operation::Launch(launch))
     }
 
-    /// Adds the step of a `DeviceCopy`.
-    pub fn add_copy(&mut self, instruction: InstructionId, from: StorageId, to: StorageId) -> Result<()> {
+    /// The operation of a `DeviceCopy`.
+    pub fn copy_operation(&self, instruction: InstructionId, from: StorageId, to: StorageId) -> Result<Operation<'a>> {
         let (source, target) = (self.binding.storages[from], self.binding.storages[to]);
         let are_alike = (source.dtype, source.bytes) == (target.dtype, target.bytes);
         ensure!(are_alike, InvalidModel, "it copies between unlike storages");
@@ -86,13 +101,12 @@ impl<'a> Binder<'a> {
             let has_host = [source.device, target.device].contains(&self.module.devices().host());
             let has_route = has_host && source.texture.or(target.texture).is_none();
             ensure!(has_route, InvalidModel, "it copies where there is no route");
-            self.add_transfer(instruction, from, to);
-            return Ok(());
+            return Ok(Operation::Transfer { instruction, ends: [from, to] });
         }
         let whole = |storage| {
             self.operand(storage, Layout::dense(&[source.bytes / source.dtype.size()])).map(|view| (storage, view))
         };
-        self.add_kernel(SizedLaunch::copy(instruction, whole(from)?, whole(to)?))
+        Ok(Operation::Launch(SizedLaunch::copy(instruction, whole(from)?, whole(to)?)))
     }
 
     /// Adds a step that copies a storage to one of its size. One of the two is on the host.
@@ -107,7 +121,6 @@ impl<'a> Binder<'a> {
 
     /// Adds the steps of a launch that runs on the device of its operands.
     pub fn launch_on_device(&mut self, launch: SizedLaunch<'_>) -> Result<()> {
-        self.check_signature(&launch)?;
         let streams = launch.storages.iter().any(|&storage| self.streamed(storage).is_some());
         if streams { self.launch_streaming(launch) } else { self.add_kernel(launch) }
     }
@@ -149,14 +162,14 @@ impl<'a> Binder<'a> {
     /// Adds the step of a launch whose operands are all in memory.
     pub fn add_kernel(&mut self, sized: SizedLaunch<'_>) -> Result<()> {
         let Some(kernel) = self.prepare_kernel(&sized)? else { return Ok(()) };
-        let (launch, device) = (sized.as_launch(), self.binding.storages[sized.storages[sized.input_count]].device);
-        let shape = launch.output().layout.shape.clone();
+        let device = self.binding.storages[sized.storages[sized.input_count]].device;
+        let shape = sized.as_launch().output().layout.shape.clone();
         self.binding.devices[device].launches += 1;
         self.binding.devices[device].needs_report |= kernel.reports_later();
-        let scratch = self.begin_life(Storage::in_arena(device, DType::U8, kernel.scratch_bytes()), None);
+        let scratch = self.begin_life(Storage::in_arena(device, DType::U8, kernel.scratch_bytes()));
         if !self.env.texture_edges.is_empty() {
             self.launches.resize(self.binding.steps.len(), None);
-            let (primitive, operands, dims) = (sized.primitive.clone(), sized.operands, sized.dims);
+            let (primitive, operands, dims) = (sized.primitive.into_owned(), sized.operands, sized.dims);
             self.launches.push(Some(KeptLaunch { primitive, operands, dims }));
         }
         let work = Work::Kernel { kernel, operands: sized.storages, input_count: sized.input_count, scratch };

@@ -135,7 +135,7 @@ impl<'a> Binder<'a> {
         let rows = Box::new(Rows::new(table, index_view));
         let Storage { device, bytes: index_bytes, .. } = self.binding.storages[indices];
         let (shape, dtype) = (&result.layout.shape, result.dtype);
-        let picked = self.begin_life(Storage::in_arena(device, dtype, byte_size(dtype, shape)?), None);
+        let picked = self.begin_life(Storage::in_arena(device, dtype, byte_size(dtype, shape)?));
         let host_indices = self.host_mirror(device, index_bytes);
         self.add_read(launch.instruction, Selection::Rows { rows, indices, host_indices }, picked, shape.clone());
         self.end_life(host_indices);
@@ -149,7 +149,7 @@ impl<'a> Binder<'a> {
     /// Has a step read `slice` into a new storage, which replaces an operand of `launch`.
     fn read_slice(&mut self, launch: &mut SizedLaunch<'_>, operand: usize, slice: Weight) -> Result<StorageId> {
         let streamed = self.binding.storages[launch.storages[operand]];
-        let target = self.begin_life(Storage { location: Location::Arena, bytes: slice.bytes()?, ..streamed }, None);
+        let target = self.begin_life(Storage { location: Location::Arena, bytes: slice.bytes()?, ..streamed });
         let shape = slice.layout.shape.clone();
         self.add_read(launch.instruction, Selection::Slice(slice), target, shape);
         launch.storages[operand] = target;
@@ -163,7 +163,7 @@ impl<'a> Binder<'a> {
             Selection::Slice(slice) => loader.staging_bytes(std::slice::from_ref(slice)),
             Selection::Rows { rows, .. } => loader.staging_bytes(&[rows.row(0)]),
         };
-        let staging = self.begin_life(Storage::in_arena(self.module.devices().host(), DType::U8, staging_bytes), None);
+        let staging = self.begin_life(Storage::in_arena(self.module.devices().host(), DType::U8, staging_bytes));
         let host_target = self.host_mirror(device, bytes);
         let read = WeightRead { selection, target, host_target, staging };
         self.add_step(instruction, Work::Read(Box::new(read)), device, shape);
@@ -173,7 +173,7 @@ impl<'a> Binder<'a> {
     /// Host memory for a copy of so many bytes of `device`. It is empty if that device is the host.
     fn host_mirror(&mut self, device: DeviceId, bytes: usize) -> StorageId {
         let host = self.module.devices().host();
-        self.begin_life(Storage::in_arena(host, DType::U8, if device == host { 0 } else { bytes }), None)
+        self.begin_life(Storage::in_arena(host, DType::U8, if device == host { 0 } else { bytes }))
     }
 }
 

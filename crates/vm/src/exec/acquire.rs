@@ -5,23 +5,24 @@
 
 use std::sync::Arc;
 
-use tenstow_core::memory::Pool;
-use tenstow_core::{Device, DeviceId, ErrorKind, Result, WithContext, text};
+use tenstow_core::memory::{Lease, Pool};
+use tenstow_core::{Device, ErrorKind, Result, WithContext};
 use tenstow_ir::bytecode::InstructionId;
 
 use super::effects::Effects;
 use super::interpreter::{Run, Stage};
+use super::refusal;
+use super::tiling::{Ladder, TIGHTEST};
 use super::workspace::ArenaPolicy;
-use crate::bind::{Binding, Location};
-use crate::module::Module;
-use crate::weights::{Fill, PinnedWeights, SliceSize};
+use crate::bind::Binding;
+use crate::weights::{Fill, PinnedWeights, ResidencySnapshot, SliceSize};
 
 impl<'a, E: Effects> Run<'a, E> {
     /// Binds the region at `start`, gets all its memory, and pins the weights that it counts on.
     ///
     /// A binding depends on which weights are resident, and getting its memory can evict some. So this goes round until
     /// the two agree.
-    pub fn acquire(&mut self, start: InstructionId) -> Result<(Arc<Binding>, PinnedWeights<'a>)> {
+    pub fn acquire(&mut self, start: InstructionId, lease: &Lease<'_>) -> Result<(Arc<Binding>, PinnedWeights<'a>)> {
         let (module, arguments, residency) = (self.module, self.arguments, self.residency);
         let subject = || arguments.refusal(module.executable());
         let _planned = self.follows_plan().then(|| residency.pools.apply(Pool::follow_plan));
@@ -31,29 +32,40 @@ impl<'a, E: Effects> Run<'a, E> {
         // Once in each run, the room that is left over takes more weights.
         let mut may_load = self.stage == Stage::BeforeFirstRegion && !residency.pools.limited.is_empty();
         let mut has_freed_arenas = false;
+        // Tiles know nothing of the caller's textures, of a KV cache's pitch, or of an output that is an input too.
+        let may_tile =
+            arguments.texture_edges.is_empty() && self.frame.kv_caches.layouts.is_empty() && !arguments.is_operation;
+        let mut tiles = Ladder::new(if may_tile { self.first_tile_target(start).context(subject)? } else { None });
         loop {
-            let snapshot = residency.snapshot(*self.slices);
-            let binding =
-                self.frame.with_env(&snapshot, &arguments.texture_edges, |env| self.bindings.get(module, start, env));
-            let binding = binding.context(subject)?;
+            let snapshot = residency.snapshot(self.thrift.slices);
+            let binding = self.bind(start, &snapshot, tiles.target).context(subject)?;
+            if may_tile && tiles.skip_hopeless(&binding, module, &residency.pools) {
+                continue;
+            }
             // Padding must not push out the staging, which a dry run's budgets hold from the start.
             let keeps_staging = exact.is_none() && self.follows_plan() && std::ptr::eq(residency, &*module.residency);
             let devices = module.devices().all().iter().filter(|_| keeps_staging);
             let staging: Vec<_> = devices.filter_map(Device::hold_staging).collect();
-            let outcome = self.reserve(&binding);
+            let outcome = self.reserve(&binding, exact.is_none());
             drop(staging);
             match outcome {
                 Ok(()) if std::mem::take(&mut may_load) && residency.fill(&module.weights, Fill::WhatFits)? => {}
                 Ok(()) => {
                     if let Some(weights) = residency.pin(&snapshot) {
+                        if self.workspace.policy() == ArenaPolicy::Reserved
+                            && binding.tensor_bytes < binding.untiled_bytes
+                        {
+                            self.thrift.reserved_bytes = self.thrift.reserved_bytes.max(Some(binding.tensor_bytes));
+                        }
                         return Ok((binding, weights));
                     }
                 }
+                Err(error) if error.kind() == ErrorKind::TooLarge && may_tile && tiles.descend(&binding) => {}
                 Err(error) if error.kind() != ErrorKind::OverLimit => return Err(error).context(subject),
                 // Weights have been evicted, and a binding that streams them may need less.
-                Err(_) if residency.snapshot(*self.slices) != snapshot => has_freed_arenas = false,
+                Err(_) if residency.snapshot(self.thrift.slices) != snapshot => has_freed_arenas = false,
                 Err(_) if residency.snapshot(SliceSize::Minimal) != snapshot => {
-                    (*self.slices, has_freed_arenas) = (SliceSize::Minimal, false);
+                    (self.thrift.slices, has_freed_arenas) = (SliceSize::Minimal, false);
                 }
                 // An earlier binding may have left a larger arena than this one needs.
                 Err(_) if !std::mem::replace(&mut has_freed_arenas, true) && self.workspace.make_way()? => {}
@@ -70,11 +82,45 @@ impl<'a, E: Effects> Run<'a, E> {
                         .filter(|pool| pool.budget().limit().is_some())
                         .for_each(|pool| pool.trim());
                 }
+                // Smaller tiles are slower, so a run waits for others rather than make do with what they leave.
+                Err(_) if may_tile && lease.is_last_chance() && tiles.descend(&binding) => has_freed_arenas = false,
                 Err(error) => {
-                    return Err(arguments.over_limit(module.executable(), error.to_string(), needs(module, &binding)));
+                    let error = error.with_lines(refusal::needs(module, &binding, self.frame));
+                    return Err(arguments.with_inputs(module.executable(), error));
                 }
             }
         }
+    }
+
+    fn bind(
+        &mut self,
+        start: InstructionId,
+        weights: &ResidencySnapshot,
+        tiles: Option<usize>,
+    ) -> Result<Arc<Binding>> {
+        self.frame.with_env(weights, self.arguments, tiles, |env| self.bindings.get(self.module, start, env))
+    }
+
+    /// The tiles with which a region is tried first. Those that it last had for these sizes save evicting weights again.
+    #[inline]
+    fn first_tile_target(&mut self, start: InstructionId) -> Result<Option<usize>> {
+        if self.workspace.policy() == ArenaPolicy::PerRegion {
+            let weights = self.residency.snapshot(self.thrift.slices);
+            let mut bytes = |target| {
+                let parts = &self.bind(start, &weights, target)?.devices;
+                Result::Ok(
+                    parts.iter().map(|part| part.arena_bytes + part.texture_bytes).fold(0, usize::saturating_add),
+                )
+            };
+            return Ok(if bytes(TIGHTEST)? < bytes(None)? { TIGHTEST } else { None });
+        }
+        if self.residency.pools.limited.is_empty() {
+            return Ok(None);
+        }
+        let weights = ResidencySnapshot::default();
+        let last =
+            self.frame.with_env(&weights, self.arguments, None, |env| self.bindings.last_tile_target(start, &env));
+        Ok(last.unwrap_or(self.thrift.reserved_bytes))
     }
 
     /// Whether the run keeps to its plan even if that means waiting for the work on cached memory.
@@ -83,33 +129,11 @@ impl<'a, E: Effects> Run<'a, E> {
     }
 
     /// Gets the arenas, the slots and the outputs of a binding.
-    fn reserve(&mut self, binding: &Binding) -> Result<()> {
+    fn reserve(&mut self, binding: &Binding, may_pad: bool) -> Result<()> {
         // Memory of the wrong size goes before any is asked for, so that old and new are never held together.
         self.effects.reset_outputs(binding)?;
-        self.workspace.fit(binding)?;
+        self.workspace.fit(binding, may_pad && self.module.executable().symbols > 0)?;
         self.frame.reserve_slots(binding, &self.residency.pools)?;
         self.effects.reserve_outputs(binding, self.workspace.policy())
     }
-}
-
-/// Says what a region that does not fit needs, on each device that has a limit.
-fn needs(module: &Module, binding: &Binding) -> String {
-    let needs = |(id, device): (DeviceId, &Device)| {
-        device.pool().budget().limit()?;
-        let total = |is_counted: fn(Location) -> bool| {
-            let storages =
-                binding.storages.iter().filter(|storage| storage.device == id && is_counted(storage.location));
-            storages.fold(0usize, |sum, storage| sum.saturating_add(storage.bytes))
-        };
-        let parts = [
-            (binding.devices[id].arena_bytes, "its arena"),
-            (binding.devices[id].texture_bytes, "textures"),
-            (total(|location| matches!(location, Location::Slot(_))), "tensors that outlive a region"),
-            (total(|location| matches!(location, Location::Output(_))), "its outputs"),
-        ];
-        let parts = parts.into_iter().filter(|&(bytes, _)| bytes > 0);
-        let parts = parts.map(|(bytes, what)| format!("{} for {what}", text::exact_size(bytes)));
-        Some(format!("on {} the run needs {}", device.name(), text::list(parts)))
-    };
-    text::list(module.devices().all().iter_enumerated().filter_map(needs))
 }

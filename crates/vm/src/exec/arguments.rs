@@ -1,11 +1,14 @@
 //! Matches what the caller gives with what the program takes.
 
+use std::sync::Arc;
+
 use tenstow_core::index::IndexVec;
-use tenstow_core::{DType, Error, ErrorKind, Result, Shape, bail, byte_size, ensure, text};
+use tenstow_core::{DType, Error, Result, Shape, bail, byte_size, ensure, text};
 use tenstow_ir::bytecode::{Axis, Executable, InputId, InputSpec};
 use tenstow_ir::dim::SymbolId;
 
 use crate::bind::TextureEdge;
+use crate::demand::Demand;
 
 /// The sizes of one call's inputs. It is reused from call to call, so that a good call allocates nothing.
 #[derive(Clone, PartialEq)]
@@ -14,6 +17,8 @@ pub(crate) struct Arguments {
     pub symbols: IndexVec<SymbolId, i64>,
     /// The inputs and outputs that kernels are to reach in the caller's textures.
     pub texture_edges: Vec<TextureEdge>,
+    /// What the call asks for, unless that is every output.
+    pub demand: Option<Arc<Demand>>,
     /// Whether the program is an eager operation, whose inputs are not what its caller sees. Messages then leave them
     /// out.
     pub is_operation: bool,
@@ -25,7 +30,7 @@ pub(crate) struct Arguments {
 impl Arguments {
     pub fn new(program: &Executable) -> Self {
         let (symbols, given) = (vec![0; program.dynamic_axes()].into(), vec![false; program.inputs.len()].into());
-        Self { symbols, texture_edges: Vec::new(), is_operation: false, given, next: InputId::new(0) }
+        Self { symbols, texture_edges: Vec::new(), demand: None, is_operation: false, given, next: InputId::new(0) }
     }
 
     #[inline]
@@ -129,11 +134,11 @@ impl Arguments {
         }
     }
 
-    /// The error for a run that does not fit a limit: its `cause`, then a line of `detail`, and then the inputs.
-    pub fn over_limit(&self, program: &Executable, cause: String, detail: String) -> Error {
+    /// The error for a run that does not fit a limit: its `cause`, and then a line with the inputs.
+    pub fn with_inputs(&self, program: &Executable, cause: Error) -> Error {
         let inputs = (!program.inputs.is_empty() && !self.is_operation)
             .then(|| format!("the inputs are {}", self.listed(program)));
-        Error::new(ErrorKind::OverLimit, cause).with_lines([detail].into_iter().chain(inputs))
+        cause.with_lines(inputs)
     }
 
     fn listed(&self, program: &Executable) -> String {

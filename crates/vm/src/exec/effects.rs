@@ -1,8 +1,10 @@
 //! What the interpreter leaves to its caller: everything that a real run does and a dry run only notes.
 
+use std::ops::Range;
+
 use tenstow_core::memory::{Block, MemoryRange};
 use tenstow_core::{DeviceId, Result};
-use tenstow_ir::bytecode::{InputId, OutputId};
+use tenstow_ir::bytecode::{DataSizeId, InputId, InstructionId, OutputId};
 
 use super::frame::Frame;
 use super::workspace::{ArenaPolicy, LockedWorkspace};
@@ -25,6 +27,23 @@ pub(crate) struct ReadyRegion<'a, 'lock> {
     pub weights: &'a PinnedWeights<'lock>,
 }
 
+/// A loop whose condition holds, before one of its iterations.
+pub(crate) struct Loop {
+    /// The size that counts the iterations.
+    pub counter: DataSizeId,
+    /// The most trips that the model allows.
+    pub trips: i64,
+    pub body: Range<InstructionId>,
+}
+
+/// Where a run goes from the head of a [`Loop`].
+pub(crate) enum Passage {
+    Iterate,
+    Leave,
+    /// The run cannot know when the loop ends, and ends here.
+    Unknown,
+}
+
 /// The work of a run, and the memory of its outputs.
 pub(crate) trait Effects {
     /// Whether the run goes on. The interpreter asks before each jump and each region.
@@ -35,8 +54,18 @@ pub(crate) trait Effects {
         false
     }
 
-    /// Fills `bytes` once the work so far has finished. Returns false if they cannot be known, which ends the run.
+    /// Fills `bytes` once the work so far has finished. Returns false if they cannot be known.
     fn read(&mut self, from: ReadSource, bytes: &mut [u8], workspace: &LockedWorkspace<'_>) -> Result<bool>;
+
+    /// The value to go on with for a size that cannot be read, of which the model sets this `bound`.
+    fn assume(&mut self, _size: DataSizeId, _bound: Option<i64>) -> Option<i64> {
+        None
+    }
+
+    /// Decides whether a loop goes on. It may first advance `frame` past iterations that would change nothing.
+    fn enter(&mut self, _head: Loop, _frame: &mut Frame) -> Passage {
+        Passage::Iterate
+    }
 
     /// Queues a copy within a device.
     fn copy(&mut self, device: DeviceId, from: MemoryRange, to: MemoryRange) -> Result<()>;

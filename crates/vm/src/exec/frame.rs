@@ -1,13 +1,16 @@
 //! What a run carries from one region to the next: its symbols, and the storages that are blocks of their own.
 
+use std::sync::Arc;
+
 use tenstow_core::index::IndexVec;
-use tenstow_core::memory::{Access, Block, MemoryRange};
-use tenstow_core::{DeviceId, Result, WithContext, error};
-use tenstow_ir::bytecode::{Executable, StorageRegister};
+use tenstow_core::memory::{Access, Block, MemoryRange, Pool};
+use tenstow_core::{Result, WithContext, error};
+use tenstow_ir::bytecode::{DataSizeId, Executable, StorageRegister};
 use tenstow_ir::expr::Evaluator;
 
+use super::arguments::Arguments;
 use super::kv_cache::KvCaches;
-use crate::bind::{Binding, Env, Extent, SlotId, TextureEdge};
+use crate::bind::{Binding, Env, Extent, SlotId};
 use crate::pools::Pools;
 use crate::weights::ResidencySnapshot;
 
@@ -17,8 +20,20 @@ struct Carried {
     block: Block,
 }
 
+/// What a run has seen of a size that depends on data.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Seen {
+    /// The largest value, if it got that far. A float is rounded up.
+    pub value: Option<i64>,
+    /// The largest bound that the model set.
+    pub bound: Option<i64>,
+}
+
 pub(crate) struct Frame {
     pub sizes: Evaluator,
+    pub seen: IndexVec<DataSizeId, Seen>,
+    /// Whether a dry run has taken a size at its bound. Each later block then counts as much as any smaller one could.
+    pub has_assumed: bool,
     /// The session's KV caches, which also outlive the run.
     pub kv_caches: KvCaches,
     registers: IndexVec<StorageRegister, Option<Carried>>,
@@ -31,26 +46,41 @@ fn release(block: Option<Block>) -> Result<()> {
     block.map_or(Ok(()), |block| block.access(Access::Write, || Ok(())))
 }
 
-fn reserve(pools: &Pools, device: DeviceId, bytes: usize) -> Result<Block> {
-    let block = pools[device].reserve_class(bytes).context(|| "no room for a tensor that outlives its region")?;
+/// A block of `bytes` that takes as much of `pool` as any smaller one could.
+pub(crate) fn reserve_worst_case(pool: &Arc<Pool>, bytes: usize) -> Result<Block> {
+    pool.make_room(pool.largest_page(bytes), true);
+    let mut block = pool.alloc(pool.largest_page(bytes))?;
+    block.truncate(bytes);
+    Ok(block)
+}
+
+fn reserve(pool: &Arc<Pool>, bytes: usize, has_assumed: bool) -> Result<Block> {
+    // Cached blocks go first, so that the peak follows from the live ones alone.
+    pool.make_room(bytes, false);
+    let block = if has_assumed { reserve_worst_case(pool, bytes) } else { pool.reserve_class(bytes) };
+    let block = block.context(|| "no room for a tensor that outlives its region")?;
     block.prepare_for_kernels(Access::Write).map(|()| block)
 }
 
 impl Frame {
     pub fn new(program: &Executable) -> Self {
         let (kv_caches, registers, slots) = Default::default();
-        Self { sizes: Evaluator::new(program.symbols, &program.expressions), kv_caches, registers, slots }
+        let (sizes, seen) =
+            (Evaluator::new(program.symbols, &program.expressions), vec![Seen::default(); program.data_sizes.len()]);
+        Self { sizes, seen: seen.into(), has_assumed: false, kv_caches, registers, slots }
     }
 
     /// Calls `bind` with what the binder needs to know of the frame.
     pub fn with_env<T>(
         &mut self,
         residency: &ResidencySnapshot,
-        texture_edges: &[TextureEdge],
+        Arguments { texture_edges, demand, .. }: &Arguments,
+        tile_target: Option<usize>,
         bind: impl FnOnce(Env<'_>) -> T,
     ) -> T {
         let inherited = &|register: StorageRegister| Some(self.registers.get(register)?.as_ref()?.extent);
-        bind(Env { sizes: &mut self.sizes, inherited, kv_caches: &self.kv_caches.layouts, residency, texture_edges })
+        let (sizes, kv_caches, demand) = (&mut self.sizes, &self.kv_caches.layouts, demand.as_ref());
+        bind(Env { sizes, inherited, kv_caches, residency, texture_edges, demand, tile_target })
     }
 
     /// The storage in a register, and its memory.
@@ -84,7 +114,7 @@ impl Frame {
         let needed = extent.bytes + bytes;
         if needed > carried.block.range().bytes {
             let room = if old.bytes == 0 { bytes.saturating_mul(expected) } else { 2 * old.bytes };
-            let block = reserve(pools, extent.device, room.max(needed))?;
+            let block = reserve(&pools[extent.device], room.max(needed), self.has_assumed)?;
             let copied = copy(old, block.range().part(0, old.bytes));
             release(Some(std::mem::replace(&mut carried.block, block))).and(copied)?;
         }
@@ -92,11 +122,22 @@ impl Frame {
         Ok(carried.block.range().part(extent.bytes, bytes))
     }
 
+    /// By how many bytes a storage can be lengthened without moving.
+    pub fn spare_bytes(&self, register: StorageRegister) -> usize {
+        self.registers[register].as_ref().map_or(0, |carried| carried.block.range().bytes - carried.extent.bytes)
+    }
+
+    /// Lengthens a storage of a dry run by some of its [spare bytes](Frame::spare_bytes).
+    pub fn use_spare_bytes(&mut self, register: StorageRegister, bytes: usize) {
+        self.registers[register].iter_mut().for_each(|carried| carried.extent.bytes += bytes);
+    }
+
     /// Reserves the blocks that a region allocates for its slots. It changes nothing else, so it may be tried again.
     pub fn reserve_slots(&mut self, binding: &Binding, pools: &Pools) -> Result<()> {
         self.slots.clear();
         for slot in &binding.slots {
-            let fresh = slot.from.is_none().then(|| reserve(pools, slot.extent.device, slot.extent.bytes));
+            let fresh =
+                slot.from.is_none().then(|| reserve(&pools[slot.extent.device], slot.extent.bytes, self.has_assumed));
             let block = fresh.transpose().inspect_err(|_| self.slots.clear())?;
             self.slots.push(block);
         }
@@ -132,6 +173,11 @@ impl Frame {
             }?;
         }
         Ok(())
+    }
+
+    /// The storages that the registers hold between regions.
+    pub fn extents(&self) -> impl Iterator<Item = Extent> {
+        self.registers.iter().flatten().map(|carried| carried.extent)
     }
 
     /// The blocks that belong to one run.

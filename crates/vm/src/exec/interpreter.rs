@@ -3,18 +3,19 @@
 use std::sync::Arc;
 
 use smallvec::SmallVec;
+use tenstow_core::index::IndexVec;
 use tenstow_core::memory::{Lease, Pool};
 use tenstow_core::{ErrorKind, Result, Scalar, WithContext, byte_size, ensure};
 use tenstow_ir::Expr;
-use tenstow_ir::bytecode::{Instruction, InstructionId, MAX_READ, StorageRegister};
+use tenstow_ir::bytecode::{DataSizeId, Instruction, InstructionId, MAX_READ, StorageRegister};
 use tenstow_ir::dim::{Symbol, SymbolId};
 
 use super::arguments::Arguments;
-use super::effects::{Effects, ReadSource, ReadyRegion};
-use super::frame::Frame;
+use super::effects::{Effects, Loop, Passage, ReadSource, ReadyRegion};
+use super::frame::{Frame, Seen};
 use super::kv_cache::KvCaches;
 use super::workspace::{ArenaPolicy, LockedWorkspace, Workspace};
-use crate::bind::{Binding, BindingCache, Location};
+use crate::bind::{Binding, BindingCache, Bindings, Location};
 use crate::module::{Loaded, Module};
 use crate::weights::{PinnedWeights, Residency, SliceSize};
 
@@ -24,20 +25,38 @@ pub(crate) struct Interpreter {
     residency: Arc<Residency>,
     frame: Frame,
     bindings: BindingCache,
+    thrift: Thrift,
+}
+
+/// What earlier runs have found that they must do without.
+#[derive(Default)]
+pub(super) struct Thrift {
     /// Slices stay minimal once a run has had no room for large ones.
-    slices: SliceSize,
+    pub slices: SliceSize,
+    /// The bytes of tensors that a reserved arena holds, if it was made for tiles. Smaller inputs keep within it too.
+    pub reserved_bytes: Option<usize>,
 }
 
 impl Interpreter {
-    /// An interpreter that allocates from the pools of `residency`.
-    pub fn new(module: &Module, residency: &Arc<Residency>, policy: ArenaPolicy) -> Self {
+    /// An interpreter that allocates from the pools of `residency`, and keeps its bindings among `bindings`.
+    pub fn new(module: &Module, residency: &Arc<Residency>, policy: ArenaPolicy, bindings: Bindings) -> Self {
         Self {
             workspace: Workspace::new(&residency.pools, policy),
             residency: Arc::clone(residency),
             frame: Frame::new(module.executable()),
-            bindings: BindingCache::default(),
-            slices: SliceSize::Large,
+            bindings: BindingCache::new(bindings),
+            thrift: Thrift::default(),
         }
+    }
+
+    /// What the last run saw of each size that depends on data.
+    pub fn seen(&self) -> &IndexVec<DataSizeId, Seen> {
+        &self.frame.seen
+    }
+
+    /// Whether the last run took any such size at its bound.
+    pub fn has_assumed(&self) -> bool {
+        self.frame.has_assumed
     }
 
     pub fn kv_caches(&self) -> &KvCaches {
@@ -50,7 +69,8 @@ impl Interpreter {
 
     /// Frees the KV caches, and then replaces them with those that `make` gives.
     pub fn replace_kv_caches(&mut self, make: impl FnOnce() -> Result<KvCaches>) -> Result<()> {
-        self.bindings.clear();
+        // A binding depends on how these caches lie, so no other session can use it.
+        self.bindings = BindingCache::default();
         self.frame.kv_caches = KvCaches::default();
         make().map(|caches| self.frame.kv_caches = caches)
     }
@@ -58,7 +78,7 @@ impl Interpreter {
     /// Frees the arenas, reserved or not, and forgets the bindings.
     pub fn trim(&mut self) {
         self.bindings.clear();
-        self.slices = SliceSize::Large;
+        self.thrift = Thrift::default();
         self.workspace.clear();
     }
 
@@ -70,10 +90,12 @@ impl Interpreter {
         lease: &mut Lease<'_>,
         effects: &mut impl Effects,
     ) -> Result<bool> {
-        let Self { workspace, residency, frame, bindings, slices } = self;
+        let Self { workspace, residency, frame, bindings, thrift } = self;
+        frame.seen.raw.fill(Seen::default());
+        frame.has_assumed = false;
         arguments.symbols.iter_enumerated().for_each(|(symbol, &value)| frame.sizes.set(symbol, value));
         let (workspace, stage) = (workspace.lock(), Stage::BeforeFirstRegion);
-        let mut run = Run { module, arguments, effects, residency, workspace, frame, bindings, slices, stage };
+        let mut run = Run { module, arguments, effects, residency, workspace, frame, bindings, thrift, stage };
         run.workspace.begin_run()?;
         if module.has_regions {
             // What an earlier run got for its later regions would be in the way of the first ones.
@@ -100,7 +122,7 @@ pub(super) struct Run<'a, E: Effects> {
     pub workspace: LockedWorkspace<'a>,
     pub frame: &'a mut Frame,
     pub bindings: &'a mut BindingCache,
-    pub slices: &'a mut SliceSize,
+    pub thrift: &'a mut Thrift,
     pub stage: Stage,
 }
 
@@ -123,14 +145,18 @@ impl<E: Effects> Run<'_, E> {
             self.frame.sizes.begin();
             match instruction {
                 Instruction::EndRegion => {}
-                Instruction::If { condition, otherwise } => {
-                    next = if self.value(*condition) == 0 { *otherwise } else { next }
-                }
+                &Instruction::If { condition, otherwise } => match self.passage(id, condition, otherwise) {
+                    Passage::Iterate => {}
+                    Passage::Leave => next = otherwise,
+                    Passage::Unknown => return Ok(false),
+                },
                 Instruction::SetDims(values) => {
                     let values: SmallVec<[_; 16]> =
                         values.iter().map(|&(symbol, value)| (symbol, self.value(value))).collect();
                     values.into_iter().for_each(|(symbol, value)| self.frame.sizes.set(symbol, value));
                 }
+                Instruction::Move { from, .. } if self.skips(id) => self.frame.kill(*from)?,
+                Instruction::Append { .. } if self.skips(id) => {}
                 Instruction::Kill(register) => self.frame.kill(*register)?,
                 Instruction::Move { from, to } => self.frame.move_storage(*from, *to)?,
                 Instruction::Append { from, to, expected, node } => {
@@ -153,7 +179,7 @@ impl<E: Effects> Run<'_, E> {
 
     /// Runs the region at `start`, and returns the instruction after it unless it is the last.
     fn region(&mut self, start: InstructionId, lease: &mut Lease<'_>) -> Result<Option<InstructionId>> {
-        let (binding, weights) = self.acquire(start)?;
+        let (binding, weights) = self.acquire(start, lease)?;
         lease.start();
         self.stage = Stage::Running;
         self.frame.enter(&binding);
@@ -200,7 +226,39 @@ impl<E: Effects> Run<'_, E> {
         copy(row, end)
     }
 
-    /// Gives the elements of a storage to symbols. Returns false if the effects cannot know them.
+    /// Where the `If` at `id` sends the run. At the head of a loop the effects have a say.
+    fn passage(&mut self, id: InstructionId, condition: Expr, otherwise: InstructionId) -> Passage {
+        let (program, holds) = (self.module.executable(), self.value(condition) != 0);
+        // The counter is the first size that is set before a loop.
+        let counter = match (program.code.raw.get(id.index().wrapping_sub(1)), &program.code[otherwise - 1]) {
+            (Some(Instruction::SetDims(values)), &Instruction::Goto(head)) if head == id => values.first(),
+            _ => None,
+        };
+        let Some((symbol, counter)) = counter.and_then(|&(symbol, _)| Some((symbol, program.data_size(symbol)?)))
+        else {
+            return if holds { Passage::Iterate } else { Passage::Leave };
+        };
+        let trips = self.bound(counter).unwrap_or(i64::MAX);
+        self.note_seen(counter, self.frame.sizes.get(symbol));
+        if holds {
+            self.effects.enter(Loop { counter, trips, body: id + 1..otherwise }, self.frame)
+        } else {
+            Passage::Leave
+        }
+    }
+
+    /// The bound that the model sets on a size now.
+    fn bound(&mut self, size: DataSizeId) -> Option<i64> {
+        let bound = self.module.executable().data_sizes[size].bound.map(|bound| self.value(bound).max(0));
+        self.frame.seen[size].bound = self.frame.seen[size].bound.max(bound);
+        bound
+    }
+
+    fn note_seen(&mut self, size: DataSizeId, value: i64) {
+        self.frame.seen[size].value = self.frame.seen[size].value.max(Some(value));
+    }
+
+    /// Gives the elements of a storage to symbols. Returns false if the effects can neither know nor assume them.
     fn read_dims(&mut self, from: StorageRegister, first_symbol: SymbolId) -> Result<bool> {
         let program = self.module.executable();
         let (dtype, bytes, source) = match self.module.loaded[from] {
@@ -219,10 +277,26 @@ impl<E: Effects> Run<'_, E> {
         let mut buffer = [0; MAX_READ * size_of::<u64>()];
         let is_known = self.effects.read(source, &mut buffer[..bytes], &self.workspace)?;
         for (position, element) in buffer[..bytes].chunks_exact(dtype.size()).enumerate() {
-            let value = Symbol::value_of(Scalar::read(dtype, element), program.reads_exactly);
-            self.frame.sizes.set(first_symbol + position, value);
+            let (symbol, mut element) = (first_symbol + position, Scalar::read(dtype, element));
+            // A program that lists its data sizes leaves out the elements that nothing uses.
+            if let Some(size) = program.data_size(symbol) {
+                let bound = self.bound(size);
+                if !is_known {
+                    let Some(value) = self.effects.assume(size, bound) else { return Ok(false) };
+                    element = if dtype.is_float() { Scalar::Float(value as f64) } else { Scalar::Int(value.into()) };
+                    self.frame.has_assumed = true;
+                }
+                let whole =
+                    if dtype.is_float() { element.as_f64().ceil() as i64 } else { Symbol::value_of(element, true) };
+                self.note_seen(size, whole);
+            }
+            self.frame.sizes.set(symbol, Symbol::value_of(element, program.reads_exactly));
         }
-        Ok(is_known)
+        Ok(is_known || !program.data_sizes.is_empty())
+    }
+
+    fn skips(&self, instruction: InstructionId) -> bool {
+        self.arguments.demand.as_ref().is_some_and(|demand| demand.skips(instruction))
     }
 
     fn value(&mut self, expression: Expr) -> i64 {

@@ -3,7 +3,7 @@
 //! A real run and a dry run both go through it, and differ only in their [`Effects`], which is why a plan is exact.
 //!
 //! An instruction that runs between regions gets its arm in [`interpreter`]. [`acquire`] says what a run gives up when
-//! memory is short, and [`workspace`] when a session's arenas are evicted or shrink.
+//! memory is short, [`tiling`] when it runs in tiles, and [`workspace`] when a session's arenas are evicted or shrink.
 
 mod acquire;
 mod arguments;
@@ -11,11 +11,14 @@ mod effects;
 mod frame;
 mod interpreter;
 mod kv_cache;
+mod refusal;
+mod tiling;
 mod workspace;
 
 pub(crate) use arguments::Arguments;
-pub(crate) use effects::{Effects, ReadSource, ReadyRegion};
-pub(crate) use frame::Frame;
+pub(crate) use effects::{Effects, Loop, Passage, ReadSource, ReadyRegion};
+pub(crate) use frame::{Frame, Seen, reserve_worst_case};
 pub(crate) use interpreter::Interpreter;
 pub(crate) use kv_cache::{KvCaches, full_kv_shape};
+pub(crate) use refusal::advice;
 pub(crate) use workspace::{ArenaPolicy, LockedWorkspace};

@@ -15,6 +15,10 @@ use crate::pools::Pools;
 const IDLE_RUNS: usize = 8;
 const SMALL_BYTES: usize = 1 << 20;
 
+/// Where sizes vary, an arena has at least this much to spare if that is free. Kernels choose their methods by their
+/// shapes, so a smaller input can need a little more scratch than a larger one.
+const SPARE_BYTES: usize = 32 << 10;
+
 /// How long a workspace keeps its arenas.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum ArenaPolicy {
@@ -86,15 +90,19 @@ impl DeviceWorkspace {
     }
 
     /// Gets all that one part of a binding needs. What is too small goes first, so old and new are never held together.
-    fn fit(&mut self, part: &DevicePart, serial: u64) -> Result<()> {
+    fn fit(&mut self, part: &DevicePart, serial: u64, wants_spare: bool) -> Result<()> {
         if self.images_for != Some(serial) && !self.images.is_empty() {
             self.drop_images()?;
         }
-        for (arena, bytes) in [(&mut self.arena, part.arena_bytes), (&mut self.image_arena, part.image_arena_bytes)] {
-            if bytes > range(&arena.block).bytes {
+        let wants_spare = wants_spare && part.launches > 0;
+        let arenas =
+            [(&mut self.arena, part.arena_bytes, wants_spare), (&mut self.image_arena, part.image_arena_bytes, false)];
+        for (arena, bytes, wants_spare) in arenas {
+            if bytes > range(&arena.block).bytes || wants_spare && arena.block.is_none() {
                 arena.block.iter().filter(|_| self.is_mid_run).try_for_each(|_| self.pool.drain())?;
                 arena.block = None;
-                arena.block = Some(allocate_arena(&self.pool, bytes, self.policy).context(|| "no room for the arena")?);
+                let block = allocate_arena(&self.pool, bytes, self.policy, wants_spare);
+                arena.block = Some(block.context(|| "no room for the arena")?);
                 arena.is_new = true;
             }
             if bytes >= range(&arena.block).bytes / 4 {
@@ -171,12 +179,15 @@ impl DeviceWorkspace {
     }
 }
 
-fn allocate_arena(pool: &Arc<Pool>, bytes: usize, policy: ArenaPolicy) -> Result<Block> {
+fn allocate_arena(pool: &Arc<Pool>, bytes: usize, policy: ArenaPolicy, wants_spare: bool) -> Result<Block> {
     if policy == ArenaPolicy::PerRun {
         return pool.reserve(bytes);
     }
     // Rounding up to a size class means that rising shapes replace the arena only logarithmically often.
-    let bytes = pool.round_up(bytes);
+    let roomy = pool.round_up(bytes.saturating_add(2 * SPARE_BYTES - 1) / SPARE_BYTES * SPARE_BYTES);
+    let free = pool.budget().limit().map_or(usize::MAX, |limit| limit.saturating_sub(pool.budget().held()));
+    let has_room = roomy <= free.min(pool.driver().limits().largest_allocation);
+    let bytes = if wants_spare && has_room { roomy } else { pool.round_up(bytes) };
     pool.make_room(bytes, true);
     pool.alloc(bytes)
 }
@@ -305,9 +316,13 @@ impl LockedWorkspace<'_> {
         }
     }
 
-    /// Gets the arenas and images that `binding` needs.
-    pub(super) fn fit(&mut self, binding: &Binding) -> Result<()> {
-        self.0.iter_mut().zip(&binding.devices).try_for_each(|(device, part)| device.fit(part, binding.serial))
+    /// Gets the arenas and images that `binding` needs, and if it `wants_spare`, some room for other sizes.
+    pub(super) fn fit(&mut self, binding: &Binding, wants_spare: bool) -> Result<()> {
+        let wants_spare = wants_spare && self.policy() != ArenaPolicy::PerRun;
+        self.0
+            .iter_mut()
+            .zip(&binding.devices)
+            .try_for_each(|(device, part)| device.fit(part, binding.serial, wants_spare))
     }
 
     /// Frees the arenas and the images unless they are reserved, and says whether there were any.

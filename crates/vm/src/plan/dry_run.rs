@@ -1,21 +1,29 @@
 //! The effects of a dry run, which makes a run's allocations, launches nothing, and notes what its memory holds.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use tenstow_core::index::IndexVec;
 use tenstow_core::memory::{Block, MemoryRange};
 use tenstow_core::{DeviceId, PerDevice, Result, WithContext, byte_size};
-use tenstow_ir::bytecode::{HostFallback, InputId, OutputId};
+use tenstow_ir::bytecode::{DataSizeId, HostFallback, InputId, OutputId};
 
-use super::report::{ArenaAllocation, Fallback, arena_allocations};
-use crate::bind::{Binding, StorageId, Work};
-use crate::exec::{ArenaPolicy, Effects, Frame, LockedWorkspace, ReadSource, ReadyRegion};
+use super::assumptions::Corner;
+use super::loops::Watch;
+use super::report::{ENDLESS, Fallback};
+use crate::bind::{ArenaAllocation, Binding, StorageId, Work, arena_allocations};
+use crate::exec::{
+    ArenaPolicy, Effects, Frame, LockedWorkspace, Loop, Passage, ReadSource, ReadyRegion, reserve_worst_case,
+};
 use crate::module::Module;
 use crate::pools::Pools;
 use crate::weights::PinnedWeights;
 
 /// A dry run follows loops for this many jumps and regions, since one may never end.
 const MAX_JUMPS: usize = 1 << 19;
+
+/// An endless loop whose memory has not settled after this many iterations needs a bound from the user.
+const MAX_UNSETTLED: i64 = 16;
 
 /// The bytes of each input, where they are known.
 pub(super) type InputData<'a> = IndexVec<InputId, Option<&'a [u8]>>;
@@ -41,17 +49,28 @@ pub(super) struct Observed {
     pub fallbacks: Vec<Fallback>,
 }
 
-pub(super) struct DryRun<'a> {
+pub(super) struct DryRun<'a, 'c> {
     module: &'a Module,
     pools: &'a Pools,
     data: &'a InputData<'a>,
+    /// The values of the sizes that depend on data, if the run is to go on past them.
+    corner: Option<&'a mut Corner<'c>>,
+    /// How many times a size has been taken at its bound.
+    assumed: usize,
+    /// Each loop that has been entered, with the value of `assumed` before its first iteration.
+    loops: HashMap<DataSizeId, (Watch, usize)>,
     jumps: usize,
     pub outputs: Vec<TensorBlock>,
     pub observed: PerDevice<Observed>,
 }
 
-impl<'a> DryRun<'a> {
-    pub fn new(module: &'a Module, pools: &'a Pools, data: &'a InputData<'a>) -> Self {
+impl<'a, 'c> DryRun<'a, 'c> {
+    pub fn new(
+        module: &'a Module,
+        pools: &'a Pools,
+        data: &'a InputData<'a>,
+        corner: Option<&'a mut Corner<'c>>,
+    ) -> Self {
         let mut observed = module.devices().map(|_| Observed::default());
         // A node may have been lowered to several launches in a row.
         let mut fallbacks: Vec<_> = module.executable().fallbacks.iter().collect();
@@ -59,7 +78,7 @@ impl<'a> DryRun<'a> {
         for HostFallback { node, device, reason } in fallbacks.into_iter().cloned() {
             observed[device].fallbacks.push(Fallback { node, reason, copied_bytes: 0 });
         }
-        Self { module, pools, data, jumps: 0, outputs: Vec::new(), observed }
+        Self { module, pools, data, corner, assumed: 0, loops: HashMap::new(), jumps: 0, outputs: Vec::new(), observed }
     }
 
     /// Charges each transfer to the node that needs its data on the host, or else to the one that wrote it there.
@@ -80,7 +99,7 @@ impl<'a> DryRun<'a> {
     }
 }
 
-impl Effects for DryRun<'_> {
+impl Effects for DryRun<'_, '_> {
     fn proceeds(&mut self) -> Result<bool> {
         self.jumps += 1;
         Ok(self.jumps <= MAX_JUMPS)
@@ -89,6 +108,34 @@ impl Effects for DryRun<'_> {
     fn read(&mut self, from: ReadSource, bytes: &mut [u8], _: &LockedWorkspace<'_>) -> Result<bool> {
         let ReadSource::Input(input) = from else { return Ok(false) };
         Ok(self.data[input].filter(|data| data.len() == bytes.len()).map(|data| bytes.copy_from_slice(data)).is_some())
+    }
+
+    fn assume(&mut self, size: DataSizeId, bound: Option<i64>) -> Option<i64> {
+        self.assumed += 1;
+        self.corner.as_mut()?.take(size, bound)
+    }
+
+    fn enter(&mut self, Loop { counter, trips, body }: Loop, frame: &mut Frame) -> Passage {
+        let (program, symbol) = (self.module.executable(), self.module.executable().data_sizes[counter].symbol);
+        let (watch, assumed_before) =
+            self.loops.entry(counter).or_insert_with(|| (Watch::new(program, body, symbol), 0));
+        let count = frame.sizes.get(symbol);
+        if count == 0 {
+            *assumed_before = self.assumed;
+        }
+        let end = self.corner.as_ref().and_then(|corner| corner.highest(counter, Some(trips))).unwrap_or(trips);
+        if count >= end {
+            (frame.has_assumed, self.assumed) = (true, self.assumed + 1);
+            return Passage::Leave;
+        }
+        // The copies of a host fallback are added up over the iterations.
+        let may_skip = program.fallbacks.is_empty() || self.assumed > 0;
+        let is_endless = end >= ENDLESS && self.assumed > *assumed_before;
+        match may_skip && watch.skip(frame, self.pools, if is_endless { count } else { end }) {
+            true if is_endless => Passage::Leave,
+            false if is_endless && count > MAX_UNSETTLED => Passage::Unknown,
+            _ => Passage::Iterate,
+        }
     }
 
     fn copy(&mut self, _: DeviceId, _: MemoryRange, _: MemoryRange) -> Result<()> {
@@ -104,12 +151,18 @@ impl Effects for DryRun<'_> {
         Ok(())
     }
 
-    fn reserve_outputs(&mut self, binding: &Binding, _: ArenaPolicy) -> Result<()> {
+    fn reserve_outputs(&mut self, binding: &Binding, policy: ArenaPolicy) -> Result<()> {
         let outputs = self.module.executable().outputs.iter().zip(&binding.outputs);
         for (spec, output) in outputs.filter(|(_, output)| output.is_fresh()).skip(self.outputs.len()) {
             let (pool, bytes) = (&self.pools[output.device], byte_size(spec.dtype, &output.shape)?);
             pool.make_room(bytes, false);
-            let block = pool.reserve(bytes).context(|| format!("no room for output '{}'", spec.name))?;
+            // Outputs do without padding where a limit has no room for it.
+            let padded =
+                (self.assumed > 0 && policy != ArenaPolicy::PerRegion).then(|| reserve_worst_case(pool, bytes).ok());
+            let block = padded
+                .flatten()
+                .map_or_else(|| pool.reserve(bytes), Ok)
+                .context(|| format!("no room for output '{}'", spec.name))?;
             self.outputs.push(TensorBlock { device: output.device, block });
         }
         Ok(())

@@ -2,19 +2,56 @@
 
 use std::sync::Arc;
 
-use tenstow_alloc::Lifetime;
-use tenstow_core::index::IndexVec;
-use tenstow_core::{DType, DeviceId, Shape};
-use tenstow_ir::bytecode::{Executable, Instruction};
-use tenstow_ir::disassemble;
+use tenstow_core::index::IndexSlice;
+use tenstow_core::{Error, ErrorKind, text};
+use tenstow_ir::bytecode::{DataSizeId, DataSizeKind, Executable};
 
-use crate::bind::{Binding, Step, StorageId, Work};
+use crate::bind::ArenaAllocation;
+use crate::exec::{Seen, advice};
+
+/// A loop that may make this many trips has been given no real bound.
+pub(super) const ENDLESS: i64 = i32::MAX as i64;
+
+/// How much of a run a plan covers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Coverage {
+    /// The plan ends at a size or a branch that depends on data.
+    Partial,
+    /// The plan takes such sizes at their bounds, and no run within those needs more.
+    UpperBound,
+    /// The plan is that of the run.
+    Exact,
+}
+
+/// A size that depends on data, as a plan or a run has found it.
+#[derive(Clone, Debug)]
+pub struct DataSize {
+    /// The name by which the user bounds the size.
+    pub name: String,
+    /// The node of the model that first needs the size.
+    pub node: Arc<str>,
+    /// The most that the model lets the size be, if it says and that is known.
+    pub bound: Option<i64>,
+    /// The largest value that the size had, if the run got to it.
+    pub value: Option<i64>,
+}
+
+pub(crate) fn data_sizes(program: &Executable, seen: &IndexSlice<DataSizeId, [Seen]>) -> Vec<DataSize> {
+    let listed = program.data_sizes.iter().zip(seen).filter(|(size, _)| size.kind != DataSizeKind::Trips);
+    let report = |(size, seen): (&tenstow_ir::bytecode::DataSize, &Seen)| DataSize {
+        name: size.name.clone(),
+        node: Arc::clone(&size.node),
+        bound: seen.bound.filter(|&bound| size.kind != DataSizeKind::Iterations || bound < ENDLESS),
+        value: seen.value,
+    };
+    listed.map(report).collect()
+}
 
 /// What one run takes on one fresh device.
 #[derive(Clone, Debug)]
 pub struct Plan {
-    /// Whether the plan covers the whole run. If not, it ends at the first size or branch that depends on data.
-    pub exact: bool,
+    /// How much of the run the plan covers.
+    pub coverage: Coverage,
     /// The budget's high-water mark.
     pub peak_bytes: usize,
     /// The least limit under which the run succeeds.
@@ -39,6 +76,19 @@ pub struct Plan {
     pub fallbacks: Vec<Fallback>,
 }
 
+impl Plan {
+    /// The refusal of a run whose least plan on `device` this is, under a `limit` that is lower.
+    pub fn refusal(&self, device: &str, limit: usize) -> Error {
+        let [needed, allowed] = [self.minimum_limit_bytes, limit].map(text::exact_size);
+        let at_least = if self.coverage == Coverage::Partial { "at least " } else { "" };
+        let parts =
+            [(self.arena_bytes, "its arena"), (self.input_bytes, "its inputs"), (self.output_bytes, "its outputs")];
+        let remedy = format!("give smaller inputs, or raise the limit to {at_least}{} bytes", self.minimum_limit_bytes);
+        let cause = format!("the run needs {at_least}{needed} on {device}, but the limit is {allowed}");
+        Error::new(ErrorKind::OverLimit, cause).with_lines(advice(device, &parts, &self.allocations, remedy))
+    }
+}
+
 /// A node that runs on the host, and what that costs.
 #[derive(Clone, Debug)]
 pub struct Fallback {
@@ -48,66 +98,4 @@ pub struct Fallback {
     pub reason: String,
     /// The bytes that are copied to the host for the node, and back.
     pub copied_bytes: usize,
-}
-
-/// A tensor, or a kernel's scratch, in an arena.
-#[derive(Clone, Debug)]
-pub struct ArenaAllocation {
-    /// The node of the model that first writes the allocation.
-    pub node: Arc<str>,
-    /// The primitive that first writes the allocation, with what was fused into it, or `scratch`.
-    pub operation: String,
-    /// The type of the allocation's elements.
-    pub dtype: DType,
-    /// The shape that the node writes, if that covers the whole allocation.
-    pub shape: Option<Shape>,
-    /// Where the allocation starts in the arena.
-    pub offset: usize,
-    /// The allocation's size, and the steps at which it is live.
-    pub lifetime: Lifetime,
-}
-
-/// How the first step that writes a storage uses it.
-#[derive(Clone, Copy, PartialEq)]
-enum Use {
-    FirstOutput,
-    OtherOutput,
-    Scratch,
-}
-
-/// Describes everything in the arena of one device.
-pub(super) fn arena_allocations(program: &Executable, binding: &Binding, device: DeviceId) -> Vec<ArenaAllocation> {
-    let mut writers: IndexVec<StorageId, Option<(&Step, Use)>> = vec![None; binding.storages.len()].into();
-    for step in binding.steps.iter().rev() {
-        step.work.scratch().into_iter().for_each(|storage| writers[storage] = Some((step, Use::Scratch)));
-        for (position, &storage) in step.work.outputs().iter().enumerate() {
-            writers[storage] = Some((step, if position == 0 { Use::FirstOutput } else { Use::OtherOutput }));
-        }
-    }
-    let describe = |&(id, lifetime): &(StorageId, Lifetime)| {
-        let (storage, writer) = (&binding.storages[id], writers[id]);
-        let (node, operation) = match writer {
-            None => ("no node".into(), "unwritten".into()),
-            Some((step, usage)) => {
-                let (node, operation) = describe_step(program, step);
-                (Arc::clone(node), if usage == Use::Scratch { "scratch".into() } else { operation })
-            }
-        };
-        let is_whole = |shape: &Shape| shape.iter().product::<usize>() * storage.dtype.size() == storage.bytes;
-        let written = writer.filter(|&(_, usage)| usage == Use::FirstOutput).map(|(step, _)| step.output_shape.clone());
-        let shape = written.filter(is_whole);
-        ArenaAllocation { node, operation, dtype: storage.dtype, shape, offset: storage.offset, lifetime }
-    };
-    binding.devices[device].arena.iter().map(describe).collect()
-}
-
-/// The node that a step comes from, and what plans and profiles call its operation.
-pub(crate) fn describe_step<'a>(program: &'a Executable, step: &Step) -> (&'a Arc<str>, String) {
-    let instruction = &program.code[step.instruction];
-    let operation = match (&step.work, instruction) {
-        (Work::Read(_), _) => "load".into(),
-        (_, Instruction::Launch { primitive, .. }) => disassemble::summary(primitive),
-        _ => "device_copy".into(),
-    };
-    (instruction.node().expect("a step comes from a launch or a copy"), operation)
 }

@@ -3,6 +3,7 @@
 use tenstow_core::{DType, DeviceId, Result, WithContext, byte_size};
 use tenstow_ir::bytecode::InputId;
 
+use super::assumptions::Assumptions;
 use super::dry_run::{InputData, TensorBlock};
 use crate::exec::Arguments;
 use crate::module::Module;
@@ -47,6 +48,8 @@ pub(crate) struct PlanRequest<'a> {
     pub(super) copies: InputCopies,
     /// The positions that the KV caches have room for, if they are kept, for one sequence.
     pub kv_capacity: Option<usize>,
+    /// The user's bounds, if the run is to go on past sizes that depend on data.
+    pub(super) assumptions: Option<Assumptions>,
 }
 
 impl<'a> PlanRequest<'a> {
@@ -58,6 +61,7 @@ impl<'a> PlanRequest<'a> {
             data: vec![None; module.executable().inputs.len()].into(),
             copies: InputCopies::Uploads,
             kv_capacity: None,
+            assumptions: None,
         }
     }
 
@@ -70,10 +74,16 @@ impl<'a> PlanRequest<'a> {
         }
     }
 
-    /// A request for borrowed `inputs`. Those whose shape is fixed may be left out.
-    pub fn new<'i: 'a>(module: &'a Module, inputs: impl IntoIterator<Item = PlannedInput<'i>>) -> Result<Self> {
+    /// A request for borrowed `inputs`. Those whose shape is fixed may be left out. With `bounds`, even if there are
+    /// none, sizes that depend on data are taken at those or at the model's own.
+    pub fn new<'i: 'a>(
+        module: &'a Module,
+        inputs: impl IntoIterator<Item = PlannedInput<'i>>,
+        bounds: Option<&[(&str, i64)]>,
+    ) -> Result<Self> {
         let program = module.executable();
         let mut request = Self::for_shapes(module, Arguments::new(program));
+        request.assumptions = bounds.map(|bounds| Assumptions::new(program, bounds)).transpose()?;
         for input in inputs {
             let (dtype, bytes) = input.data.unzip();
             let id = request.arguments.accept(program, input.name, dtype, input.shape)?;

@@ -17,6 +17,8 @@ pub enum Target<'a> {
     /// In its tensor, in the memory of the device that computes it.
     #[default]
     Device,
+    /// Nowhere. The run computes nothing for its sake, and leaves its tensor without data.
+    Unwanted,
     /// In its tensor, at this place.
     Place(Place<'a>),
     /// In the bytes of a slice of elements of this type, which has this shape. Its tensor only serves on the way.
@@ -29,6 +31,7 @@ impl Target<'_> {
     pub fn reborrow(&mut self) -> Target<'_> {
         match self {
             Self::Device => Target::Device,
+            Self::Unwanted => Target::Unwanted,
             Self::Place(place) => Target::Place(*place),
             Self::Host(dtype, bytes, shape) => Target::Host(*dtype, bytes, shape),
         }
@@ -46,7 +49,7 @@ pub(super) fn accept(
     for ((id, spec), target) in module.executable().outputs.iter_enumerated().zip(targets) {
         let (name, is_kept) = (&spec.name, kv_caches.layouts.iter().any(|layout| layout.spec.output == id));
         ensure!(
-            !is_kept || matches!(target, Target::Device),
+            !is_kept || matches!(target, Target::Device | Target::Unwanted),
             InvalidInput,
             "output '{name}' must be left out, since the session keeps it"
         );
@@ -206,7 +209,7 @@ impl<'a, 'target: 'a, T> OutputTensors<'a, 'target, T> {
             let tensor = (self.unwrap)(&mut self.tensors[id.index()]);
             tensor.depend_on(reports);
             let delivered = match self.targets.get_mut(id.index()) {
-                None | Some(Target::Device) => Ok(()),
+                None | Some(Target::Device | Target::Unwanted) => Ok(()),
                 Some(Target::Place(place)) => tensor.prefetch(*place),
                 Some(Target::Host(..)) if is_in_slice => reports.check(),
                 Some(Target::Host(DType::Bool, bytes, _)) => {

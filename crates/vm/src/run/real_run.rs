@@ -15,10 +15,9 @@ use tenstow_ir::bytecode::{Instruction, InstructionId, OutputId};
 use super::inputs::InputMemory;
 use super::outputs::OutputTensors;
 use super::steps::Launcher;
-use crate::bind::{Binding, Fingerprint, Replay, SHORTEST, Step, Stretch, Work};
+use crate::bind::{Binding, Fingerprint, Repeat, Replay, SHORTEST, Step, Stretch, Work, describe_step};
 use crate::exec::{ArenaPolicy, Arguments, Effects, Frame, LockedWorkspace, ReadSource, ReadyRegion};
 use crate::module::Module;
-use crate::plan::describe_step;
 use crate::weights::PinnedWeights;
 
 /// How long one step took.
@@ -154,8 +153,11 @@ impl<T> Effects for RealRun<'_, '_, T> {
         self.count_usage(region.binding);
         self.clear_reports(region)?;
         let (steps, host) = (&region.binding.steps, self.module.devices().host());
-        if steps.len() < SHORTEST || region.binding.devices[host].launches == steps.len() {
-            return steps.iter().try_for_each(|step| self.run_step(region, step));
+        if steps.len() < SHORTEST
+            || self.module.devices().all().len() == 1
+            || region.binding.devices[host].launches == steps.len()
+        {
+            return self.run_steps(region);
         }
         let mut replay = lock(&region.binding.replay);
         if replay.begin(steps.len()) {
@@ -211,7 +213,20 @@ impl<T> Effects for RealRun<'_, '_, T> {
 
 impl<T> RealRun<'_, '_, T> {
     fn launcher<'a, 'lock>(&'a self, region: ReadyRegion<'a, 'lock>) -> Launcher<'a, 'lock> {
-        Launcher { module: self.module, region, inputs: &self.state.inputs, outputs: &self.state.outputs }
+        Launcher { module: self.module, region, inputs: &self.state.inputs, outputs: &self.state.outputs, repeat: 0 }
+    }
+
+    /// Runs the steps one by one, each as often as it is repeated.
+    fn run_steps(&mut self, region: ReadyRegion<'_, '_>) -> Result<()> {
+        let (all, mut next) = (&region.binding.steps, 0);
+        for Repeat { steps, count } in &region.binding.repeats {
+            all[next..steps.start].iter().try_for_each(|step| self.run_step(region, step, 0))?;
+            for repeat in 0..*count {
+                all[steps.clone()].iter().try_for_each(|step| self.run_step(region, step, repeat))?;
+            }
+            next = steps.end;
+        }
+        all[next..].iter().try_for_each(|step| self.run_step(region, step, 0))
     }
 
     /// Runs the steps, and replays those that earlier runs have launched in the same way.
@@ -221,8 +236,9 @@ impl<T> RealRun<'_, '_, T> {
         let is_watched = self.timings.is_some() || tracing::enabled!(tracing::Level::TRACE);
         let recorder =
             |device: DeviceId| devices[device].backend().recorder().filter(|_| !devices[device].pool().poisons());
-        if is_watched || region.binding.devices.indices().all(|device| recorder(device).is_none()) {
-            return steps.iter().try_for_each(|step| self.run_step(region, step));
+        let has_tiles = !region.binding.repeats.is_empty();
+        if is_watched || has_tiles || region.binding.devices.indices().all(|device| recorder(device).is_none()) {
+            return self.run_steps(region);
         }
         for (index, step @ &Step { device, .. }) in steps.iter().enumerate() {
             let noted = self.launcher(region).with_kernel(step, |kernel, ranges| {
@@ -234,7 +250,7 @@ impl<T> RealRun<'_, '_, T> {
         let mut first = 0;
         while let Some(step) = steps.get(first) {
             match replay.next(first) {
-                Stretch::Launch => self.run_step(region, step).map(|()| first += 1)?,
+                Stretch::Launch => self.run_step(region, step, 0).map(|()| first += 1)?,
                 Stretch::Record(end) => {
                     let launcher = self.launcher(region);
                     // SAFETY: nothing runs now, and the recording is replayed only in the place of these steps.
@@ -268,14 +284,15 @@ impl<T> RealRun<'_, '_, T> {
         }
     }
 
-    fn run_step(&mut self, region: ReadyRegion<'_, '_>, step: &Step) -> Result<()> {
+    fn run_step(&mut self, region: ReadyRegion<'_, '_>, step: &Step, repeat: usize) -> Result<()> {
         self.cancellation.check()?;
         let module = self.module;
         let node = module.executable().code[step.instruction].node();
         let _span = tracing::trace_span!("launch", node = node.map(|node| &**node)).entered();
         let start = self.timings.is_some().then(Instant::now);
         // SAFETY: the steps go in order, and their memory goes only once they have finished or are pending on it.
-        unsafe { self.launcher(region).launch(step) }.map_err(|error| self.explain(step.instruction, &error))?;
+        unsafe { Launcher { repeat, ..self.launcher(region) }.launch(step) }
+            .map_err(|error| self.explain(step.instruction, &error))?;
         self.note_reporter(step);
         if let Some((timings, start)) = self.timings.as_mut().zip(start) {
             module.devices()[step.device].finish()?;
@@ -286,6 +303,10 @@ impl<T> RealRun<'_, '_, T> {
     }
 
     fn count_usage(&mut self, binding: &Binding) {
+        for Repeat { steps, count } in &binding.repeats {
+            let launches = binding.steps[steps.clone()].iter().filter(|step| matches!(step.work, Work::Kernel { .. }));
+            launches.for_each(|step| self.state.devices[step.device].usage.launches += count - 1);
+        }
         for ((device, part), DeviceState { usage, .. }) in
             binding.devices.iter_enumerated().zip(&mut self.state.devices)
         {

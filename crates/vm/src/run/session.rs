@@ -9,9 +9,14 @@ use tenstow_ir::bytecode::InputId;
 use super::inputs::{self, Input};
 use super::outputs::{self, OutputTensors, Target};
 use super::real_run::{RealRun, RunState, Timing, Usage};
+use crate::bind::Bindings;
+use crate::demand::Demand;
 use crate::exec::{ArenaPolicy, Arguments, Interpreter, KvCaches};
 use crate::module::Module;
-use crate::plan::{self, InputCopies, PlanRequest, PlannedInput};
+use crate::plan::{self, DataSize, InputCopies, PlanRequest, PlannedInput};
+
+/// How many sets of wanted outputs a session remembers.
+const MAX_DEMANDS: usize = 8;
 
 /// What a run does besides its default, which is to leave each output on its device and wait for all.
 #[derive(Default)]
@@ -33,6 +38,8 @@ pub struct Session {
     /// Which of the program's inputs each of the caller's is.
     input_order: Vec<InputId>,
     state: RunState,
+    /// What recent runs that left out outputs asked for, the latest first.
+    demands: Vec<Arc<Demand>>,
     /// The sizes for which a program of several regions was last seen to fit the limits.
     known_to_fit: Option<Arguments>,
     cancellation: Arc<Cancellation>,
@@ -42,22 +49,29 @@ impl Session {
     /// A session that keeps its arenas between runs. It reads the module's weights, unless that has been done or they
     /// don't all fit.
     pub fn new(module: &Arc<Module>) -> Result<Self> {
-        Self::with_policy(module, ArenaPolicy::Evictable)
+        Self::sharing(module, &Bindings::default())
+    }
+
+    /// A [new](Session::new) session that shares `bindings` with others of this module, if it runs on the CPU. On a GPU a
+    /// binding also holds the recordings of one session's memory.
+    pub fn sharing(module: &Arc<Module>, bindings: &Bindings) -> Result<Self> {
+        let bindings = if module.devices().all().len() == 1 { bindings.clone() } else { Bindings::default() };
+        Self::with_policy(module, ArenaPolicy::Evictable, bindings)
     }
 
     /// A session for an eager operation, whose arenas are cached blocks of the pools.
     pub fn for_operation(module: &Arc<Module>) -> Result<Self> {
-        Self::with_policy(module, ArenaPolicy::PerRun)
+        Self::with_policy(module, ArenaPolicy::PerRun, Bindings::default())
     }
 
-    fn with_policy(module: &Arc<Module>, policy: ArenaPolicy) -> Result<Self> {
-        module.residency.preload(&module.weights).map(|()| Self::without_memory(module, policy))
+    fn with_policy(module: &Arc<Module>, policy: ArenaPolicy, bindings: Bindings) -> Result<Self> {
+        module.residency.preload(&module.weights).map(|()| Self::without_memory(module, policy, bindings))
     }
 
     /// A session that has all the memory for a decoder's largest run, and keeps it. The KV caches come first, so that no
     /// weight is read only to be evicted.
     pub(crate) fn for_decoder(module: &Arc<Module>, largest: &PlanRequest<'_>) -> Result<Self> {
-        let mut session = Self::without_memory(module, ArenaPolicy::Evictable);
+        let mut session = Self::without_memory(module, ArenaPolicy::Evictable, Bindings::default());
         session.keep_kv_caches(1, largest.kv_capacity.expect("a decoder keeps its KV caches"))?;
         // The system gives a page only when it is first written.
         session.interpreter.kv_caches_mut().blocks.iter_mut().try_for_each(|block| block.fill(&[0]))?;
@@ -65,24 +79,30 @@ impl Session {
         plan::reserve(&mut session.interpreter, largest).map(|_| session)
     }
 
-    fn without_memory(module: &Arc<Module>, policy: ArenaPolicy) -> Self {
+    fn without_memory(module: &Arc<Module>, policy: ArenaPolicy, bindings: Bindings) -> Self {
         let (residency, budgets) = (&module.residency, &module.residency.pools.limited);
         let mut arguments = Arguments::new(module.executable());
         arguments.is_operation = policy == ArenaPolicy::PerRun;
         Self {
             module: Arc::clone(module),
-            interpreter: Interpreter::new(module, residency, policy),
+            interpreter: Interpreter::new(module, residency, policy, bindings),
             arguments,
             input_order: Vec::new(),
             state: RunState::new(module),
+            demands: Vec::new(),
             known_to_fit: None,
             cancellation: Arc::new(Cancellation::new(budgets)),
         }
     }
 
     /// Gets the memory for a run on such inputs, and keeps the arenas from then on. Says whether that covers the whole run.
-    pub fn reserve<'a>(&mut self, inputs: impl IntoIterator<Item = PlannedInput<'a>>) -> Result<bool> {
-        plan::reserve(&mut self.interpreter, &PlanRequest::new(&self.module, inputs)?)
+    /// `bounds` are as for a [plan](crate::plan).
+    pub fn reserve<'a>(
+        &mut self,
+        inputs: impl IntoIterator<Item = PlannedInput<'a>>,
+        bounds: Option<&[(&str, i64)]>,
+    ) -> Result<bool> {
+        plan::reserve(&mut self.interpreter, &PlanRequest::new(&self.module, inputs, bounds)?)
     }
 
     /// Frees the arenas, reserved or not, and what the devices' pools have cached.
@@ -118,6 +138,11 @@ impl Session {
     /// What the last run did on a device.
     pub fn usage(&self, device: DeviceId) -> Usage {
         self.state.usage(device)
+    }
+
+    /// The sizes that depend on data, as the last run found them.
+    pub fn data_sizes(&self) -> Vec<DataSize> {
+        plan::data_sizes(self.module.executable(), self.interpreter.seen())
     }
 
     /// Runs the program into `outputs`, one for each of its own, and reuses their memory where the size allows. It waits
@@ -169,12 +194,13 @@ impl Session {
         // This check must refuse only what could not run alone. It counts no input, since tensors may share their memory
         // or be the output. A plan knows nothing of KV caches, and a program of several regions has been planned already.
         let before_waiting = || plan::require_room(module, arguments, InputCopies::None);
+        let is_plannable = !has_kv_caches && !module.has_regions;
         let request = LeaseRequest {
             cancellation: Some(cancellation),
-            before_waiting: (!has_kv_caches && !module.has_regions).then_some(&before_waiting),
+            before_waiting: is_plannable.then_some(&before_waiting),
             ..module.lease_request(&module.residency.pools.limited)
         };
-        request.run(|lease| {
+        let outcome = request.run(|lease| {
             // The lease may call this again, and nothing of an earlier call may be counted.
             state.reset();
             timings.iter_mut().for_each(|timings| timings.clear());
@@ -198,6 +224,9 @@ impl Session {
             outcome?;
             interpreter.kv_caches_mut().commit(|output, axis| unwrap(&mut outputs[output.index()]).shape()[axis]);
             deliver(outputs)
+        });
+        outcome.map_err(|error| {
+            if is_plannable && !arguments.is_operation { plan::explain(error, before_waiting) } else { error }
         })
     }
 
@@ -209,10 +238,11 @@ impl Session {
         output: Option<&SharedTensor>,
         targets: &[Target<'_>],
     ) -> Result<()> {
-        let Self { module, interpreter, arguments, input_order, known_to_fit, .. } = self;
+        let Self { module, interpreter, arguments, input_order, demands, known_to_fit, .. } = self;
         inputs::accept(module, interpreter.kv_caches(), inputs, output, arguments, input_order)?;
         let edges = inputs::binds_textures(module, interpreter.kv_caches()).then_some(&mut arguments.texture_edges);
         outputs::accept(module, interpreter.kv_caches(), targets, edges)?;
+        arguments.demand = demand(module, interpreter.kv_caches(), targets, demands);
         let is_limited = !module.residency.pools.limited.is_empty();
         if is_limited && module.has_regions && known_to_fit.as_ref() != Some(arguments) {
             plan::require_room(module, arguments, InputCopies::Uploads)?;
@@ -220,4 +250,28 @@ impl Session {
         }
         Ok(())
     }
+}
+
+/// What a run with these targets asks for, unless that is every output. It is one of the `recent`, or is added to them.
+#[inline]
+fn demand(
+    module: &Module,
+    kv_caches: &KvCaches,
+    targets: &[Target<'_>],
+    recent: &mut Vec<Arc<Demand>>,
+) -> Option<Arc<Demand>> {
+    let is_kept = |output: usize| kv_caches.layouts.iter().any(|layout| layout.spec.output == output);
+    let wanted =
+        || targets.iter().enumerate().map(|(output, target)| !matches!(target, Target::Unwanted) || is_kept(output));
+    if wanted().all(|is_wanted| is_wanted) {
+        return None;
+    }
+    match recent.iter().position(|demand| demand.wanted.iter().copied().eq(wanted())) {
+        Some(position) => recent[..=position].rotate_right(1),
+        None => {
+            recent.truncate(MAX_DEMANDS - 1);
+            recent.insert(0, Arc::new(Demand::new(module.executable(), wanted().collect())));
+        }
+    }
+    Some(Arc::clone(&recent[0]))
 }

@@ -10,7 +10,7 @@ use tenstow_core::{DeviceId, Kernel, MAX_OPERANDS, Memory, Result, Weight};
 use tenstow_ir::bytecode::OutputId;
 
 use super::inputs::InputMemory;
-use crate::bind::{Location, Selection, Step, StorageId, WeightRead, Work};
+use crate::bind::{Location, Selection, Step, Storage, StorageId, WeightRead, Work};
 use crate::exec::ReadyRegion;
 use crate::module::Module;
 
@@ -19,6 +19,8 @@ pub(super) struct Launcher<'a, 'lock> {
     pub region: ReadyRegion<'a, 'lock>,
     pub inputs: &'a InputMemory,
     pub outputs: &'a IndexSlice<OutputId, [MemoryRange]>,
+    /// How many times the step has run already, if it is one of a repeat.
+    pub repeat: usize,
 }
 
 impl Launcher<'_, '_> {
@@ -110,13 +112,19 @@ impl Launcher<'_, '_> {
             Location::Input(input) => self.inputs.range(storage.device, input),
             Location::Output(output) => self.inputs.updated_output.unwrap_or(self.outputs[output]),
             Location::Chunk(chunk) => weights.chunk(storage.device, chunk),
-            Location::Streamed(_) => unreachable!("a weight that is not resident is no step's operand"),
+            Location::Streamed(_) | Location::Unwanted => unreachable!("no step's operand is without memory"),
+            Location::Part { whole, advance } => return self.part(whole, storage, advance),
             Location::Slot(slot) => frame.slot(slot),
             Location::KvCache(kv_cache) => frame.kv_caches.blocks[kv_cache].range(),
             Location::Arena => workspace[storage.device].arena(),
             Location::Image(image) => return workspace[storage.device].image(image),
         };
         location.part(storage.offset, storage.bytes)
+    }
+
+    /// The memory that a moving `part` of `whole` has in this repeat.
+    fn part(&self, whole: StorageId, part: &Storage, advance: isize) -> MemoryRange {
+        self.range(whole).part(part.offset.wrapping_add_signed(self.repeat as isize * advance), part.bytes)
     }
 
     /// Fills a storage whose life starts with poison, so that a kernel which reads it too early is noticed.

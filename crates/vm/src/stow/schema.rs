@@ -77,13 +77,14 @@ metadata_record! {
 records! {
     StoredProgram {
         device_count, host, storage_registers, symbols, inputs, frozen_inputs, outputs, kv_caches, expressions, weights,
-        code, fallbacks; metadata, reads_exactly
+        code, fallbacks; metadata, reads_exactly, data_sizes
     }
     StoredWeight { dtype, shape, packing, offset }
     InputSpec { name, dtype, axes }
     OutputSpec { name, dtype, shape; labels }
     KvCacheSpec { input, output, axis }
     HostFallback { node, device, reason }
+    DataSize { name, node, symbol, kind, bound }
     PlaceId { device, scope }
     ReturnValue { storage, sizes, rank }
 
@@ -104,6 +105,7 @@ records! {
 choices! {
     Axis { 0 Fixed(size), 1 Dynamic { symbol, label } }
     Scope { 0 Global, 1 Pinned, 2 Texture, 3 TextureNhwc, 4 TextureWeight }
+    DataSizeKind { 0 Integer, 1 Real, 2 Flag, 3 Count, 4 Iterations, 5 Trips }
     Lhs { 0 Exact, 1 Half }
     Packing { 0 Strided, 1 Panels { width, batch_axes; interleaved } }
     Entry { 0 Fixed(value), 1 Symbol(symbol), 2 Apply(function, a, b) }

@@ -25,9 +25,10 @@ pub(crate) const MIN_SLICE_BYTES: usize = 2 << 20;
 const SLICES_IN_LIMIT: usize = 5;
 
 /// How large the slices are in which a weight that is not resident is streamed.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) enum SliceSize {
     /// Slices grow with the limit, since narrow columns of a matrix take a system call for each row.
+    #[default]
     Large,
     /// Slices are as small as is worthwhile, for a run that has no room for large ones.
     Minimal,

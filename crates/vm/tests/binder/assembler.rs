@@ -72,6 +72,7 @@ impl Assembler {
             symbols: 1,
             metadata: Default::default(),
             reads_exactly: true,
+            data_sizes: Default::default(),
         })
     }
 
@@ -164,7 +165,7 @@ pub struct Loaded {
 
 impl Loaded {
     pub fn plan(&self, length: usize) -> Result<Plan> {
-        Ok(tenstow_vm::plan(&self.module, [PlannedInput::shaped("x", &[length])])?[0].clone())
+        Ok(tenstow_vm::plan(&self.module, [PlannedInput::shaped("x", &[length])], None)?.0[0].clone())
     }
 
     /// Runs the program on the [`counting`] input of this length.

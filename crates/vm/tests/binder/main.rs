@@ -6,6 +6,7 @@ mod overlap;
 use tenstow_core::ErrorKind::{InvalidInput, InvalidModel};
 use tenstow_core::primitive::Primitive;
 use tenstow_ir::bytecode::Instruction;
+use tenstow_vm::Coverage;
 use tenstow_vm::{ArenaAllocation, Plan};
 
 use crate::assembler::{Assembler, X, add, counting, dense, negate, view};
@@ -74,7 +75,7 @@ fn a_branch_on_a_size_is_followed_at_bind_time() {
     // The second round finds both bindings among the session's recent ones.
     for (length, storages, launches, expected) in cases.into_iter().cycle().take(4) {
         let plan = program.plan(length).unwrap();
-        assert_eq!((plan.exact, temporaries(&plan).len()), (true, storages));
+        assert_eq!((plan.coverage, temporaries(&plan).len()), (Coverage::Exact, storages));
         assert_eq!(program.run(length).unwrap(), expected);
         assert_eq!(program.launches(), launches);
     }
@@ -91,7 +92,7 @@ fn a_storage_that_outlives_its_region_is_a_block_of_its_own() {
     code.kill(temporary);
     let mut program = code.ret(y, LENGTH);
     let plan = program.plan(LENGTH).unwrap();
-    assert_eq!((plan.exact, plan.arena_bytes / BYTES, temporaries(&plan).len()), (true, 1, 1));
+    assert_eq!((plan.coverage, plan.arena_bytes / BYTES, temporaries(&plan).len()), (Coverage::Exact, 1, 1));
     assert_eq!(program.run(LENGTH).unwrap(), times(-3.0, LENGTH));
     program.device.trim();
     assert_eq!(program.device.pool().stats().in_use_bytes, 0);

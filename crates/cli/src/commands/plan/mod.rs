@@ -11,31 +11,40 @@ use tenstow::{Device, DevicePlan, Fallback, Result};
 use tenstow_core::{Destination, error, text};
 use tenstow_vm::ArenaAllocation;
 
-use self::summary::{INEXACT, Summary, contents};
+use self::summary::Summary;
+use super::data_sizes;
 use crate::arguments::{Job, Plan};
 use crate::inputs;
 use crate::report::{Report, table};
 
-pub fn run(Plan { job, context, cache, html }: &Plan) -> Result<Report> {
+pub fn run(Plan { job, context, cache, assumed, upper_bound, html }: &Plan) -> Result<Report> {
     let file = html.as_deref().map(Destination::new).transpose()?;
     let devices = job.target.open_devices()?;
     let decoder = context.map(|context| job.target.decoder(context, *cache)?.plan(&devices[0])).transpose()?;
+    let bounds: Vec<_> = assumed.iter().map(|(name, bound)| (&name[..], *bound)).collect();
     let (plan, subject) = match decoder.as_ref().zip(*context) {
         Some((decoder, wanted)) => (decoder.memory.clone(), decoder::subject(decoder, wanted)),
-        None => plan_run(job, &devices)?,
+        None => plan_run(job, &devices, Some(&bounds[..]).filter(|_| *upper_bound || !bounds.is_empty()))?,
     };
 
     let summary = |(position, device): (usize, _)| {
         Summary::new(device, devices[position].memory().limit_bytes, decoder.as_ref().filter(|_| position == 0))
     };
     let summaries: Vec<_> = plan.devices.iter().enumerate().map(summary).collect();
+    let caveat = data_sizes::caveat(&plan);
     if let Some(file) = file {
         let title = job.target.model.to_string_lossy();
-        file.write(|mut file| file.write_all(page::draw(&title, &subject, plan.exact, &summaries).as_bytes()))?;
+        file.write(|mut file| file.write_all(page::draw(&title, &subject, caveat, &summaries).as_bytes()))?;
     }
     let mut sections: Vec<_> = summaries.iter().map(tables).collect();
-    sections.extend((!plan.exact).then(|| format!("{INEXACT}\n")));
-    let mut json = json!({"exact": plan.exact, "devices": summaries.iter().map(entry).collect::<Vec<_>>()});
+    sections
+        .extend(caveat.map(|caveat| format!("{caveat}\n{}", data_sizes::advice(&plan, assumed).unwrap_or_default())));
+    let mut json = json!({
+        "exact": plan.exact,
+        "upper_bound": plan.upper_bound,
+        "data_sizes": plan.data_sizes.iter().map(data_sizes::entry).collect::<Vec<_>>(),
+        "devices": summaries.iter().map(entry).collect::<Vec<_>>(),
+    });
     if let Some(decoder) = &decoder {
         sections.insert(0, format!("{subject}\n"));
         decoder::add_keys(decoder, &mut json);
@@ -44,12 +53,12 @@ pub fn run(Plan { job, context, cache, html }: &Plan) -> Result<Report> {
 }
 
 /// The plan of one run, and a list of the inputs that it is for.
-fn plan_run(job: &Job, devices: &[Device]) -> Result<(tenstow::Plan, String)> {
+fn plan_run(job: &Job, devices: &[Device], bounds: Option<&[(&str, i64)]>) -> Result<(tenstow::Plan, String)> {
     let model = job.target.load(devices)?;
     let arrays = inputs::open(&job.files, &model.inputs())?;
     let given = arrays.len() + job.shapes.len();
     let is_decoder = || job.target.decoder(1, None).and_then(|decoder| decoder.plan(&devices[0])).is_ok();
-    let plan = inputs::plan(&model, &arrays, &job.shapes).map_err(|refusal| {
+    let plan = inputs::plan(&model, &arrays, &job.shapes, bounds).map_err(|refusal| {
         let advice = format!(
             "{} is a decoder, whose memory depends on how many tokens it holds; in place of shapes, give --context N",
             job.target.model.display()
@@ -73,7 +82,7 @@ fn tables(summary: &Summary<'_>) -> String {
     if !summary.largest.is_empty() && summary.decoder.is_none() {
         let row = |allocation: &&ArenaAllocation| {
             let size = text::size(allocation.lifetime.bytes);
-            ["".into(), size, contents(allocation), allocation.operation.clone(), (*allocation.node).into()]
+            ["".into(), size, allocation.contents(), allocation.operation.clone(), (*allocation.node).into()]
         };
         lines += &format!("\n  {}\n{}", summary.fullest(), table("<><<<", summary.largest.iter().map(row)));
     }

@@ -3,7 +3,7 @@
 use tenstow_core::text;
 use tenstow_vm::ArenaAllocation;
 
-use super::summary::{INEXACT, Summary, contents};
+use super::summary::Summary;
 
 /// The page's style has this many colours, and a grey for the rest.
 const COLOURS: usize = 7;
@@ -21,8 +21,8 @@ fn table_row<const N: usize>(cells: [String; N]) -> String {
     format!("<tr>{}</tr>\n", cells.map(|cell| format!("<td>{cell}</td>")).concat())
 }
 
-pub fn draw(title: &str, subject: &str, is_exact: bool, devices: &[Summary<'_>]) -> String {
-    let (title, subject, caveat) = (escape(title), escape(subject), if is_exact { "" } else { INEXACT });
+pub fn draw(title: &str, subject: &str, caveat: Option<&str>, devices: &[Summary<'_>]) -> String {
+    let (title, subject, caveat) = (escape(title), escape(subject), caveat.unwrap_or(""));
     let (style, script) = (include_str!("page.css"), include_str!("page.js"));
     let sections: String = devices.iter().map(section).collect();
     format!(
@@ -42,7 +42,7 @@ fn section(summary: &Summary<'_>) -> String {
         table_row([row.label.into(), text::size(row.bytes), bar])
     });
     let largest = summary.largest.iter().map(|allocation| {
-        table_row([text::size(allocation.lifetime.bytes), contents(allocation), escape(&allocation.node)])
+        table_row([text::size(allocation.lifetime.bytes), allocation.contents(), escape(&allocation.node)])
     });
     let (picture, largest) = match summary.steps {
         0 => Default::default(),
@@ -94,7 +94,7 @@ fn arena(&Summary { plan, steps, fullest_step, .. }: &Summary<'_>) -> String {
         let [left, width] = [first, last - first + 1].map(|count| percent(count, steps));
         let [bottom, tall] = [offset, lifetime.bytes].map(|bytes| percent(bytes, height));
         let [size, at] = [lifetime.bytes, offset].map(text::size);
-        let (node, operation, contents) = (&allocation.node, &allocation.operation, contents(allocation));
+        let (node, operation, contents) = (&allocation.node, &allocation.operation, allocation.contents());
         let title = format!("{node} · {operation} · {contents} · {size} at {at} · steps {} to {}", first + 1, last + 1);
         let place = format!("left:{left};width:{width};bottom:{bottom};height:{tall}");
         format!("<b class=\"c{colour}\" style=\"{place}\" title=\"{}\"></b>\n", escape(&title))

@@ -6,9 +6,6 @@ use tenstow_vm::ArenaAllocation;
 
 const MAX_LISTED: usize = 5;
 
-pub const INEXACT: &str =
-    "A size or a branch depends on data, and the plan ends there: a run needs at least this much.";
-
 pub struct Summary<'a> {
     pub plan: &'a DevicePlan,
     limit: Option<usize>,
@@ -33,32 +30,11 @@ fn row(label: &'static str, bytes: usize, note: impl Into<String>) -> Row {
     Row { label, bytes, note: note.into() }
 }
 
-/// An allocation's type and shape, as far as it has any.
-pub fn contents(allocation: &ArenaAllocation) -> String {
-    match &allocation.shape {
-        Some(shape) => format!("{} {}", allocation.dtype, text::shape(shape)),
-        None if allocation.operation == "scratch" => "bytes".into(),
-        None => allocation.dtype.to_string(),
-    }
-}
-
 impl<'a> Summary<'a> {
     pub fn new(plan: &'a DevicePlan, limit: Option<usize>, decoder: Option<&'a DecoderPlan>) -> Self {
         let steps = plan.__allocations().iter().map(|allocation| allocation.lifetime.last + 1).max().unwrap_or(0);
-        let mut changes = vec![0isize; steps + 1];
-        for ArenaAllocation { lifetime, .. } in plan.__allocations() {
-            changes[lifetime.first] += lifetime.bytes as isize;
-            changes[lifetime.last + 1] -= lifetime.bytes as isize;
-        }
-        let live_bytes = changes.iter().scan(0, |live, change| Some(*live + change).inspect(|&sum| *live = sum));
-        let fullest_step = live_bytes.enumerate().min_by_key(|&(_, bytes)| -bytes).map_or(0, |(step, _)| step);
-
-        let is_live = |allocation: &&ArenaAllocation| {
-            (allocation.lifetime.first..=allocation.lifetime.last).contains(&fullest_step)
-        };
-        let mut largest: Vec<_> = plan.__allocations().iter().filter(is_live).collect();
+        let (fullest_step, mut largest) = ArenaAllocation::at_fullest_step(plan.__allocations());
         let live_count = largest.len();
-        largest.sort_by_key(|allocation| std::cmp::Reverse(allocation.lifetime.bytes));
         largest.truncate(MAX_LISTED);
         Self { plan, limit, decoder, steps, fullest_step, largest, live_count }
     }
