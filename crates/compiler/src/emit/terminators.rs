@@ -9,10 +9,12 @@ use super::Emitter;
 use crate::graph::{BlockArgument, BufferId, Jump, Target, Terminator};
 
 /// `code`, whose jumps count from its own start, after `loads`.
-pub(super) fn after(mut loads: Vec<Instruction>, mut code: Vec<Instruction>) -> Vec<Instruction> {
+pub(super) fn after(loads: Vec<Instruction>, mut code: Vec<Instruction>) -> Vec<Instruction> {
     code.iter_mut().filter_map(Instruction::target_mut).for_each(|target| *target += loads.len());
-    loads.append(&mut code);
-    loads
+    code.reserve_exact(loads.len());
+    code.splice(..0, loads);
+    code.shrink_to_fit();
+    code
 }
 
 impl Emitter<'_> {

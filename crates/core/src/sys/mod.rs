@@ -53,6 +53,17 @@ impl Pages {
     }
 }
 
+/// Gives the system the pages of the heap that hold nothing, which glibc would otherwise keep resident.
+pub fn trim_heap() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    {
+        unsafe extern "C" {
+            safe fn malloc_trim(keep: usize) -> std::ffi::c_int;
+        }
+        malloc_trim(0);
+    }
+}
+
 /// A file mapped for reading. The file must not change while it is mapped.
 pub struct MappedFile(Mmap);
 

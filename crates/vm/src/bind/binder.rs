@@ -96,7 +96,10 @@ impl<'a> Binder<'a> {
         let operations = self.tiled_operations();
         self.add_steps(operations)?;
         self.connect_textures()?;
+        self.lives = IndexVec::new();
         let Self { module, mut binding, temporaries, env, recorder, .. } = self;
+        binding.storages.shrink_to_fit();
+        binding.steps.shrink_to_fit();
         binding.symbols = env.sizes.consulted().to_vec();
         assign_offsets(&mut binding, &temporaries, module.devices())?;
         Ok((binding, recorder.and_then(|recorder| recorder.finish(temporaries))))

@@ -1,7 +1,7 @@
 //! What the binder makes: everything about a region that depends only on sizes.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use tenstow_alloc::Lifetime;
 use tenstow_core::index::IndexVec;
@@ -14,6 +14,12 @@ use super::kv_layout::{KvCacheId, Pitched};
 use super::replay::Replay;
 use crate::demand::Demand;
 use crate::weights::{ChunkId, ResidencySnapshot, Rows};
+
+/// Tiles are no smaller than this, since launches would outweigh their work. Tests set `TENSTOW_SMALLEST_TILE` to reach
+/// them with small tensors.
+pub(super) static SMALLEST_TILE: LazyLock<usize> = LazyLock::new(|| {
+    std::env::var("TENSTOW_SMALLEST_TILE").ok().and_then(|bytes| bytes.parse().ok()).unwrap_or(256 << 10)
+});
 
 tenstow_core::index_types! {
     /// A position in [`Binding::storages`].
@@ -262,6 +268,16 @@ pub(crate) struct Binding {
 }
 
 impl Binding {
+    /// The bytes of the arenas and the textures on all the devices.
+    pub fn bytes(&self) -> usize {
+        self.devices.iter().flat_map(|part| [part.arena_bytes, part.texture_bytes]).fold(0, usize::saturating_add)
+    }
+
+    /// Whether the tensors take more than the smallest tiles would.
+    pub fn may_gain_by_tiles(&self) -> bool {
+        self.untiled_bytes > *SMALLEST_TILE
+    }
+
     /// The bytes of a device's storages at the locations that count.
     pub fn bytes_at(&self, device: DeviceId, counts: fn(Location) -> bool) -> usize {
         let storages = self.storages.iter().filter(|storage| storage.device == device && counts(storage.location));

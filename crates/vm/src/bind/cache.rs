@@ -66,6 +66,8 @@ impl BindingCache {
             recent[..=position].rotate_right(1);
             return Ok(Arc::clone(&recent[0].binding));
         }
+        // A binding of the same work for other weights or tiles is out of date, and goes before the new one is made.
+        recent.retain(|Entry { binding, .. }| !(has_same_work(binding, &env) && has_same_sizes(binding, &env)));
         let shorter =
             recent.iter().enumerate().find_map(|(at, entry)| Some((at, grown_symbols(&entry.binding, module, &env)?)));
         let (shorter, growing) = shorter.map(|(position, symbols)| (recent.remove(position), symbols)).unzip();

@@ -107,12 +107,10 @@ impl<'a, E: Effects> Run<'a, E> {
         if self.workspace.policy() == ArenaPolicy::PerRegion {
             let weights = self.residency.snapshot(self.thrift.slices);
             let mut bytes = |target| {
-                let parts = &self.bind(start, &weights, target)?.devices;
-                Result::Ok(
-                    parts.iter().map(|part| part.arena_bytes + part.texture_bytes).fold(0, usize::saturating_add),
-                )
+                self.bind(start, &weights, target).map(|binding| (binding.bytes(), binding.may_gain_by_tiles()))
             };
-            return Ok(if bytes(TIGHTEST)? < bytes(None)? { TIGHTEST } else { None });
+            let (untiled, may_gain) = bytes(None)?;
+            return Ok(if may_gain && bytes(TIGHTEST)?.0 < untiled { TIGHTEST } else { None });
         }
         if self.residency.pools.limited.is_empty() {
             return Ok(None);

@@ -32,7 +32,7 @@ impl Ladder {
     /// in vain. Says whether it did.
     #[inline]
     pub fn skip_hopeless(&mut self, binding: &Binding, module: &Module, pools: &Pools) -> bool {
-        if self.target.is_some() || binding.untiled_bytes == 0 {
+        if self.target.is_some() || !binding.may_gain_by_tiles() {
             return false;
         }
         let parts = || binding.devices.iter_enumerated().filter(|(_, part)| part.arena_bytes + part.texture_bytes > 0);
@@ -54,6 +54,7 @@ impl Ladder {
     /// Goes on to the next target after `binding` has not fitted, and says whether there is one.
     pub fn descend(&mut self, binding: &Binding) -> bool {
         self.target = match self.target {
+            None if !binding.may_gain_by_tiles() => return false,
             TIGHTEST if self.is_thorough || !self.has_skipped => return false,
             // Smaller tiles can need more, for their scratch or because one group is in the way of the next.
             TIGHTEST => {

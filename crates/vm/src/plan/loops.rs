@@ -11,6 +11,10 @@ use tenstow_ir::expr::{Entry, Expr};
 use crate::exec::Frame;
 use crate::pools::Pools;
 
+/// Iterations are skipped in multiples of this. A loop's blocks may take turns in their pool's pages, and any such cycle
+/// of up to eight then ends as it would in the run.
+const CYCLE: usize = 840;
+
 /// What a dry run has seen of one loop.
 pub(super) struct Watch {
     counter: SymbolId,
@@ -74,7 +78,7 @@ impl Watch {
         let rows: Vec<_> = self.stacks.iter().copied().zip(rows).filter(|&(_, row)| row > 0).collect();
         if is_steady {
             let rooms = rows.iter().map(|&(stack, row)| frame.spare_bytes(stack) / row);
-            let skipped = rooms.fold((end - count - 1).max(0) as usize, usize::min);
+            let skipped = rooms.fold((end - count - 1).max(0) as usize, usize::min) / CYCLE * CYCLE;
             rows.iter().for_each(|&(stack, row)| frame.use_spare_bytes(stack, skipped * row));
             frame.sizes.set(self.counter, count + skipped as i64);
         }

@@ -8,7 +8,7 @@ use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use smallvec::SmallVec;
 use tenstow_core::memory::{Block, Evict, Evictable, MemoryRange, Pool};
-use tenstow_core::{DeviceId, ErrorKind, PerDevice, Result};
+use tenstow_core::{DeviceId, ErrorKind, PerDevice, Result, sys};
 use tenstow_ir::bytecode::Executable;
 
 use super::layout::{Chunk, ChunkId};
@@ -165,6 +165,10 @@ impl Residency {
     pub fn preload(&self, weights: &Weights) -> Result<()> {
         if !self.pools.limited.is_empty() && self.is_preloaded.load(Relaxed) {
             return Ok(());
+        }
+        if !self.pools.limited.is_empty() && self.has_weights {
+            // What compiling and planning have freed would stay resident beside the limit.
+            sys::trim_heap();
         }
         // Loading takes a lease, so that a run which falls short meanwhile waits until it can evict these weights.
         self.pools.limited.request().run(|lease| {

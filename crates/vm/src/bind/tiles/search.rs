@@ -6,12 +6,12 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::LazyLock;
 
 use super::chain::Chain;
 use super::cut::Cut;
 use super::group::{Group, cost};
 use super::pressure::Pressure;
+use crate::bind::binding::SMALLEST_TILE;
 use crate::bind::operations::Operation;
 use crate::weights::MIN_SLICE_BYTES;
 
@@ -24,12 +24,6 @@ const MAX_TILES: usize = 1 << 16;
 const MAX_REDUNDANCY: f64 = 3.0;
 /// A group that meets the target and adds only this much to its work is not compared with far longer ones.
 const CHEAP: f64 = 0.25;
-
-/// Tiles are no smaller than this, since launches would outweigh their work. Tests set `TENSTOW_SMALLEST_TILE` to reach
-/// them with small tensors.
-static SMALLEST_TILE: LazyLock<usize> = LazyLock::new(|| {
-    std::env::var("TENSTOW_SMALLEST_TILE").ok().and_then(|bytes| bytes.parse().ok()).unwrap_or(256 << 10)
-});
 
 /// A group, with the size of its tiles.
 pub(super) struct Choice {
