@@ -192,15 +192,85 @@ MAKERS: dict[str, Callable[[Path], Cases]] = {
 }
 
 
+class Network:
+    """A network of convolutions with random weights, in ONNX's text syntax."""
+
+    def __init__(self, *shape: int) -> None:
+        self.shape, self.channels = shape, {"x": shape[1]}
+        self.lines: list[str] = []
+        self.weights: Inputs = {}
+
+    def node(self, operator: str, *inputs: str, channels: int = 0) -> str:
+        name = f"v{len(self.lines)}"
+        self.lines.append(f"{name} = {operator}({', '.join(inputs)})")
+        self.channels[name] = channels or self.channels[inputs[0]]
+        return name
+
+    def weight(self, array: Any) -> str:
+        self.weights[name := f"w{len(self.weights)}"] = array
+        return name
+
+    def conv(self, x: str, features: int, taps: int = 3, stride: int = 1, activation: str = "Relu") -> str:
+        axes, channels = len(self.shape) - 2, self.channels[x]
+        filters = noise(features, channels, *[taps] * axes) / np.float32(np.sqrt(channels * taps**axes))
+        operator = f"Conv<pads={[taps // 2] * 2 * axes}, strides={[stride] * axes}>"
+        y = self.node(operator, x, self.weight(filters), self.weight(noise(features)), channels=features)
+        return self.node(activation, y)
+
+    def save(self, y: str, model: Path) -> Cases:
+        signature = f"(float[{','.join('?' * len(self.shape))}] x) => ({y})"
+        text = f'<ir_version: 9, opset_import: ["": 20]> network {signature} {{ {" ".join(self.lines)} }}'
+        proto = onnx.parser.parse_model(text)
+        proto.graph.initializer.extend(onnx.numpy_helper.from_array(w, name) for name, w in self.weights.items())
+        onnx.save(proto, model)
+        return {"": {"x": noise(*self.shape)}}
+
+
+def sound(model: Path) -> Cases:
+    """The encoder of a codec, on ten minutes at 16 kHz."""
+    net = Network(1, 1, 10 * 60 * 16_000)
+    y = net.conv("x", 32, 7, activation="Elu")
+    for features, stride in ((64, 4), (128, 4), (128, 5), (64, 4)):
+        y = net.node("Add", y, net.conv(net.conv(y, net.channels[y] // 2), net.channels[y], 1, activation="Identity"))
+        y = net.conv(y, features, 2 * stride + 1, stride, "Elu")
+    return net.save(y, model)
+
+
+def image_4k(model: Path) -> Cases:
+    """A residual denoiser of eight layers, on 3840 by 2160 pixels."""
+    net = Network(1, 3, 2160, 3840)
+    y = net.conv("x", 32)
+    for _ in range(3):
+        y = net.node("Add", y, net.conv(net.conv(y, 32), 32, activation="Identity"))
+    return net.save(net.node("Sub", "x", net.conv(y, 3, activation="Identity")), model)
+
+
+def unet(model: Path) -> Cases:
+    """A U-Net of three levels, on 2048 by 1024 pixels."""
+    net, y, skips = Network(1, 3, 2048, 1024), "x", []
+    for features in (16, 32, 64):
+        skips.append(net.conv(net.conv(y, features), features))
+        y = net.node("MaxPool<kernel_shape=[2, 2], strides=[2, 2]>", skips[-1])
+    for skip in reversed(skips):
+        y = net.node("Resize", net.conv(y, net.channels[skip]), '""', net.weight(np.array([1, 1, 2, 2], np.float32)))
+        y = net.conv(net.node("Concat<axis=1>", y, skip, channels=2 * net.channels[skip]), net.channels[skip])
+    return net.save(net.conv(y, 1, 1, activation="Sigmoid"), model)
+
+
+# These are far too large for the comparison with peers.
+LARGE: dict[str, Callable[[Path], Cases]] = {"sound": sound, "image-4k": image_4k, "unet": unet}
+IN_TILES = [*LARGE, "resnet50", "minilm:8x128", "whisper-tiny-encoder", "ocr-det", "piper"]
+
+
 def locate(root: Path, case: str) -> tuple[Path, Path]:
     """The model and the inputs of `NAME` or `NAME:CASE`, which are made if their folder is missing."""
     name, _, variant = case.partition(":")
     if not (root / name).exists():
-        if name not in MAKERS:
-            sys.exit(f"{root} has no folder {name}, and the models that can be made are: {', '.join(MAKERS)}")
+        if name not in (makers := MAKERS | LARGE):
+            sys.exit(f"{root} has no folder {name}, and the models that can be made are: {', '.join(makers)}")
         unfinished = root / f"{name}.unfinished"
         unfinished.mkdir(parents=True, exist_ok=True)
-        for each, inputs in MAKERS[name](unfinished / "model.onnx").items():
+        for each, inputs in makers[name](unfinished / "model.onnx").items():
             np.savez(unfinished / f"inputs_{each}".removesuffix("_"), **inputs)
         unfinished.rename(root / name)
     return root / name / "model.onnx", root / name / (f"inputs_{variant}".removesuffix("_") + ".npz")

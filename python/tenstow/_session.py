@@ -102,15 +102,16 @@ class InferenceSession:
         A tuple is a shape. Anything else is an input as for `run`, whose values count where a size or a branch
         depends on them. Inputs of fixed shape may be left out.
 
-        `assume` bounds the plan's `data_sizes` by name. With it, even if it is empty, the others are taken at the bounds
-        that the model sets, and if none is left without, the plan is an `upper_bound`.
+        `assume` bounds the plan's `data_sizes` by name. With it, even if it is empty, the others are taken at the
+        bounds that the model sets, and if none is left without, the plan is an `upper_bound`.
         """
         return plan_of(self._loaded.model, inputs, assume)
 
     def reserve(self, inputs: Mapping[str, Any] | None = None, *, assume: Mapping[str, int] | None = None) -> Plan:
         """Gets and keeps the memory for one run at a time on inputs up to these, which are given as for `plan`.
 
-        A server then fails as it starts, not under load. Returns the plan; if that is no upper bound, a run may need more.
+        A server then fails as it starts, not under load. Returns the plan; unless that is an upper bound, a run may
+        need more.
         """
         self._loaded.runner.reserve(self._loaded.model.feeds_or_shapes(inputs), bounds(assume))
         return self.plan(inputs, assume=assume)

@@ -63,7 +63,8 @@ NETWORKS = {
     ),
     "image": (
         """a = Conv<pads=[1,1,1,1]>(x, u) b = Relu(a) c = Conv<pads=[1,1,1,1]>(b, v) d = Add(c, b)
-        e = MaxPool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>(d) f = Conv(e, w) y = DepthToSpace<blocksize=2>(f)""",
+        e = MaxPool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1>(d) f = Conv(e, w)
+        y = DepthToSpace<blocksize=2>(f)""",
         (1, 1, 700, 160),
         {"u": noise(32, 1, 3, 3), "v": noise(32, 32, 3, 3) / 17, "w": noise(4, 32, 1, 1)},
     ),
@@ -113,7 +114,7 @@ def test_a_refusal_names_what_tiles_cannot_cut_and_the_limit_that_would_do(tenst
     body = "t = Transpose(x) s = MatMul(x, t) p = Softmax<axis=0>(s) q = Softmax(p) y = MatMul(q, x)"
     model = build(tmp_path, body, inputs := {"x": noise(1000, 8)})
     message = tenstow.refusal("run", model, "--inputs", tenstow.save(inputs), "--memory-limit", MIB)
-    assert "3.8 MiB for float32" in message and "node for 's'" in message
+    assert "3.8 MiB for float32" in message and "Softmax node" in message
     tenstow.run(model, inputs, "--memory-limit", message.split("raise the limit to ")[1].split()[0])
     with pytest.raises(runtime.OutOfMemory, match=r"(?s)3.8 MiB for float32.*raise the limit") as refusal:
         runtime.InferenceSession(model, memory_limit=MIB).run(None, inputs)
