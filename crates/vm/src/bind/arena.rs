@@ -16,6 +16,16 @@ pub(super) struct Temporary {
     pub image: Option<Image>,
 }
 
+/// How far the steps have come in the life of a storage.
+#[derive(Clone, Copy)]
+pub(super) enum Life {
+    /// The region allocates the storage, as this image if it is a texture, but no step has used it yet.
+    Unused(Option<Image>),
+    Live(Temporary),
+    /// The life has ended, or is not this region's concern.
+    Elsewhere,
+}
+
 impl Temporary {
     fn lifetime(self, bytes: usize) -> Lifetime {
         Lifetime { bytes, first: self.first, last: self.last }

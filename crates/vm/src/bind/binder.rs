@@ -12,16 +12,16 @@ use tenstow_ir::bytecode::{
 };
 use tenstow_ir::expr::Evaluator;
 
-use super::arena::{Temporary, assign_offsets};
+use super::arena::{Life, Temporary, assign_offsets};
 use super::binding::{
     Binding, DevicePart, Extent, Location, Output, Slot, Step, Storage, StorageId, TextureEdge, Work,
 };
 use super::growth::{Growth, GrowthRecorder};
+use super::kernels::Kernels;
 use super::kv_layout::{KvCacheId, KvLayout};
 use super::operations::Operation;
 use super::registers::{Content, Registers};
 use super::textures::{KeptLaunch, Rewriter};
-use super::tiles;
 use crate::demand::Demand;
 use crate::module::{Loaded, Module};
 use crate::weights::{ResidencySnapshot, WeightSlot};
@@ -58,22 +58,13 @@ pub(super) struct Binder<'a> {
     /// operands.
     pub launches: Vec<Option<KeptLaunch>>,
     registers: &'a mut Registers,
-    operations: Vec<Operation<'a>>,
+    pub operations: Vec<Operation<'a>>,
     /// For each storage, whether this region has allocated it and a register still holds it.
     is_held: IndexVec<StorageId, bool>,
-    lives: IndexVec<StorageId, Life>,
+    pub lives: IndexVec<StorageId, Life>,
     /// The storages in the arenas whose lives have ended.
-    temporaries: Vec<Temporary>,
-}
-
-/// How far the steps have come in the life of a storage.
-#[derive(Clone, Copy)]
-enum Life {
-    /// The region allocates the storage, as this image if it is a texture, but no step has used it yet.
-    Unused(Option<Image>),
-    Live(Temporary),
-    /// The life has ended, or is not this region's concern.
-    Elsewhere,
+    pub temporaries: Vec<Temporary>,
+    pub kernels: Kernels,
 }
 
 impl<'a> Binder<'a> {
@@ -81,8 +72,21 @@ impl<'a> Binder<'a> {
     pub fn new(module: &'a Module, binding: Binding, env: Env<'a>, registers: &'a mut Registers) -> Self {
         env.sizes.begin();
         binding.sets.iter().for_each(|&(symbol, value)| env.sizes.set(symbol, value));
-        let (recorder, tensors, launches, operations, is_held, lives, temporaries) = Default::default();
-        Self { module, binding, env, recorder, tensors, launches, registers, operations, is_held, lives, temporaries }
+        let (recorder, tensors, launches, operations, is_held, lives, temporaries, kernels) = Default::default();
+        Self {
+            module,
+            binding,
+            env,
+            recorder,
+            tensors,
+            launches,
+            registers,
+            operations,
+            is_held,
+            lives,
+            temporaries,
+            kernels,
+        }
     }
 
     /// Binds the region that starts at `start`. With a `recorder`, it also finds how the binding can grow.
@@ -103,25 +107,6 @@ impl<'a> Binder<'a> {
         binding.symbols = env.sizes.consulted().to_vec();
         assign_offsets(&mut binding, &temporaries, module.devices())?;
         Ok((binding, recorder.and_then(|recorder| recorder.finish(temporaries))))
-    }
-
-    /// The region's operations, in tiles if the run wants that.
-    fn tiled_operations(&mut self) -> Vec<Operation<'a>> {
-        let mut operations = std::mem::take(&mut self.operations);
-        self.binding.untiled_bytes = tiles::peak_bytes(&operations, &self.binding.storages);
-        self.binding.tensor_bytes = self.binding.untiled_bytes;
-        if let Some(target) = self.env.tile_target {
-            let is_allocated = |&storage: &StorageId| matches!(self.lives[storage], Life::Unused(_));
-            let allocated: Vec<_> = self.lives.indices().filter(is_allocated).collect();
-            for storage in tiles::rewrite(&mut operations, &self.binding.storages, &allocated, target) {
-                let id = self.add_storage(storage);
-                if storage.location == Location::Arena {
-                    self.lives[id] = Life::Unused(None);
-                }
-            }
-            self.binding.tensor_bytes = tiles::peak_bytes(&operations, &self.binding.storages);
-        }
-        operations
     }
 
     /// Binds each instruction on the path that the present sizes choose, up to the end of the region.
@@ -366,31 +351,6 @@ impl<'a> Binder<'a> {
         self.is_held.push(false);
         self.lives.push(Life::Elsewhere);
         self.binding.storages.push(storage)
-    }
-
-    /// Adds a temporary buffer, whose life starts at the next step.
-    pub fn begin_life(&mut self, storage: Storage) -> StorageId {
-        let storage = self.add_storage(storage);
-        self.lives[storage] = Life::Unused(None);
-        self.wake(storage);
-        storage
-    }
-
-    /// Starts the life of a storage at the next step, if the region allocates it and no step has used it yet.
-    pub fn wake(&mut self, storage: StorageId) {
-        if let Life::Unused(image) = self.lives[storage] {
-            let now = self.binding.steps.len();
-            self.binding.allocated.push(storage);
-            self.lives[storage] = Life::Live(Temporary { storage, first: now, last: now, image });
-        }
-    }
-
-    /// Ends the life of a temporary storage with the latest step. Any other storage is left alone.
-    pub fn end_life(&mut self, storage: StorageId) {
-        if let Life::Live(life) = std::mem::replace(&mut self.lives[storage], Life::Elsewhere) {
-            let last = life.first.max(self.binding.steps.len().saturating_sub(1));
-            self.temporaries.push(Temporary { last, ..life });
-        }
     }
 
     pub fn add_step(&mut self, instruction: InstructionId, work: Work, device: DeviceId, output_shape: Shape) {

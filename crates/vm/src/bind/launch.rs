@@ -143,7 +143,7 @@ impl<'a> Binder<'a> {
     }
 
     /// The kernel of a launch whose operands are all in memory, unless it has nothing to do.
-    pub fn prepare_kernel(&self, sized: &SizedLaunch<'_>) -> Result<Option<Arc<dyn Kernel>>> {
+    pub fn prepare_kernel(&mut self, sized: &SizedLaunch<'_>) -> Result<Option<Arc<dyn Kernel>>> {
         let launch = sized.as_launch();
         let share_memory = |a: usize, b: usize| self.share_memory(sized.storages[a], sized.storages[b]);
         // The past positions of a KV cache already are where the program would copy them.
@@ -156,7 +156,7 @@ impl<'a> Binder<'a> {
         }
         launch.check_overlap(share_memory)?;
         let device = self.binding.storages[sized.storages[sized.input_count]].device;
-        self.module.devices()[device].backend().prepare(launch).map(|kernel| Some(kernel.into()))
+        self.kernels.prepare(device, &self.module.devices()[device], launch).map(Some)
     }
 
     /// Adds the step of a launch whose operands are all in memory.

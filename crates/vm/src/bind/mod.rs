@@ -2,7 +2,7 @@
 //! prepared kernels, over storages that have their offsets in packed arenas.
 //!
 //! An instruction that runs inside a region gets its arm in [`binder`], which lists the region's [`operations`]. Where
-//! memory is short, [`tiles`] rewrites that list. [`launch`] checks and prepares each launch, by way of [`streaming`] if
+//! memory is short, [`tiles`] rewrites that list, and [`steps`] goes through it. [`launch`] checks and prepares each launch, by way of [`streaming`] if
 //! a weight is not resident and of [`host_fallback`] if the device does not support it.
 //! [`textures`] puts in the caller's textures, [`arena`] then assigns the offsets, and [`cache`] keeps the result for
 //! later runs. [`growth`] adapts that result as the KV caches grow, and [`replay`] notes which of its launches repeat.
@@ -14,11 +14,13 @@ mod binding;
 mod cache;
 mod growth;
 mod host_fallback;
+mod kernels;
 mod kv_layout;
 mod launch;
 mod operations;
 mod registers;
 mod replay;
+mod steps;
 mod streaming;
 mod textures;
 mod tiles;

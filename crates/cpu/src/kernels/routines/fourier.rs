@@ -12,39 +12,65 @@ use tenstow_core::{DType, Launch, Result, ensure};
 use super::Batch;
 use crate::context::{Context, CpuKernel};
 
-/// The most samples in a signal. A plan's tables grow with it, and are made before any budget is asked.
+/// The most samples in a signal.
 const LONGEST: usize = 1 << 26;
+/// The most samples for which a kernel keeps its plan. A plan's tables are on the heap, so a longer one is made for each
+/// launch, and the kernel asks for as much scratch as they take and leaves that untouched.
+const LONGEST_KEPT: usize = 1 << 16;
 
+#[derive(Clone)]
 enum Plan {
     Real(Arc<dyn RealToComplex<f64>>),
     Complex(Arc<dyn Fft<f64>>),
+}
+
+impl Plan {
+    fn new([length, parts]: [usize; 2]) -> Self {
+        match parts {
+            1 => Self::Real(RealFftPlanner::new().plan_fft_forward(length)),
+            _ => Self::Complex(FftPlanner::new().plan_fft_forward(length)),
+        }
+    }
+
+    /// The complex numbers of scratch that a transform takes.
+    fn scratch_len(&self) -> usize {
+        match self {
+            Self::Real(plan) => plan.get_scratch_len(),
+            Self::Complex(plan) => plan.get_inplace_scratch_len(),
+        }
+    }
+
+    /// About the most complex numbers in the tables of a plan, and in the scratch of each of its transforms. A large prime
+    /// factor is transformed as a convolution of up to four times its length.
+    fn most_numbers(length: usize) -> usize {
+        let without = |rest: usize, prime| {
+            std::iter::successors(Some(rest), |&n| n.is_multiple_of(prime).then_some(n / prime)).last()
+        };
+        if [2, 3, 5, 7].into_iter().try_fold(length, without) == Some(1) { 3 * length } else { 10 * length }
+    }
 }
 
 pub struct Fourier {
     signals: Batch<2>,
     spectra: Batch<2>,
     is_double: bool,
-    plan: Plan,
+    kept: Option<Plan>,
 }
 
 impl Fourier {
     pub fn new(launch: Launch<'_>) -> Result<Self> {
         let (signals, spectra) = (Batch::new(&launch.inputs[0].layout), Batch::new(&launch.output().layout));
-        let [length, parts] = signals.shape;
+        let length = signals.shape[0];
         ensure!(length <= LONGEST, TooLarge, "a signal has {length} samples, but a transform takes at most {LONGEST}");
-        let plan = match parts {
-            1 => Plan::Real(RealFftPlanner::new().plan_fft_forward(length)),
-            _ => Plan::Complex(FftPlanner::new().plan_fft_forward(length)),
-        };
-        Ok(Self { signals, spectra, is_double: launch.output().dtype == DType::F64, plan })
+        let kept = (length <= LONGEST_KEPT).then(|| Plan::new(signals.shape));
+        Ok(Self { signals, spectra, is_double: launch.output().dtype == DType::F64, kept })
     }
 
     /// How many complex numbers the scratch has for a spectrum, for a real signal, and for the plan's own use.
     fn scratch_lengths(&self) -> [usize; 3] {
-        match &self.plan {
-            Plan::Real(plan) => [plan.len(), plan.len().div_ceil(2), plan.get_scratch_len()],
-            Plan::Complex(plan) => [plan.len(), 0, plan.get_inplace_scratch_len()],
-        }
+        let [length, parts] = self.signals.shape;
+        let own = self.kept.as_ref().map_or_else(|| Plan::most_numbers(length), Plan::scratch_len);
+        [length, if parts == 1 { length.div_ceil(2) } else { 0 }, own]
     }
 
     /// Copies the numbers of one signal to `to`.
@@ -60,7 +86,7 @@ impl Fourier {
         }
     }
 
-    fn transform(&self, context: &Context<'_>, row: usize, scratch: &mut [Complex64]) {
+    fn transform(&self, context: &Context<'_>, plan: &Plan, row: usize, scratch: &mut [Complex64]) {
         let ([length, parts], [terms, _], [_, real_room, own]) =
             (self.signals.shape, self.spectra.shape, self.scratch_lengths());
         let (spectrum, rest) = scratch.split_at_mut(length);
@@ -71,7 +97,7 @@ impl Fourier {
             (true, start) => self.read::<f64>(&context.inputs[0].of()[start..], signal),
             (false, start) => self.read::<f32>(&context.inputs[0].of()[start..], signal),
         }
-        match &self.plan {
+        match plan {
             Plan::Complex(plan) => plan.process_with_scratch(spectrum, own),
             Plan::Real(plan) => {
                 let (half, mirrored) = spectrum.split_at_mut(plan.complex_len());
@@ -106,8 +132,15 @@ unsafe impl CpuKernel for Fourier {
         self.scratch_lengths().iter().sum::<usize>() * size_of::<Complex64>()
     }
 
+    fn shared_scratch(&self) -> usize {
+        if self.kept.is_some() { 0 } else { Plan::most_numbers(self.signals.shape[0]) * size_of::<Complex64>() }
+    }
+
     fn run(&self, context: &Context<'_>) -> Result<()> {
-        let length = self.signals.shape[0];
+        let (length, plan) =
+            (self.signals.shape[0], self.kept.clone().unwrap_or_else(|| Plan::new(self.signals.shape)));
+        let has_room = plan.scratch_len() <= self.scratch_lengths()[2];
+        ensure!(has_room, TooLarge, "a transform of {length} samples needs more scratch than was planned");
         context.parallel_for(
             self.signals.starts.len(),
             length * (4 + length.ilog2() as usize),
@@ -115,7 +148,7 @@ unsafe impl CpuKernel for Fourier {
                 let cells = context.thread_scratch(thread).of::<Complex64>();
                 // SAFETY: cells may be written through a shared reference, and only this slice reaches the thread's scratch.
                 let scratch = unsafe { std::slice::from_raw_parts_mut(cells.as_ptr().cast_mut().cast(), cells.len()) };
-                rows.for_each(|row| self.transform(context, row, scratch));
+                rows.for_each(|row| self.transform(context, &plan, row, scratch));
             },
         );
         Ok(())

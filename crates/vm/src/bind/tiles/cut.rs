@@ -39,10 +39,9 @@ impl Cut {
     pub fn all(launch: &SizedLaunch<'_>) -> Vec<Self> {
         let output = &launch.operands[launch.input_count].layout;
         let mut cuts: Vec<_> = (0..output.rank()).filter_map(|axis| Self::along(launch, axis)).collect();
-        if let Primitive::Reduce { op: Reduction::Sum | Reduction::Mean | Reduction::Max | Reduction::Min, .. } =
-            *launch.primitive
+        if let Primitive::Reduce { op, .. } = *launch.primitive
             && let input = &launch.operands[0]
-            && input.dtype == DType::F32
+            && has_partial_results(op, input.dtype)
             && !input.layout.is_empty()
         {
             let across =
@@ -175,6 +174,17 @@ impl Slide {
         // What a last window overhangs beyond the padding stays an overhang, which a mean does not count.
         let padding = [before.saturating_sub(start), end.saturating_sub(before + input_rows).min(after)];
         (start.saturating_sub(before)..input_rows.min(end - before), padding)
+    }
+}
+
+/// Whether the results for parts of the elements combine into that for all, with no more rounding than a sum has anyway.
+fn has_partial_results(op: Reduction, dtype: DType) -> bool {
+    match op {
+        Reduction::Sum | Reduction::Max | Reduction::Min => {
+            matches!(dtype, DType::F32 | DType::F64 | DType::I32 | DType::I64)
+        }
+        Reduction::Mean | Reduction::SumOfSquares | Reduction::L1Norm => dtype == DType::F32,
+        _ => false,
     }
 }
 

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 
 use tenstow_core::primitive::{Binary, Op, Primitive, Program, Reduction, Step};
-use tenstow_core::{DType, Layout, Operand};
+use tenstow_core::{Layout, Operand};
 
 use super::band::in_band;
 use super::chain::Link;
@@ -161,9 +161,9 @@ impl<'g, 'c, 't, 'a> Expansion<'g, 'c, 't, 'a> {
         }
         let total = (launch.storages[1], launch.operands[1].clone());
         launch.operands[1].layout = Layout::dense(&total.1.layout.shape);
-        launch.storages[1] = self.add_temporary(total.0, total.1.layout.len() * DType::F32.size());
+        launch.storages[1] = self.add_temporary(total.0, total.1.layout.len() * total.1.dtype.size());
         let partial = (launch.storages[1], launch.operands[1].clone());
-        Some(update(launch, op.combiner(DType::F32).0, Op::Input(1), vec![total.clone(), partial, total]))
+        Some(update(launch, op.combiner(total.1.dtype).0, Op::Input(1), vec![total.clone(), partial, total]))
     }
 
     /// Divides the total of a mean whose rows were added up tile by tile.
@@ -241,7 +241,7 @@ fn update<'a>(
     other: Op,
     operands: Vec<(StorageId, Operand)>,
 ) -> SizedLaunch<'a> {
-    let steps = [Op::Input(0), other, Op::Binary(op, 0, 1)].map(|op| Step { op, dtype: DType::F32 }).into();
+    let steps = [Op::Input(0), other, Op::Binary(op, 0, 1)].map(|op| Step { op, dtype: operands[0].1.dtype }).into();
     let (input_count, (storages, operands)) = (operands.len() - 1, operands.into_iter().unzip());
     let primitive = Cow::Owned(Primitive::Map(Program { steps }));
     SizedLaunch { instruction: reduction.instruction, primitive, operands, storages, input_count, dims: Vec::new() }
