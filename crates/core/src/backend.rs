@@ -51,6 +51,12 @@ pub trait Backend: Send + Sync {
     /// Does all the work for a launch that depends only on shapes. It touches no device memory.
     fn prepare(&self, launch: Launch<'_>) -> Result<Box<dyn Kernel>>;
 
+    /// [Prepares](Backend::prepare) a launch with at most `scratch_bytes` of scratch, or as little as it can, however much
+    /// slower that is.
+    fn prepare_within(&self, launch: Launch<'_>, _scratch_bytes: usize) -> Result<Box<dyn Kernel>> {
+        self.prepare(launch)
+    }
+
     /// The weight loader, if this is a host's back end.
     fn loader(&self) -> Option<&dyn Loader> {
         None

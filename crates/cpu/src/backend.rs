@@ -81,8 +81,18 @@ impl Backend for CpuBackend {
     }
 
     fn prepare(&self, launch: Launch<'_>) -> Result<Box<dyn Kernel>> {
-        let cpu = self.cpu.for_launch(launch);
-        Ok(Box::new(Prepared { kernel: kernels::prepare(&cpu, launch)?, input_count: launch.inputs.len(), cpu }))
+        Ok(Box::new(Prepared::new(self.cpu.for_launch(launch), launch)?))
+    }
+
+    /// Gives up Winograd's method first, and then half of the threads at a time.
+    fn prepare_within(&self, launch: Launch<'_>, scratch_bytes: usize) -> Result<Box<dyn Kernel>> {
+        let mut best = Prepared::new(self.cpu.for_launch(launch), launch)?;
+        let mut cpu = Cpu { allows_winograd: false, ..best.cpu.clone() };
+        while best.scratch_bytes() > scratch_bytes && cpu.thread_count > 0 {
+            best = std::cmp::min_by_key(best, Prepared::new(cpu.clone(), launch)?, Prepared::scratch_bytes);
+            cpu.thread_count /= 2;
+        }
+        Ok(Box::new(best))
     }
 
     fn loader(&self) -> Option<&dyn Loader> {
@@ -116,6 +126,12 @@ struct Prepared {
     /// How many of the operands are inputs. The others are outputs.
     input_count: usize,
     cpu: Cpu,
+}
+
+impl Prepared {
+    fn new(cpu: Cpu, launch: Launch<'_>) -> Result<Self> {
+        Ok(Self { kernel: kernels::prepare(&cpu, launch)?, input_count: launch.inputs.len(), cpu })
+    }
 }
 
 impl Kernel for Prepared {

@@ -14,7 +14,7 @@ use tenstow_ir::expr::Evaluator;
 
 use super::arena::{Life, Temporary, assign_offsets};
 use super::binding::{
-    Binding, DevicePart, Extent, Location, Output, Slot, Step, Storage, StorageId, TextureEdge, Work,
+    Binding, DevicePart, Extent, Location, Output, Slot, Squeeze, Step, Storage, StorageId, TextureEdge, Work,
 };
 use super::growth::{Growth, GrowthRecorder};
 use super::kernels::Kernels;
@@ -36,8 +36,7 @@ pub(crate) struct Env<'a> {
     pub texture_edges: &'a [TextureEdge],
     /// What the run asks for, unless that is every output.
     pub demand: Option<&'a Arc<Demand>>,
-    /// The bytes of tensors that tiles are to bring the arenas down to, if there are to be any tiles.
-    pub tile_target: Option<usize>,
+    pub squeeze: Squeeze,
 }
 
 impl Env<'_> {
@@ -94,7 +93,7 @@ impl<'a> Binder<'a> {
         self.registers.reset(self.module.executable().storage_registers);
         self.binding.devices = self.module.devices().map(|_| DevicePart::default());
         (self.binding.residency, self.recorder) = (self.env.residency.clone(), recorder);
-        (self.binding.demand, self.binding.tile_target) = (self.env.demand.cloned(), self.env.tile_target);
+        (self.binding.demand, self.binding.squeeze) = (self.env.demand.cloned(), self.env.squeeze);
         self.follow(start)?;
         self.give_slots_to_survivors()?;
         let operations = self.tiled_operations();
@@ -194,7 +193,7 @@ impl<'a> Binder<'a> {
         }
         let storage = Storage::in_arena(place.device, dtype, byte_size(dtype, &shape)?);
         // A tensor that is too large for an image, or empty, is a buffer in this run. So are all where tiles cut them.
-        let limits = self.module.devices()[place.device].textures().filter(|_| self.env.tile_target.is_none());
+        let limits = self.module.devices()[place.device].textures().filter(|_| self.env.squeeze.tile_target.is_none());
         let fits = |(_, image): &(Texture, Image)| limits.is_some_and(|limits| limits.allow(*image));
         let (texture, image) = Texture::of(place.scope, dtype, &shape).filter(fits).unzip();
         let storage = self.add_storage(Storage { texture, ..storage });

@@ -233,7 +233,16 @@ pub(crate) struct DevicePart {
     pub needs_report: bool,
 }
 
-/// A region that is ready to run. It holds while its fields from `symbols` to `tile_target` stay as they are.
+/// How much speed a binding gives up for memory. By default it gives up none.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Squeeze {
+    /// The bytes of tensors that tiles are to bring the arenas down to, if there are to be any tiles.
+    pub tile_target: Option<usize>,
+    /// The scratch that each kernel is to keep within, if there is a bound.
+    pub scratch_bytes: Option<usize>,
+}
+
+/// A region that is ready to run. It holds while its fields from `symbols` to `squeeze` stay as they are.
 #[derive(Default)]
 pub(crate) struct Binding {
     /// A number that no other binding has.
@@ -245,7 +254,9 @@ pub(crate) struct Binding {
     pub residency: ResidencySnapshot,
     pub texture_edges: Vec<TextureEdge>,
     pub demand: Option<Arc<Demand>>,
-    pub tile_target: Option<usize>,
+    pub squeeze: Squeeze,
+    /// The most scratch that any kernel has.
+    pub scratch_bytes: usize,
     /// The most bytes of tensors that would be live in the arenas without tiles.
     pub untiled_bytes: usize,
     /// The most bytes of tensors that are live in them. Scratch and streamed weights come on top.

@@ -9,7 +9,7 @@ use tenstow_ir::bytecode::InstructionId;
 use tenstow_ir::dim::SymbolId;
 
 use super::binder::{Binder, Env};
-use super::binding::Binding;
+use super::binding::{Binding, Squeeze};
 use super::growth::{Growth, GrowthRecorder};
 use super::registers::Registers;
 use crate::module::Module;
@@ -47,13 +47,13 @@ impl BindingCache {
         lock(&self.bindings.0).clear();
     }
 
-    /// The tiles with which the region at `start` was last bound for the sizes of `env`, if it has been.
-    pub fn last_tile_target(&self, start: InstructionId, env: &Env<'_>) -> Option<Option<usize>> {
+    /// How the region at `start` was squeezed when it was last bound for the sizes of `env`, if it has been.
+    pub fn last_squeeze(&self, start: InstructionId, env: &Env<'_>) -> Option<Squeeze> {
         let regions = lock(&self.bindings.0);
         let mut recent = regions.get(&start)?.iter().map(|entry| &entry.binding);
         recent
             .find(|binding| has_same_work(binding, env) && has_same_sizes(binding, env))
-            .map(|binding| binding.tile_target)
+            .map(|binding| binding.squeeze)
     }
 
     /// The binding of the region at `start` that holds in `env`. Unless a recent one does, or can grow to, it is made.
@@ -114,9 +114,9 @@ fn has_same_work(binding: &Binding, env: &Env<'_>) -> bool {
         && binding.inherited.iter().all(|&(register, extent)| (env.inherited)(register) == extent)
 }
 
-/// Whether the weights and the tiles are too.
+/// Whether the weights and the squeeze are too.
 fn has_same_memory(binding: &Binding, env: &Env<'_>) -> bool {
-    binding.residency == *env.residency && binding.tile_target == env.tile_target && has_same_work(binding, env)
+    binding.residency == *env.residency && binding.squeeze == env.squeeze && has_same_work(binding, env)
 }
 
 /// The symbols that have changed since `binding` was made, in order, if all have by as much as the KV caches' length.

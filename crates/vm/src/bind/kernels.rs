@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use tenstow_core::primitive::Primitive;
-use tenstow_core::{Device, DeviceId, Kernel, Launch, Layout, Operand, Result};
+use tenstow_core::{DeviceId, Kernel, Launch, Layout, Operand, Result};
 
 struct Prepared {
     primitive: Primitive,
@@ -22,12 +22,17 @@ pub(super) struct Kernels(HashMap<(DeviceId, [Layout; 2]), Vec<Prepared>>);
 const MAX_ALIKE: usize = 4;
 
 impl Kernels {
-    /// The kernel for `launch` on the device at `id`.
-    pub fn prepare(&mut self, id: DeviceId, device: &Device, launch: Launch<'_>) -> Result<Arc<dyn Kernel>> {
+    /// The kernel for `launch` on `device`, which `prepare` makes unless there is one already.
+    pub fn get_or_prepare(
+        &mut self,
+        device: DeviceId,
+        launch: Launch<'_>,
+        prepare: impl FnOnce() -> Result<Box<dyn Kernel>>,
+    ) -> Result<Arc<dyn Kernel>> {
         let (Some(_), [lhs, rhs, ..]) = (launch.primitive.epilogue(), launch.inputs) else {
-            return device.backend().prepare(launch).map(Into::into);
+            return prepare().map(Into::into);
         };
-        let alike = self.0.entry((id, [lhs.layout.clone(), rhs.layout.clone()])).or_default();
+        let alike = self.0.entry((device, [lhs.layout.clone(), rhs.layout.clone()])).or_default();
         let is_same = |known: &&Prepared| {
             (&known.primitive, &known.inputs[..], &known.output, &known.dims[..])
                 == (launch.primitive, launch.inputs, launch.output(), launch.dims)
@@ -35,7 +40,7 @@ impl Kernels {
         if let Some(known) = alike.iter().find(is_same) {
             return Ok(Arc::clone(&known.kernel));
         }
-        let kernel: Arc<dyn Kernel> = device.backend().prepare(launch)?.into();
+        let kernel: Arc<dyn Kernel> = prepare()?.into();
         let (primitive, inputs, output) = (launch.primitive.clone(), launch.inputs.into(), launch.output().clone());
         alike.truncate(MAX_ALIKE - 1);
         alike.insert(0, Prepared { primitive, inputs, output, dims: launch.dims.into(), kernel: Arc::clone(&kernel) });

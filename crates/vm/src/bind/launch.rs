@@ -86,7 +86,7 @@ impl<'a> Binder<'a> {
         }
         self.check_signature(&launch)?;
         // The operands of tiles are storages of their own, in which an overlap would go unnoticed.
-        if self.env.tile_target.is_some() {
+        if self.env.squeeze.tile_target.is_some() {
             launch.as_launch().check_overlap(|a, b| self.share_memory(launch.storages[a], launch.storages[b]))?;
         }
         Ok(Operation::Launch(launch))
@@ -156,7 +156,10 @@ impl<'a> Binder<'a> {
         }
         launch.check_overlap(share_memory)?;
         let device = self.binding.storages[sized.storages[sized.input_count]].device;
-        self.kernels.prepare(device, &self.module.devices()[device], launch).map(Some)
+        let (backend, scratch_bytes) = (self.module.devices()[device].backend(), self.env.squeeze.scratch_bytes);
+        let prepare =
+            || scratch_bytes.map_or_else(|| backend.prepare(launch), |bytes| backend.prepare_within(launch, bytes));
+        self.kernels.get_or_prepare(device, launch, prepare).map(Some)
     }
 
     /// Adds the step of a launch whose operands are all in memory.
@@ -165,6 +168,7 @@ impl<'a> Binder<'a> {
         let device = self.binding.storages[sized.storages[sized.input_count]].device;
         let shape = sized.as_launch().output().layout.shape.clone();
         self.binding.devices[device].launches += 1;
+        self.binding.scratch_bytes = self.binding.scratch_bytes.max(kernel.scratch_bytes());
         self.binding.devices[device].needs_report |= kernel.reports_later();
         let scratch = self.begin_life(Storage::in_arena(device, DType::U8, kernel.scratch_bytes()));
         if !self.env.texture_edges.is_empty() {

@@ -29,8 +29,8 @@ pub use allocations::ArenaAllocation;
 pub(crate) use allocations::{arena_allocations, describe_step};
 pub(crate) use binder::Env;
 pub(crate) use binding::{
-    Binding, DevicePart, Extent, ImageId, Location, Repeat, Selection, SlotId, Step, Storage, StorageId, TextureEdge,
-    WeightRead, Work,
+    Binding, DevicePart, Extent, ImageId, Location, Repeat, Selection, SlotId, Squeeze, Step, Storage, StorageId,
+    TextureEdge, WeightRead, Work,
 };
 pub(crate) use cache::BindingCache;
 pub use cache::Bindings;

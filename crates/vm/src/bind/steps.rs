@@ -25,7 +25,7 @@ impl<'a> Binder<'a> {
         let mut operations = std::mem::take(&mut self.operations);
         self.binding.untiled_bytes = tiles::peak_bytes(&operations, &self.binding.storages);
         self.binding.tensor_bytes = self.binding.untiled_bytes;
-        if let Some(target) = self.env.tile_target {
+        if let Some(target) = self.env.squeeze.tile_target {
             let is_allocated = |&storage: &StorageId| matches!(self.lives[storage], Life::Unused(_));
             let allocated: Vec<_> = self.lives.indices().filter(is_allocated).collect();
             for storage in tiles::rewrite(&mut operations, &self.binding.storages, &allocated, target) {

@@ -11,10 +11,10 @@ use tenstow_ir::bytecode::InstructionId;
 
 use super::effects::Effects;
 use super::interpreter::{Run, Stage};
+use super::ladder::{self, Ladder};
 use super::refusal;
-use super::tiling::{Ladder, TIGHTEST};
 use super::workspace::ArenaPolicy;
-use crate::bind::Binding;
+use crate::bind::{Binding, Squeeze};
 use crate::weights::{Fill, PinnedWeights, ResidencySnapshot, SliceSize};
 
 impl<'a, E: Effects> Run<'a, E> {
@@ -33,13 +33,14 @@ impl<'a, E: Effects> Run<'a, E> {
         let mut may_load = self.stage == Stage::BeforeFirstRegion && !residency.pools.limited.is_empty();
         let mut has_freed_arenas = false;
         // Tiles know nothing of the caller's textures, of a KV cache's pitch, or of an output that is an input too.
-        let may_tile =
+        let may_squeeze =
             arguments.texture_edges.is_empty() && self.frame.kv_caches.layouts.is_empty() && !arguments.is_operation;
-        let mut tiles = Ladder::new(if may_tile { self.first_tile_target(start).context(subject)? } else { None });
+        let mut ladder =
+            Ladder::new(if may_squeeze { self.first_squeeze(start).context(subject)? } else { Squeeze::default() });
         loop {
             let snapshot = residency.snapshot(self.thrift.slices);
-            let binding = self.bind(start, &snapshot, tiles.target).context(subject)?;
-            if may_tile && tiles.skip_hopeless(&binding, module, &residency.pools) {
+            let binding = self.bind(start, &snapshot, ladder.squeeze).context(subject)?;
+            if may_squeeze && ladder.skip_hopeless(&binding, module, &residency.pools) {
                 continue;
             }
             // Padding must not push out the staging, which a dry run's budgets hold from the start.
@@ -52,15 +53,11 @@ impl<'a, E: Effects> Run<'a, E> {
                 Ok(()) if std::mem::take(&mut may_load) && residency.fill(&module.weights, Fill::WhatFits)? => {}
                 Ok(()) => {
                     if let Some(weights) = residency.pin(&snapshot) {
-                        if self.workspace.policy() == ArenaPolicy::Reserved
-                            && binding.tensor_bytes < binding.untiled_bytes
-                        {
-                            self.thrift.reserved_bytes = self.thrift.reserved_bytes.max(Some(binding.tensor_bytes));
-                        }
+                        self.note_reservation(&binding);
                         return Ok((binding, weights));
                     }
                 }
-                Err(error) if error.kind() == ErrorKind::TooLarge && may_tile && tiles.descend(&binding) => {}
+                Err(error) if error.kind() == ErrorKind::TooLarge && may_squeeze && ladder.descend(&binding) => {}
                 Err(error) if error.kind() != ErrorKind::OverLimit => return Err(error).context(subject),
                 // Weights have been evicted, and a binding that streams them may need less.
                 Err(_) if residency.snapshot(self.thrift.slices) != snapshot => has_freed_arenas = false,
@@ -75,15 +72,11 @@ impl<'a, E: Effects> Run<'a, E> {
                     exact = Some(use_exact_sizes());
                     self.effects.release_outputs();
                     self.workspace.make_way()?;
-                    residency
-                        .pools
-                        .all
-                        .iter()
-                        .filter(|pool| pool.budget().limit().is_some())
-                        .for_each(|pool| pool.trim());
+                    let limited = residency.pools.all.iter().filter(|pool| pool.budget().limit().is_some());
+                    limited.for_each(|pool| pool.trim());
                 }
-                // Smaller tiles are slower, so a run waits for others rather than make do with what they leave.
-                Err(_) if may_tile && lease.is_last_chance() && tiles.descend(&binding) => has_freed_arenas = false,
+                // Each rung is slower, so a run waits for others rather than make do with what they leave.
+                Err(_) if may_squeeze && lease.is_last_chance() && ladder.descend(&binding) => has_freed_arenas = false,
                 Err(error) => {
                     let error = error.with_lines(refusal::needs(module, &binding, self.frame));
                     return Err(arguments.with_inputs(module.executable(), error));
@@ -92,33 +85,35 @@ impl<'a, E: Effects> Run<'a, E> {
         }
     }
 
-    fn bind(
-        &mut self,
-        start: InstructionId,
-        weights: &ResidencySnapshot,
-        tiles: Option<usize>,
-    ) -> Result<Arc<Binding>> {
-        self.frame.with_env(weights, self.arguments, tiles, |env| self.bindings.get(self.module, start, env))
+    fn bind(&mut self, start: InstructionId, weights: &ResidencySnapshot, squeeze: Squeeze) -> Result<Arc<Binding>> {
+        self.frame.with_env(weights, self.arguments, squeeze, |env| self.bindings.get(self.module, start, env))
     }
 
-    /// The tiles with which a region is tried first. Those that it last had for these sizes save evicting weights again.
+    /// How a region is tried first. The way in which it last fitted these sizes saves evicting weights again.
     #[inline]
-    fn first_tile_target(&mut self, start: InstructionId) -> Result<Option<usize>> {
+    fn first_squeeze(&mut self, start: InstructionId) -> Result<Squeeze> {
         if self.workspace.policy() == ArenaPolicy::PerRegion {
             let weights = self.residency.snapshot(self.thrift.slices);
-            let mut bytes = |target| {
-                self.bind(start, &weights, target).map(|binding| (binding.bytes(), binding.may_gain_by_tiles()))
-            };
-            let (untiled, may_gain) = bytes(None)?;
-            return Ok(if may_gain && bytes(TIGHTEST)?.0 < untiled { TIGHTEST } else { None });
+            return ladder::least(|squeeze| self.bind(start, &weights, squeeze));
         }
         if self.residency.pools.limited.is_empty() {
-            return Ok(None);
+            return Ok(Squeeze::default());
         }
-        let weights = ResidencySnapshot::default();
+        let (weights, squeeze) = Default::default();
         let last =
-            self.frame.with_env(&weights, self.arguments, None, |env| self.bindings.last_tile_target(start, &env));
-        Ok(last.unwrap_or(self.thrift.reserved_bytes))
+            self.frame.with_env(&weights, self.arguments, squeeze, |env| self.bindings.last_squeeze(start, &env));
+        Ok(last.unwrap_or(self.thrift.reserved))
+    }
+
+    /// Has smaller inputs keep within an arena that is reserved for a squeezed binding.
+    #[inline]
+    fn note_reservation(&mut self, binding: &Binding) {
+        if self.workspace.policy() == ArenaPolicy::Reserved {
+            let Squeeze { tile_target, scratch_bytes } = &mut self.thrift.reserved;
+            *tile_target =
+                (*tile_target).max(Some(binding.tensor_bytes).filter(|&bytes| bytes < binding.untiled_bytes));
+            *scratch_bytes = scratch_bytes.or(binding.squeeze.scratch_bytes);
+        }
     }
 
     /// Whether the run keeps to its plan even if that means waiting for the work on cached memory.

@@ -10,7 +10,7 @@ use tenstow_ir::expr::Evaluator;
 
 use super::arguments::Arguments;
 use super::kv_cache::KvCaches;
-use crate::bind::{Binding, Env, Extent, SlotId};
+use crate::bind::{Binding, Env, Extent, SlotId, Squeeze};
 use crate::pools::Pools;
 use crate::weights::ResidencySnapshot;
 
@@ -75,12 +75,12 @@ impl Frame {
         &mut self,
         residency: &ResidencySnapshot,
         Arguments { texture_edges, demand, .. }: &Arguments,
-        tile_target: Option<usize>,
+        squeeze: Squeeze,
         bind: impl FnOnce(Env<'_>) -> T,
     ) -> T {
         let inherited = &|register: StorageRegister| Some(self.registers.get(register)?.as_ref()?.extent);
         let (sizes, kv_caches, demand) = (&mut self.sizes, &self.kv_caches.layouts, demand.as_ref());
-        bind(Env { sizes, inherited, kv_caches, residency, texture_edges, demand, tile_target })
+        bind(Env { sizes, inherited, kv_caches, residency, texture_edges, demand, squeeze })
     }
 
     /// The storage in a register, and its memory.

@@ -15,7 +15,7 @@ use super::effects::{Effects, Loop, Passage, ReadSource, ReadyRegion};
 use super::frame::{Frame, Seen};
 use super::kv_cache::KvCaches;
 use super::workspace::{ArenaPolicy, LockedWorkspace, Workspace};
-use crate::bind::{Binding, BindingCache, Bindings, Location};
+use crate::bind::{Binding, BindingCache, Bindings, Location, Squeeze};
 use crate::module::{Loaded, Module};
 use crate::weights::{PinnedWeights, Residency, SliceSize};
 
@@ -33,8 +33,8 @@ pub(crate) struct Interpreter {
 pub(super) struct Thrift {
     /// Slices stay minimal once a run has had no room for large ones.
     pub slices: SliceSize,
-    /// The bytes of tensors that a reserved arena holds, if it was made for tiles. Smaller inputs keep within it too.
-    pub reserved_bytes: Option<usize>,
+    /// What keeps a run within the reserved arena.
+    pub reserved: Squeeze,
 }
 
 impl Interpreter {

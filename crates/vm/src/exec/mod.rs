@@ -3,7 +3,7 @@
 //! A real run and a dry run both go through it, and differ only in their [`Effects`], which is why a plan is exact.
 //!
 //! An instruction that runs between regions gets its arm in [`interpreter`]. [`acquire`] says what a run gives up when
-//! memory is short, [`tiling`] when it runs in tiles, and [`workspace`] when a session's arenas are evicted or shrink.
+//! memory is short, [`ladder`] how small its tiles and its scratch become, and [`workspace`] when a session's arenas are evicted or shrink.
 
 mod acquire;
 mod arguments;
@@ -11,8 +11,8 @@ mod effects;
 mod frame;
 mod interpreter;
 mod kv_cache;
+mod ladder;
 mod refusal;
-mod tiling;
 mod workspace;
 
 pub(crate) use arguments::Arguments;

@@ -17,7 +17,7 @@ const SMALL_BYTES: usize = 1 << 20;
 
 /// Where sizes vary, an arena has at least this much to spare if that is free. Kernels choose their methods by their
 /// shapes, so a smaller input can need a little more scratch than a larger one.
-const SPARE_BYTES: usize = 32 << 10;
+pub(super) const SPARE_BYTES: usize = 32 << 10;
 
 /// How long a workspace keeps its arenas.
 #[derive(Clone, Copy, PartialEq)]

@@ -15,6 +15,9 @@ use crate::bind::operations::Operation;
 const HOISTED_SHARE: usize = 16;
 /// A pace whose denominator is larger than this is rounded.
 const FINEST_PACE: usize = 1 << 16;
+/// A second result of a chain is compared with so many launches after it, whose rows may be this many times more or fewer.
+const NEIGHBOURS: usize = 16;
+const MAX_RATIO: usize = 16;
 
 /// A storage that a tiled launch writes.
 pub(super) struct Banded {
@@ -173,13 +176,19 @@ impl<'t, 'a> Chain<'t, 'a> {
         Some((cut, if is_fine { [rows.div_ceil(per), 1] } else { [rows / divisor, per / divisor] }))
     }
 
-    /// For a launch that nothing in the chain reads, a cut with as many rows as another's, and that one's pace.
+    /// For a launch that nothing in the chain reads, the cut whose rows are nearest to a multiple or a fraction of
+    /// another's, and the pace that follows from that one's.
     fn cut_like_another(&self, launch: &SizedLaunch<'_>) -> Option<(Cut, [usize; 2])> {
-        Cut::all(launch).into_iter().find_map(|cut| {
-            let is_alike = |link: &&Link<'_, '_>| link.cut.as_ref().is_some_and(|other| other.rows == cut.rows);
-            let pace = self.links.iter().find(is_alike)?.pace;
-            Some((cut, pace))
-        })
+        let cuts = Cut::all(launch);
+        let pairs = cuts.iter().flat_map(|cut| self.links.iter().rev().take(NEIGHBOURS).map(move |link| (cut, link)));
+        let compare = |(cut, link): (&'_ Cut, &Link<'_, '_>)| {
+            let (own, other, [rows, per]) = (cut.rows, link.cut.as_ref()?.rows, link.pace);
+            let exact = own.max(other) as f64 / own.min(other) as f64;
+            let (ratio, error) = (exact.round() as usize, (exact / exact.round() - 1.0).abs());
+            let pace = if own > other { [rows.checked_mul(ratio)?, per] } else { [rows, per.checked_mul(ratio)?] };
+            (ratio <= MAX_RATIO).then(|| (error + exact / 1000.0, cut.clone(), pace))
+        };
+        pairs.filter_map(compare).min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, cut, pace)| (cut, pace))
     }
 }
 

@@ -1,38 +1,51 @@
-//! When a region runs in tiles, and how small they are.
+//! The ladder of ever smaller and slower ways to run a region: first in tiles, and then again with less scratch.
 //!
-//! The targets for its tensors form a ladder that does not depend on the limit. A lower limit only starts further down, so
-//! what fits one limit fits every higher one.
+//! Its rungs do not depend on the limit. A lower limit only ends further down, so what fits one limit fits every higher one.
 
-use tenstow_core::DeviceId;
+use std::sync::Arc;
+
 use tenstow_core::memory::Pool;
+use tenstow_core::{DeviceId, Result};
 
-use crate::bind::{Binding, Location};
+use super::workspace::SPARE_BYTES;
+use crate::bind::{Binding, Location, Squeeze};
 use crate::module::Module;
 use crate::pools::Pools;
 
 /// The target at which tiles are as small as is worthwhile.
-pub(super) const TIGHTEST: Option<usize> = Some(0);
+const TIGHTEST: Option<usize> = Some(0);
+/// The bounds on each kernel's scratch. A run at the last fits the arena of any larger input, whichever kernels that has.
+const SCRATCH_RUNGS: [usize; 3] = [4 << 20, 512 << 10, SPARE_BYTES];
+
+/// The rung that needs least, given a way to `bind` each.
+pub(super) fn least(mut bind: impl FnMut(Squeeze) -> Result<Arc<Binding>>) -> Result<Squeeze> {
+    let [untiled, tiled] =
+        [None, TIGHTEST].map(|tile_target| Squeeze { tile_target, scratch_bytes: Some(SPARE_BYTES) });
+    let (bytes, may_gain) = bind(untiled).map(|binding| (binding.bytes(), binding.may_gain_by_tiles()))?;
+    Ok(if may_gain && bind(tiled)?.bytes() < bytes { tiled } else { untiled })
+}
 
 /// Where a region stands on the ladder while it gets its memory.
 pub(super) struct Ladder {
-    /// The bytes that the tensors in the arenas are to take, or `None` for no tiles.
-    pub target: Option<usize>,
+    pub squeeze: Squeeze,
     /// Whether the descent has left out rungs that might have fitted.
     has_skipped: bool,
-    /// Whether this is a second descent, which leaves none out.
+    /// Whether this is a later descent, which leaves none out.
     is_thorough: bool,
+    /// The most scratch that any kernel has had in this descent.
+    scratch_bytes: usize,
 }
 
 impl Ladder {
-    pub fn new(target: Option<usize>) -> Self {
-        Self { target, has_skipped: target.is_some(), is_thorough: false }
+    pub fn new(squeeze: Squeeze) -> Self {
+        Self { squeeze, has_skipped: squeeze != Squeeze::default(), is_thorough: false, scratch_bytes: 0 }
     }
 
     /// Goes down at once if the untiled `binding` could not fit even on empty devices, so that nothing is evicted for it
     /// in vain. Says whether it did.
     #[inline]
     pub fn skip_hopeless(&mut self, binding: &Binding, module: &Module, pools: &Pools) -> bool {
-        if self.target.is_some() || !binding.may_gain_by_tiles() {
+        if self.squeeze.tile_target.is_some() || !binding.may_gain_by_tiles() {
             return false;
         }
         let parts = || binding.devices.iter_enumerated().filter(|(_, part)| part.arena_bytes + part.texture_bytes > 0);
@@ -47,23 +60,32 @@ impl Ladder {
             true => most.saturating_mul(2),
             false => total(&|device| comfortable_room(binding, module, &pools[device], device)),
         };
-        (self.target, self.has_skipped) = (Some(rung_below(binding, start.min(binding.untiled_bytes))), true);
+        (self.squeeze.tile_target, self.has_skipped) =
+            (Some(rung_below(binding, start.min(binding.untiled_bytes))), true);
         true
     }
 
-    /// Goes on to the next target after `binding` has not fitted, and says whether there is one.
+    /// Goes on to the next rung after `binding` has not fitted, and says whether there is one.
     pub fn descend(&mut self, binding: &Binding) -> bool {
-        self.target = match self.target {
-            None if !binding.may_gain_by_tiles() => return false,
-            TIGHTEST if self.is_thorough || !self.has_skipped => return false,
-            // Smaller tiles can need more, for their scratch or because one group is in the way of the next.
-            TIGHTEST => {
-                self.is_thorough = true;
-                None
-            }
+        self.scratch_bytes = self.scratch_bytes.max(binding.scratch_bytes);
+        self.squeeze.tile_target = match self.squeeze.tile_target {
+            target if target == TIGHTEST || !binding.may_gain_by_tiles() => return self.start_again(),
             Some(target) if binding.tensor_bytes / 2 > target => TIGHTEST,
             target => Some(rung_below(binding, target.unwrap_or(binding.untiled_bytes))),
         };
+        true
+    }
+
+    /// Goes back to no tiles: for the rungs that were left out, since smaller tiles can need more where one group is in the
+    /// way of the next, or else with less scratch.
+    fn start_again(&mut self) -> bool {
+        let most = std::mem::take(&mut self.scratch_bytes).min(self.squeeze.scratch_bytes.unwrap_or(usize::MAX));
+        let scratch_bytes = match SCRATCH_RUNGS.into_iter().find(|&bytes| bytes < most) {
+            _ if self.has_skipped && !self.is_thorough => None,
+            None => return false,
+            less => less,
+        };
+        (self.squeeze, self.is_thorough) = (Squeeze { tile_target: None, scratch_bytes }, true);
         true
     }
 }
