@@ -14,7 +14,7 @@ MIB = 1 << 20
 
 
 def compare(files: tuple[Path, Path], options: argparse.Namespace) -> list[object]:
-    """The arena, the least limit, and the time at a quarter of the arena and at the least limit over that without tiles."""
+    """The sizes, and the times at a quarter of the arena and at the least limit over that without a limit."""
 
     def command(name: str, limit: int | None, *more: object) -> Any:
         flags = ["--inputs", files[1], "--threads", options.threads, "--json", *more]

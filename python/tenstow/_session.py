@@ -75,7 +75,9 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         run_options: RunOptions | None = None,
     ) -> list[NDArray[Any]]:
-        """Runs the model, and returns the named outputs, or with `None` all of them. Others are not computed.
+        """Runs the model, and returns the named outputs, or with `None` all of them.
+
+        Other outputs are not computed, except as far as they decide a size or a branch.
 
         An input is an array of the model's type, a `Tensor`, anything with DLPack, or Python's own lists and numbers.
         A contiguous array is read where it lies, so no thread may change it meanwhile.

@@ -83,6 +83,42 @@ def test_a_bound_holds_for_every_smaller_value(tmp_path, case):
         assert session.device.memory().peak_bytes <= plan.peak_bytes - x.nbytes
 
 
+LOWER_NEEDS_MORE = {
+    "nothing found": """n = Size(found) none = Equal(n, nought) y = If(none) <
+        then_branch = dear () => (float[?] b) { b = Tile(x, many) },
+        else_branch = cheap () => (float[?] a) { a = Neg(x) }>""",
+    "few found": """n = Size(found) few = Less(n, some) y = If(few) <
+        then_branch = dear () => (int64[?,?] b) { b = Tile(found, wide) },
+        else_branch = cheap () => (int64[?,?] a) { a = Neg(found) }>""",
+    "the rest": "n = Shape<start=1>(found) rest = Slice(x, n, end) y = Tile(rest, many)",
+}
+
+
+@pytest.mark.parametrize("case", LOWER_NEEDS_MORE)
+def test_a_bound_holds_where_a_lower_count_needs_more(tmp_path, case):
+    weights = CONSTANTS | {"nought": np.int64(0), "some": np.int64(777), "wide": ints(200, 1)}
+    model = build(tmp_path, f"found = NonZero(x) {LOWER_NEEDS_MORE[case]}", {"x": noise(5000)}, weights)
+    plan = runtime.plan(model, {"x": (5000,)}, assume={})
+    assert plan.upper_bound
+    for count in (0, 1, 776, 777, 5000):
+        session = runtime.InferenceSession(model)
+        session.run(None, {"x": np.float32(np.arange(5000) < count)})
+        assert session.device.memory().peak_bytes <= plan.peak_bytes
+
+
+def test_a_plan_is_no_bound_where_the_middle_of_a_range_needs_most(tmp_path):
+    body = """found = NonZero(x) n = Shape<start=1>(found) rest = Slice(x, n, end)
+        floats = Cast<to=1>(found) column = Transpose(floats) y = Mul(column, rest)"""
+    assert not runtime.plan(build(tmp_path, body, {"x": noise(900)}, CONSTANTS), {"x": (900,)}, assume={}).upper_bound
+
+
+def test_a_refusal_after_a_size_is_read_names_a_limit_that_would_do(tenstow, tmp_path):
+    body, inputs, _ = CASES["predicted length"]
+    model = build(tmp_path, body, inputs)
+    message = tenstow.refusal("run", model, "--inputs", tenstow.save(inputs), "--memory-limit", "100KiB")
+    tenstow.run(model, inputs, "--memory-limit", message.split("raise the limit to ")[1].split()[0])
+
+
 def test_a_loop_whose_memory_settles_needs_no_bound(tmp_path):
     body = STACKING.replace("last, y =", "y =").replace(",\n    float[?] row", "").replace("row = Neg(new)", "")
     session = runtime.InferenceSession(build(tmp_path, body, x := {"x": np.ones(500, np.float32)}, CONSTANTS))

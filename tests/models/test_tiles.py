@@ -78,6 +78,11 @@ NETWORKS = {
         (16_000, 8),
         {"u": noise(8, 512), "g": noise(512), "v": noise(512, 4) / 22},
     ),
+    "columns": (
+        "a = MatMul(u, x) b = Tanh(a) y = MatMul(v, b)",
+        (4, 30_000),
+        {"u": noise(256, 4), "v": noise(2, 256)},
+    ),
     "similarities": ("t = Transpose(x) s = MatMul(x, t) y = ArgMax<axis=1>(s)", (3000, 8), {}),
 }
 

@@ -185,13 +185,6 @@ pub enum DataSizeKind {
     Trips,
 }
 
-impl DataSizeKind {
-    /// Whether a low value may need more memory than a high one.
-    pub fn has_two_ends(self) -> bool {
-        matches!(self, Self::Integer | Self::Real | Self::Flag)
-    }
-}
-
 /// One output of an [`Instruction::Ret`].
 #[derive(Clone, Debug)]
 pub struct ReturnValue {

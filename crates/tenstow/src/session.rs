@@ -85,9 +85,9 @@ impl Session {
         self.execute_to(inputs, outputs, true)
     }
 
-    /// Runs the model for the outputs at the `wanted` positions, and hands all to `deliver` while other runs still wait for their memory. This is for the
-    /// Python package, and is not part of the API. `deliver` must take no memory under a limit, or it may wait for its
-    /// own run.
+    /// Runs the model for the outputs at the `wanted` positions, and hands all to `deliver` while other runs still wait
+    /// for their memory. This is for the Python package, and is not part of the API. `deliver` must take no memory under
+    /// a limit, or it may wait for its own run.
     #[doc(hidden)]
     pub fn __run_then<T>(
         &mut self,

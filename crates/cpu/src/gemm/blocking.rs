@@ -38,8 +38,6 @@ pub struct Blocking {
     pub k_block: usize,
     count: usize,
     tile_rows: usize,
-    /// The most tiles that a block of rows may have.
-    max_tiles: usize,
     row_blocks: usize,
     panel_groups: usize,
     threaded: bool,
@@ -114,7 +112,6 @@ impl Blocking {
             k_block,
             count,
             tile_rows: TILE_ROWS,
-            max_tiles: 1,
             row_blocks: 1,
             panel_groups: 1,
             threaded: false,
@@ -130,8 +127,7 @@ impl Blocking {
         let work =
             [count, rows.max(TILE_ROWS), multiplications + 8, columns].into_iter().fold(1, usize::saturating_mul);
         let tasks = cpu.threads.tasks_for(work / (2 * cpu.isa.tile_lanes())).min(max_tasks);
-        let max_tiles = max_rows.min(MAX_ROWS).div_ceil(self.tile_rows);
-        let mut row_blocks = tiles.div_ceil(max_tiles);
+        let mut row_blocks = tiles.div_ceil(max_rows.min(MAX_ROWS).div_ceil(self.tile_rows));
         // Where the tensors outweigh the weights, each thread keeps to its own rows, as it did in the layer before.
         let are_weights_small = rows.saturating_mul(self.k + columns) > self.k * columns;
         if are_weights_small && count == 1 && tasks >= threads && tiles >= 4 * threads {
@@ -142,7 +138,7 @@ impl Blocking {
         if count * row_blocks * panel_groups < tasks.min(4 * threads) {
             row_blocks = tasks.min(4 * threads).div_ceil(count * panel_groups).next_multiple_of(threads);
         }
-        Self { max_tiles, row_blocks: row_blocks.min(tiles), panel_groups, threaded: tasks > 1, ..self }
+        Self { row_blocks: row_blocks.min(tiles), panel_groups, threaded: tasks > 1, ..self }
     }
 
     /// Calls `work(context, task, scratch)` for every task, with the scratch of the thread that runs it. No two tasks
@@ -191,10 +187,9 @@ impl Blocking {
         if self.threaded { self.count * self.row_blocks * self.panel_groups } else { 1 }
     }
 
-    /// The rows that a task's scratch has room for. The tasks' own rows fall whenever one more row adds a block, and a
-    /// smaller input must not need more scratch than a larger one.
+    /// The most rows in a task.
     pub fn max_rows(&self) -> usize {
-        self.rows.min(self.max_tiles * self.tile_rows)
+        self.rows.min(self.rows.div_ceil(self.tile_rows).div_ceil(self.row_blocks) * self.tile_rows)
     }
 
     /// The columns of one panel.

@@ -14,7 +14,7 @@ struct Stamped {
 
 /// Evaluates expressions on demand, and notes which symbols that took: a binding holds for as long as those keep their
 /// values.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Evaluator {
     /// Each symbol, stamped with the round in which it was last read or written.
     symbols: IndexVec<SymbolId, Stamped>,

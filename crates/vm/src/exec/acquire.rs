@@ -50,6 +50,7 @@ impl<'a, E: Effects> Run<'a, E> {
             let outcome = self.reserve(&binding, exact.is_none());
             drop(staging);
             match outcome {
+                Ok(()) if ladder.ends_probe() => has_freed_arenas = false,
                 Ok(()) if std::mem::take(&mut may_load) && residency.fill(&module.weights, Fill::WhatFits)? => {}
                 Ok(()) => {
                     if let Some(weights) = residency.pin(&snapshot) {
@@ -57,7 +58,10 @@ impl<'a, E: Effects> Run<'a, E> {
                         return Ok((binding, weights));
                     }
                 }
-                Err(error) if error.kind() == ErrorKind::TooLarge && may_squeeze && ladder.descend(&binding) => {}
+                Err(error)
+                    if error.kind() == ErrorKind::TooLarge
+                        && may_squeeze
+                        && ladder.descend(&binding, || self.least_squeeze(start))? => {}
                 Err(error) if error.kind() != ErrorKind::OverLimit => return Err(error).context(subject),
                 // Weights have been evicted, and a binding that streams them may need less.
                 Err(_) if residency.snapshot(self.thrift.slices) != snapshot => has_freed_arenas = false,
@@ -76,7 +80,13 @@ impl<'a, E: Effects> Run<'a, E> {
                     limited.for_each(|pool| pool.trim());
                 }
                 // Each rung is slower, so a run waits for others rather than make do with what they leave.
-                Err(_) if may_squeeze && lease.is_last_chance() && ladder.descend(&binding) => has_freed_arenas = false,
+                Err(_)
+                    if may_squeeze
+                        && lease.is_last_chance()
+                        && ladder.descend(&binding, || self.least_squeeze(start))? =>
+                {
+                    has_freed_arenas = false
+                }
                 Err(error) => {
                     let error = error.with_lines(refusal::needs(module, &binding, self.frame));
                     return Err(arguments.with_inputs(module.executable(), error));
@@ -89,12 +99,17 @@ impl<'a, E: Effects> Run<'a, E> {
         self.frame.with_env(weights, self.arguments, squeeze, |env| self.bindings.get(self.module, start, env))
     }
 
+    /// The rung that needs least when every weight is streamed, as it then may have to be.
+    fn least_squeeze(&mut self, start: InstructionId) -> Result<Squeeze> {
+        let weights = self.residency.snapshot(SliceSize::Minimal).without_chunks();
+        ladder::least(|squeeze| self.bind(start, &weights, squeeze))
+    }
+
     /// How a region is tried first. The way in which it last fitted these sizes saves evicting weights again.
     #[inline]
     fn first_squeeze(&mut self, start: InstructionId) -> Result<Squeeze> {
         if self.workspace.policy() == ArenaPolicy::PerRegion {
-            let weights = self.residency.snapshot(self.thrift.slices);
-            return ladder::least(|squeeze| self.bind(start, &weights, squeeze));
+            return self.least_squeeze(start);
         }
         if self.residency.pools.limited.is_empty() {
             return Ok(Squeeze::default());

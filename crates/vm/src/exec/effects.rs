@@ -99,6 +99,9 @@ pub(crate) trait Effects {
     /// Sends the outputs, which all hold data now, to where the caller wants them.
     fn deliver(&mut self, binding: &Binding) -> Result<()>;
 
+    /// Notes the symbols as a run leaves them, however it ends.
+    fn note_end(&mut self, _frame: &Frame) {}
+
     /// Cleans up after a run that ends early. When it returns, no kernel of the run is still running.
     fn abandon(&mut self);
 }

@@ -131,6 +131,7 @@ impl<E: Effects> Drop for Run<'_, E> {
         if self.stage != Stage::Finished {
             self.effects.abandon();
         }
+        self.effects.note_end(self.frame);
         self.frame.clear();
         self.workspace.end_run();
     }

@@ -1,6 +1,7 @@
-//! The ladder of ever smaller and slower ways to run a region: first in tiles, and then again with less scratch.
+//! The ladder of ever smaller and slower ways to run a region: in smaller tiles, and with less scratch.
 //!
-//! Its rungs do not depend on the limit. A lower limit only ends further down, so what fits one limit fits every higher one.
+//! Its last rung does not depend on the limit, and a run is refused only if that does not fit. So what fits one limit fits
+//! every higher one.
 
 use std::sync::Arc;
 
@@ -28,24 +29,30 @@ pub(super) fn least(mut bind: impl FnMut(Squeeze) -> Result<Arc<Binding>>) -> Re
 /// Where a region stands on the ladder while it gets its memory.
 pub(super) struct Ladder {
     pub squeeze: Squeeze,
-    /// Whether the descent has left out rungs that might have fitted.
-    has_skipped: bool,
-    /// Whether this is a later descent, which leaves none out.
-    is_thorough: bool,
-    /// The most scratch that any kernel has had in this descent.
-    scratch_bytes: usize,
+    stage: Stage,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    /// No rung has failed yet.
+    First,
+    /// The [least] rung is being tried, so that a run which cannot fit is refused at once. If it can, the descent goes on
+    /// from this one.
+    Probing { next: Squeeze },
+    /// The last rung is known to fit.
+    Descending { last: Squeeze },
 }
 
 impl Ladder {
     pub fn new(squeeze: Squeeze) -> Self {
-        Self { squeeze, has_skipped: squeeze != Squeeze::default(), is_thorough: false, scratch_bytes: 0 }
+        Self { squeeze, stage: Stage::First }
     }
 
     /// Goes down at once if the untiled `binding` could not fit even on empty devices, so that nothing is evicted for it
     /// in vain. Says whether it did.
     #[inline]
     pub fn skip_hopeless(&mut self, binding: &Binding, module: &Module, pools: &Pools) -> bool {
-        if self.squeeze.tile_target.is_some() || !binding.may_gain_by_tiles() {
+        if self.stage != Stage::First || self.squeeze.tile_target.is_some() || !binding.may_gain_by_tiles() {
             return false;
         }
         let parts = || binding.devices.iter_enumerated().filter(|(_, part)| part.arena_bytes + part.texture_bytes > 0);
@@ -55,38 +62,49 @@ impl Ladder {
         if binding.untiled_bytes <= most {
             return false;
         }
-        // Tiles of equal size can come out well below their target.
-        let start = match self.is_thorough {
-            true => most.saturating_mul(2),
-            false => total(&|device| comfortable_room(binding, module, &pools[device], device)),
-        };
-        (self.squeeze.tile_target, self.has_skipped) =
-            (Some(rung_below(binding, start.min(binding.untiled_bytes))), true);
+        let start = total(&|device| comfortable_room(binding, module, &pools[device], device));
+        self.squeeze.tile_target = Some(rung_below(binding, start));
         true
     }
 
-    /// Goes on to the next rung after `binding` has not fitted, and says whether there is one.
-    pub fn descend(&mut self, binding: &Binding) -> bool {
-        self.scratch_bytes = self.scratch_bytes.max(binding.scratch_bytes);
-        self.squeeze.tile_target = match self.squeeze.tile_target {
-            target if target == TIGHTEST || !binding.may_gain_by_tiles() => return self.start_again(),
-            Some(target) if binding.tensor_bytes / 2 > target => TIGHTEST,
-            target => Some(rung_below(binding, target.unwrap_or(binding.untiled_bytes))),
-        };
-        true
+    /// Goes on to another rung after `binding` has not fitted, and says whether there is one. `least` finds the [least].
+    pub fn descend(&mut self, binding: &Binding, least: impl FnOnce() -> Result<Squeeze>) -> Result<bool> {
+        let tried = self.squeeze;
+        match self.stage {
+            Stage::First => {
+                let last = least()?;
+                (self.squeeze, self.stage) = (last, Stage::Probing { next: below(binding).unwrap_or(last) });
+            }
+            Stage::Probing { .. } => {}
+            Stage::Descending { last } if tried == last => {}
+            Stage::Descending { last } => self.squeeze = below(binding).unwrap_or(last),
+        }
+        Ok(self.squeeze != tried)
     }
 
-    /// Goes back to no tiles: for the rungs that were left out, since smaller tiles can need more where one group is in the
-    /// way of the next, or else with less scratch.
-    fn start_again(&mut self) -> bool {
-        let most = std::mem::take(&mut self.scratch_bytes).min(self.squeeze.scratch_bytes.unwrap_or(usize::MAX));
-        let scratch_bytes = match SCRATCH_RUNGS.into_iter().find(|&bytes| bytes < most) {
-            _ if self.has_skipped && !self.is_thorough => None,
-            None => return false,
-            less => less,
-        };
-        (self.squeeze, self.is_thorough) = (Squeeze { tile_target: None, scratch_bytes }, true);
-        true
+    /// Goes back up if the rung that has just fitted was only a probe, and says whether it did.
+    #[inline]
+    pub fn ends_probe(&mut self) -> bool {
+        let (Stage::Probing { next }, last) = (self.stage, self.squeeze) else { return false };
+        (self.squeeze, self.stage) = (next, Stage::Descending { last });
+        next != last
+    }
+}
+
+/// The rung below that of `binding`. It has less scratch if that weighs most or tiles can do no more.
+fn below(binding: &Binding) -> Option<Squeeze> {
+    let squeeze @ Squeeze { tile_target, scratch_bytes } = binding.squeeze;
+    let tiles = match tile_target {
+        _ if tile_target == TIGHTEST || !binding.may_gain_by_tiles() => None,
+        Some(target) if binding.tensor_bytes > target + target / 4 => TIGHTEST,
+        target => Some(rung_below(binding, target.unwrap_or(binding.untiled_bytes))),
+    };
+    let most = binding.scratch_bytes.min(scratch_bytes.unwrap_or(usize::MAX));
+    match SCRATCH_RUNGS.into_iter().find(|&bytes| bytes < most) {
+        Some(less) if tiles.is_none() || most > binding.tensor_bytes => {
+            Some(Squeeze { scratch_bytes: Some(less), ..squeeze })
+        }
+        _ => tiles.map(|target| Squeeze { tile_target: Some(target), ..squeeze }),
     }
 }
 

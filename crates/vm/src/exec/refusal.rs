@@ -49,7 +49,7 @@ pub(super) fn needs(module: &Module, binding: &Binding, frame: &Frame) -> Vec<St
         ];
         let total = parts.iter().map(|(bytes, _)| *bytes).fold(0, usize::saturating_add);
         let remedy = match total > limit {
-            true => format!("give smaller inputs, or raise the limit to at least {}", text::exact_size(total)),
+            true => format!("give smaller inputs, or raise the limit to over {}", text::size(total)),
             false => {
                 "the rest is padding, tensors, reserved arenas and KV caches; free some, or raise the limit".into()
             }

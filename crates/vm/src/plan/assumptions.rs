@@ -1,11 +1,14 @@
 //! Plans through sizes that depend on data, which a dry run takes at their bounds.
 //!
-//! Memory grows with a count, but any other size may as well be where a slice starts, or which way a branch goes. So each
-//! of those is also taken at zero, and the plan is that of the worst corner.
+//! Where a [lower value](super::trends) may need more, a size is taken at that too, and the plan is that of the worst corner.
 
 use tenstow_core::index::IndexVec;
 use tenstow_core::{ErrorKind, Result, WithContext, ensure, error, text};
 use tenstow_ir::bytecode::{DataSizeId, DataSizeKind, Executable};
+use tenstow_ir::expr::Evaluator;
+
+use super::trends::Trend;
+use crate::exec::Seen;
 
 /// A plan that would have to try more corners than this is no upper bound.
 const MAX_CORNERS: usize = 256;
@@ -31,50 +34,73 @@ impl Assumptions {
         Ok(Self(bounds))
     }
 
+    /// The values that a run has seen, as bounds.
+    pub fn seen(seen: &IndexVec<DataSizeId, Seen>) -> Self {
+        Self(seen.iter().map(|seen| seen.value).collect())
+    }
+
     /// Calls `run` for each corner that the program can reach, and returns the results of those that it accepts. Says too
-    /// whether that was all of them.
+    /// whether the worst of them is an upper bound.
     pub fn each_corner<T>(
         &self,
         program: &Executable,
         mut run: impl FnMut(&mut Corner<'_>) -> Result<T>,
     ) -> Result<(Vec<T>, bool)> {
-        let (mut waiting, mut results, mut refusal) = (vec![Vec::<DataSizeId>::new()], Vec::new(), None);
-        let mut has_highest = false;
+        let (mut waiting, mut results, mut refusal) = (vec![Vec::<(DataSizeId, i64)>::new()], Vec::new(), None);
+        let (mut has_highest, mut is_bound) = (false, true);
         for _ in 0..MAX_CORNERS {
-            let Some(zeros) = waiting.pop() else { break };
-            let mut corner = Corner { assumptions: self, zeros, taken: Vec::new() };
+            let Some(lowered) = waiting.pop() else { break };
+            let mut corner =
+                Corner { assumptions: self, lowered, taken: Vec::new(), sizes: None, has_changing_loop: false };
             let outcome = run(&mut corner);
-            let Corner { zeros, taken, .. } = corner;
-            let later = taken.iter().rev().take_while(|(id, _)| Some(id) != zeros.last());
-            let has_two_ends =
-                |&&(id, value): &&(DataSizeId, i64)| value != 0 && program.data_sizes[id].kind.has_two_ends();
-            waiting.extend(later.filter(has_two_ends).map(|&(id, _)| [&zeros[..], &[id]].concat()));
+            let Corner { lowered, taken, mut sizes, has_changing_loop, .. } = corner;
+            let later =
+                taken.iter().rev().take_while(|taken| Some(taken.size) != lowered.last().map(|&(size, _)| size));
+            for &Taken { size, value, times } in later {
+                let Some(sizes) = &mut sizes else { break };
+                let Trend { also, is_unknown } = Trend::of(program, sizes, &program.data_sizes[size], value);
+                // A corner has one value for all iterations, but a mixture could take a loop's state further.
+                is_bound &= !is_unknown && (also.is_empty() || times == 1 || !has_changing_loop);
+                waiting.extend(also.into_iter().map(|lower| [&lowered[..], &[(size, lower)]].concat()));
+            }
             match outcome {
                 Ok(result) => {
-                    has_highest |= zeros.iter().all(|&id| program.data_sizes[id].kind == DataSizeKind::Flag);
+                    has_highest |= lowered.iter().all(|&(size, _)| program.data_sizes[size].kind == DataSizeKind::Flag);
                     results.push(result);
                 }
                 // No run gets through a corner that the model's checks refuse.
                 Err(error) if error.kind() == ErrorKind::InvalidInput && !taken.is_empty() => {
-                    let values =
-                        taken.iter().rev().map(|&(id, value)| format!("{}={value}", program.data_sizes[id].name));
+                    let values = taken
+                        .iter()
+                        .rev()
+                        .map(|taken| format!("{}={}", program.data_sizes[taken.size].name, taken.value));
                     refusal
                         .get_or_insert_with(|| Err(error).context(|| format!("assuming {}", text::brief_list(values))));
                 }
                 Err(error) => return Err(error),
             }
         }
-        refusal.filter(|_| !has_highest).unwrap_or(Ok((results, waiting.is_empty())))
+        refusal.filter(|_| !has_highest).unwrap_or(Ok((results, is_bound && waiting.is_empty())))
     }
+}
+
+/// A size that a dry run has met, with its highest value and how often it was read.
+struct Taken {
+    size: DataSizeId,
+    value: i64,
+    times: usize,
 }
 
 /// The values that one dry run gives the sizes that it cannot know.
 pub(crate) struct Corner<'a> {
     assumptions: &'a Assumptions,
-    /// The sizes that are taken at zero, in the order in which the run meets them.
-    zeros: Vec<DataSizeId>,
-    /// The sizes that the run has met, each with its first value.
-    taken: Vec<(DataSizeId, i64)>,
+    /// The sizes that are taken below their bounds, in the order in which the run meets them.
+    lowered: Vec<(DataSizeId, i64)>,
+    taken: Vec<Taken>,
+    /// The symbols as the run left them.
+    pub sizes: Option<Evaluator>,
+    /// Whether the state of a loop has changed its shape.
+    pub has_changing_loop: bool,
 }
 
 impl Corner<'_> {
@@ -85,9 +111,11 @@ impl Corner<'_> {
 
     /// The value that the run gives a size, unless nothing bounds it.
     pub fn take(&mut self, size: DataSizeId, bound: Option<i64>) -> Option<i64> {
-        let value = if self.zeros.contains(&size) { 0 } else { self.highest(size, bound)? };
-        if self.taken.iter().all(|&(id, _)| id != size) {
-            self.taken.push((size, value));
+        let highest = self.highest(size, bound)?;
+        let value = self.lowered.iter().find(|(lowered, _)| *lowered == size).map_or(highest, |&(_, value)| value);
+        match self.taken.iter_mut().find(|taken| taken.size == size) {
+            Some(taken) => (taken.value, taken.times) = (taken.value.max(value), taken.times + 1),
+            None => self.taken.push(Taken { size, value, times: 1 }),
         }
         Some(value)
     }

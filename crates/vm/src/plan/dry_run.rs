@@ -59,7 +59,8 @@ pub(super) struct DryRun<'a, 'c> {
     assumed: usize,
     /// Each loop that has been entered, with the value of `assumed` before its first iteration.
     loops: HashMap<DataSizeId, (Watch, usize)>,
-    jumps: usize,
+    /// How many more jumps and regions the run follows.
+    pub jumps_left: usize,
     pub outputs: Vec<TensorBlock>,
     pub observed: PerDevice<Observed>,
 }
@@ -78,7 +79,17 @@ impl<'a, 'c> DryRun<'a, 'c> {
         for HostFallback { node, device, reason } in fallbacks.into_iter().cloned() {
             observed[device].fallbacks.push(Fallback { node, reason, copied_bytes: 0 });
         }
-        Self { module, pools, data, corner, assumed: 0, loops: HashMap::new(), jumps: 0, outputs: Vec::new(), observed }
+        Self {
+            module,
+            pools,
+            data,
+            corner,
+            assumed: 0,
+            loops: HashMap::new(),
+            jumps_left: MAX_JUMPS,
+            outputs: Vec::new(),
+            observed,
+        }
     }
 
     /// Charges each transfer to the node that needs its data on the host, or else to the one that wrote it there.
@@ -101,8 +112,8 @@ impl<'a, 'c> DryRun<'a, 'c> {
 
 impl Effects for DryRun<'_, '_> {
     fn proceeds(&mut self) -> Result<bool> {
-        self.jumps += 1;
-        Ok(self.jumps <= MAX_JUMPS)
+        self.jumps_left = self.jumps_left.saturating_sub(1);
+        Ok(self.jumps_left > 0)
     }
 
     fn read(&mut self, from: ReadSource, bytes: &mut [u8], _: &LockedWorkspace<'_>) -> Result<bool> {
@@ -196,6 +207,13 @@ impl Effects for DryRun<'_, '_> {
 
     fn deliver(&mut self, _: &Binding) -> Result<()> {
         Ok(())
+    }
+
+    fn note_end(&mut self, frame: &Frame) {
+        if let Some(corner) = &mut self.corner {
+            corner.sizes = Some(frame.sizes.clone());
+            corner.has_changing_loop = self.loops.values().any(|(watch, _)| watch.has_changed);
+        }
     }
 
     fn abandon(&mut self) {}

@@ -24,6 +24,8 @@ pub(super) struct Watch {
     stacks: Vec<StorageRegister>,
     /// Whether any size in the body depends on the counter, so that no two iterations need be alike.
     reads_counter: bool,
+    /// Whether those symbols have changed from one iteration to the next.
+    pub has_changed: bool,
     /// The symbols and the pools' bytes before the last iteration, and then the bytes of each stack.
     last: (Vec<i64>, Vec<usize>),
 }
@@ -61,7 +63,7 @@ impl Watch {
             }
         }
         let reads_counter = sizes.iter().any(|&size| is_counted[size]);
-        Self { counter, symbols, stacks, reads_counter, last: Default::default() }
+        Self { counter, symbols, stacks, reads_counter, has_changed: false, last: Default::default() }
     }
 
     /// Skips what it can of the iterations before number `end`, short of the last. Says whether the loop has reached a
@@ -74,6 +76,7 @@ impl Watch {
             self.stacks.iter().map(|&stack| frame.storage(stack).map_or(0, |(extent, _)| extent.bytes)).collect()
         };
         let (is_steady, now) = (count > 1 && !self.reads_counter && state == self.last.0, bytes(frame));
+        self.has_changed |= count > 1 && !self.last.0.starts_with(&state[..self.symbols.len()]);
         let rows = now.iter().zip(&self.last.1).map(|(now, before)| now.saturating_sub(*before));
         let rows: Vec<_> = self.stacks.iter().copied().zip(rows).filter(|&(_, row)| row > 0).collect();
         if is_steady {

@@ -8,6 +8,7 @@ mod loops;
 mod peak;
 mod report;
 mod request;
+mod trends;
 
 use std::sync::Arc;
 
@@ -27,6 +28,9 @@ use crate::bind::Bindings;
 use crate::exec::{ArenaPolicy, Arguments, Interpreter, Seen};
 use crate::module::Module;
 use crate::weights::{Loading, Residency};
+
+/// The search for the model's own bounds follows loops for only this many jumps, since every plan makes it.
+const JUMPS_FOR_BOUNDS: usize = 1 << 12;
 
 /// One plan for each device, for a run whose inputs start on the host and whose outputs are read there. Inputs whose
 /// shape is fixed may be left out. If the run does not fit the devices' limits, this is the plan that needs least.
@@ -52,6 +56,7 @@ fn find_bounds(request: &PlanRequest<'_>) -> Result<Vec<DataSize>> {
         // A run that is refused has still found the bounds before that.
         let _ = assumptions.each_corner(program, |corner| {
             let effects = &mut DryRun::new(module, &residency.pools, &request.data, Some(corner));
+            effects.jumps_left = JUMPS_FOR_BOUNDS;
             let outcome = residency
                 .pools
                 .limited
@@ -73,10 +78,24 @@ pub(crate) fn plan_request(request: &PlanRequest<'_>) -> Result<Plans> {
     let least = tighten(request, least_of_extremes(request, &unlimited)?);
     let mut plans = match request.module.residency.pools.limited.is_empty() {
         true => unlimited,
-        false => within_limits(request)?.unwrap_or_else(|| least.clone()),
+        false => {
+            within_limits(request)?.map_or_else(|| least.clone(), |plans| with_worst_peaks(plans, &unlimited, request))
+        }
     };
     plans.iter_mut().zip(least).for_each(|(plan, least)| plan.minimum_limit_bytes = least.peak_bytes);
     Ok(plans)
+}
+
+/// Under a limit a run with smaller sizes may keep more weights, or have larger tiles, than one at the bounds. So only the
+/// limit bounds its peak, unless it would keep within that anyway.
+fn with_worst_peaks(mut plans: Plans, unlimited: &Plans, request: &PlanRequest<'_>) -> Plans {
+    for ((plan, unlimited), device) in plans.iter_mut().zip(unlimited).zip(request.module.devices().all()) {
+        if plan.coverage == Coverage::UpperBound {
+            let worst = unlimited.peak_bytes.min(device.pool().budget().limit().unwrap_or(usize::MAX));
+            plan.peak_bytes = plan.peak_bytes.max(worst);
+        }
+    }
+    plans
 }
 
 /// The plans for a request if no device had a limit.
@@ -95,6 +114,17 @@ pub(crate) fn within_limits(request: &PlanRequest<'_>) -> Result<Option<Plans>> 
 /// Refuses a run that cannot fit its devices' limits even alone, counting these `copies` of its inputs.
 pub(crate) fn require_room(module: &Module, arguments: &Arguments, copies: InputCopies) -> Result<()> {
     require_room_for(&PlanRequest { copies, ..PlanRequest::for_shapes(module, arguments.clone()) })
+}
+
+/// Does [`require_room`] for the sizes that a run has `seen`. A loop that it was in the middle of may need more.
+pub(crate) fn require_room_as_seen(
+    module: &Module,
+    arguments: &Arguments,
+    copies: InputCopies,
+    seen: &IndexVec<DataSizeId, Seen>,
+) -> Result<()> {
+    let assumptions = Some(Assumptions::seen(seen));
+    require_room_for(&PlanRequest { copies, assumptions, ..PlanRequest::for_shapes(module, arguments.clone()) })
 }
 
 fn require_room_for(request: &PlanRequest<'_>) -> Result<()> {

@@ -194,10 +194,9 @@ impl Session {
         // This check must refuse only what could not run alone. It counts no input, since tensors may share their memory
         // or be the output. A plan knows nothing of KV caches, and a program of several regions has been planned already.
         let before_waiting = || plan::require_room(module, arguments, InputCopies::None);
-        let is_plannable = !has_kv_caches && !module.has_regions;
         let request = LeaseRequest {
             cancellation: Some(cancellation),
-            before_waiting: is_plannable.then_some(&before_waiting),
+            before_waiting: (!has_kv_caches && !module.has_regions).then_some(&before_waiting),
             ..module.lease_request(&module.residency.pools.limited)
         };
         let outcome = request.run(|lease| {
@@ -225,9 +224,13 @@ impl Session {
             interpreter.kv_caches_mut().commit(|output, axis| unwrap(&mut outputs[output.index()]).shape()[axis]);
             deliver(outputs)
         });
-        outcome.map_err(|error| {
-            if is_plannable && !arguments.is_operation { plan::explain(error, before_waiting) } else { error }
-        })
+        let check = || {
+            let has_tensors = inputs.into_iter().any(|(_, input)| matches!(input, Input::Tensor(_)));
+            let copies = if has_tensors { InputCopies::HostAndUploads } else { InputCopies::Uploads };
+            plan::require_room_as_seen(module, arguments, copies, interpreter.seen())
+        };
+        outcome
+            .map_err(|error| if has_kv_caches || arguments.is_operation { error } else { plan::explain(error, check) })
     }
 
     /// Checks the inputs and the targets. A program of several regions is also planned, so that it is refused before

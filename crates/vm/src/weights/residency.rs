@@ -54,6 +54,12 @@ pub(crate) struct ResidencySnapshot {
 }
 
 impl ResidencySnapshot {
+    /// The same with no weight resident.
+    pub fn without_chunks(mut self) -> Self {
+        self.counts.fill(0);
+        self
+    }
+
     /// How many of a device's chunks are resident.
     pub fn resident_chunks(&self, device: DeviceId) -> usize {
         self.counts.get(device.index()).copied().unwrap_or(0)

@@ -87,6 +87,7 @@ impl Cut {
                 let has_rows = |input| input == 0 || Some(input) == residual || input == 1 && axis + 2 < rank;
                 each(&|input| aligned(input).filter(|_| has_rows(input)))
             }
+            (Primitive::MatMul(..), _) => each(&|input| aligned(input).filter(|_| input > 0)),
             (Primitive::Attention { .. }, _) if axis + 2 < rank => each(&aligned),
             // A band would give each range of queries another offset, and so a kernel of its own.
             (Primitive::Attention { masking, .. }, _)

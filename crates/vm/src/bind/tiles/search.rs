@@ -3,6 +3,7 @@
 //! It takes the fullest operation first, and tries the chains through it that start and end where less is handed on than
 //! anywhere nearer. Of those that meet the target it keeps the cheapest, and otherwise the one that needs least.
 
+use std::cell::Cell;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -15,10 +16,12 @@ use crate::bind::binding::SMALLEST_TILE;
 use crate::bind::operations::Operation;
 use crate::weights::MIN_SLICE_BYTES;
 
-/// The furthest that a group reaches to either side of the operation that it is for.
-const FURTHEST: usize = 1024;
+/// How many operations a search may look at, for each that the region has and in any case. That keeps it linear.
+const EFFORT: [usize; 2] = [64, 1 << 14];
+/// How far a group reaches to either side once that effort has been spent.
+const NEARBY: usize = 24;
 /// The most starts, and the most ends, that are tried for one operation.
-const MAX_BOUNDARIES: usize = 8;
+const MAX_BOUNDARIES: usize = 12;
 const MAX_TILES: usize = 1 << 16;
 /// Tiles are no smaller than those whose halos make the work this many times as much.
 const MAX_REDUNDANCY: f64 = 3.0;
@@ -40,7 +43,12 @@ pub(super) struct Choice {
 
 /// The groups, in order, that bring the bytes that are live down to `target`, or as near to it as they can.
 pub(super) fn choose(pressure: &Pressure<'_, '_>, target: usize) -> Vec<Choice> {
-    let mut search = Search { pressure, target, chosen: BTreeMap::new() };
+    let mut search = Search {
+        pressure,
+        target,
+        chosen: BTreeMap::new(),
+        effort: (EFFORT[0] * pressure.live.len() + EFFORT[1]).into(),
+    };
     let mut fullest: Vec<_> = (0..pressure.live.len()).collect();
     fullest.sort_by_key(|&position| Reverse(pressure.live[position]));
     for position in fullest {
@@ -63,6 +71,8 @@ struct Search<'t, 'a> {
     target: usize,
     /// The groups so far, by their starts. A later group may take in whole ones.
     chosen: BTreeMap<usize, Choice>,
+    /// How many more operations it may look at.
+    effort: Cell<usize>,
 }
 
 impl Search<'_, '_> {
@@ -81,11 +91,20 @@ impl Search<'_, '_> {
             least = if is_lower { bytes } else { least };
             is_lower
         };
-        let mut boundaries: Vec<_> = positions.take(FURTHEST).filter(is_lower).collect();
+        let reach = if self.effort.get() > 0 { usize::MAX } else { NEARBY };
+        let mut boundaries: Vec<_> = positions.take(reach).inspect(|_| self.spend(1)).filter(is_lower).collect();
+        // The one that saves least over the boundary before it is missed least.
         while boundaries.len() > MAX_BOUNDARIES {
-            boundaries.remove(boundaries.len() / 2);
+            let bytes = |index: usize| self.pressure.handed_on[boundaries[index]] as f64;
+            let least =
+                (1..boundaries.len()).max_by(|&a, &b| (bytes(a) / bytes(a - 1)).total_cmp(&(bytes(b) / bytes(b - 1))));
+            boundaries.remove(least.expect("there are several"));
         }
         boundaries
+    }
+
+    fn spend(&self, effort: usize) {
+        self.effort.set(self.effort.get().saturating_sub(effort));
     }
 
     fn best_through(&self, position: usize) -> Option<Choice> {
@@ -104,6 +123,7 @@ impl Search<'_, '_> {
             for cut in Cut::all(last) {
                 let Some(&furthest) = starts.iter().rfind(|&&start| may_win(&best, start)) else { break };
                 let chain = Chain::new(self.pressure, furthest, end, cut.clone());
+                self.spend(chain.links.len());
                 for &start in &starts {
                     let group = may_win(&best, start).then(|| Group::new(self.pressure, &chain, start)).flatten();
                     let Some(choice) = group.map(|group| self.sized(&group, &cut)) else { continue };
@@ -118,6 +138,7 @@ impl Search<'_, '_> {
 
     /// The group with the largest tiles that meet the target, or else with the smallest that are worthwhile.
     fn sized(&self, group: &Group<'_, '_, '_>, cut: &Cut) -> Choice {
+        self.spend(group.links.len());
         let (held, sizes) = (group.held_bytes(), group.units.div_ceil(MAX_TILES)..group.units);
         // Every tile reads the weights, which take a slice of the arena as it is.
         let smallest = group.weight_bytes().min(MIN_SLICE_BYTES.min(8 * *SMALLEST_TILE)).max(*SMALLEST_TILE);
