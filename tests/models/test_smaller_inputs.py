@@ -29,9 +29,10 @@ def test_no_smaller_input_needs_more_than_the_peak_of_a_larger(tmp_path, case, t
 
 
 def test_the_least_limit_does_not_grow_with_the_threads(tmp_path):
-    inputs = {"x": noise(1, 64, 40, 40), "w": noise(64, 64, 3, 3)}
-    model = build(tmp_path, "y = Conv<pads=[1,1,1,1]>(x, w)", inputs, fixed=True)
+    inputs, weights = {"x": noise(1, 64, 40, 40), "w": noise(64, 64, 3, 3)}, {"v": noise(2048, 64, 3, 3) / 600}
+    model = build(tmp_path, "a = Conv<pads=[1,1,1,1]>(x, w) y = Conv<strides=[8,8]>(a, v)", inputs, weights, fixed=True)
     few, many = (tenstow.plan(model, device=tenstow.Device(threads=count)) for count in (1, 32))
-    assert many.peak_bytes > 2 * few.peak_bytes and many.minimum_limit_bytes <= few.minimum_limit_bytes
+    assert many.devices[0].arena_bytes > 2 * few.devices[0].arena_bytes
+    assert many.minimum_limit_bytes <= few.minimum_limit_bytes
     session = tenstow.InferenceSession(model, device=tenstow.Device(threads=32, memory_limit=many.minimum_limit_bytes))
     np.testing.assert_allclose(session.run(None, inputs), tenstow.InferenceSession(model).run(None, inputs), atol=5e-3)

@@ -91,8 +91,14 @@ pub trait Loader {
     /// The host's kernels, for weights that are computed as they are read.
     fn backend(&self) -> Arc<dyn Backend>;
 
-    /// The staging that [`Loader::load`] needs for these weights.
-    fn staging_bytes(&self, weights: &[Weight]) -> usize;
+    /// The staging that [`Loader::load`] can use for these weights. It is over `most` only if less would not do.
+    fn staging_within(&self, weights: &[Weight], most: usize) -> usize;
+
+    /// The staging to load these weights with, which is in proportion to them.
+    fn staging_bytes(&self, weights: &[Weight]) -> usize {
+        let bytes = weights.iter().map(|weight| weight.bytes().unwrap_or(usize::MAX)).fold(0, usize::saturating_add);
+        self.staging_within(weights, bytes.saturating_mul(2))
+    }
 
     /// Reads each weight from its source into its range.
     ///

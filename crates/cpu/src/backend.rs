@@ -14,7 +14,7 @@ use crate::cells::ByteCells;
 use crate::context::{Cpu, CpuKernel};
 use crate::gemm::{Bf16Microkernel, BlockMethod, FloatMicrokernel, Int8Microkernel, Microkernel};
 use crate::kernels;
-use crate::load::{self, Load};
+use crate::load::Load;
 use crate::simd::Isa;
 use crate::threads::{ThreadPool, default_thread_count};
 
@@ -27,9 +27,8 @@ pub struct CpuBackend {
 impl CpuBackend {
     /// A back end that runs on `threads` threads, the caller's included. The others start when first needed.
     pub fn new(isa: Isa, threads: usize) -> Self {
-        Self {
-            cpu: Cpu { isa, thread_count: threads, threads: Arc::new(ThreadPool::new(threads)), allows_winograd: true },
-        }
+        let threads = Arc::new(ThreadPool::new(threads));
+        Self { cpu: Cpu { isa, thread_count: threads.count(), threads, allows_winograd: true } }
     }
 
     /// Sets whether convolutions may use Winograd's method.
@@ -109,14 +108,17 @@ impl Loader for CpuBackend {
         Arc::new(self.clone())
     }
 
-    fn staging_bytes(&self, weights: &[Weight]) -> usize {
-        load::staging_per_thread(weights) * self.cpu.threads.count()
+    fn staging_within(&self, weights: &[Weight], most: usize) -> usize {
+        self.cpu.scratch_bytes(&Load { weights, staging_bytes: most })
     }
 
     unsafe fn load(&self, weights: &[Weight], ranges: &[MemoryRange], staging: MemoryRange) -> Result<()> {
         // SAFETY: the caller lends the ranges exclusively, and they go only to a `CpuKernel`.
         let bytes = |range: &MemoryRange| unsafe { ByteCells::new(*range) };
-        self.cpu.run(&Load(weights), &[], &ranges.iter().map(bytes).collect::<Vec<_>>(), bytes(&staging))
+        let load = Load { weights, staging_bytes: staging.bytes };
+        // Each thread's share must be aligned.
+        let staging = staging.part(0, self.cpu.scratch_bytes(&load));
+        self.cpu.run(&load, &[], &ranges.iter().map(bytes).collect::<Vec<_>>(), bytes(&staging))
     }
 }
 

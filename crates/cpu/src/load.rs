@@ -16,7 +16,11 @@ const CHUNK_BYTES: usize = 256 << 10;
 const MIN_CHUNK_BYTES: usize = 32 << 10;
 
 /// Loads each weight into the output at the same position, with the scratch as staging.
-pub struct Load<'a>(pub &'a [Weight]);
+pub struct Load<'a> {
+    pub weights: &'a [Weight],
+    /// It uses only as many threads as this has room for.
+    pub staging_bytes: usize,
+}
 
 /// Part of one weight, as two views of one shape.
 #[derive(Clone)]
@@ -38,18 +42,28 @@ fn span_bytes(layout: &Layout, size: usize) -> usize {
     layout.span().map_or(0, |span| span.len() * size)
 }
 
-/// The bytes of staging that each thread needs to load these weights.
-pub fn staging_per_thread(weights: &[Weight]) -> usize {
-    let largest = weights.iter().map(|weight| span_bytes(&weight.layout, weight.dtype.size())).max();
-    largest.unwrap_or(0).min(CHUNK_BYTES).next_multiple_of(64)
+/// The bytes of staging that a chunk of `weight` may need. Of a weight that is read as it lies, only a lone element is staged.
+fn staged_bytes(weight: &Weight) -> usize {
+    let (layout, size) = (&weight.layout, weight.dtype.size());
+    let dense = Layout { offset: layout.offset, ..Layout::dense(&layout.shape) };
+    let is_direct = weight.packing == Packing::Strided && layout.same_elements(&dense);
+    span_bytes(layout, size).min(if is_direct { size } else { CHUNK_BYTES })
 }
 
 // SAFETY: the chunks of a weight cover disjoint elements of its output, each goes to one task, and a thread stages in
 // its own scratch. Afterwards each task interleaves its own rows.
 #[allow(unsafe_code)]
 unsafe impl CpuKernel for Load<'_> {
+    fn scratch_per_thread(&self) -> usize {
+        self.weights.iter().map(staged_bytes).max().unwrap_or(0).next_multiple_of(64)
+    }
+
+    fn max_threads(&self) -> usize {
+        self.staging_bytes.checked_div(self.scratch_per_thread()).unwrap_or(usize::MAX)
+    }
+
     fn run(&self, context: &Context<'_>) -> Result<()> {
-        let (Self(weights), mut chunks) = (self, Vec::new());
+        let (weights, mut chunks) = (self.weights, Vec::new());
         let bytes: usize = context.outputs.iter().map(|output| output.len()).sum();
         let most = (bytes / (4 * context.thread_count())).clamp(MIN_CHUNK_BYTES, CHUNK_BYTES);
         for (index, weight) in weights.iter().enumerate().filter(|(_, weight)| !weight.layout.is_empty()) {

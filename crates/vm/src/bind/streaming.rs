@@ -159,10 +159,13 @@ impl<'a> Binder<'a> {
     /// Adds a step that fills `target` from a weight's source.
     fn add_read(&mut self, instruction: InstructionId, selection: Selection, target: StorageId, shape: Shape) {
         let (Storage { device, bytes, .. }, loader) = (self.binding.storages[target], self.module.weights.loader());
-        let staging_bytes = match &selection {
-            Selection::Slice(slice) => loader.staging_bytes(std::slice::from_ref(slice)),
-            Selection::Rows { rows, .. } => loader.staging_bytes(&[rows.row(0)]),
+        let weight = match &selection {
+            Selection::Slice(slice) => slice.clone(),
+            Selection::Rows { rows, .. } => rows.row(0),
         };
+        let most = bytes.saturating_mul(2).min(self.env.squeeze.scratch_bytes.unwrap_or(usize::MAX));
+        let staging_bytes = loader.staging_within(&[weight], most);
+        self.binding.scratch_bytes = self.binding.scratch_bytes.max(staging_bytes);
         let staging = self.begin_life(Storage::in_arena(self.module.devices().host(), DType::U8, staging_bytes));
         let host_target = self.host_mirror(device, bytes);
         let read = WeightRead { selection, target, host_target, staging };
