@@ -41,6 +41,16 @@ def test_random_chains_give_the_same_results_in_less_memory(tenstow, monkeypatch
     assert np.median(shares) < 0.5
 
 
+def test_the_least_limit_holds_where_larger_tiles_happen_to_need_less(tenstow, monkeypatch):
+    monkeypatch.setenv("TENSTOW_SMALLEST_TILE", "1024")
+    chain = Chain(427)
+    model = build(tenstow.folder, chain.body, chain.inputs, chain.weights, outputs=chain.outputs)
+    job = (model, "--inputs", tenstow.save(chain.inputs), "--threads", 2)
+    least = tenstow.report("plan", *job)["devices"][0]["minimum_limit_bytes"]
+    for limit in (least, least * 9 // 8, least * 5 // 4):
+        assert tenstow.report("run", *job, "--memory-limit", limit)["devices"][0]["peak_bytes"] <= limit
+
+
 def test_tiles_run_on_a_gpu(tenstow, tmp_path, monkeypatch):
     monkeypatch.setenv("TENSTOW_SMALLEST_TILE", "1024")
     weights = {"u": noise(32, 3, 3, 3), "v": noise(3, 32, 3, 3)}

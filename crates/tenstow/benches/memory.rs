@@ -119,7 +119,9 @@ fn replay(path: &str) -> Result<()> {
         let allocations = tenstow_vm::plan(
             &module,
             module.executable().inputs.iter().map(|input| tenstow_vm::PlannedInput::shaped(&input.name, &shape)),
+            None,
         )?
+        .0
         .remove(0.into())
         .allocations;
         let lifetimes: Vec<_> = allocations.iter().map(|allocation| allocation.lifetime).collect();

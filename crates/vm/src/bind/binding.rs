@@ -1,6 +1,7 @@
 //! What the binder makes: everything about a region that depends only on sizes.
 
 use std::ops::Range;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, LazyLock, Mutex};
 
 use tenstow_alloc::Lifetime;
@@ -255,6 +256,8 @@ pub(crate) struct Binding {
     pub texture_edges: Vec<TextureEdge>,
     pub demand: Option<Arc<Demand>>,
     pub squeeze: Squeeze,
+    /// Whether a run under a squeeze has settled on it. Otherwise it may only have been tried.
+    pub is_settled: AtomicBool,
     /// The most scratch that any kernel has.
     pub scratch_bytes: usize,
     /// The most bytes of tensors that would be live in the arenas without tiles.

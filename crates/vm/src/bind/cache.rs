@@ -47,12 +47,13 @@ impl BindingCache {
         lock(&self.bindings.0).clear();
     }
 
-    /// How the region at `start` was squeezed when it was last bound for the sizes of `env`, if it has been.
+    /// How the region at `start` was squeezed when it last ran with the sizes of `env`, if it was.
     pub fn last_squeeze(&self, start: InstructionId, env: &Env<'_>) -> Option<Squeeze> {
         let regions = lock(&self.bindings.0);
         let mut recent = regions.get(&start)?.iter().map(|entry| &entry.binding);
         recent
             .find(|binding| has_same_work(binding, env) && has_same_sizes(binding, env))
+            .filter(|binding| binding.is_settled.load(Relaxed))
             .map(|binding| binding.squeeze)
     }
 

@@ -4,6 +4,7 @@
 //! whether that is final.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use tenstow_core::memory::{Lease, Pool};
 use tenstow_core::{Device, ErrorKind, Result, WithContext};
@@ -40,7 +41,9 @@ impl<'a, E: Effects> Run<'a, E> {
         loop {
             let snapshot = residency.snapshot(self.thrift.slices);
             let binding = self.bind(start, &snapshot, ladder.squeeze).context(subject)?;
-            if may_squeeze && ladder.skip_hopeless(&binding, module, &residency.pools) {
+            if let Some(next) = may_squeeze.then(|| ladder.past_hopeless(&binding, module, &residency.pools)).flatten()
+            {
+                ladder.probe(self.least_squeeze(start).context(subject)?, next);
                 continue;
             }
             // Padding must not push out the staging, which a dry run's budgets hold from the start.
@@ -54,7 +57,7 @@ impl<'a, E: Effects> Run<'a, E> {
                 Ok(()) if std::mem::take(&mut may_load) && residency.fill(&module.weights, Fill::WhatFits)? => {}
                 Ok(()) => {
                     if let Some(weights) = residency.pin(&snapshot) {
-                        self.note_reservation(&binding);
+                        self.settle(&binding);
                         return Ok((binding, weights));
                     }
                 }
@@ -120,9 +123,12 @@ impl<'a, E: Effects> Run<'a, E> {
         Ok(last.unwrap_or(self.thrift.reserved))
     }
 
-    /// Has smaller inputs keep within an arena that is reserved for a squeezed binding.
+    /// Has later runs start at the squeeze of `binding`, and smaller inputs keep within an arena that is reserved for it.
     #[inline]
-    fn note_reservation(&mut self, binding: &Binding) {
+    fn settle(&mut self, binding: &Binding) {
+        if binding.squeeze != Squeeze::default() {
+            binding.is_settled.store(true, Relaxed);
+        }
         if self.workspace.policy() == ArenaPolicy::Reserved {
             let Squeeze { tile_target, scratch_bytes } = &mut self.thrift.reserved;
             *tile_target =

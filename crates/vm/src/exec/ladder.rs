@@ -48,23 +48,25 @@ impl Ladder {
         Self { squeeze, stage: Stage::First }
     }
 
-    /// Goes down at once if the untiled `binding` could not fit even on empty devices, so that nothing is evicted for it
-    /// in vain. Says whether it did.
+    /// The rung to go on from if the untiled `binding` could not fit even on empty devices, so that nothing is evicted for
+    /// it in vain.
     #[inline]
-    pub fn skip_hopeless(&mut self, binding: &Binding, module: &Module, pools: &Pools) -> bool {
+    pub fn past_hopeless(&self, binding: &Binding, module: &Module, pools: &Pools) -> Option<Squeeze> {
         if self.stage != Stage::First || self.squeeze.tile_target.is_some() || !binding.may_gain_by_tiles() {
-            return false;
+            return None;
         }
         let parts = || binding.devices.iter_enumerated().filter(|(_, part)| part.arena_bytes + part.texture_bytes > 0);
         let total =
             |room: &dyn Fn(DeviceId) -> usize| parts().map(|(device, _)| room(device)).fold(0, usize::saturating_add);
-        let most = total(&|device| most_room(binding, &pools[device], device));
-        if binding.untiled_bytes <= most {
-            return false;
-        }
-        let start = total(&|device| comfortable_room(binding, module, &pools[device], device));
-        self.squeeze.tile_target = Some(rung_below(binding, start));
-        true
+        (binding.untiled_bytes > total(&|device| most_room(binding, &pools[device], device))).then(|| {
+            let start = total(&|device| comfortable_room(binding, module, &pools[device], device));
+            Squeeze { tile_target: Some(rung_below(binding, start)), ..self.squeeze }
+        })
+    }
+
+    /// Tries the [`least`] rung, and after it `next`.
+    pub fn probe(&mut self, least: Squeeze, next: Squeeze) {
+        (self.squeeze, self.stage) = (least, Stage::Probing { next });
     }
 
     /// Goes on to another rung after `binding` has not fitted, and says whether there is one. `least` finds the [least].
@@ -73,7 +75,7 @@ impl Ladder {
         match self.stage {
             Stage::First => {
                 let last = least()?;
-                (self.squeeze, self.stage) = (last, Stage::Probing { next: below(binding).unwrap_or(last) });
+                self.probe(last, below(binding).unwrap_or(last));
             }
             Stage::Probing { .. } => {}
             Stage::Descending { last } if tried == last => {}
