@@ -169,11 +169,12 @@ impl Residency {
     /// Under a limit only the first session does that. Runs load whatever fits anyway, and unlike this they can be
     /// cancelled while they wait.
     pub fn preload(&self, weights: &Weights) -> Result<()> {
-        if !self.pools.limited.is_empty() && self.is_preloaded.load(Relaxed) {
+        let is_first = !self.is_preloaded.load(Relaxed);
+        if !is_first && !self.pools.limited.is_empty() {
             return Ok(());
         }
-        if !self.pools.limited.is_empty() && self.has_weights {
-            // What compiling and planning have freed would stay resident beside the limit.
+        if is_first && self.has_weights {
+            // What compiling and planning have freed would stay resident beside the weights.
             sys::trim_heap();
         }
         // Loading takes a lease, so that a run which falls short meanwhile waits until it can evict these weights.
