@@ -26,6 +26,11 @@ struct Page<P> {
     all_free: u64,
 }
 
+/// The list of [`Slabs::open`] for the pages of `class` that have several slots, or else for those that have one.
+fn open_list(class: usize, is_shared: bool) -> usize {
+    2 * class + usize::from(is_shared)
+}
+
 /// Tracks which slots of which pages are free. `P` is whatever the caller needs to know a page by.
 pub struct Slabs<P> {
     classes: SizeClasses,
@@ -33,7 +38,7 @@ pub struct Slabs<P> {
     vacant: Vec<u32>,
     /// For each class, how many pages it has.
     counts: Vec<usize>,
-    /// For each class, the pages that have a free slot; the most recently opened is last.
+    /// The pages that have a free slot, in [two lists](open_list) for each class; the most recently opened is last.
     open: Lists,
     /// The pages that have no slot on loan; the one that has been idle for longest is first.
     idle: Lists,
@@ -42,7 +47,7 @@ pub struct Slabs<P> {
 impl<P> Slabs<P> {
     /// An allocator for `classes` that has no pages yet.
     pub fn new(classes: SizeClasses) -> Self {
-        let (open, counts) = (Lists::new(classes.all().len()), vec![0; classes.all().len()]);
+        let (open, counts) = (Lists::new(2 * classes.all().len()), vec![0; classes.all().len()]);
         Self { classes, pages: Vec::new(), vacant: Vec::new(), counts, open, idle: Lists::new(1) }
     }
 
@@ -51,14 +56,14 @@ impl<P> Slabs<P> {
         &self.classes
     }
 
-    /// Whether any page has a free slot of `class`.
-    pub fn has_free(&self, class: usize) -> bool {
-        self.open.last(class).is_some()
+    /// Whether there is a slot to [take](Slabs::take).
+    pub fn has_free(&self, class: usize, may_share: bool) -> bool {
+        self.open_page(class, may_share).is_some()
     }
 
-    /// A free slot of `class`, if any page has one.
-    pub fn take(&mut self, class: usize) -> Option<Slot> {
-        let id = self.open.last(class)?;
+    /// A free slot of `class`, if there is one. It is a whole page unless it `may_share` one.
+    pub fn take(&mut self, class: usize, may_share: bool) -> Option<Slot> {
+        let id = self.open_page(class, may_share)?;
         let page = self.page_mut(id);
         let (index, was_idle) = (page.free.trailing_zeros(), page.free == page.all_free);
         page.free &= page.free - 1;
@@ -72,9 +77,9 @@ impl<P> Slabs<P> {
     }
 
     /// The form that the next page of `class` should have.
-    pub fn next_page(&self, class: usize) -> Class {
+    pub fn next_page(&self, class: usize, may_share: bool) -> Class {
         let full = self.classes.all()[class];
-        if self.counts[class] < UNSHARED_PAGES { Class { slots: 1, ..full } } else { full }
+        if may_share && self.counts[class] >= UNSHARED_PAGES { full } else { Class { slots: 1, ..full } }
     }
 
     /// Adds a page of `class` that has so many `slots`, and takes the first.
@@ -89,7 +94,7 @@ impl<P> Slabs<P> {
         });
         self.pages[id as usize] = Some(Page { memory, class, free: all_free & !1, all_free });
         if all_free != 1 {
-            self.open.push(class, id);
+            self.open.push(open_list(class, true), id);
         }
         Slot { page: id, index: 0 }
     }
@@ -104,13 +109,13 @@ impl<P> Slabs<P> {
     pub fn give_back(&mut self, slot: Slot) {
         let page = self.page_mut(slot.page);
         assert_eq!(page.free >> slot.index & 1, 0, "a slot was given back twice");
-        let (was_full, class) = (page.free == 0, page.class);
+        let (was_full, list) = (page.free == 0, open_list(page.class, page.all_free != 1));
         page.free |= 1 << slot.index;
         if page.free == page.all_free {
             self.idle.push(IDLE, slot.page);
         }
         if was_full {
-            self.open.push(class, slot.page);
+            self.open.push(list, slot.page);
         }
     }
 
@@ -138,6 +143,11 @@ impl<P> Slabs<P> {
         Some(page.memory)
     }
 
+    fn open_page(&self, class: usize, may_share: bool) -> Option<u32> {
+        let last = |is_shared| self.open.last(open_list(class, is_shared));
+        last(false).or_else(|| last(true).filter(|_| may_share))
+    }
+
     fn page_mut(&mut self, id: u32) -> &mut Page<P> {
         self.pages[id as usize].as_mut().expect("a page outlives its slots")
     }
@@ -155,10 +165,10 @@ mod tests {
         let mut slabs = Slabs::new(SizeClasses::for_device(64, 1 << 20, false));
         let slots = [(0, 'a'), (1, 'b'), (0, 'c'), (2, 'd')].map(|(class, name)| slabs.add_page(class, 1, name));
         [2, 1, 3, 0].into_iter().for_each(|index| slabs.give_back(slots[index]));
-        assert_eq!((slabs.take(1), slabs.oldest_idle_page()), (Some(slots[1]), Some(&'c')));
+        assert_eq!((slabs.take(1, true), slabs.oldest_idle_page()), (Some(slots[1]), Some(&'c')));
         slabs.spare_oldest_idle_page();
         assert_eq!(std::iter::from_fn(|| slabs.remove_idle_page()).collect::<String>(), "dac");
-        assert!(!slabs.has_free(0));
+        assert!(!slabs.has_free(0, true));
     }
 
     proptest! {
@@ -178,13 +188,13 @@ mod tests {
                     continue;
                 }
                 let bytes = (1 << log_bytes) + 1;
-                let class = slabs.classes().first_fit(bytes).unwrap();
-                let slot = slabs.take(class).unwrap_or_else(|| {
+                let (class, may_share) = (slabs.classes().first_fit(bytes).unwrap(), action == 1);
+                let slot = slabs.take(class, may_share).unwrap_or_else(|| {
                     added += 1;
-                    slabs.add_page(class, slabs.next_page(class).slots, added)
+                    slabs.add_page(class, slabs.next_page(class, may_share).slots, added)
                 });
                 let (&mut page, offset) = slabs.locate(slot);
-                prop_assert!(shares_pages || offset == 0);
+                prop_assert!(shares_pages && may_share || offset == 0);
                 prop_assert!(offset + bytes <= slabs.classes().all()[class].page_bytes());
                 for &(other, other_bytes) in &live {
                     let (&mut other_page, start) = slabs.locate(other);

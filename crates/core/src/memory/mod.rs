@@ -19,7 +19,7 @@ pub use driver::{Allocation, Driver, Limits, MemoryRange};
 pub use host::{HostDriver, LockedDriver};
 pub use lease::{Cancellation, Lease, LeaseRequest, LimitedBudgets};
 pub(crate) use pool::StagingPair;
-pub use pool::{POISON, Pool, PoolOptions, PoolStats, RuleGuard};
+pub use pool::{POISON, Pool, PoolOptions, PoolStats, RuleGuard, Sizing};
 pub use scope::Scope;
 pub use streams::{Event, Fence, Stream, Streams, enqueue};
 pub use textures::{Image, ImageLimits, Images, Texture};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tenstow_core::index::IndexVec;
-use tenstow_core::memory::{Access, Block, MemoryRange, Pool};
+use tenstow_core::memory::{Access, Block, MemoryRange, Pool, Sizing};
 use tenstow_core::{Result, WithContext, error};
 use tenstow_ir::bytecode::{DataSizeId, Executable, StorageRegister};
 use tenstow_ir::expr::Evaluator;
@@ -32,7 +32,7 @@ pub(crate) struct Seen {
 pub(crate) struct Frame {
     pub sizes: Evaluator,
     pub seen: IndexVec<DataSizeId, Seen>,
-    /// Whether a dry run has taken a size at its bound. Each later block then counts as much as any smaller one could.
+    /// Whether a dry run has taken a size at its bound.
     pub has_assumed: bool,
     /// The session's KV caches, which also outlive the run.
     pub kv_caches: KvCaches,
@@ -46,19 +46,10 @@ fn release(block: Option<Block>) -> Result<()> {
     block.map_or(Ok(()), |block| block.access(Access::Write, || Ok(())))
 }
 
-/// A block of `bytes` that takes as much of `pool` as any smaller one could.
-pub(crate) fn reserve_worst_case(pool: &Arc<Pool>, bytes: usize) -> Result<Block> {
-    pool.make_room(pool.largest_page(bytes), true);
-    let mut block = pool.alloc(pool.largest_page(bytes))?;
-    block.truncate(bytes);
-    Ok(block)
-}
-
-fn reserve(pool: &Arc<Pool>, bytes: usize, has_assumed: bool) -> Result<Block> {
+fn reserve(pool: &Arc<Pool>, bytes: usize) -> Result<Block> {
     // Cached blocks go first, so that the peak follows from the live ones alone.
-    pool.make_room(bytes, false);
-    let block = if has_assumed { reserve_worst_case(pool, bytes) } else { pool.reserve_class(bytes) };
-    let block = block.context(|| "no room for a tensor that outlives its region")?;
+    pool.make_room(bytes, Sizing::Page);
+    let block = pool.reserve_page(bytes).context(|| "no room for a tensor that outlives its region")?;
     block.prepare_for_kernels(Access::Write).map(|()| block)
 }
 
@@ -114,7 +105,7 @@ impl Frame {
         let needed = extent.bytes + bytes;
         if needed > carried.block.range().bytes {
             let room = if old.bytes == 0 { bytes.saturating_mul(expected) } else { 2 * old.bytes };
-            let block = reserve(&pools[extent.device], room.max(needed), self.has_assumed)?;
+            let block = reserve(&pools[extent.device], room.max(needed))?;
             let copied = copy(old, block.range().part(0, old.bytes));
             release(Some(std::mem::replace(&mut carried.block, block))).and(copied)?;
         }
@@ -136,8 +127,7 @@ impl Frame {
     pub fn reserve_slots(&mut self, binding: &Binding, pools: &Pools) -> Result<()> {
         self.slots.clear();
         for slot in &binding.slots {
-            let fresh =
-                slot.from.is_none().then(|| reserve(&pools[slot.extent.device], slot.extent.bytes, self.has_assumed));
+            let fresh = slot.from.is_none().then(|| reserve(&pools[slot.extent.device], slot.extent.bytes));
             let block = fresh.transpose().inspect_err(|_| self.slots.clear())?;
             self.slots.push(block);
         }

@@ -17,7 +17,7 @@ mod workspace;
 
 pub(crate) use arguments::Arguments;
 pub(crate) use effects::{Effects, Loop, Passage, ReadSource, ReadyRegion};
-pub(crate) use frame::{Frame, Seen, reserve_worst_case};
+pub(crate) use frame::{Frame, Seen};
 pub(crate) use interpreter::Interpreter;
 pub(crate) use kv_cache::{KvCaches, full_kv_shape};
 pub(crate) use refusal::advice;

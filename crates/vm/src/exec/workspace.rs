@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use smallvec::SmallVec;
 use tenstow_core::index::IndexVec;
-use tenstow_core::memory::{Allocation, Block, Evict, Evictable, MemoryRange, Pool};
+use tenstow_core::memory::{Allocation, Block, Evict, Evictable, MemoryRange, Pool, Sizing};
 use tenstow_core::{BadIndex, DeviceId, PerDevice, Result, WithContext, lock};
 
 use crate::bind::{Binding, DevicePart, ImageId};
@@ -110,7 +110,7 @@ impl DeviceWorkspace {
             }
         }
         if part.needs_report && self.report.is_none() {
-            self.report = Some(self.pool.reserve_class(size_of::<BadIndex>())?);
+            self.report = Some(self.pool.reserve_page(size_of::<BadIndex>())?);
         }
         if self.images_for.is_none() && !part.images.is_empty() {
             self.make_images(part).context(|| "no room for the textures")?;
@@ -188,7 +188,7 @@ fn allocate_arena(pool: &Arc<Pool>, bytes: usize, policy: ArenaPolicy, wants_spa
     let free = pool.budget().limit().map_or(usize::MAX, |limit| limit.saturating_sub(pool.budget().held()));
     let has_room = roomy <= free.min(pool.driver().limits().largest_allocation);
     let bytes = if wants_spare && has_room { roomy } else { pool.round_up(bytes) };
-    pool.make_room(bytes, true);
+    pool.make_room(bytes, Sizing::Exact);
     pool.alloc(bytes)
 }
 

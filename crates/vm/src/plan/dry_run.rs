@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use tenstow_core::index::IndexVec;
-use tenstow_core::memory::{Block, MemoryRange};
+use tenstow_core::memory::{Block, MemoryRange, Pool, Sizing};
 use tenstow_core::{DeviceId, PerDevice, Result, WithContext, byte_size};
 use tenstow_ir::bytecode::{DataSizeId, HostFallback, InputId, OutputId};
 
@@ -12,9 +12,7 @@ use super::assumptions::Corner;
 use super::loops::Watch;
 use super::report::{ENDLESS, Fallback};
 use crate::bind::{ArenaAllocation, Binding, StorageId, Work, arena_allocations};
-use crate::exec::{
-    ArenaPolicy, Effects, Frame, LockedWorkspace, Loop, Passage, ReadSource, ReadyRegion, reserve_worst_case,
-};
+use crate::exec::{ArenaPolicy, Effects, Frame, LockedWorkspace, Loop, Passage, ReadSource, ReadyRegion};
 use crate::module::Module;
 use crate::pools::Pools;
 use crate::weights::PinnedWeights;
@@ -110,6 +108,14 @@ impl<'a, 'c> DryRun<'a, 'c> {
     }
 }
 
+/// A block of `bytes` that takes as much of `pool` as any smaller one could.
+fn reserve_worst_case(pool: &Arc<Pool>, bytes: usize) -> Result<Block> {
+    pool.make_room(pool.largest_page(bytes), Sizing::Exact);
+    let mut block = pool.alloc(pool.largest_page(bytes))?;
+    block.truncate(bytes);
+    Ok(block)
+}
+
 impl Effects for DryRun<'_, '_> {
     fn proceeds(&mut self) -> Result<bool> {
         self.jumps_left = self.jumps_left.saturating_sub(1);
@@ -166,7 +172,7 @@ impl Effects for DryRun<'_, '_> {
         let outputs = self.module.executable().outputs.iter().zip(&binding.outputs);
         for (spec, output) in outputs.filter(|(_, output)| output.is_fresh()).skip(self.outputs.len()) {
             let (pool, bytes) = (&self.pools[output.device], byte_size(spec.dtype, &output.shape)?);
-            pool.make_room(bytes, false);
+            pool.make_room(bytes, Sizing::Slot);
             // Outputs do without padding where a limit has no room for it.
             let padded =
                 (self.assumed > 0 && policy != ArenaPolicy::PerRegion).then(|| reserve_worst_case(pool, bytes).ok());

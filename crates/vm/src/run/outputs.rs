@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use tenstow_core::memory::{Access, Block, MemoryRange};
+use tenstow_core::memory::{Access, Block, MemoryRange, Sizing};
 use tenstow_core::{DType, Place, Reports, Result, RunEnd, Scope, SharedTensor, WithContext};
 use tenstow_core::{byte_size, bytes_of, ensure, text};
 use tenstow_ir::bytecode::OutputId;
@@ -166,7 +166,8 @@ impl<'a, 'target: 'a, T> OutputTensors<'a, 'target, T> {
             let Some(place) = place else { continue };
             // Cached blocks go before an output raises the pool's peak, except for eager operations, which reuse them.
             if policy != ArenaPolicy::PerRun && tensor.memory_at(place).is_none() {
-                place.pool().make_room(byte_size(tensor.dtype(), &output.shape)?, place.scope.is_texture());
+                let sizing = if place.scope.is_texture() { Sizing::Exact } else { Sizing::Slot };
+                place.pool().make_room(byte_size(tensor.dtype(), &output.shape)?, sizing);
             }
             let mut guard = tensor.write_only(place).context(subject)?;
             guard.block().prepare_for_kernels(Access::Write)?;

@@ -2,8 +2,8 @@
 
 use tenstow_alloc::Class;
 
-use super::Pool;
 use super::cache::Page;
+use super::{Pool, Sizing};
 use crate::memory::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use crate::memory::sync::lock;
 use crate::memory::{Allocation, Evict, Evictable, LimitedBudgets, LockedBudget};
@@ -52,8 +52,8 @@ impl Pool {
         let state = lock(&self.state);
         let slabs = &state.cache.slabs;
         slabs.classes().first_fit(bytes).is_some_and(|class| {
-            let wanted = self.budget.held().saturating_add(slabs.next_page(class).page_bytes().saturating_mul(2));
-            slabs.has_free(class) || self.budget.limit().is_none_or(|limit| wanted <= limit)
+            let wanted = self.budget.held().saturating_add(slabs.next_page(class, true).page_bytes().saturating_mul(2));
+            slabs.has_free(class, true) || self.budget.limit().is_none_or(|limit| wanted <= limit)
         })
     }
 
@@ -71,15 +71,15 @@ impl Pool {
         self.driver.finish_frees();
     }
 
-    /// Releases cached pages rather than let a block of `bytes` raise the pool's high-water mark. `fresh` says whether
-    /// it will be [allocated](Pool::alloc) rather than reserved.
-    pub fn make_room(&self, bytes: usize, fresh: bool) {
+    /// Releases cached pages rather than let a block of `bytes` raise the pool's high-water mark.
+    pub fn make_room(&self, bytes: usize, sizing: Sizing) {
+        let may_share = sizing == Sizing::Slot;
         let would_rise = || {
             let state = lock(&self.state);
             let slabs = &state.cache.slabs;
-            let class = slabs.classes().first_fit(bytes).filter(|_| bytes > 0 && !fresh);
-            let is_cached = class.is_some_and(|class| slabs.has_free(class));
-            let growth = class.map_or(bytes, |class| slabs.next_page(class).page_bytes());
+            let class = slabs.classes().first_fit(bytes).filter(|_| bytes > 0 && sizing != Sizing::Exact);
+            let is_cached = class.is_some_and(|class| slabs.has_free(class, may_share));
+            let growth = class.map_or(bytes, |class| slabs.next_page(class, may_share).page_bytes());
             !is_cached && state.stats.reserved_bytes.saturating_add(growth) > state.stats.peak_bytes
         };
         if would_rise() {

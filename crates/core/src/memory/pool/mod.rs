@@ -78,10 +78,15 @@ impl Backing {
     }
 }
 
+/// How a block gets its memory.
 #[derive(Clone, Copy, PartialEq)]
-enum Sizing {
-    Class,
-    ClassOrExact,
+pub enum Sizing {
+    /// By [`Pool::reserve`].
+    Slot,
+    /// By [`Pool::reserve_page`].
+    Page,
+    /// By [`Pool::alloc`].
+    Exact,
 }
 
 struct State {
@@ -161,14 +166,15 @@ impl Pool {
     /// there is no room for a page of that class, the block is [allocated](Pool::alloc) at its exact size.
     #[inline]
     pub fn reserve(self: &Arc<Self>, bytes: usize) -> Result<Block> {
-        let request = || self.reserve_sized(bytes, Sizing::ClassOrExact);
+        let request = || self.reserve_sized(bytes, Sizing::Slot);
         request().or_else(|refusal| self.retry_without_staging(bytes, refusal, request))
     }
 
-    /// As [`Pool::reserve`], but never at the exact size. What a run carries between its regions is reserved in this
-    /// way: it cannot be got anew when a later region is short, so it must take the same room under every limit.
-    pub fn reserve_class(self: &Arc<Self>, bytes: usize) -> Result<Block> {
-        self.reserve_sized(bytes, Sizing::Class)
+    /// As [`Pool::reserve`], but never at the exact size or in a shared page. What a run carries between its regions is
+    /// reserved in this way: it cannot be got anew when a later region is short, so it must take the same room under
+    /// every limit, whichever pages are cached.
+    pub fn reserve_page(self: &Arc<Self>, bytes: usize) -> Result<Block> {
+        self.reserve_sized(bytes, Sizing::Page)
     }
 
     #[inline]
@@ -181,18 +187,16 @@ impl Pool {
         }
         let mut state = lock(&self.state);
         let class = state.cache.slabs.classes().first_fit(bytes).ok_or_else(|| self.too_large(bytes))?;
-        let size = state.cache.slabs.classes().all()[class];
-        let slot = match state.cache.slabs.take(class) {
+        let (size, is_slot) = (state.cache.slabs.classes().all()[class], sizing == Sizing::Slot);
+        let slot = match state.cache.slabs.take(class, is_slot) {
             Some(slot) => {
                 state.stats.hits += 1;
                 slot
             }
             None => {
-                let form = state.cache.slabs.next_page(class);
+                let form = state.cache.slabs.next_page(class, is_slot);
                 drop(state);
-                let Some(page) =
-                    self.allocate_page(form, sizing == Sizing::ClassOrExact && bytes < form.page_bytes())?
-                else {
+                let Some(page) = self.allocate_page(form, is_slot && bytes < form.page_bytes())? else {
                     return self.alloc_now(bytes);
                 };
                 state = lock(&self.state);
@@ -407,7 +411,7 @@ mod tests {
     fn a_block_is_exact_where_its_page_does_not_fit_or_a_run_asks_for_that() {
         in_model_checker(|| {
             let pool = pool(Some(70_000));
-            assert_eq!(pool.reserve_class(69_999).err().unwrap().kind(), ErrorKind::OverLimit);
+            assert_eq!(pool.reserve_page(69_999).err().unwrap().kind(), ErrorKind::OverLimit);
             assert_eq!(pool.reserve(69_999).map(|_block| pool.stats().reserved_bytes).unwrap(), 69_999);
             let exact = pool.use_exact_sizes();
             let _first = pool.reserve(1000).unwrap();
@@ -415,6 +419,17 @@ mod tests {
             drop(exact);
             let _second = pool.reserve(1000).unwrap();
             assert_eq!((pool.stats().reserved_bytes, pool.round_up(1000)), (1000 + 1024, 1024));
+        });
+    }
+
+    #[test]
+    fn a_reserved_page_takes_the_same_room_whatever_is_cached() {
+        in_model_checker(|| {
+            let pool = pool(None);
+            drop((0..=UNSHARED_PAGES).map(|_| pool.reserve(64).unwrap()).collect::<Vec<_>>());
+            let pages: Vec<_> = (0..2 * UNSHARED_PAGES).map(|_| pool.reserve_page(64).unwrap()).collect();
+            pool.trim();
+            assert_eq!(pool.stats().reserved_bytes, 64 * pages.len());
         });
     }
 

@@ -18,7 +18,7 @@ impl Pool {
     pub(crate) fn reserve_staging(self: &Arc<Self>, bytes: usize) -> Result<StagingPair<'_>> {
         let refusal = |_| error!(OverLimit, "{} has no room for staging", self.name);
         let _in_use = self.staging.try_read().map_err(refusal)?;
-        let block = || self.reserve_sized(bytes, Sizing::ClassOrExact);
+        let block = || self.reserve_sized(bytes, Sizing::Slot);
         Ok(StagingPair { blocks: [block()?, block()?], _in_use })
     }
 
