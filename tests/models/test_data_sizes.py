@@ -134,6 +134,13 @@ def test_a_loop_of_a_million_trips_is_planned_exactly(tmp_path):
     assert plan.exact and plan.data_sizes == () and plan.devices[0].output_bytes == 16 * 10**6
 
 
+def test_a_size_that_is_read_in_vain_leaves_the_plan_exact(tenstow, tmp_path):
+    body = "m = ReduceMax(x) n = Cast<to=7>(m) none = Mul(n, nought) times = Add(none, five) y = Tile(x, times)"
+    model = build(tmp_path, body, x := {"x": noise(5000)}, {"nought": ints(0), "five": ints(5)})
+    plan = tenstow.report("plan", model, "--inputs", tenstow.save(x))
+    assert plan["exact"] and plan["data_sizes"] == [] and peak(plan) == peak(tenstow.run(model, x)[0])
+
+
 def test_a_reservation_covers_the_sizes_that_it_assumes(tmp_path):
     body, inputs, _ = CASES["predicted length"]
     session = runtime.InferenceSession(build(tmp_path, body, inputs), memory_limit=MIB)

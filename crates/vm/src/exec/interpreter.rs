@@ -9,6 +9,7 @@ use tenstow_core::{ErrorKind, Result, Scalar, WithContext, byte_size, ensure};
 use tenstow_ir::Expr;
 use tenstow_ir::bytecode::{DataSizeId, Instruction, InstructionId, MAX_READ, StorageRegister};
 use tenstow_ir::dim::{Symbol, SymbolId};
+use tenstow_ir::expr::Entry;
 
 use super::arguments::Arguments;
 use super::effects::{Effects, Loop, Passage, ReadSource, ReadyRegion};
@@ -279,7 +280,6 @@ impl<E: Effects> Run<'_, E> {
         let is_known = self.effects.read(source, &mut buffer[..bytes], &self.workspace)?;
         for (position, element) in buffer[..bytes].chunks_exact(dtype.size()).enumerate() {
             let (symbol, mut element) = (first_symbol + position, Scalar::read(dtype, element));
-            // A program that lists its data sizes leaves out the elements that nothing uses.
             if let Some(size) = program.data_size(symbol) {
                 let bound = self.bound(size);
                 if !is_known {
@@ -290,10 +290,15 @@ impl<E: Effects> Run<'_, E> {
                 let whole =
                     if dtype.is_float() { element.as_f64().ceil() as i64 } else { Symbol::value_of(element, true) };
                 self.note_seen(size, whole);
+            } else if !is_known && program.data_sizes.is_empty() {
+                // The list leaves out what nothing uses, but a file of version 1 has no list.
+                if program.expressions.iter().any(|entry| *entry == Entry::Symbol(symbol)) {
+                    return Ok(false);
+                }
             }
             self.frame.sizes.set(symbol, Symbol::value_of(element, program.reads_exactly));
         }
-        Ok(is_known || !program.data_sizes.is_empty())
+        Ok(true)
     }
 
     fn skips(&self, instruction: InstructionId) -> bool {
