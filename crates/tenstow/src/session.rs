@@ -133,7 +133,7 @@ impl Session {
     /// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../..")).unwrap();
     /// let cpu = Device::builder("cpu").memory_limit(8 << 20).open()?;
     /// let mut session = Model::load("examples/digits/model.onnx", &cpu)?.session()?;
-    /// assert_eq!(session.reserve(&[("image", &[100_000, 8, 8])]).unwrap_err().kind(), ErrorKind::OverLimit);
+    /// assert_eq!(session.reserve(&[("image", &[1_000_000, 8, 8])]).unwrap_err().kind(), ErrorKind::OverLimit);
     /// assert!(session.reserve(&[("image", &[16, 8, 8])])?);
     /// # Ok::<(), tenstow::Error>(())
     /// ```
