@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use fastrand::Rng;
-use tenstow_core::memory::MemoryRange;
+use tenstow_core::memory::{Access, MemoryRange};
 use tenstow_core::primitive::Primitive;
 use tenstow_core::{BadIndex, DType, Device, Launch, Layout, Memory, Operand, Result, Scalar};
 
@@ -86,7 +86,7 @@ pub fn launch(
     let (scratch, report) = (vec![GAP; kernel.scratch_bytes()], [0; size_of::<BadIndex>()]);
     let contents = inputs.iter().chain([output]).map(|stored| &stored.bytes[..]).chain([&scratch[..], &report]);
     let blocks = contents.map(|bytes| device.upload(bytes)).collect::<Result<Vec<_>>>()?;
-    device.finish()?;
+    blocks.iter().try_for_each(|block| block.prepare_for_kernels(Access::Write))?;
     let mut ranges: Vec<_> = blocks.iter().map(|block| block.range()).collect();
     if in_place {
         ranges[0] = ranges[inputs.len()];
