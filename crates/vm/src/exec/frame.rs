@@ -32,8 +32,6 @@ pub(crate) struct Seen {
 pub(crate) struct Frame {
     pub sizes: Evaluator,
     pub seen: IndexVec<DataSizeId, Seen>,
-    /// Whether a dry run has taken a size at its bound.
-    pub has_assumed: bool,
     /// The session's KV caches, which also outlive the run.
     pub kv_caches: KvCaches,
     registers: IndexVec<StorageRegister, Option<Carried>>,
@@ -58,7 +56,7 @@ impl Frame {
         let (kv_caches, registers, slots) = Default::default();
         let (sizes, seen) =
             (Evaluator::new(program.symbols, &program.expressions), vec![Seen::default(); program.data_sizes.len()]);
-        Self { sizes, seen: seen.into(), has_assumed: false, kv_caches, registers, slots }
+        Self { sizes, seen: seen.into(), kv_caches, registers, slots }
     }
 
     /// Calls `bind` with what the binder needs to know of the frame.

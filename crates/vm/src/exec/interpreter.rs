@@ -55,11 +55,6 @@ impl Interpreter {
         &self.frame.seen
     }
 
-    /// Whether the last run took any such size at its bound.
-    pub fn has_assumed(&self) -> bool {
-        self.frame.has_assumed
-    }
-
     pub fn kv_caches(&self) -> &KvCaches {
         &self.frame.kv_caches
     }
@@ -93,7 +88,6 @@ impl Interpreter {
     ) -> Result<bool> {
         let Self { workspace, residency, frame, bindings, thrift } = self;
         frame.seen.raw.fill(Seen::default());
-        frame.has_assumed = false;
         arguments.symbols.iter_enumerated().for_each(|(symbol, &value)| frame.sizes.set(symbol, value));
         let (workspace, stage) = (workspace.lock(), Stage::BeforeFirstRegion);
         let mut run = Run { module, arguments, effects, residency, workspace, frame, bindings, thrift, stage };
@@ -285,7 +279,6 @@ impl<E: Effects> Run<'_, E> {
                 if !is_known {
                     let Some(value) = self.effects.assume(size, bound) else { return Ok(false) };
                     element = if dtype.is_float() { Scalar::Float(value as f64) } else { Scalar::Int(value.into()) };
-                    self.frame.has_assumed = true;
                 }
                 let whole =
                     if dtype.is_float() { element.as_f64().ceil() as i64 } else { Symbol::value_of(element, true) };

@@ -54,7 +54,7 @@ pub(super) struct DryRun<'a, 'c> {
     /// The values of the sizes that depend on data, if the run is to go on past them.
     corner: Option<&'a mut Corner<'c>>,
     /// How many times a size has been taken at its bound.
-    assumed: usize,
+    pub assumed: usize,
     /// Each loop that has been entered, with the value of `assumed` before its first iteration.
     loops: HashMap<DataSizeId, (Watch, usize)>,
     /// How many more jumps and regions the run follows.
@@ -142,7 +142,7 @@ impl Effects for DryRun<'_, '_> {
         }
         let end = self.corner.as_ref().and_then(|corner| corner.highest(counter, Some(trips))).unwrap_or(trips);
         if count >= end {
-            (frame.has_assumed, self.assumed) = (true, self.assumed + 1);
+            self.assumed += 1;
             return Passage::Leave;
         }
         // The copies of a host fallback are added up over the iterations.

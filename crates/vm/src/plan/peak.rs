@@ -94,16 +94,16 @@ fn dry_run_at(request: &PlanRequest<'_>, mode: Mode, mut corner: Option<&mut Cor
     }
     residency.fill(&module.weights, Fill::AllOrNone)?;
     inputs.extend(request.reserve_uploads(pools)?);
-    let (has_ended, mut outputs, observed) = module.lease_request(&pools.limited).run(|lease| {
+    let (coverage, mut outputs, observed) = module.lease_request(&pools.limited).run(|lease| {
         let mut effects = DryRun::new(module, pools, &request.data, corner.as_deref_mut());
         let has_ended = interpreter.run(module, &request.arguments, lease, &mut effects)?;
-        Ok((has_ended, effects.outputs, effects.observed))
+        let coverage = match (has_ended, effects.assumed) {
+            (false, _) => Coverage::Partial,
+            (true, 0) => Coverage::Exact,
+            (true, _) => Coverage::UpperBound,
+        };
+        Ok((coverage, effects.outputs, effects.observed))
     })?;
-    let coverage = match (has_ended, interpreter.has_assumed()) {
-        (false, _) => Coverage::Partial,
-        (true, true) => Coverage::UpperBound,
-        (true, false) => Coverage::Exact,
-    };
     let downloads = matches!(request.copies, InputCopies::UploadsAndDownloads | InputCopies::HostAndUploads);
     let elsewhere = outputs.iter().filter(|output| output.device != host && downloads);
     let download = |output: &TensorBlock| {
