@@ -10,6 +10,7 @@ import os as _os
 
 from tenstow import _native
 from tenstow import capi as capi
+from tenstow._binding import IOBinding
 from tenstow._decoder import Decoder
 from tenstow._device import Device, MemoryStats, Traffic, list_devices, set_default_memory_limit
 from tenstow._errors import (
@@ -40,6 +41,7 @@ from tenstow._plan import DataSize, DevicePlan, Plan, plan
 from tenstow._providers import get_all_providers, get_available_providers, get_device
 from tenstow._session import InferenceSession
 from tenstow._tensor import Tensor
+from tenstow._value import OrtDevice, OrtValue, copy_tensors
 
 __version__: str = _native.VERSION
 __all__ = [
@@ -54,6 +56,7 @@ __all__ = [
     "ExecutionOrder",
     "FileError",
     "GraphOptimizationLevel",
+    "IOBinding",
     "InferenceSession",
     "InvalidInput",
     "InvalidModel",
@@ -61,6 +64,8 @@ __all__ = [
     "ModelMetadata",
     "NoSuchFile",
     "NodeArg",
+    "OrtDevice",
+    "OrtValue",
     "OutOfMemory",
     "Plan",
     "RunOptions",
@@ -69,6 +74,7 @@ __all__ = [
     "Traffic",
     "Unsupported",
     "compile",
+    "copy_tensors",
     "disable_telemetry_events",
     "enable_telemetry_events",
     "get_all_providers",

@@ -1,6 +1,7 @@
-"""Inputs as flat NumPy arrays. This is imported on first use, since the command does without NumPy."""
+"""Host memory as NumPy arrays. This is imported on first use, since the command does without NumPy."""
 
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,25 @@ def flatten(value: Any, wanted: str | None = None) -> tuple[str, tuple[int, ...]
     if name not in _DTYPES:
         raise InvalidInput(f"expected {wanted or 'numbers'}, but got an array of {array.dtype}")
     return name, array.shape, array.ravel()
+
+
+def storage_type(dtype: str) -> np.dtype[Any]:
+    """The type of an array that holds such elements. NumPy has no `bfloat16`, so it holds their bits."""
+    return _DTYPES["uint16" if dtype == "bfloat16" else dtype]
+
+
+def at_address(address: int, dtype: str, shape: tuple[int, ...], lender: object, is_read_only: bool) -> NDArray[Any]:
+    """An array over memory that `lender` keeps alive."""
+    if 0 in shape:
+        return np.empty(shape, storage_type(dtype))
+    interface = {"version": 3, "typestr": storage_type(dtype).str, "shape": shape, "data": (address, is_read_only)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, lender=lender))
+
+
+def from_bfloat16(bits: NDArray[Any]) -> NDArray[Any]:
+    wide = bits.astype(np.uint32)
+    wide <<= 16
+    return wide.view(np.float32)
 
 
 def _as_array(value: Any, wanted: str | None) -> NDArray[Any]:

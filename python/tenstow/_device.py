@@ -157,3 +157,8 @@ def resolve(
         found = Device.__new__(Device)
         found._native = _native.Device.shared(device, *settings)
     return _shared.setdefault((found.name, *settings), found)
+
+
+def resolve_near(name: str, preferred: Device | None) -> Device:
+    """`preferred` if it has this name, so that its sessions need no copy, and otherwise the device for the name."""
+    return preferred if preferred is not None and preferred.name == name else resolve(name)

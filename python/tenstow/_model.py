@@ -1,23 +1,21 @@
 """Loading, describing and compiling models."""
 
 import errno
-import functools
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from tenstow import _native
+from tenstow import _dlpack, _native
 from tenstow._device import Device, count, resolve
 from tenstow._errors import FileError, InvalidInput, NoSuchFile
-from tenstow._tensor import DLPACK_CPU, Tensor
+from tenstow._tensor import Tensor
+from tenstow._types import tensor_type
+from tenstow._value import OrtValue, array_module
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 Feed: TypeAlias = tuple[str, str, tuple[int, ...], object]
-
-_ONNX_NAMES = {"float32": "float", "float64": "double"}
-_DLPACK_PINNED = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +42,7 @@ class ModelMetadata:
 
 def node_arg(name: str, dtype: str, sizes: list[int | None], axis_names: list[str]) -> NodeArg:
     shape = [(axis or None) if size is None else size for size, axis in zip(sizes, axis_names, strict=True)]
-    return NodeArg(name=name, type=f"tensor({_ONNX_NAMES.get(dtype, dtype)})", shape=shape)
+    return NodeArg(name=name, type=tensor_type(dtype), shape=shape)
 
 
 class Model:
@@ -53,7 +51,7 @@ class Model:
     def __init__(self, source: Source, device: Device) -> None:
         self.device = device
         self.native = _load(source, device)
-        self._dtypes = {name: dtype for name, dtype, _, _ in self.native.inputs()}
+        self.dtypes = {name: dtype for name, dtype, _, _ in self.native.inputs()}
         self._scalars = {name for name, _, sizes, _ in self.native.inputs() if not sizes}
 
     def feeds(self, inputs: Mapping[str, Any]) -> list[Feed]:
@@ -69,13 +67,14 @@ class Model:
         ]
 
     def _feed(self, name: str, value: Any) -> Feed:
-        arrays = _array_module()
+        arrays = array_module()
         try:
-            if not isinstance(value, (arrays.np.ndarray, Tensor)) and _is_on_gpu(value):
-                value = Tensor.from_dlpack(value, self.device)
-            if isinstance(value, Tensor):
-                return name, "", (), value._native
-            dtype, shape, elements = arrays.flatten(value, self._dtypes.get(name))
+            if isinstance(value, arrays.np.ndarray) or not _is_value(value):
+                dtype, shape, elements = arrays.flatten(value, self.dtypes.get(name))
+            elif (held := OrtValue._of(value, self.device))._gpu:
+                return name, "", (), held._tensor_for(self.device)._native
+            else:
+                dtype, (_, shape, elements) = held._dtype, arrays.flatten(held._data)
             # ONNX Runtime does not check the rank of a scalar, and programs rely on that.
             return name, dtype, () if name in self._scalars and elements.size == 1 else shape, elements
         except InvalidInput as cause:
@@ -119,19 +118,12 @@ def opening(source: str | os.PathLike[str]) -> Iterator[str]:
         raise missing from None
 
 
-@functools.cache
-def _array_module() -> Any:
-    """Imports `_arrays` once. An import statement in each run would slow a small model noticeably."""
-    from tenstow import _arrays
-
-    return _arrays
-
-
 def _items(inputs: Mapping[str, Any]) -> list[tuple[str, Any]]:
     if not hasattr(inputs, "items") or not all(isinstance(name, str) for name in inputs):
         raise InvalidInput(f"expected a mapping from the inputs' names to their values, but got {inputs!r:.80}")
     return list(inputs.items())
 
 
-def _is_on_gpu(value: Any) -> bool:
-    return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] not in (DLPACK_CPU, _DLPACK_PINNED)
+def _is_value(value: Any) -> bool:
+    """Whether NumPy could make an array of this only by a copy."""
+    return isinstance(value, OrtValue | Tensor) or _dlpack.is_on_gpu(value)

@@ -5,21 +5,23 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-from tenstow import _native, _providers
+from tenstow import _background, _providers
+from tenstow._binding import IOBinding
 from tenstow._device import Device, record, resolve
 from tenstow._errors import InvalidInput, Unsupported
-from tenstow._model import Feed, Model, ModelMetadata, NodeArg, Source, node_arg
+from tenstow._model import ModelMetadata, NodeArg, Source, node_arg
 from tenstow._options import RunOptions, SessionOptions
 from tenstow._plan import Plan, bounds, plan_of
 from tenstow._providers import Providers
+from tenstow._runner import Runner
 from tenstow._tensor import Tensor
+from tenstow._value import OrtDevice, OrtValue
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
-_Output = TypeVar("_Output")
 # Keywords of ONNX Runtime that tune its own machinery.
 _IGNORED = {"disabled_optimizers", "enable_fallback", "read_config_from_model"}
 
@@ -65,7 +67,7 @@ class InferenceSession:
             device = _providers.open_first(providers, provider_options, self._limit, self._threads)
         else:
             device = resolve(device, self._limit, self._threads)
-        self._loaded = _Loaded(path_or_bytes, device)
+        self._runner = Runner(path_or_bytes, device)
         # ONNX Runtime has this attribute too, and libraries read it.
         self._model_path = os.path.abspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
 
@@ -79,13 +81,10 @@ class InferenceSession:
 
         Other outputs are not computed, except as far as they decide a size or a branch.
 
-        An input is an array of the model's type, a `Tensor`, anything with DLPack, or Python's own lists and numbers.
-        A contiguous array is read where it lies, so no thread may change it meanwhile.
+        An input is an array of the model's type, an `OrtValue`, a `Tensor`, anything with DLPack, or Python's own lists
+        and numbers. A contiguous array is read where it lies, so no thread may change it meanwhile.
         """
-        import numpy as np
-
-        loaded = self._loaded
-        return [np.asarray(array) for array in loaded.run(loaded.runner.run, output_names, input_feed, run_options)]
+        return self._runner.arrays(output_names, input_feed, run_options)
 
     def run_on_device(
         self,
@@ -94,9 +93,57 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[Tensor]:
         """Runs the model as `run` does, but leaves the outputs on the device, where they count towards its limit."""
-        loaded = self._loaded
-        tensors = loaded.run(loaded.runner.run_on_device, output_names, input_feed, run_options)
-        return [Tensor._wrap(tensor, loaded.model.device) for tensor in tensors]
+        return self._runner.tensors(output_names, input_feed, run_options)
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        """Runs the model as `run` does, and returns its outputs as values on the host."""
+        positions = self._runner.positions(output_names)
+        values = self._runner.values(dict.fromkeys(positions), input_dict_ort_values, run_options)
+        return [values[position] for position in positions]
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[NDArray[Any]], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Starts `run` on another thread, which then calls `callback(outputs, user_data, error)`.
+
+        `error` is empty, or the text of what the run raised. The inputs may not change until then. Python waits for
+        these runs before it exits.
+        """
+        if not callable(callback):
+            raise TypeError(f"callback must be callable, but is a {type(callback).__name__}")
+        runner, inputs = self._runner, dict(input_feed)
+        names = [runner.names[position] for position in runner.positions(output_names)]
+        if missing := [arg.name for arg in self.get_inputs() if arg.name not in inputs]:
+            raise InvalidInput(f"input '{missing[0]}' is missing")
+        _background.start(lambda: runner.arrays(names, inputs, run_options), callback, user_data)
+
+    def io_binding(self) -> IOBinding:
+        """A new binding of this session, with nothing bound."""
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        """Runs the model on the bound inputs, into the bound outputs. After an error their values are arbitrary."""
+        if not isinstance(iobinding, IOBinding):
+            raise TypeError(f"expected an IOBinding, but got a {type(iobinding).__name__}")
+        if iobinding._session is not self:
+            raise InvalidInput("the binding was made for another session")
+        iobinding._run(run_options)
+
+    def create_ortvalue_from_shape_and_type(
+        self, shape: Sequence[int], element_type: Any, device_type: str, device_id: int = 0, vendor_id: int = -1
+    ) -> OrtValue:
+        """A value of zeros. On the session's GPU it counts towards the session's limit."""
+        return OrtValue._zeros(shape, element_type)._moved(OrtDevice.make(device_type, device_id)._open(self.device))
 
     def plan(self, inputs: Mapping[str, Any] | None = None, *, assume: Mapping[str, int] | None = None) -> Plan:
         """The memory that a run needs under the session's limit, or at the least limit if it does not fit that.
@@ -107,7 +154,7 @@ class InferenceSession:
         `assume` bounds the plan's `data_sizes` by name. With it, even if it is empty, the others are taken at the
         bounds that the model sets, and if none is left without, the plan is an `upper_bound`.
         """
-        return plan_of(self._loaded.model, inputs, assume)
+        return plan_of(self._runner.model, inputs, assume)
 
     def reserve(self, inputs: Mapping[str, Any] | None = None, *, assume: Mapping[str, int] | None = None) -> Plan:
         """Gets and keeps the memory for one run at a time on inputs up to these, which are given as for `plan`.
@@ -115,25 +162,25 @@ class InferenceSession:
         A server then fails as it starts, not under load. Returns the plan; unless that is an upper bound, a run may
         need more.
         """
-        self._loaded.runner.reserve(self._loaded.model.feeds_or_shapes(inputs), bounds(assume))
+        self._runner.native.reserve(self._runner.model.feeds_or_shapes(inputs), bounds(assume))
         return self.plan(inputs, assume=assume)
 
     def trim(self) -> None:
         """Gives back the arenas, reserved or not, and whatever the device has only cached."""
-        self._loaded.runner.trim()
+        self._runner.native.trim()
 
     @property
     def device(self) -> Device:
         """The device that the session runs on. Its `memory()` has the peak."""
-        return self._loaded.model.device
+        return self._runner.model.device
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that a run must be given."""
-        return [node_arg(*signature) for signature in self._loaded.model.native.inputs()]
+        return [node_arg(*signature) for signature in self._runner.model.native.inputs()]
 
     def get_outputs(self) -> list[NodeArg]:
         """The outputs that a run returns, in order."""
-        return [node_arg(*signature) for signature in self._loaded.model.native.outputs()]
+        return [node_arg(*signature) for signature in self._runner.model.native.outputs()]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """An empty list, since weights are compiled in."""
@@ -141,7 +188,7 @@ class InferenceSession:
 
     def get_modelmeta(self) -> ModelMetadata:
         """What the model's file says about the model."""
-        return record(ModelMetadata, self._loaded.model.native.metadata())
+        return record(ModelMetadata, self._runner.model.native.metadata())
 
     def get_session_options(self) -> SessionOptions:
         """The options that the session was made with."""
@@ -163,48 +210,10 @@ class InferenceSession:
         if device.name != self.device.name:
             if self._model_path is None:
                 raise Unsupported(f"a session that was made from bytes cannot move; make a new one on {device.name}")
-            self._loaded = _Loaded(self._model_path, device)
+            self._runner = Runner(self._model_path, device)
 
     def enable_fallback(self) -> None:
         """Has no effect: a run that fails is never tried again on another device."""
 
     def disable_fallback(self) -> None:
         """Has no effect: a run that fails is never tried again on another device."""
-
-
-class _Loaded:
-    """A model whose weights are on its device."""
-
-    def __init__(self, source: Source, device: Device) -> None:
-        self.model = Model(source, device)
-        self.runner = _native.Runner(self.model.native)
-        self._names = [name for name, _, _, _ in self.model.native.outputs()]
-        self._positions = {name: position for position, name in enumerate(self._names)}
-        self._all = list(range(len(self._names)))
-
-    def run(
-        self,
-        method: Callable[[list[Feed], list[int], _native.Stop | None], list[_Output]],
-        names: Sequence[str] | None,
-        inputs: Mapping[str, Any],
-        options: RunOptions | None,
-    ) -> list[_Output]:
-        if options is not None and not isinstance(options, RunOptions):
-            raise TypeError(f"run_options must be RunOptions, but is a {type(options).__name__}")
-        stop = None if options is None else options._stop
-        if names is None:
-            return method(self.model.feeds(inputs), self._all, stop)
-        positions = self._positions_of(names)
-        wanted = list(dict.fromkeys(positions))
-        outputs = method(self.model.feeds(inputs), wanted, stop)
-        return outputs if len(wanted) == len(positions) else [outputs[wanted.index(output)] for output in positions]
-
-    def _positions_of(self, names: Sequence[str]) -> list[int]:
-        try:
-            if not isinstance(names, str):
-                return [self._positions[name] for name in names] or self._all
-        except KeyError as missing:
-            raise InvalidInput(f"there is no output {missing}; the model has {', '.join(self._names)}") from None
-        except TypeError:
-            pass
-        raise InvalidInput(f"output_names must be a list of names or None, but is {names!r}")

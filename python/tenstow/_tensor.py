@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from tenstow import _native
+from tenstow import _dlpack, _native
 from tenstow._device import Device, resolve
 from tenstow._errors import InvalidInput
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike, NDArray
-
-DLPACK_CPU = 1
-_DLPACK_CUDA = 2
 
 
 class Tensor:
@@ -38,23 +35,18 @@ class Tensor:
         return tensor
 
     @classmethod
+    def _borrowing(cls, address: int, dtype: str, shape: tuple[int, ...], device: Device, lender: object) -> Tensor:
+        return cls._wrap(_native.Tensor.borrowing(address, dtype, shape, device._native, lender), device)
+
+    @classmethod
     def from_dlpack(cls, other: Any, device: Device | str | None = None) -> Tensor:
         """A copy of another library's tensor, by default on the device where that is. It never leaves a CUDA card."""
         if isinstance(other, Tensor):
             return other.to(device or other._device)
-        if not hasattr(other, "__dlpack__"):
-            raise InvalidInput(f"this {type(other).__name__} has no __dlpack__")
-        kind, number = other.__dlpack_device__()
-        target = resolve(device or (f"cuda:{number}" if kind == _DLPACK_CUDA else "cpu"))
-
-        def export(stream: int) -> object:
-            options = {"stream": stream} if kind == _DLPACK_CUDA and stream else {}
-            try:
-                return other.__dlpack__(max_version=(1, 0), **options)
-            except TypeError:
-                return other.__dlpack__(**options)
-
-        return cls._wrap(_native.Tensor.from_dlpack(export, target._native), target)
+        target = resolve(device) if device else None
+        loan = _dlpack.borrow(other, target)
+        source = loan.card or (target if target and target.name == "cpu" else resolve("cpu"))
+        return cls._borrowing(loan.address, loan.dtype, loan.shape, source, loan).to(target or source)
 
     @property
     def dtype(self) -> str:
@@ -106,7 +98,7 @@ class Tensor:
         # Nothing is pending on the memory when this returns, so it is ready on any stream.
         tensor = self
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
-            if copy is False or dl_device[0] != DLPACK_CPU:
+            if copy is False or dl_device[0] != _dlpack.CPU:
                 raise BufferError(f"a tensor on {self.device.name} cannot be lent on DLPack's device {dl_device}")
             tensor = self.to("cpu")
         elif copy:

@@ -26,7 +26,7 @@ mod kernels;
 mod opencl;
 
 #[cfg(feature = "cuda")]
-pub use cuda::{add_python_packages, copy_on_cuda_card, wait_for_cuda_card};
+pub use cuda::{add_python_packages, wait_for_cuda_card};
 pub use family::Family;
 use tenstow_core::{DeviceInfo, Hardware, Precision, Result};
 

@@ -93,6 +93,15 @@ impl Device {
         (traffic.uploaded_bytes, traffic.downloaded_bytes)
     }
 
+    /// The handle of the stream on which the device runs kernels.
+    fn stream(&self, py: Python<'_>) -> PyResult<usize> {
+        detached(py, || self.0.raw_context().map(|handles| handles.stream.addr()))
+    }
+
+    fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
+        detached(py, || self.0.synchronize())
+    }
+
     fn trim(&self, py: Python<'_>) -> PyResult<()> {
         detached(py, || {
             self.0.trim();
@@ -114,4 +123,10 @@ pub fn parse_limit(text: String) -> PyResult<Limit> {
 #[pyfunction]
 pub fn limit_from_environment() -> PyResult<Option<Limit>> {
     Ok(MemoryLimit::from_environment().map_err(raise)?.map(Limit::from))
+}
+
+/// Waits for all work that the process has queued on a card, other libraries' too.
+#[pyfunction]
+pub fn wait_for_cuda_card(py: Python<'_>, index: usize) -> PyResult<()> {
+    detached(py, || tenstow_gpu::wait_for_cuda_card(index))
 }

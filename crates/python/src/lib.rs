@@ -3,6 +3,7 @@
 //! This crate is internal to Tenstow and has no stable API.
 
 mod array;
+mod bound;
 mod decoder;
 mod detach;
 mod device;
@@ -26,7 +27,8 @@ mod _native {
     use crate::{
         array::Array,
         decoder::Decoder,
-        device::{Device, limit_from_environment, list_devices, parse_limit},
+        device::{Device, limit_from_environment, list_devices, parse_limit, wait_for_cuda_card},
+        dlpack::describe_dlpack,
         fork::{after_fork_in_child, after_fork_in_parent, before_fork},
         model::{Model, Runner},
         stop::Stop,

@@ -11,6 +11,7 @@ use tenstow::{ErrorKind, Result, Session, SharedTensor, TensorInfo};
 use tenstow_core::{error, lock};
 
 use crate::array::Array;
+use crate::bound::BoundOutputs;
 use crate::detach::detached;
 use crate::device::Device;
 use crate::inputs::{Feed, Inputs};
@@ -27,7 +28,16 @@ struct Request<'py, 'a> {
     feeds: Vec<Feed<'py>>,
     /// The positions of the outputs to return.
     wanted: Vec<usize>,
+    /// Further outputs, which go to the caller's memory.
+    bound: BoundOutputs,
     stop: Option<&'a Stop>,
+}
+
+/// An output in memory of its own.
+#[derive(IntoPyObject)]
+enum Allocated {
+    OnHost(Array),
+    OnDevice(Tensor),
 }
 
 #[pyclass(frozen)]
@@ -162,25 +172,32 @@ impl Runner {
     fn deliver<T: Send>(
         &self,
         py: Python<'_>,
-        Request { feeds, wanted, stop }: Request<'_, '_>,
-        convert: impl Fn(SharedTensor) -> Result<T> + Sync,
+        Request { feeds, wanted, bound, stop }: Request<'_, '_>,
+        convert: impl Fn(usize, SharedTensor) -> Result<T> + Sync,
     ) -> PyResult<Vec<T>> {
         let inputs = Inputs::new(feeds)?;
         let select = |outputs: Vec<SharedTensor>| {
+            bound.complete(&outputs)?;
             let mut outputs: Vec<_> = outputs.into_iter().map(Some).collect();
             let take = |&position: &usize| {
                 let tensor = outputs.get_mut(position).and_then(Option::take);
-                convert(tensor.ok_or_else(|| error!(InvalidInput, "there is no output {position}"))?)
+                convert(position, tensor.ok_or_else(|| error!(InvalidInput, "there is no output {position}"))?)
             };
             wanted.iter().map(take).collect()
         };
         let run = |session: &mut Session| {
             let watch = stop.map(|stop| stop.watch(session.cancel_handle())).transpose()?;
-            let outputs = inputs.lend(|inputs| session.__run_then(inputs, &wanted, select));
+            let outputs = inputs.lend(|inputs| bound.lend(|bound| session.__run_then(inputs, &wanted, bound, select)));
             stop.into_iter().zip(watch).for_each(|(stop, watch)| stop.release(watch));
             outputs
         };
         detached(py, || self.in_session(&inputs, run))
+    }
+
+    /// Leaves an output where it is: on the device, or on its host after a host fallback.
+    fn keep(&self, output: SharedTensor) -> Result<Tensor> {
+        let place = if output.is_current(&self.device) { self.device.clone() } else { self.device.host() };
+        Tensor::at(output, place)
     }
 }
 
@@ -205,20 +222,25 @@ impl Runner {
         wanted: Vec<usize>,
         stop: Option<&Stop>,
     ) -> PyResult<Vec<Array>> {
-        self.deliver(py, Request { feeds, wanted, stop }, |tensor| Array::new(tensor, &self.device))
+        let request = Request { feeds, wanted, bound: BoundOutputs::default(), stop };
+        self.deliver(py, request, |_, tensor| Array::new(tensor, &self.device))
     }
 
-    /// Runs the model and leaves its outputs where they are: on the device, or on its host after a host fallback.
-    fn run_on_device(
+    /// Runs the model into the `bound` outputs, and returns the `wanted` ones. Those at the positions `on_device` are
+    /// left where they were computed.
+    fn run_to(
         &self,
         py: Python<'_>,
         feeds: Vec<Feed<'_>>,
         wanted: Vec<usize>,
+        on_device: Vec<usize>,
+        bound: Vec<(usize, Feed<'_>)>,
         stop: Option<&Stop>,
-    ) -> PyResult<Vec<Tensor>> {
-        self.deliver(py, Request { feeds, wanted, stop }, |tensor| {
-            let place = if tensor.is_current(&self.device) { self.device.clone() } else { self.device.host() };
-            Tensor::at(tensor, place)
+    ) -> PyResult<Vec<Allocated>> {
+        let request = Request { feeds, wanted, bound: BoundOutputs::new(bound)?, stop };
+        self.deliver(py, request, |position, tensor| match on_device.contains(&position) {
+            true => self.keep(tensor).map(Allocated::OnDevice),
+            false => Array::new(tensor, &self.device).map(Allocated::OnHost),
         })
     }
 

@@ -29,10 +29,7 @@ impl<'a> Input<'a> {
     /// An input that borrows the bytes of elements whose type is known only at run time. The bytes must be aligned for
     /// that type, and a `Bool` must be 0 or 1.
     pub fn from_bytes(dtype: DType, bytes: &'a [u8], shape: &'a [usize]) -> Result<Self> {
-        let size = dtype.size();
-        let is_aligned = bytes.is_empty() || bytes.as_ptr().addr().is_multiple_of(size);
-        ensure!(is_aligned, InvalidInput, "{dtype} data must be aligned to {size} bytes");
-        ensure!(bytes.len().is_multiple_of(size), InvalidInput, "{} bytes are no whole number of {dtype}", bytes.len());
+        expect_elements(dtype, bytes)?;
         let is_valid = dtype != DType::Bool || are_booleans(bytes);
         ensure!(is_valid, InvalidInput, "bool data holds a byte that is neither 0 nor 1");
         Ok(Self(tenstow_vm::Input::Host(dtype, bytes, shape)))
@@ -47,6 +44,15 @@ impl<'a> Input<'a> {
     pub(crate) fn planned(self, name: &'a str) -> PlannedInput<'a> {
         self.0.planned(name)
     }
+}
+
+/// Refuses bytes that are not whole, aligned elements of `dtype`.
+pub(crate) fn expect_elements(dtype: DType, bytes: &[u8]) -> Result<()> {
+    let size = dtype.size();
+    let is_aligned = bytes.is_empty() || bytes.as_ptr().addr().is_multiple_of(size);
+    ensure!(is_aligned, InvalidInput, "{dtype} data must be aligned to {size} bytes");
+    ensure!(bytes.len().is_multiple_of(size), InvalidInput, "{} bytes are no whole number of {dtype}", bytes.len());
+    Ok(())
 }
 
 /// Whether each byte is 0 or 1. Many bytes are gathered side by side, so that the check costs no more than the read.

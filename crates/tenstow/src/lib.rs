@@ -74,6 +74,7 @@
 //! All but `ndarray` are on by default.
 
 mod adopt;
+mod borrow;
 mod decoder;
 mod device;
 mod guards;

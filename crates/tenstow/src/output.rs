@@ -4,9 +4,10 @@ use std::fmt;
 use std::ops::Index;
 use std::sync::Arc;
 
-use tenstow_core::Element;
+use tenstow_core::{DType, Element, Result};
 use tenstow_vm::Target;
 
+use crate::input::expect_elements;
 use crate::{Place, SharedTensor};
 
 /// Where one result of a [run](crate::Session::run_to) or of an [operation](crate::ops) goes: a [`SharedTensor`],
@@ -55,6 +56,13 @@ impl<'a> Output<'a> {
         // it writes them here.
         let bytes = unsafe { std::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), size_of_val(values)) };
         Self { tensor: None, target: Target::Host(T::DTYPE, bytes, shape) }
+    }
+
+    /// An output that overwrites the bytes of elements whose type is known only at run time, as
+    /// [`from_slice`](Self::from_slice) does. The bytes must be aligned for that type.
+    pub fn from_bytes(dtype: DType, bytes: &'a mut [u8], shape: &'a [usize]) -> Result<Self> {
+        expect_elements(dtype, bytes)?;
+        Ok(Self { tensor: None, target: Target::Host(dtype, bytes, shape) })
     }
 }
 

@@ -87,12 +87,13 @@ impl Session {
 
     /// Runs the model for the outputs at the `wanted` positions, and hands all to `deliver` while other runs still wait
     /// for their memory. This is for the Python package, and is not part of the API. `deliver` must take no memory under
-    /// a limit, or it may wait for its own run.
+    /// a limit, or it may wait for its own run. The `bound` outputs are wanted too, and their tensors move to `deliver`.
     #[doc(hidden)]
     pub fn __run_then<T>(
         &mut self,
         inputs: &[(&str, Input<'_>)],
         wanted: &[usize],
+        bound: &mut [(usize, Output<'_>)],
         deliver: impl Fn(Vec<SharedTensor>) -> Result<T>,
     ) -> Result<T> {
         let take = |tensor: &mut SharedTensor| std::mem::replace(tensor, no_data());
@@ -102,12 +103,13 @@ impl Session {
             .iter()
             .filter(|&&position| position < self.names.len())
             .for_each(|&position| targets[position] = Target::Device);
-        self.execute(
-            inputs,
-            &mut Outputs::default(),
-            RunOptions { targets: &mut targets, ..RunOptions::default() },
-            deliver,
-        )
+        let mut outputs = Outputs::default();
+        outputs.tensors.resize_with(self.names.len(), no_data);
+        for (position, output) in bound {
+            output.tensor.iter_mut().for_each(|tensor| outputs.tensors[*position] = take(tensor));
+            targets[*position] = output.target.reborrow();
+        }
+        self.execute(inputs, &mut outputs, RunOptions { targets: &mut targets, ..RunOptions::default() }, deliver)
     }
 
     /// Runs the model as [`Session::run_into`] does, and times each launch.

@@ -84,10 +84,10 @@ fn a_wrong_output_is_refused_by_name() -> Result<()> {
     );
     refusal(
         &mut [("negated", Output::from_slice(&mut [0i32; 3], &[3]))],
-        "'negated' is float32, but its slice is int32",
+        "'negated' is float32, but its memory is int32",
     );
-    refusal(&mut [("negated", Output::from_slice(&mut [0f32; 2], &[3]))], "needs 3 elements, but its slice has 2");
-    refusal(&mut [("negated", Output::from_slice(&mut [0f32; 2], &[2]))], "has shape [3], but its slice has [2]");
+    refusal(&mut [("negated", Output::from_slice(&mut [0f32; 2], &[3]))], "needs 3 elements, but its memory has 2");
+    refusal(&mut [("negated", Output::from_slice(&mut [0f32; 2], &[2]))], "has shape [3], but its memory has [2]");
     assert!(session.run_to(&[], &mut [("negated", Output::from(&mut kept))]).is_err() && kept.to_vec::<i32>()? == [7]);
 
     let mut outputs = session.run(&inputs)?;

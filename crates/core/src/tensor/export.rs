@@ -20,6 +20,19 @@ impl SharedTensor {
         Ok(copy)
     }
 
+    /// Overwrites the memory that `target` has at `place`. It must have the same type and shape.
+    pub fn copy_over(&self, target: &mut Self, place: Place<'_>) -> Result<()> {
+        assert_eq!(self.spec(), target.spec());
+        let (source, mut guard) = (self.nearest(Some(place))?, target.write_only(place)?);
+        self.reports.check()?;
+        // SAFETY: the source is current, and the guard has sole use of a block of its size, which the copy covers.
+        unsafe {
+            routes::copy(self.spec(), source.end(), End::Block(place, guard.block()), Urgency::Later)?;
+            guard.assume_init();
+        }
+        Ok(())
+    }
+
     /// Copies the bytes of the elements into `bytes`, in row-major order.
     pub fn copy_to_bytes(&self, bytes: &mut [u8]) -> Result<()> {
         expect_length(self.spec(), bytes.len())?;

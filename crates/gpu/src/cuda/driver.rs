@@ -55,7 +55,6 @@ functions! {
         cuMemFree_v2(usize);
         cuMemGetInfo_v2(*mut usize, *mut usize);
         cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
-        cuMemcpyDtoDAsync_v2(usize, usize, usize, usize);
         cuMemcpyDtoHAsync_v2(*mut c_void, usize, usize, usize);
         cuMemcpyHtoDAsync_v2(usize, *const c_void, usize, usize);
         cuMemsetD16Async(usize, u16, usize, usize);

@@ -4,10 +4,9 @@ use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
 
 use tenstow_core::memory::{Allocation, Driver, Fence, HostDriver, Limits, MemoryRange, Raw, Stream, Streams};
-use tenstow_core::{ErrorKind, Result, ensure};
+use tenstow_core::{ErrorKind, Result};
 
 use super::device::CudaDevice;
-use super::driver::Cuda;
 use super::libraries::{call, fetch};
 
 /// `CU_EVENT_DISABLE_TIMING`. An event with this flag alone is the cheapest to query and to wait for.
@@ -16,19 +15,6 @@ const DISABLE_TIMING: u32 = 2;
 /// The device address at which `range` starts.
 pub(super) fn address(range: MemoryRange) -> usize {
     range.handle + range.offset
-}
-
-/// Queues a copy from the device address `from` into `to`, on the stream of `to`. The source may be another library's.
-///
-/// # Safety
-/// The call is made inside the `with_raw` that gave `to`, on a CUDA device, so that the card's context is current.
-/// `from` is another allocation on that card, has `to.bytes` bytes, and stays live until the stream has passed the copy.
-pub unsafe fn copy_on_cuda_card(from: usize, to: Raw) -> Result<()> {
-    let copy = Cuda::get()?.functions.cuMemcpyDtoDAsync_v2;
-    // SAFETY: by the contract; the two ranges are in different allocations, so they do not overlap.
-    let status = unsafe { copy(to.memory.addr() + to.offset, from, to.bytes, to.stream.addr()) };
-    ensure!(status == 0, Device, "CUDA's cuMemcpyDtoDAsync failed with status {status}");
-    Ok(())
 }
 
 /// The allocator of a card's memory, and its streams.

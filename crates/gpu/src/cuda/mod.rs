@@ -31,7 +31,6 @@ pub use device::wait_for_cuda_card;
 use device::{Card, CudaDevice};
 use driver::Cuda;
 pub use libraries::add_python_packages;
-pub use memory::copy_on_cuda_card;
 use tenstow_core::{DeviceInfo, Hardware, Result};
 
 use crate::kernels::Target;

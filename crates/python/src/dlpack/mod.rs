@@ -10,7 +10,7 @@ use std::ffi::{CStr, c_void};
 use std::fmt;
 
 pub use export::{View, export};
-pub use import::import;
+pub use import::describe_dlpack;
 use tenstow::DType;
 
 const CPU: i32 = 1;

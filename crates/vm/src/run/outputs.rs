@@ -58,14 +58,14 @@ pub(super) fn accept(
                 ensure!(
                     dtype == spec.dtype,
                     InvalidInput,
-                    "output '{name}' is {}, but its slice is {dtype}",
+                    "output '{name}' is {}, but its memory is {dtype}",
                     spec.dtype
                 );
                 let [wanted, given] = [byte_size(dtype, shape)?, bytes.len()].map(|bytes| bytes / dtype.size());
                 ensure!(
                     wanted == given,
                     InvalidInput,
-                    "output '{name}' of shape {} needs {wanted} elements, but its slice has {given}",
+                    "output '{name}' of shape {} needs {wanted} elements, but its memory has {given}",
                     text::shape(shape)
                 );
             }
@@ -126,7 +126,7 @@ impl<'a, 'target: 'a, T> OutputTensors<'a, 'target, T> {
                 Target::Host(_, _, shape) => ensure!(
                     output.shape[..] == *shape,
                     InvalidInput,
-                    "output '{}' has shape {}, but its slice has {}",
+                    "output '{}' has shape {}, but its memory has {}",
                     spec.name,
                     text::shape(&output.shape),
                     text::shape(shape)

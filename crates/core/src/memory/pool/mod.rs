@@ -241,6 +241,15 @@ impl Pool {
         Ok(Block::new(Arc::clone(self), page.range(), Backing::Adopted(Box::new(page)), Vec::new()))
     }
 
+    /// A block over memory that has another owner. The pool neither counts nor frees it.
+    ///
+    /// # Safety
+    /// `range` is this pool's kind of memory, and outlives the block and the work that is queued on it.
+    #[allow(unsafe_code)]
+    pub unsafe fn borrow(self: &Arc<Self>, range: MemoryRange) -> Block {
+        Block::new(Arc::clone(self), range, Backing::Nothing, Vec::new())
+    }
+
     /// An image of exactly this size, reused if possible. It returns to the pool on drop.
     #[allow(unsafe_code)]
     pub fn reserve_image(self: &Arc<Self>, image: Image) -> Result<Block> {

@@ -1,0 +1,36 @@
+"""The threads of `run_async`."""
+
+import functools
+import os
+import traceback
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+
+@functools.cache
+def _threads() -> "Executor":
+    from concurrent.futures import ThreadPoolExecutor
+
+    return ThreadPoolExecutor(thread_name_prefix="tenstow-run")
+
+
+os.register_at_fork(after_in_child=_threads.cache_clear)
+
+
+def start(run: Callable[[], list[Any]], callback: Callable[[list[Any], Any, str], object], user_data: Any) -> None:
+    """Calls `run` on another thread, and then `callback` with its outputs, or with none and the text of its error."""
+
+    def work() -> None:
+        try:
+            outputs, error = run(), ""
+        except Exception as cause:
+            outputs, error = [], str(cause) or type(cause).__name__
+        try:
+            callback(outputs, user_data, error)
+        except Exception:  # Nobody holds the future that would keep it.
+            traceback.print_exc()
+
+    _threads().submit(work)
