@@ -4,11 +4,15 @@ import tenstow as ort
 
 session = ort.InferenceSession("model.onnx", memory_limit="64MiB")
 outputs = session.run(None, {"image": image})
+
+After `tenstow.swap()`, libraries that import `onnxruntime` get this package.
 """
 
 import os as _os
+import sys as _sys
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from tenstow import _native
+from tenstow import _installed, _native, _swap
 from tenstow import capi as capi
 from tenstow._binding import IOBinding
 from tenstow._decoder import Decoder
@@ -40,10 +44,11 @@ from tenstow._options import (
 from tenstow._plan import DataSize, DevicePlan, Plan, plan
 from tenstow._providers import get_all_providers, get_available_providers, get_device
 from tenstow._session import InferenceSession
+from tenstow._swap import get_version_string, swap
 from tenstow._tensor import Tensor
 from tenstow._value import OrtDevice, OrtValue, copy_tensors
 
-__version__: str = _native.VERSION
+__version__: str
 __all__ = [
     "Cancelled",
     "DataSize",
@@ -80,12 +85,14 @@ __all__ = [
     "get_all_providers",
     "get_available_providers",
     "get_device",
+    "get_version_string",
     "list_devices",
     "plan",
     "preload_dlls",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
     "set_default_memory_limit",
+    "swap",
 ]
 
 # Tracebacks and pickles then name a class as users do.
@@ -98,3 +105,14 @@ _os.register_at_fork(
     after_in_parent=_native.after_fork_in_parent,
     after_in_child=_native.after_fork_in_child,
 )
+
+# It does nothing until `onnxruntime` names this package, which a plain assignment to `sys.modules` can bring about.
+_sys.meta_path.insert(0, _swap.Finder())
+
+if not _TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        # Libraries compare this with ONNX Runtime's releases, to choose how they call it.
+        if name == "__version__":
+            return _swap.RELEASE if _installed.is_swapped() else _native.VERSION
+        return _installed.tool(__name__, name)

@@ -1,10 +1,12 @@
 """ONNX Runtime's settings. Those that tune its own machinery are accepted, and change nothing."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 
 from tenstow import _native
-from tenstow._errors import InvalidInput
+from tenstow._errors import InvalidInput, Unsupported
+from tenstow._value import OrtValue
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -34,7 +36,7 @@ class ExecutionOrder(IntEnum):
 
 @dataclass(slots=True, kw_only=True)
 class SessionOptions:
-    """The settings of a session. Only `intra_op_num_threads` and `memory_limit` have an effect."""
+    """The settings of a session. Only `intra_op_num_threads` and `memory_limit` affect its runs."""
 
     intra_op_num_threads: int = 0
     """The number of CPU threads. Zero means as many as the process may use."""
@@ -52,10 +54,12 @@ class SessionOptions:
     enable_profiling: bool = False
     profile_file_prefix: str = "onnxruntime_profile_"
     optimized_model_filepath: str = ""
+    """After the swap, an installed ONNX Runtime writes its optimised model here. Its tools rely on that."""
     logid: str = ""
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
+    _initializers: dict[str, OrtValue] = field(default_factory=dict, init=False, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         """Keeps the entry, which has no effect."""
@@ -63,9 +67,17 @@ class SessionOptions:
 
     def get_session_config_entry(self, key: str) -> str:
         """The value that `add_session_config_entry` stored under this key."""
-        if key not in self._entries:
-            raise InvalidInput(f"the options have no entry '{key}'")
-        return self._entries[key]
+        return _entry(self._entries, key)
+
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
+        """Supplies weights that the model lacks. Only a session that writes `optimized_model_filepath` takes them."""
+        if len(names) != len(values):
+            raise InvalidInput(f"there are {len(names)} names, but {len(values)} values")
+        self._initializers.update(zip(names, map(OrtValue._of, values), strict=True))
+
+    def register_custom_ops_library(self, path: str) -> None:
+        """Raises `Unsupported`."""
+        raise Unsupported(f"libraries of custom operators are not supported, so '{path}' cannot be used")
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
         """Has no effect: the axis stays dynamic, and each run is planned for its own sizes."""
@@ -79,6 +91,7 @@ class RunOptions:
 
     def __init__(self) -> None:
         self._stop = _native.Stop()
+        self._entries: dict[str, str] = {}
         self.logid = ""
         self.log_severity_level = -1
         self.log_verbosity_level = 0
@@ -93,7 +106,18 @@ class RunOptions:
         self._stop.set(bool(wanted))
 
     def add_run_config_entry(self, key: str, value: str) -> None:
-        """Has no effect."""
+        """Keeps the entry, which has no effect."""
+        self._entries[key] = value
+
+    def get_run_config_entry(self, key: str) -> str:
+        """The value that `add_run_config_entry` stored under this key."""
+        return _entry(self._entries, key)
+
+
+def _entry(entries: dict[str, str], key: str) -> str:
+    if key not in entries:
+        raise InvalidInput(f"the options have no entry '{key}'")
+    return entries[key]
 
 
 def set_default_logger_severity(level: int) -> None:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 from tenstow import _background, _providers
 from tenstow._binding import IOBinding
 from tenstow._device import Device, record, resolve
-from tenstow._errors import InvalidInput, Unsupported
+from tenstow._errors import InvalidInput, InvalidModel, Unsupported
 from tenstow._model import ModelMetadata, NodeArg, Source, node_arg
+from tenstow._optimizer import write_optimized
 from tenstow._options import RunOptions, SessionOptions
 from tenstow._plan import Plan, bounds, plan_of
 from tenstow._providers import Providers
@@ -59,15 +60,13 @@ class InferenceSession:
         self._options = options = sess_options or SessionOptions()
         if options.enable_profiling:
             warnings.warn("no profile is written; `tenstow bench --profile` makes one", stacklevel=2)
-        if options.optimized_model_filepath:
-            warnings.warn("no optimised model is written; `tenstow.compile` makes one", stacklevel=2)
         self._limit = options.memory_limit if memory_limit is None else memory_limit
         self._threads = options.intra_op_num_threads if options.intra_op_num_threads > 0 else None
         if device is None:
             device = _providers.open_first(providers, provider_options, self._limit, self._threads)
         else:
             device = resolve(device, self._limit, self._threads)
-        self._runner = Runner(path_or_bytes, device)
+        self._runner = _open(path_or_bytes, device, options, ignored.get("disabled_optimizers"))
         # ONNX Runtime has this attribute too, and libraries read it.
         self._model_path = os.path.abspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
 
@@ -217,3 +216,26 @@ class InferenceSession:
 
     def disable_fallback(self) -> None:
         """Has no effect: a run that fails is never tried again on another device."""
+
+
+def _open(source: Source, device: Device, options: SessionOptions, disabled_optimizers: Any) -> Runner:
+    if path := options.optimized_model_filepath:
+        if write_optimized(source, options, list(_providers.in_use(device)), disabled_optimizers):
+            try:
+                return Runner(path if options._initializers else source, device)
+            except (InvalidModel, Unsupported) as refusal:
+                return cast(Runner, _Refused(refusal))
+        warnings.warn("no optimised model is written; `tenstow.compile` makes one", stacklevel=3)
+    if options._initializers:
+        raise Unsupported("external initializers are not supported; save the model with its weights")
+    return Runner(source, device)
+
+
+class _Refused:
+    """Puts off a model's refusal until its session is used. Tools open one only to have the optimised file written."""
+
+    def __init__(self, refusal: Exception) -> None:
+        self._refusal = refusal
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise self._refusal
