@@ -108,6 +108,9 @@ pub struct Compile {
     /// The file to write
     #[arg(short, long, value_name = "OUT.stow")]
     pub output: PathBuf,
+    /// Also hold the variant that these shapes need; a name that comes again starts another call
+    #[arg(long = "shape", value_name = "NAME=8x128", value_parser = named_shape, num_args = 1.., conflicts_with = "decoder")]
+    pub shapes: Vec<(String, Vec<usize>)>,
     /// Write a language model as a decoder runs it, for any context
     #[arg(long)]
     pub decoder: bool,

@@ -44,7 +44,7 @@ impl From<io::Error> for Failure {
 /// Formats a type and a shape, such as `int64 [?, 128]`.
 pub fn signature(info: &TensorInfo) -> String {
     let sizes = info.shape.iter().map(|size| size.map_or("?".into(), |size| size.to_string()));
-    format!("{} {}", info.dtype, text::shape(sizes))
+    format!("{} {}", info.dtype, if info.has_rank { text::shape(sizes) } else { "of any rank".into() })
 }
 
 /// Formats JSON with every control character escaped. JSON's grammar requires that only of the first 32.

@@ -96,7 +96,7 @@ fn moving_a_tensor_between_cuda_devices() {
 #[test]
 fn loading_and_running_a_model() {
     let prepare = |devices: Vec<Device>| {
-        let graph = OnnxFile::from_bytes(common::models::every_primitive()).unwrap().import(&cpu()).unwrap();
+        let graph = OnnxFile::from_bytes(common::models::every_primitive()).unwrap().import(&cpu(), &[]).unwrap();
         let host = (&devices[0]).into();
         let module = Arc::new(Module::new(compile(graph, &host, Options::default()), &host).unwrap());
         let (mut session, mut outputs) = (None, [(); 4].map(|()| SharedTensor::new(DType::F32, &[])));

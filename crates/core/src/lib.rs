@@ -38,7 +38,7 @@ pub use memory::Scope;
 pub use metadata::Metadata;
 pub use precision::Precision;
 pub use primitive::{Launch, MAX_OPERANDS, Operand, Packing};
-pub use source::{Converted, FileRange, Source};
+pub use source::{Converted, FileRange, Identity, Source};
 pub use tensor::{ReadGuard, ReadWriteGuard, SharedTensor, WriteOnlyGuard};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -1,6 +1,7 @@
 //! Where weights come from.
 
 use std::fs::File;
+use std::hash::{Hash, Hasher};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -14,12 +15,49 @@ use crate::{DType, Result, WithContext, error, sys};
 pub trait Source: Send + Sync {
     /// Fills `bytes` from `offset` on. The range lies within the source.
     fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()>;
+
+    /// Adds to `identity` what decides the source's bytes. By default a source is the same only as itself.
+    fn identify(&self, identity: &mut Identity) {
+        identity.add(("address", std::ptr::from_ref(self).addr()));
+    }
+}
+
+/// A description of how some bytes are made. Two live sources with equal identities have equal bytes, so the variants of a
+/// model can share a weight without reading it.
+#[derive(Default, PartialEq, Eq, Hash)]
+pub struct Identity(Vec<u8>);
+
+impl Identity {
+    /// Adds `facts`. Those of a source start with a word that no other kind of source uses.
+    pub fn add(&mut self, facts: impl Hash) {
+        facts.hash(self);
+    }
+
+    /// Adds `facts`, and then the identity of the `source` that they apply to.
+    pub fn add_source(&mut self, facts: impl Hash, source: &Arc<dyn Source>) {
+        self.add(facts);
+        source.identify(self);
+    }
+}
+
+impl Hasher for Identity {
+    fn write(&mut self, bytes: &[u8]) {
+        self.0.extend_from_slice(bytes);
+    }
+
+    fn finish(&self) -> u64 {
+        unreachable!("identities are compared whole")
+    }
 }
 
 impl<T: AsRef<[u8]> + Send + Sync> Source for T {
     fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         bytes.copy_from_slice(&self.as_ref()[offset..][..bytes.len()]);
         Ok(())
+    }
+
+    fn identify(&self, identity: &mut Identity) {
+        identity.add(("bytes", self.as_ref()));
     }
 }
 
@@ -41,6 +79,10 @@ impl Source for FileRange {
             }
             result => result.context(|| path.display()),
         }
+    }
+
+    fn identify(&self, identity: &mut Identity) {
+        identity.add(("file", Arc::as_ptr(&self.file), self.start));
     }
 }
 
@@ -77,5 +119,9 @@ impl Source for Converted {
             bytes[start - offset..stop - offset].copy_from_slice(&converted[start - first * size..stop - first * size]);
         }
         Ok(())
+    }
+
+    fn identify(&self, identity: &mut Identity) {
+        identity.add_source(("converted", self.from, self.to), &self.source);
     }
 }

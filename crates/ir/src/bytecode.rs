@@ -141,6 +141,46 @@ pub struct OutputSpec {
     pub labels: Vec<String>,
 }
 
+/// What a model's file says of an input or an output, before a variant settles it.
+#[derive(Clone, Debug)]
+pub struct Declaration {
+    /// The tensor's name.
+    pub name: String,
+    /// The type of the tensor's elements.
+    pub dtype: DType,
+    /// The size of each axis that has a fixed one, unless the file declares no rank.
+    pub shape: Option<Vec<Option<usize>>>,
+    /// What the file calls each axis.
+    pub labels: Vec<String>,
+    /// Whether the tensor is an initializer, which a run may override.
+    pub has_default: bool,
+}
+
+/// How a program differs from the other *variants* of its model. A program has fixed ranks and fixed weights, so a model
+/// whose ranks or weights depend on the call has one for each kind of call.
+#[derive(Clone, Debug, Default)]
+pub struct Variance {
+    /// The model's inputs that have a default or no declared rank. The program's own inputs say how it takes them.
+    pub inputs: Vec<Declaration>,
+    /// The model's outputs, if some input that has no default declares no rank.
+    pub outputs: Vec<Declaration>,
+    /// A function of the inputs' sizes that is 0 where this variant is the right one. It only guides the choice; the
+    /// program's checks refuse what it cannot run.
+    pub guard: Option<Expr>,
+}
+
+impl Variance {
+    /// Whether the model can have other variants.
+    pub fn is_open(&self) -> bool {
+        !self.inputs.is_empty() || self.guard.is_some()
+    }
+
+    /// The declaration of the input `name`, if variants differ in it.
+    pub fn input(&self, name: &str) -> Option<&Declaration> {
+        self.inputs.iter().find(|declared| declared.name == name)
+    }
+}
+
 /// An output that is an input with something appended, which a session can keep as a KV cache. Only a program of one
 /// region has any.
 #[derive(Clone, Copy, Debug)]
@@ -284,7 +324,7 @@ pub struct Executable<W = Weight> {
     pub host: DeviceId,
     /// The inputs that the program takes.
     pub inputs: IndexVec<InputId, InputSpec>,
-    /// The names of the weights that the model's file also lists as inputs.
+    /// The names of the weights that the model's file also lists as inputs, but that no run can override.
     pub frozen_inputs: Vec<String>,
     /// The outputs that the program returns.
     pub outputs: IndexVec<OutputId, OutputSpec>,
@@ -308,6 +348,8 @@ pub struct Executable<W = Weight> {
     pub reads_exactly: bool,
     /// The sizes that depend on data, in the order of their symbols. Programs of format version 1 list none.
     pub data_sizes: IndexVec<DataSizeId, DataSize>,
+    /// Which calls the program serves, if its model has variants.
+    pub variance: Variance,
 }
 
 impl<W> Executable<W> {
@@ -344,6 +386,7 @@ impl<W> Executable<W> {
             metadata: self.metadata,
             reads_exactly: self.reads_exactly,
             data_sizes: self.data_sizes,
+            variance: self.variance,
         }
     }
 }

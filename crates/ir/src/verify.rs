@@ -40,6 +40,7 @@ pub fn verify<W>(program: &Executable<W>) -> Result<()> {
         below(size.symbol, program.symbols, "symbol")?;
         size.bound.map_or(Ok(()), |bound| below(bound, program.expressions.len(), "expression"))?;
     }
+    program.variance.guard.map_or(Ok(()), |guard| below(guard, program.expressions.len(), "expression"))?;
 
     let loads = vec![None; program.storage_registers].into();
     let mut verifier = Verifier { program, entry: program.entry(), dynamic_axes, loads, operands: Vec::new() };

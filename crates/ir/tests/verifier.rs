@@ -95,6 +95,7 @@ fn valid() -> Program {
         storage_registers: 4,
         symbols: 2,
         metadata: Default::default(),
+        variance: Default::default(),
         reads_exactly: true,
         data_sizes: Default::default(),
     }

@@ -3,17 +3,32 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use tenstow_compiler::Graph;
-use tenstow_core::{Backend, Result, WithContext};
+use tenstow_compiler::{Builder, Graph};
+use tenstow_core::{Backend, ErrorKind, Result, WithContext};
 
 use crate::file::tensors::Origin;
 use crate::file::{self, proto};
+use crate::lower::inputs::{self, Sample};
 use crate::{lower, ops};
+
+/// The ranks that are tried for inputs that declare none, the commonest first.
+const LIKELY_RANKS: [usize; 6] = [2, 4, 1, 3, 0, 5];
+/// The size of a dynamic axis in a trial, unless it is 1.
+const TRIAL_SIZE: usize = 256;
 
 /// A parsed ONNX model.
 pub struct OnnxFile {
+    /// An import uses this up, and the next one parses the file again, so a model that waits for variants holds little.
     model: proto::Model,
     origin: Origin,
+}
+
+/// What a model is before any call of it is known.
+pub enum Imported {
+    /// The default variant, which overrides no initializer and squeezes no dynamic axis.
+    Default(Graph),
+    /// The model has no default variant. This graph only tells its inputs, its outputs and its metadata.
+    Outline(Graph),
 }
 
 impl OnnxFile {
@@ -25,25 +40,108 @@ impl OnnxFile {
 
     /// Parses a model that is in memory. Such a model cannot have external data.
     pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<Self> {
-        Ok(Self { model: file::parse_bytes(bytes)?, origin: Origin::default() })
+        let (model, origin) = file::parse_bytes(bytes)?;
+        Ok(Self { model, origin })
     }
 
-    /// The model's protobuf message.
+    /// The model's protobuf message, until it is imported.
     pub fn model(&self) -> &proto::Model {
         &self.model
     }
 
-    /// The external data files that the model names, relative to its folder.
+    /// The external data files that the model names, relative to its folder, until it is imported.
     pub fn data_locations(&self) -> BTreeSet<&str> {
         file::external::locations(&self.model)
     }
 
-    /// Lowers the model to primitives. `evaluator` is a CPU back end, which folds small constants.
-    pub fn import(mut self, evaluator: &dyn Backend) -> Result<Graph> {
-        let graph = lower::model::lower(self.model, &mut self.origin, ops::find, evaluator);
+    /// Lowers the variant of the model for a call like `sample`. `evaluator` is a CPU back end, which folds small
+    /// constants.
+    pub fn import(&mut self, evaluator: &dyn Backend, sample: &Sample<'_>) -> Result<Graph> {
+        let (graph, _) = self.lower(evaluator, sample);
+        self.in_file(graph)
+    }
+
+    /// Lowers the default variant, if there is one. A model that seems to run on no input at all is refused.
+    pub fn import_default(&mut self, evaluator: &dyn Backend) -> Result<Imported> {
+        let inputs = self.model.graph.as_ref().map(inputs::required).expect("this is the first import");
+        let imported = match inputs.iter().all(|(_, rank)| rank.is_some()) {
+            true => match self.lower(evaluator, &[]) {
+                (Err(error), true) => self.try_ones(evaluator, &inputs, 0).map(Imported::Outline).ok_or(error),
+                (graph, _) => graph.map(Imported::Default),
+            },
+            false => self.try_ranks(evaluator, &inputs).map(Imported::Outline),
+        };
+        self.in_file(imported)
+    }
+
+    /// Some variant of a model that has inputs of no declared rank. If no rank that they all have will do, they may need
+    /// different ones, and the outline is what the file declares.
+    fn try_ranks(&mut self, evaluator: &dyn Backend, inputs: &Inputs) -> Result<Graph> {
+        let mut errors = Vec::new();
+        for rank in LIKELY_RANKS {
+            match with_sample(inputs, rank, |_| TRIAL_SIZE, |sample| self.lower(evaluator, sample)) {
+                (Ok(graph), _) => return Ok(graph),
+                (Err(error), is_specialized) => {
+                    errors.push(error);
+                    if let Some(graph) = is_specialized.then(|| self.try_ones(evaluator, inputs, rank)).flatten() {
+                        return Ok(graph);
+                    }
+                }
+            }
+        }
+        let (mut builder, first) = (Builder::without_folding(), errors[0].clone());
+        if errors.iter().all(|error| error.to_string() == first.to_string()) {
+            return Err(first);
+        }
+        let model = self.take_model()?;
+        let outline = with_sample(inputs, 0, |_| 1, |sample| lower::model::outline(&mut builder, &model, sample));
+        let unsupported = errors.into_iter().find(|error| error.kind() == ErrorKind::Unsupported);
+        outline.map(|()| builder.finish()).map_err(|_| unsupported.unwrap_or(first))
+    }
+
+    /// Some variant of a model that can be lowered only if certain axes have size 1, as its batch may have to.
+    fn try_ones(&mut self, evaluator: &dyn Backend, inputs: &Inputs, open_rank: usize) -> Option<Graph> {
+        let highest = inputs.iter().map(|(_, rank)| rank.unwrap_or(open_rank)).max()?.min(LIKELY_RANKS.len());
+        (0..highest).map(Some).chain([None]).find_map(|only| {
+            let size = |axis| if only.is_none_or(|only| only == axis) { 1 } else { TRIAL_SIZE };
+            with_sample(inputs, open_rank, size, |sample| self.lower(evaluator, sample).0.ok())
+        })
+    }
+
+    /// Lowers one variant, and says whether the outcome depended on the sizes of `sample`.
+    fn lower(&mut self, evaluator: &dyn Backend, sample: &Sample<'_>) -> (Result<Graph>, bool) {
+        let (mut builder, model) = (Builder::new(evaluator), self.take_model());
+        let outcome =
+            model.and_then(|model| lower::model::lower(&mut builder, model, &mut self.origin, ops::find, sample));
+        self.origin.forget_constants();
+        let is_specialized = builder.is_specialized();
+        (outcome.map(|()| builder.finish()), is_specialized)
+    }
+
+    fn take_model(&mut self) -> Result<proto::Model> {
+        let model = std::mem::take(&mut self.model);
+        if model.graph.is_some() { Ok(model) } else { file::parse_again(&mut self.origin) }
+    }
+
+    fn in_file<T>(&self, outcome: Result<T>) -> Result<T> {
         match self.origin.path() {
-            Some(path) => graph.context(|| path.display()),
-            None => graph,
+            Some(path) => outcome.context(|| path.display()),
+            None => outcome,
         }
     }
+}
+
+/// The inputs that a run must give, with their declared ranks.
+type Inputs = [(String, Option<usize>)];
+
+/// Calls `lower` with a sample in which each axis has its `size`, and an input with no declared rank has `open_rank`.
+fn with_sample<T>(
+    inputs: &Inputs,
+    open_rank: usize,
+    size: impl Fn(usize) -> usize,
+    lower: impl FnOnce(&Sample<'_>) -> T,
+) -> T {
+    let rank = |declared: &Option<usize>| declared.unwrap_or(open_rank);
+    let sizes: Vec<_> = (0..inputs.iter().map(|(_, declared)| rank(declared)).max().unwrap_or(0)).map(size).collect();
+    lower(&inputs.iter().map(|(name, declared)| (&name[..], &sizes[..rank(declared)])).collect::<Vec<_>>())
 }

@@ -25,6 +25,7 @@ mod prepare;
 
 pub use file::tensors::{NamedTensor, decode_tensor};
 pub use file::{TensorFile, proto};
-pub use import::OnnxFile;
+pub use import::{Imported, OnnxFile};
+pub use lower::inputs::Sample;
 pub use lower::operator::Operator;
 pub use ops::operators;

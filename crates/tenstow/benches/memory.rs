@@ -109,7 +109,7 @@ fn transfers(cpu: &Device, gpu: &Device) -> Result<()> {
 /// Allocates and frees each tensor of 300 runs of random shape, one by one.
 fn replay(path: &str) -> Result<()> {
     let backend = CpuBackend::new(Isa::available()[0], 2);
-    let graph = tenstow_onnx::OnnxFile::open(path.as_ref())?.import(&backend)?;
+    let graph = tenstow_onnx::OnnxFile::open(path.as_ref())?.import(&backend, &[])?;
     let host = (&tenstow_core::Device::new(backend.into_hardware(), DeviceOptions::default())).into();
     let module = tenstow_vm::Module::new(compile(graph, &host, Options::default()), &host)?;
     let (cpu, mut random) = (Device::cpu(), 1u64);

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use tenstow_compiler::compile_decoder;
 use tenstow_core::{Result, ensure};
 use tenstow_ir::decoder::CacheType;
+use tenstow_vm::Module;
 
 use crate::{CancelHandle, Device, Model, Plan};
 
@@ -112,30 +113,36 @@ impl DecoderBuilder {
     /// Opens the decoder, and gets all its memory, which nothing else on the device can then take. If that does not fit the device's limit, the error names the longest
     /// context that does.
     pub fn open(&self, device: &Device) -> Result<Decoder> {
-        tenstow_vm::Decoder::new(&self.load(device)?.module, self.context).map(Decoder)
+        tenstow_vm::Decoder::new(&self.load(device)?.1, self.context).map(Decoder)
     }
 
     /// The memory that the decoder takes. It allocates no tensor and reads no weight.
     pub fn plan(&self, device: &Device) -> Result<DecoderPlan> {
-        let model = self.load(device)?;
+        let (_, module) = self.load(device)?;
         let _span = tracing::debug_span!("plan").entered();
         let tenstow_vm::DecoderPlan { context, cache, cache_bytes, piece, fits, longest_context, devices } =
-            tenstow_vm::plan_decoder(&model.module, self.context)?;
-        let memory = Plan::new(devices, Vec::new(), model.module.devices());
+            tenstow_vm::plan_decoder(&module, self.context)?;
+        let memory = Plan::new(devices, Vec::new(), module.devices());
         Ok(DecoderPlan { context, cache, cache_bytes, piece, fits, longest_context, memory })
     }
 
     /// Writes the decoder's program and its packed weights as a `.stow` file, as [`Model::save`] does. The file serves any
     /// context.
     pub fn save(&self, device: &Device, path: impl AsRef<Path>) -> Result<()> {
-        self.load(device)?.save(path)
+        self.load(device)?.0.save(path)
     }
 
-    fn load(&self, device: &Device) -> Result<Model> {
+    /// The model, and the one variant of it that a decoder runs.
+    fn load(&self, device: &Device) -> Result<(Model, Arc<Module>)> {
         let cache = self.cache.unwrap_or_default();
         // A decoder reserves its module's weights, and lets them go again, so it shares that with nothing.
-        let model = Model::load_with(&self.path, device, |graph, devices| compile_decoder(graph, devices, cache))?;
-        let stored = tenstow_vm::decoder_cache(&model.module)?;
+        let model = Model::load_with(
+            &self.path,
+            device,
+            Box::new(move |graph, devices| compile_decoder(graph, devices, cache)),
+        )?;
+        let module = model.variants.modules()?.swap_remove(0);
+        let stored = tenstow_vm::decoder_cache(&module)?;
         let reason = match cache {
             _ if tenstow_vm::stow::is_stow(&self.path) => format!("it was compiled with {stored}"),
             CacheType::Int8 => "that takes one which only attention reads, with a row for each head".into(),
@@ -147,7 +154,7 @@ impl DecoderBuilder {
             Unsupported,
             "the KV cache of {path} cannot be {cache}: {reason}"
         );
-        Ok(model)
+        Ok((model, module))
     }
 }
 

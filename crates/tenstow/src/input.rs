@@ -72,6 +72,6 @@ impl<'a> From<&'a SharedTensor> for Input<'a> {
 
 impl fmt::Debug for Input<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Input({:?})", self.planned("").shape)
+        write!(f, "Input({:?})", self.0.shape())
     }
 }

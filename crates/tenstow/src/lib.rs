@@ -81,6 +81,7 @@ mod guards;
 mod input;
 mod limit;
 mod loaded_files;
+mod loading;
 mod model;
 #[cfg(feature = "ndarray")]
 mod ndarray;

@@ -4,19 +4,17 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 
-use tenstow_core::primitive::Primitive;
 use tenstow_core::sys::FileStamp;
 use tenstow_core::{Devices, Result, lock};
-use tenstow_ir::bytecode::Instruction;
-use tenstow_vm::Module;
+use tenstow_vm::Variants;
 
-/// For each file, the modules that were made from it. Each list is locked while its file loads, so threads that ask for
+/// For each file, the models that were made from it. Each list is locked while its file loads, so threads that ask for
 /// one file wait for the first, and those that ask for others do not.
 #[derive(Default)]
 pub(crate) struct LoadedFiles(Mutex<HashMap<FileStamp, Arc<Mutex<Vec<Loaded>>>>>);
 
 struct Loaded {
-    module: Weak<Module>,
+    model: Weak<Variants>,
     data: DataFiles,
 }
 
@@ -37,46 +35,42 @@ impl DataFiles {
 }
 
 impl LoadedFiles {
-    /// The module of the file at `path` on `devices`: one that is in use if its files are unchanged, or else that of `load`.
+    /// The model of the file at `path` on `devices`: one that is in use if its files are unchanged, or else that of `load`.
     pub fn get_or_load(
         &self,
         path: &Path,
         devices: &Devices,
-        load: impl FnOnce() -> Result<(Module, DataFiles)>,
-    ) -> Result<Arc<Module>> {
-        let Some(stamp) = FileStamp::of(path) else { return load().map(|(module, _)| Arc::new(module)) };
-        let modules = self.modules_of(stamp);
-        let mut modules = lock(&modules);
-        modules.retain(|loaded| loaded.module.strong_count() > 0);
-        let current = modules.iter().filter(|loaded| loaded.data.are_beside(path));
-        let is_on_devices = |module: &Arc<Module>| {
-            module.devices().all() == devices.all() && module.devices().named() == devices.named()
+        load: impl FnOnce() -> Result<(Variants, DataFiles)>,
+    ) -> Result<Arc<Variants>> {
+        let Some(stamp) = FileStamp::of(path) else { return load().map(|(model, _)| Arc::new(model)) };
+        let models = self.models_of(stamp);
+        let mut models = lock(&models);
+        models.retain(|loaded| loaded.model.strong_count() > 0);
+        let current = models.iter().filter(|loaded| loaded.data.are_beside(path));
+        let is_on_devices = |model: &Arc<Variants>| {
+            let own = model.description().devices();
+            own.all() == devices.all() && own.named() == devices.named()
         };
-        if let Some(module) = current.filter_map(|loaded| loaded.module.upgrade()).find(is_on_devices) {
-            return Ok(module);
+        if let Some(model) = current.filter_map(|loaded| loaded.model.upgrade()).find(is_on_devices) {
+            return Ok(model);
         }
-        let (module, data) = load()?;
-        let module = Arc::new(module);
+        let (model, data) = load()?;
+        let model = Arc::new(model);
         let is_settled = || data.0.iter().filter_map(|(_, stamp)| *stamp).chain([stamp]).all(|stamp| stamp.settle());
-        if !has_state(&module) && is_settled() && FileStamp::of(path) == Some(stamp) {
-            modules.push(Loaded { module: Arc::downgrade(&module), data });
+        // A seeded random stream must start anew with each load, and an outline cannot tell if there is one.
+        let is_stateless = model.initial().is_some_and(|variant| !variant.module.has_state());
+        if is_stateless && is_settled() && FileStamp::of(path) == Some(stamp) {
+            models.push(Loaded { model: Arc::downgrade(&model), data });
         }
-        Ok(module)
+        Ok(model)
     }
 
-    fn modules_of(&self, stamp: FileStamp) -> Arc<Mutex<Vec<Loaded>>> {
+    fn models_of(&self, stamp: FileStamp) -> Arc<Mutex<Vec<Loaded>>> {
         let mut files = lock(&self.0);
         // A list that no thread holds is not locked.
-        files.retain(|_, modules| {
-            Arc::strong_count(modules) > 1 || lock(modules).iter().any(|loaded| loaded.module.strong_count() > 0)
+        files.retain(|_, models| {
+            Arc::strong_count(models) > 1 || lock(models).iter().any(|loaded| loaded.model.strong_count() > 0)
         });
         Arc::clone(files.entry(stamp).or_default())
     }
-}
-
-/// Whether runs leave a mark on the program. A seeded random stream must start anew with each load.
-fn has_state(module: &Module) -> bool {
-    module.executable().code.iter().any(|instruction| {
-        matches!(instruction, Instruction::Launch { primitive: Primitive::Random(stream), .. } if stream.seed.is_some())
-    })
 }

@@ -4,22 +4,18 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use tenstow_compiler::{Graph, Options};
-use tenstow_core::{DType, Destination, Devices, Metadata, Result, WithContext, ensure};
-use tenstow_cpu::{CpuBackend, Isa};
-use tenstow_ir::bytecode::{Axis, Executable, InputSpec, OutputSpec};
+use tenstow_core::{DType, Destination, Metadata, Result, WithContext, ensure};
+use tenstow_ir::bytecode::{Axis, Declaration, Executable, InputSpec, OutputSpec};
 use tenstow_onnx::OnnxFile;
-use tenstow_vm::{Bindings, Module, PlannedInput, stow};
+use tenstow_vm::{PlannedInput, Variants, stow};
 
-use crate::loaded_files::DataFiles;
+use crate::loading::{Compile, compile_whole, import, open};
 use crate::{Device, Input, Plan, Session};
 
 /// A compiled model on a device. It is cheap to clone, and all its clones and sessions share one copy of the weights.
 #[derive(Clone)]
 pub struct Model {
-    pub(crate) module: Arc<Module>,
-    /// What the model's sessions have worked out for recent shapes.
-    pub(crate) bindings: Bindings,
+    pub(crate) variants: Arc<Variants>,
     /// The ONNX file that the model came from.
     source: Option<Arc<Path>>,
 }
@@ -30,7 +26,8 @@ impl Model {
     /// The weights are read when the first [session](Model::session) is made, so a [plan](Model::plan) never waits for
     /// them. The model's files must not change until then; under a memory limit, for as long as it lives, since weights that
     /// don't fit are read again in each run. The CPU maps the weights of a `.stow` file, so that file may be replaced or
-    /// removed but never changed in place; see [`map_weights`](crate::DeviceBuilder::map_weights).
+    /// removed but never changed in place; see [`map_weights`](crate::DeviceBuilder::map_weights). The same goes for an
+    /// ONNX model that may need further [variants](Model::compile_for).
     ///
     /// A file that is loaded on `device` already is not compiled again, and the two models share their weights. It is loaded
     /// anew if it or its external data has been replaced or rewritten, or if it draws random numbers from a seed.
@@ -43,26 +40,18 @@ impl Model {
     pub fn load_split(path: impl AsRef<Path>, devices: &[&Device]) -> Result<Self> {
         ensure!(!devices.is_empty(), InvalidInput, "a model needs at least one device");
         let (path, files, devices) = (path.as_ref(), &devices[0].files, crate::device::with_host(devices));
-        let module = files.get_or_load(path, &devices, || open(path, &devices, compile_whole))?;
-        Ok(Self::of_file(path, module))
+        let variants = files.get_or_load(path, &devices, || open(path, &devices, compile_whole()))?;
+        Ok(Self::of_file(path, variants))
     }
 
     /// Loads a model that shares nothing with any other. If it is an ONNX file, `compile` makes its program.
-    pub(crate) fn load_with(
-        path: &Path,
-        device: &Device,
-        compile: impl FnOnce(Graph, &Devices) -> Result<Executable>,
-    ) -> Result<Self> {
-        let (module, _) = open(path, &crate::device::with_host(&[device]), compile)?;
-        Ok(Self::of_file(path, Arc::new(module)))
+    pub(crate) fn load_with(path: &Path, device: &Device, compile: Compile) -> Result<Self> {
+        let (variants, _) = open(path, &crate::device::with_host(&[device]), compile)?;
+        Ok(Self::of_file(path, Arc::new(variants)))
     }
 
-    fn of_file(path: &Path, module: Arc<Module>) -> Self {
-        Self {
-            module,
-            bindings: Bindings::default(),
-            source: path.canonicalize().ok().filter(|path| !stow::is_stow(path)).map(Into::into),
-        }
+    fn of_file(path: &Path, variants: Arc<Variants>) -> Self {
+        Self { variants, source: path.canonicalize().ok().filter(|path| !stow::is_stow(path)).map(Into::into) }
     }
 
     /// Loads a `.stow` file, or an ONNX model with no external data, that is in memory. The model keeps `bytes`.
@@ -75,11 +64,11 @@ impl Model {
     pub fn from_owner(owner: impl AsRef<[u8]> + Send + Sync + 'static, device: &Device) -> Result<Self> {
         let devices = crate::device::with_host(&[device]);
         let _span = tracing::info_span!("load").entered();
-        let module = match owner.as_ref().starts_with(&stow::MAGIC) {
-            true => stow::from_bytes(owner, &devices),
-            false => import(OnnxFile::from_bytes(owner)?, &devices, compile_whole),
+        let variants = match owner.as_ref().starts_with(&stow::MAGIC) {
+            true => stow::from_bytes(owner, &devices).map(Variants::stored),
+            false => import(OnnxFile::from_bytes(owner)?, &devices, compile_whole()),
         };
-        Ok(Self { module: Arc::new(module?), bindings: Bindings::default(), source: None })
+        Ok(Self { variants: Arc::new(variants?), source: None })
     }
 
     /// Writes the compiled program and its packed weights as a `.stow` file, which [loads](Model::load) in milliseconds and
@@ -87,6 +76,8 @@ impl Model {
     ///
     /// A file at `path` is replaced only once the new one is whole, and never if it is the ONNX file of this model. The same
     /// model and device give the same bytes.
+    ///
+    /// The file holds the [variants](Model::compile_for) that have been compiled so far, and refuses calls that need others.
     ///
     /// ```no_run
     /// # use tenstow::{Device, Model};
@@ -104,8 +95,9 @@ impl Model {
             "{} is the model itself, which a .stow file cannot give back",
             path.display()
         );
+        let variants = self.variants.modules()?;
         let written = Destination::new(path)?.write(|file| {
-            outcome = stow::write(&self.module, file).context(|| path.display());
+            outcome = stow::write(&variants, file).context(|| path.display());
             outcome.clone().map_err(std::io::Error::other)?;
             // Otherwise a power cut could leave the new name on half of the contents.
             if file.metadata()?.is_file() { file.sync_all() } else { Ok(()) }
@@ -113,32 +105,60 @@ impl Model {
         outcome.and(written)
     }
 
-    /// The inputs that the model takes.
+    /// Compiles the variant of the model that inputs of these shapes need, unless that has been done. Runs and plans do so
+    /// too; this is for a server that should not compile under load, and for choosing what [`Model::save`] writes.
+    ///
+    /// Most models have one variant. There are more where a call decides a rank, through a `Squeeze` with no axes or an
+    /// input with no declared rank, or [overrides an initializer](Model::overridable_initializers). They share their weights.
+    ///
+    /// ```no_run
+    /// # use tenstow::{Device, Model};
+    /// let model = Model::load("ends_in_squeeze.onnx", &Device::cpu())?;
+    /// model.compile_for(&[("x", &[1, 64])])?;
+    /// model.save("for_any_batch.stow")?;
+    /// # Ok::<(), tenstow::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// `InvalidInput` for shapes that the model refuses, and for a variant that its `.stow` file does not hold.
+    pub fn compile_for(&self, shapes: &[(&str, &[usize])]) -> Result<()> {
+        self.variants.select(shapes.iter().copied()).map(drop)
+    }
+
+    /// The inputs that each run must be given.
     pub fn inputs(&self) -> Vec<TensorInfo> {
         let parts = |axis: &Axis| match axis {
             Axis::Fixed(size) => (Some(*size), String::new()),
             Axis::Dynamic { label, .. } => (None, label.clone()),
         };
-        let info = |spec: &InputSpec| {
-            let (shape, axis_names) = spec.axes.iter().map(parts).unzip();
-            TensorInfo { name: spec.name.clone(), dtype: spec.dtype, shape, axis_names }
+        let info = |spec: &InputSpec| match self.description().variance.input(&spec.name) {
+            Some(declared) => (!declared.has_default).then(|| TensorInfo::declared(declared)),
+            None => {
+                let (shape, labels): (_, Vec<_>) = spec.axes.iter().map(parts).unzip();
+                Some(TensorInfo::new(&spec.name, spec.dtype, shape, &labels))
+            }
         };
-        self.module.executable().inputs.iter().map(info).collect()
+        self.description().inputs.iter().filter_map(info).collect()
+    }
+
+    /// The initializers that the file also lists as inputs. A run may be given any of them in place of its stored value.
+    pub fn overridable_initializers(&self) -> Vec<TensorInfo> {
+        let inputs = self.description().variance.inputs.iter();
+        inputs.filter(|input| input.has_default).map(TensorInfo::declared).collect()
     }
 
     /// The outputs that the model returns, in order.
     pub fn outputs(&self) -> Vec<TensorInfo> {
-        let info = |OutputSpec { name, dtype, shape, labels }: &OutputSpec| {
-            let label = |axis: usize| labels.get(axis).filter(|_| shape[axis].is_none()).cloned().unwrap_or_default();
-            let axis_names = (0..shape.len()).map(label).collect();
-            TensorInfo { name: name.clone(), dtype: *dtype, shape: shape.clone(), axis_names }
+        let info = |(position, OutputSpec { name, dtype, shape, labels }): (usize, &OutputSpec)| {
+            let declared = self.description().variance.outputs.get(position);
+            declared.map_or_else(|| TensorInfo::new(name, *dtype, shape.clone(), labels), TensorInfo::declared)
         };
-        self.module.executable().outputs.iter().map(info).collect()
+        self.description().outputs.iter().enumerate().map(info).collect()
     }
 
     /// What the model's file says about it. A `.stow` file keeps this.
     pub fn metadata(&self) -> &Metadata {
-        &self.module.executable().metadata
+        &self.description().metadata
     }
 
     /// The memory that a run on inputs of these shapes takes. It allocates no tensor and reads no weight. Inputs whose
@@ -184,12 +204,13 @@ impl Model {
 
     fn plan_inputs<'a>(
         &self,
-        inputs: impl Iterator<Item = PlannedInput<'a>>,
+        inputs: impl Iterator<Item = PlannedInput<'a>> + Clone,
         bounds: Option<&[(&str, i64)]>,
     ) -> Result<Plan> {
         let _span = tracing::debug_span!("plan").entered();
-        let (plans, sizes) = tenstow_vm::plan(&self.module, inputs, bounds)?;
-        Ok(Plan::new(plans, sizes, self.module.devices()))
+        let module = self.variants.select(inputs.clone().map(|input| (input.name, input.shape)))?.module;
+        let (plans, sizes) = tenstow_vm::plan(&module, inputs, bounds)?;
+        Ok(Plan::new(plans, sizes, module.devices()))
     }
 
     /// A session in which to run the model. Make one for each thread.
@@ -197,38 +218,15 @@ impl Model {
         Session::new(self)
     }
 
-    /// A listing of the compiled program, for people to read. Its form may change.
+    /// A listing of each variant's program, for people to read. Its form may change.
     pub fn bytecode(&self) -> String {
-        self.module.executable().to_string()
+        let variants = self.variants.modules().unwrap_or_default();
+        variants.iter().map(|variant| variant.executable().to_string()).collect::<Vec<_>>().join("\n")
     }
-}
 
-fn compile_whole(graph: Graph, devices: &Devices) -> Result<Executable> {
-    Ok(tenstow_compiler::compile(graph, devices, Options::default()))
-}
-
-/// Opens the `.stow` file at `path`, or imports the ONNX file there and has `compile` make its program.
-fn open(
-    path: &Path,
-    devices: &Devices,
-    compile: impl FnOnce(Graph, &Devices) -> Result<Executable>,
-) -> Result<(Module, DataFiles)> {
-    let _span = tracing::info_span!("load", ?path).entered();
-    if stow::is_stow(path) {
-        return Ok((stow::open(path, devices)?, DataFiles::default()));
+    fn description(&self) -> &Executable {
+        self.variants.description().executable()
     }
-    let file = OnnxFile::open(path)?;
-    let data = DataFiles::stamp(path, file.data_locations());
-    Ok((import(file, devices, compile)?, data))
-}
-
-fn import(
-    file: OnnxFile,
-    devices: &Devices,
-    compile: impl FnOnce(Graph, &Devices) -> Result<Executable>,
-) -> Result<Module> {
-    let graph = tracing::info_span!("import").in_scope(|| file.import(&CpuBackend::new(Isa::available()[0], 1)))?;
-    Module::new(tracing::info_span!("optimise").in_scope(|| compile(graph, devices))?, devices)
 }
 
 impl fmt::Debug for Model {
@@ -249,8 +247,21 @@ pub struct TensorInfo {
     /// The type of the tensor's elements.
     pub dtype: DType,
     /// The size of each axis, or `None` where it can differ from run to run. An output whose rank depends on a
-    /// branch is listed with its highest.
+    /// branch, or on which axes have size 1, is listed with its highest.
     pub shape: Vec<Option<usize>>,
     /// What the file calls each axis whose size can differ, such as `batch`; otherwise empty. Equal names promise nothing.
     pub axis_names: Vec<String>,
+    /// False if the file declares no rank, and the tensor may have any. `shape` is then empty.
+    pub has_rank: bool,
+}
+
+impl TensorInfo {
+    fn declared(Declaration { name, dtype, shape, labels, .. }: &Declaration) -> Self {
+        Self { has_rank: shape.is_some(), ..Self::new(name, *dtype, shape.clone().unwrap_or_default(), labels) }
+    }
+
+    fn new(name: &str, dtype: DType, shape: Vec<Option<usize>>, labels: &[String]) -> Self {
+        let label = |axis: usize| labels.get(axis).filter(|_| shape[axis].is_none()).cloned().unwrap_or_default();
+        Self { name: name.into(), dtype, axis_names: (0..shape.len()).map(label).collect(), shape, has_rank: true }
+    }
 }

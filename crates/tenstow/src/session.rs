@@ -7,14 +7,14 @@ use std::time::Duration;
 use smallvec::{SmallVec, smallvec};
 use tenstow_core::memory::Cancellation;
 use tenstow_core::{Result, ensure, error, text};
-use tenstow_vm::{PlannedInput, RunOptions, Target};
+use tenstow_vm::{ModelSession, PlannedInput, RunOptions, Target};
 
 use crate::{DataSize, Input, Model, Output, Outputs, SharedTensor};
 
 /// Runs a [`Model`] on inputs of any size. It holds the arena, which grows to fit each run. The arena shrinks after eight
 /// runs in a row that use less than a quarter of it, and goes if the device's limit needs the room between runs.
 pub struct Session {
-    inner: tenstow_vm::Session,
+    inner: ModelSession,
     devices: usize,
     names: Arc<[String]>,
     /// The tensors that a run to the caller's outputs writes. The caller's own are swapped in for that run.
@@ -25,7 +25,7 @@ impl Session {
     pub(crate) fn new(model: &Model) -> Result<Self> {
         let names = model.outputs().into_iter().map(|output| output.name).collect();
         let (inner, devices) =
-            (tenstow_vm::Session::sharing(&model.module, &model.bindings)?, model.module.devices().all().len());
+            (ModelSession::new(&model.variants)?, model.variants.description().devices().all().len());
         Ok(Self { inner, devices, names, lent: Outputs::default() })
     }
 
@@ -156,7 +156,7 @@ impl Session {
 
     /// The sizes that depend on data, with the largest value that each had in the last run.
     pub fn data_sizes(&self) -> Vec<DataSize> {
-        self.inner.data_sizes().into_iter().map(DataSize::new).collect()
+        self.inner.current().data_sizes().into_iter().map(DataSize::new).collect()
     }
 
     /// Gives back the arena, reserved or not, and the memory that its devices have only cached.
@@ -168,7 +168,8 @@ impl Session {
     ///
     /// The cache is each input that the model returns with something appended. It starts empty, with room for `capacity`
     /// positions; its other dynamic axes have size `batch`. Leave those inputs out of each run. Their outputs get a shape
-    /// but no data, and a run that fails adds nothing.
+    /// but no data, and a run that fails adds nothing. The session stays with the [variant](Model::compile_for) that it
+    /// last ran.
     ///
     /// ```no_run
     /// # use tenstow::{Device, Input, Model};
@@ -189,7 +190,7 @@ impl Session {
 
     /// How many positions the [cache](Session::keep_cache) holds.
     pub fn cache_len(&self) -> usize {
-        self.inner.kv_length()
+        self.inner.current().kv_length()
     }
 
     /// Keeps only the first `len` positions of the [cache](Session::keep_cache). Zero starts a new text.
@@ -199,12 +200,12 @@ impl Session {
 
     /// A handle with which another thread can stop this session's runs.
     pub fn cancel_handle(&self) -> CancelHandle {
-        CancelHandle(Arc::clone(self.inner.cancellation()))
+        CancelHandle(Arc::clone(self.inner.current().cancellation()))
     }
 
     /// What the last run did on each device, in the order of the model's [plan](Model::plan).
     pub fn usage(&self) -> Vec<Usage> {
-        let usage = (0..self.devices).map(|device| self.inner.usage(device.into()));
+        let usage = (0..self.devices).map(|device| self.inner.current().usage(device.into()));
         usage.map(|usage| Usage { launches: usage.launches, texture_bytes: usage.texture_bytes }).collect()
     }
 

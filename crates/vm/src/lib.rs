@@ -12,6 +12,7 @@
 //! | `bind` | Turns one region, at given sizes, into steps over packed arenas | An instruction that runs inside a region |
 //! | `exec` | Walks from region to region, and gets each its memory | An instruction that runs between regions; a rule for evicting arenas |
 //! | `plan` | Drives `exec` as a dry run, and reports its memory | A figure of the plan |
+//! | `variants` | Chooses among a model's programs, and has more compiled | |
 //! | `run` | Drives `exec` on real tensors, under a lease | A new kind of step |
 //! | `decoder` | Feeds a language model tokens, and fits its context into the limits | A kind of input that a decoder fills |
 //!
@@ -29,10 +30,12 @@ mod plan;
 mod pools;
 mod run;
 pub mod stow;
+mod variants;
 mod weights;
 
-pub use bind::{ArenaAllocation, Bindings};
+pub use bind::ArenaAllocation;
 pub use decoder::{Decoder, DecoderPlan, decoder_cache, plan_decoder};
 pub use module::Module;
 pub use plan::{Coverage, DataSize, Fallback, Plan, PlannedInput, plan};
-pub use run::{Input, RunOptions, Session, Target, Timing, Usage};
+pub use run::{Input, ModelSession, RunOptions, Session, Target, Timing, Usage};
+pub use variants::{Compiler, Variant, Variants};

@@ -11,6 +11,9 @@ use tenstow_ir::bytecode::{Executable, InputId, Instruction, InstructionId, Stor
 use crate::pools::Pools;
 use crate::weights::{Loading, Residency, Sections, Weights};
 
+/// The most variants that a model may have.
+pub(crate) const MAX_VARIANTS: usize = 256;
+
 /// What a register holds for the whole of every run.
 #[derive(Clone, Copy)]
 pub(crate) enum Loaded {
@@ -48,18 +51,30 @@ pub struct Module {
 impl Module {
     /// Verifies a program that was compiled for `devices`, and lays out its weights. Nothing is read or allocated.
     pub fn new(executable: Executable, devices: &Devices) -> Result<Self> {
+        Self::after(None, executable, devices)
+    }
+
+    /// Makes a [new](Module::new) module that shares what weights it can with `latest`, the last variant of its model so
+    /// far. No other module may be made after that one.
+    pub(crate) fn after(latest: Option<&Self>, executable: Executable, devices: &Devices) -> Result<Self> {
         let is_for_devices = (executable.device_count, executable.host) == (devices.all().len(), devices.host());
         ensure!(is_for_devices, InvalidModel, "the program was compiled for other devices");
         tenstow_ir::verify(&executable).context(|| "the compiled program is invalid")?;
-        Self::of_verified(executable, Origin::Compiler, Sections::new(), devices)
+        Self::of_verified(latest, executable, Origin::Compiler, Sections::new(), devices)
     }
 
     pub(crate) fn of_verified(
-        executable: Executable,
+        latest: Option<&Self>,
+        mut executable: Executable,
         origin: Origin,
         sections: Sections,
         devices: &Devices,
     ) -> Result<Self> {
+        let latest = latest.filter(|latest| latest.weights.count() > 0);
+        let weights = match latest {
+            Some(latest) => latest.weights.extended(&latest.executable, &mut executable, sections)?,
+            None => Weights::new(&executable, sections, devices)?,
+        };
         let mut readers: IndexVec<InputId, _> = vec![Vec::new(); executable.inputs.len()].into();
         let mut loaded: IndexVec<StorageRegister, _> = vec![None; executable.storage_registers].into();
         let (mut has_regions, mut draws_from_seed) = (false, false);
@@ -87,9 +102,10 @@ impl Module {
             devices.sort_unstable();
             devices.dedup();
         }
-        let (weights, entry) = (Weights::new(&executable, sections, devices)?, executable.entry());
-        let pools = Pools::new(devices.map(|device| Arc::clone(device.pool())));
-        let residency = Arc::new(Residency::new(&executable, pools, Loading::Real));
+        let pools = || Pools::new(devices.map(|device| Arc::clone(device.pool())));
+        let unshared = || Arc::new(Residency::new(&executable, pools(), Loading::Real));
+        let (residency, entry) =
+            (latest.map_or_else(unshared, |latest| Arc::clone(&latest.residency)), executable.entry());
         Ok(Self { executable, origin, weights, residency, readers, loaded, entry, has_regions, draws_from_seed })
     }
 
@@ -101,6 +117,11 @@ impl Module {
     /// The devices that the module runs on.
     pub fn devices(&self) -> &Devices {
         &self.weights.devices
+    }
+
+    /// Whether runs leave a mark on the program: a seeded random stream goes on from run to run.
+    pub fn has_state(&self) -> bool {
+        self.draws_from_seed
     }
 
     /// The launches that run on the host although the program has their operands elsewhere, in order.

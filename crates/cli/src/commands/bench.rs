@@ -13,9 +13,9 @@ use crate::inputs;
 use crate::report::{Report, table};
 
 pub fn run(arguments: &Bench) -> Result<Report> {
-    let mut loaded = Loaded::run_once(&arguments.job.target, |wanted| {
-        let mut arrays = inputs::open(&arguments.job.files, wanted)?;
-        inputs::make_up(&mut arrays, &arguments.job.shapes, wanted)?;
+    let mut loaded = Loaded::run_once(&arguments.job.target, |model| {
+        let mut arrays = inputs::open(&arguments.job.files, model)?;
+        inputs::make_up(&mut arrays, &arguments.job.shapes, model)?;
         Ok(arrays)
     })?;
     let runs = u64::from(arguments.runs);

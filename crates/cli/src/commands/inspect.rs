@@ -46,7 +46,7 @@ pub fn run(arguments: &Inspect) -> Result<Report> {
     let Metadata { producer_name, producer_version, properties, .. } = model.metadata();
     let producer = format!("{producer_name} {producer_version}").trim().to_owned();
 
-    let (inputs, outputs) = (model.inputs(), model.outputs());
+    let (inputs, defaults, outputs) = (model.inputs(), model.overridable_initializers(), model.outputs());
     let row = |role: &str, info: &TensorInfo| [role.into(), format!("{}: {}", info.name, signature(info))];
     let mut rows = vec![
         ["producer".into(), producer.clone()],
@@ -54,16 +54,20 @@ pub fn run(arguments: &Inspect) -> Result<Report> {
         ["properties".into(), text::list(properties.keys())],
     ];
     rows.retain(|[_, contents]| !contents.is_empty());
-    rows.extend(inputs.iter().map(|info| row("input", info)).chain(outputs.iter().map(|info| row("output", info))));
+    rows.extend(inputs.iter().map(|info| row("input", info)));
+    if !defaults.is_empty() {
+        rows.push(["overridable".into(), text::brief_list(defaults.iter().map(|info| &info.name))]);
+    }
+    rows.extend(outputs.iter().map(|info| row("output", info)));
     rows.push(["operators".into(), text::list(operators.iter().map(|(name, count)| format!("{name} {count}")))]);
 
     let entries = |infos: &[TensorInfo]| -> Value {
         infos
             .iter()
-            .map(|info| json!({"name": info.name, "dtype": info.dtype.to_string(), "shape": info.shape}))
+            .map(|info| json!({"name": info.name, "dtype": info.dtype.to_string(), "shape": info.has_rank.then_some(&info.shape)}))
             .collect()
     };
-    let mut json = json!({"producer": producer, "opsets": opsets, "properties": properties, "inputs": entries(&inputs), "outputs": entries(&outputs), "operators": operators});
+    let mut json = json!({"producer": producer, "opsets": opsets, "properties": properties, "inputs": entries(&inputs), "overridable_initializers": entries(&defaults), "outputs": entries(&outputs), "operators": operators});
     if arguments.verify {
         // Saving reads every weight, whatever the memory limit.
         model.save("/dev/null")?;

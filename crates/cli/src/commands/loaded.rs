@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
-use tenstow::{Device, Input, Outputs, Result, Session, SharedTensor, TensorInfo, Traffic, Usage};
+use tenstow::{Device, Input, Model, Outputs, Result, Session, SharedTensor, Traffic, Usage};
 use tenstow_core::text;
 
 use super::data_sizes;
@@ -33,11 +33,11 @@ fn timed<T>(action: impl FnOnce() -> Result<T>) -> Result<(T, Duration)> {
 }
 
 impl Loaded {
-    pub fn run_once(target: &Target, open: impl FnOnce(&[TensorInfo]) -> Result<Vec<Array>>) -> Result<Self> {
+    pub fn run_once(target: &Target, open: impl FnOnce(&Model) -> Result<Vec<Array>>) -> Result<Self> {
         let devices = target.open_devices()?;
         let host = devices.iter().find(|device| device.name() == "cpu").expect("there is always a host").clone();
         let (model, compile_time) = timed(|| target.load(&devices))?;
-        let arrays = open(&model.inputs())?;
+        let arrays = open(&model)?;
         if devices[0].memory().limit_bytes.is_some() {
             for (device, planned) in devices.iter().zip(&inputs::plan(&model, &arrays, &[], None)?.devices) {
                 if let Some(limit) = device.memory().limit_bytes.filter(|&limit| limit < planned.minimum_limit_bytes) {

@@ -14,7 +14,7 @@ const SHOWN_VALUES: usize = 10;
 
 pub fn run(arguments: &Run) -> Result<Report> {
     let file = arguments.output.as_deref().map(Destination::new).transpose()?;
-    let loaded = Loaded::run_once(&arguments.target, |wanted| inputs::open(&arguments.files, wanted))?;
+    let loaded = Loaded::run_once(&arguments.target, |model| inputs::open(&arguments.files, model))?;
 
     let (mut rows, mut outputs, mut arrays) = (Vec::new(), Vec::new(), Vec::new());
     for (name, tensor) in loaded.outputs.iter() {

@@ -9,7 +9,7 @@ use crate::report::signature;
 
 fn has_shape(info: &TensorInfo, shape: &[usize]) -> bool {
     let allows = |(wanted, size): (&Option<usize>, &usize)| wanted.is_none_or(|wanted| wanted == *size);
-    info.shape.len() == shape.len() && info.shape.iter().zip(shape).all(allows)
+    !info.has_rank || info.shape.len() == shape.len() && info.shape.iter().zip(shape).all(allows)
 }
 
 fn fits(info: &TensorInfo, array: &Array) -> bool {

@@ -18,8 +18,14 @@ use crate::files::{self, Array, Data};
 /// takes at most 64 from one tensor.
 const MAX_HELD_ELEMENTS: usize = 256;
 
+/// All that a run may be given: the model's inputs, and then the initializers that can be overridden.
+fn accepted(model: &Model) -> Vec<TensorInfo> {
+    [model.inputs(), model.overridable_initializers()].concat()
+}
+
 /// Finds the arrays in the given files, gives them the model's names, and checks their types and shapes.
-pub fn open(files: &InputFiles, wanted: &[TensorInfo]) -> Result<Vec<Array>> {
+pub fn open(files: &InputFiles, model: &Model) -> Result<Vec<Array>> {
+    let (wanted, required) = (&accepted(model), model.inputs());
     let entries = files.bundle.as_deref().map(|path| files::open(path, files.singles.is_empty())).transpose()?;
     let mut arrays = entries.into_iter().flatten().map(|entry| entry.array).collect::<Result<Vec<_>>>()?;
     // Arrays that were saved without names are taken in the model's order.
@@ -30,7 +36,7 @@ pub fn open(files: &InputFiles, wanted: &[TensorInfo]) -> Result<Vec<Array>> {
         }
     }
     for (position, single) in files.singles.iter().enumerate() {
-        let (name, path) = split_name(single, wanted)?;
+        let (name, path) = split_name(single, wanted, &required)?;
         arrays.push(open_one(&name, Path::new(path), position + 1 == files.singles.len())?);
     }
     mismatch::check(&arrays, wanted)?;
@@ -47,11 +53,11 @@ fn hold_if_small(array: Array, wanted: &[TensorInfo]) -> Result<Array> {
 
 /// Splits `NAME=FILE`. Names and paths may both hold `=`, so the model's input names decide where the name ends. A
 /// model's only input needs no name.
-fn split_name<'a>(text: &'a OsStr, wanted: &[TensorInfo]) -> Result<(String, &'a OsStr)> {
+fn split_name<'a>(text: &'a OsStr, wanted: &[TensorInfo], required: &[TensorInfo]) -> Result<(String, &'a OsStr)> {
     let known =
         wanted.iter().filter_map(|info| Some((info.name.clone(), text.strip_prefix(&info.name)?.strip_prefix("=")?)));
     let unknown = text.split_once("=").map(|(name, path)| (name.to_string_lossy().into(), path));
-    let only = if let [info] = wanted { Some((info.name.clone(), text)) } else { None };
+    let only = if let [info] = required { Some((info.name.clone(), text)) } else { None };
     let other = if Path::new(text).exists() { only.or(unknown) } else { unknown.or(only) };
     let split = known.max_by_key(|(name, _)| name.len()).or(other);
     split.ok_or_else(|| error!(InvalidInput, "expected NAME=FILE after -i, but got '{}'", text.display()))
@@ -75,11 +81,12 @@ fn open_one(name: &str, path: &Path, is_last: bool) -> Result<Array> {
 
 /// Adds an array of ones for each of `shapes`, and for each input that has a fixed shape and no array yet. The value 1
 /// is valid as a token, a position and a mask.
-pub fn make_up(arrays: &mut Vec<Array>, shapes: &[(String, Vec<usize>)], wanted: &[TensorInfo]) -> Result<()> {
+pub fn make_up(arrays: &mut Vec<Array>, shapes: &[(String, Vec<usize>)], model: &Model) -> Result<()> {
+    let wanted = &accepted(model);
     let is_given = |name: &String| {
         arrays.iter().any(|array| array.name == *name) || shapes.iter().any(|(shaped, _)| shaped == name)
     };
-    let absent = wanted.iter().filter(|info| !is_given(&info.name));
+    let absent = model.inputs().into_iter().filter(|info| info.has_rank && !is_given(&info.name));
     let fixed: Vec<_> = absent
         .filter_map(|info| Some((info.name.clone(), info.shape.iter().copied().collect::<Option<_>>()?)))
         .collect();
@@ -113,11 +120,11 @@ pub fn plan(
 
 /// Reads the arrays into tensors on the CPU `host`. They are allocated in the model's order, as they are in a plan.
 pub fn read(model: &Model, mut arrays: Vec<Array>, host: &Device) -> Result<Vec<(String, SharedTensor)>> {
-    let wanted = model.inputs();
+    let wanted = accepted(model);
     let position = |array: &Array| wanted.iter().position(|info| info.name == array.name);
     arrays.sort_by_cached_key(position);
     // A run would refuse any other names too, but only once all the arrays had been read.
-    if !arrays.iter().map(position).eq((0..wanted.len()).map(Some)) {
+    if !arrays.iter().map(position).eq((0..model.inputs().len()).map(Some)) {
         plan(model, &arrays, &[], None)?;
     }
     let tensor = |array: Array| {

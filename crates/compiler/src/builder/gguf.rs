@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tenstow_core::primitive::{GgufBlock, GgufFormat, GgufScaling, Routine};
-use tenstow_core::{DType, Result, Scalar, Source, byte_size, ensure, text};
+use tenstow_core::{DType, Identity, Result, Scalar, Source, byte_size, ensure, text};
 use tenstow_ir::dim::Dim;
 
 use super::{Builder, fold};
@@ -122,5 +122,9 @@ impl Source for Transcoded {
             (first, skipped) = (first + count, 0);
         }
         Ok(())
+    }
+
+    fn identify(&self, identity: &mut Identity) {
+        identity.add_source(("transcoded", self.start, self.format as u8, self.part as u8), &self.source);
     }
 }

@@ -24,6 +24,7 @@ mod shapes;
 mod sorting;
 mod sub_byte;
 mod transposed;
+mod variants;
 mod windows;
 
 use std::collections::{HashMap, HashSet};
@@ -70,6 +71,8 @@ pub struct Builder<'a> {
     /// The literals of a few bytes, by their type, shape and bytes. Equal ones are one tensor, so that the nodes which
     /// read them can be found to be equal.
     literals: HashMap<(DType, Vec<usize>, Vec<u8>), Tensor>,
+    /// The size of each dynamic axis in the call for which this variant is built.
+    sample: HashMap<SymbolId, i64>,
     name: Arc<str>,
 }
 
@@ -93,6 +96,7 @@ impl<'a> Builder<'a> {
             foldings: fold::Foldings::default(),
             derivations,
             literals,
+            sample: HashMap::new(),
             name: "".into(),
         }
     }

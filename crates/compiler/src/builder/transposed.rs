@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use tenstow_core::{DType, Layout, Result, Scalar, Source, bail, ensure, text};
+use tenstow_core::{DType, Identity, Layout, Result, Scalar, Source, bail, ensure, text};
 use tenstow_ir::dim::Dim;
 
 use super::{Builder, Padding, WindowParams};
@@ -130,6 +130,7 @@ impl Builder<'_> {
 }
 
 /// For each weight of one channel, in the shape `[phases.., M, taps..]`, its position in the original `[M, K..]`.
+#[derive(Hash)]
 struct Picks {
     /// The positions for the first feature, as `[phases.., taps..]`. Each further one adds `original_taps`.
     first: Vec<Option<u32>>,
@@ -202,5 +203,9 @@ impl Source for ShuffledRows {
             (offset, bytes) = (offset + filled.len(), later);
         }
         Ok(())
+    }
+
+    fn identify(&self, identity: &mut Identity) {
+        identity.add_source(("shuffled", self.row_bytes, self.size, &self.picks), &self.source);
     }
 }

@@ -12,7 +12,7 @@ use tenstow_core::index::IndexVec;
 use tenstow_core::primitive::Primitive;
 use tenstow_core::{DeviceId, Devices, Layout, Packing, Scope, Weight};
 use tenstow_ir::bytecode::{
-    Executable, InputId, Instruction, OutputSpec, ReturnValue, Route, StorageRegister, TensorRegister,
+    Executable, InputId, Instruction, OutputSpec, ReturnValue, Route, StorageRegister, TensorRegister, Variance,
 };
 use tenstow_ir::dim::Dim;
 use tenstow_ir::{Expr, ExpressionsBuilder};
@@ -67,6 +67,7 @@ pub(crate) fn emit(graph: Graph, devices: &Devices, options: Options) -> Executa
 
     let Emitter { mut expressions, loads, code, weights, registers, .. } = emitter;
     let (kv_caches, data_sizes) = (kv_cache::find(&graph), data_sizes::list(&graph, &mut expressions));
+    let guard = graph.guards.into_iter().reduce(|sum, flag| sum.running_total(&flag)).map(|sum| expressions.add(&sum));
     let outputs = graph.outputs.into_iter().map(|Output { name, tensor, labels, .. }| {
         let shape = tensor.shape().iter().map(|size| Some(size.fixed()? as usize)).collect();
         OutputSpec { name, dtype: tensor.dtype, shape, labels }
@@ -87,6 +88,7 @@ pub(crate) fn emit(graph: Graph, devices: &Devices, options: Options) -> Executa
         metadata: graph.metadata,
         reads_exactly: true,
         data_sizes,
+        variance: Variance { guard, ..graph.variance },
     }
 }
 

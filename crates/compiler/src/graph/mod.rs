@@ -111,6 +111,10 @@ pub struct Graph {
     packed_buffers: HashMap<Slabs, BufferId>,
     pub(crate) symbols: usize,
     pub(crate) frozen_inputs: Vec<String>,
+    /// The program's variance, but for its guard.
+    pub(crate) variance: tenstow_ir::bytecode::Variance,
+    /// Flags that are all 0 for the inputs that this variant is meant for.
+    pub(crate) guards: Vec<Dim>,
     pub(crate) metadata: tenstow_core::Metadata,
 }
 

@@ -4,7 +4,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use tenstow_core::{DType, Result, Source};
+use tenstow_core::{DType, Identity, Result, Source};
 use tenstow_ir::dim::Dim;
 
 use super::{BufferId, Graph, Tensor, View};
@@ -13,7 +13,7 @@ use super::{BufferId, Graph, Tensor, View};
 const PIECE: usize = 1 << 16;
 
 /// An integer type of fewer bits than a byte.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct SubByte {
     /// The type that holds a value in the graph: `int8` or `uint8`.
     pub dtype: DType,
@@ -71,6 +71,10 @@ impl Source for Unpacked {
     fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         let read = if self.kind.bits == 4 { Self::read_each::<2> } else { Self::read_each::<4> };
         bytes.chunks_mut(PIECE).enumerate().try_for_each(|(index, piece)| read(self, offset + index * PIECE, piece))
+    }
+
+    fn identify(&self, identity: &mut Identity) {
+        identity.add_source(("unpacked", self.kind), &self.source);
     }
 }
 
@@ -144,6 +148,11 @@ impl Source for Packed {
             4 => self.read_each::<2>(offset, bytes),
             _ => self.read_each::<4>(offset, bytes),
         }
+    }
+
+    fn identify(&self, identity: &mut Identity) {
+        let Slabs { buffer: _, start, outer, pitch, size, inner } = self.slabs;
+        identity.add_source(("packed", self.kind, [start, outer, pitch, size, inner]), &self.source);
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use tenstow_core::{FileRange, Result, WithContext, bail, ensure, error};
 
@@ -16,12 +17,38 @@ pub(super) type OpenFile = Arc<(File, PathBuf)>;
 #[derive(Default)]
 pub(super) struct ExternalFiles(HashMap<String, DataFile>);
 
-struct DataFile {
-    file: OpenFile,
+/// One of a model's files, with what it was like when it was opened.
+pub(super) struct DataFile {
+    pub file: OpenFile,
     len: u64,
+    modified: SystemTime,
+}
+
+impl DataFile {
+    pub fn new(file: File, path: PathBuf) -> Result<Self> {
+        let (len, modified) = len_and_time(&file).context(|| path.display())?;
+        Ok(Self { file: Arc::new((file, path)), len, modified })
+    }
+
+    /// Refuses a file that has been written since it was opened. One that was replaced or removed is still what it was.
+    pub fn require_unchanged(&self) -> Result<()> {
+        let (file, path) = &*self.file;
+        let is_same = len_and_time(file).context(|| path.display())? == (self.len, self.modified);
+        ensure!(is_same, Io, "{} has been rewritten since the model was loaded; load it again", path.display());
+        Ok(())
+    }
+}
+
+fn len_and_time(file: &File) -> std::io::Result<(u64, SystemTime)> {
+    file.metadata().and_then(|metadata| Ok((metadata.len(), metadata.modified()?)))
 }
 
 impl ExternalFiles {
+    /// The files that have been opened so far.
+    pub fn opened(&self) -> impl Iterator<Item = &DataFile> {
+        self.0.values()
+    }
+
     /// Where the data of `tensor` starts, and its length in bytes, which is `wanted` unless the tensor gives one.
     /// `model` is the path of the model's file.
     pub fn locate(
@@ -44,7 +71,7 @@ impl ExternalFiles {
             };
             self.0.insert(location.clone(), open(model, location)?);
         }
-        let DataFile { file, len } = &self.0[location];
+        let DataFile { file, len, .. } = &self.0[location];
         let end = start.saturating_add(length);
         let path = file.1.display();
         ensure!(
@@ -104,5 +131,5 @@ fn open(model: &Path, location: &str) -> Result<DataFile> {
     // Opening a pipe would wait for ever.
     let metadata = real.metadata().context(subject)?;
     ensure!(metadata.is_file(), InvalidModel, "its external data {} is not a file", path.display());
-    Ok(DataFile { file: Arc::new((File::open(real).context(subject)?, path)), len: metadata.len() })
+    DataFile::new(File::open(real).context(subject)?, path)
 }

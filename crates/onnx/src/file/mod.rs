@@ -16,24 +16,42 @@ use prost::Message;
 use tenstow_core::sys::MappedFile;
 use tenstow_core::{DType, Result, Source, WithContext, ensure, error};
 
+use self::external::DataFile;
 use self::sniff::diagnose;
-use self::tensors::Origin;
+use self::tensors::{Home, Origin};
 
 /// Maps and parses the model at `path`. The [`Origin`] locates its weights, which stay in the file.
 pub(crate) fn parse_file(path: &Path) -> Result<(proto::Model, Origin)> {
     let file = File::open(path).context(|| "cannot open the model")?;
     let metadata = file.metadata().context(|| "cannot open the model")?;
     ensure!(metadata.is_file(), Io, "expected an ONNX file, but this is a folder or a device");
-    parse_mapped(file, path, |bytes, cursor| parse(bytes, cursor))
+    let mut origin = Origin::new(Home::File { file: DataFile::new(file, path.into())?, mapped_at: 0 });
+    parse_again(&mut origin).map(|model| (model, origin))
 }
 
-/// Maps `file`, and has `decode` take a message from a cursor over its bytes.
-fn parse_mapped<M>(file: File, path: &Path, decode: fn(&[u8], Cursor<'_>) -> Result<M>) -> Result<(M, Origin)> {
-    let map = Arc::new(MappedFile::new(&file).context(|| "cannot map the file")?);
+/// Parses a model that is in memory. Its raw tensors are slices of `bytes`, not copies.
+pub(crate) fn parse_bytes(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<(proto::Model, Origin)> {
+    let mut origin = Origin::new(Home::Memory(Bytes::from_owner(bytes)));
+    parse_again(&mut origin).map(|model| (model, origin))
+}
+
+/// Parses the model of `origin`, which then locates the tensors of the result and of no earlier one.
+pub(crate) fn parse_again(origin: &mut Origin) -> Result<proto::Model> {
+    origin.require_unchanged()?;
+    match &mut origin.home {
+        Home::Memory(bytes) => parse(bytes, bytes.clone()),
+        Home::File { file, mapped_at } => parse_mapped(file, mapped_at, |bytes, cursor| parse(bytes, cursor)),
+    }
+}
+
+/// Maps `file`, notes where, and has `decode` take a message from a cursor over its bytes.
+fn parse_mapped<M>(file: &DataFile, mapped_at: &mut usize, decode: fn(&[u8], Cursor<'_>) -> Result<M>) -> Result<M> {
+    let map = Arc::new(MappedFile::new(&file.file.0).context(|| "cannot map the file")?);
     let bytes = Bytes::from_owner(Mapping(Arc::clone(&map)));
     let message = decode(&bytes, Cursor { rest: bytes.clone(), map: &map, released_at: bytes.len() })?;
     map.release();
-    Ok((message, Origin::file(Arc::new((file, path.into())), bytes.as_ptr().addr())))
+    *mapped_at = bytes.as_ptr().addr();
+    Ok(message)
 }
 
 /// A `.pb` file of ONNX's test data, whose elements have not been read.
@@ -51,19 +69,14 @@ pub struct TensorFile {
 impl TensorFile {
     /// Parses the regular `file`, which was opened at `path`.
     pub fn open(file: File, path: &Path) -> Result<Self> {
-        let (tensor, mut origin) = parse_mapped(file, path, |_, cursor| {
+        let (file, mut mapped_at) = (DataFile::new(file, path.into())?, 0);
+        let tensor = parse_mapped(&file, &mut mapped_at, |_, cursor| {
             proto::Stored::decode(cursor).map_err(|cause| error!(InvalidInput, "expected an ONNX tensor: {cause}"))
         })?;
         let dtype = tensors::dtype_of(tensor.data_type.into())?;
-        let tensors::Located { shape, source, .. } = origin.locate(&tensor)?;
+        let tensors::Located { shape, source, .. } = Origin::new(Home::File { file, mapped_at }).locate(&tensor)?;
         Ok(Self { name: tensor.name.clone(), dtype, shape, source })
     }
-}
-
-/// Parses a model that is in memory. Its raw tensors are slices of `bytes`, not copies.
-pub(crate) fn parse_bytes(bytes: impl AsRef<[u8]> + Send + 'static) -> Result<proto::Model> {
-    let bytes = Bytes::from_owner(bytes);
-    parse(&bytes, bytes.clone())
 }
 
 /// Keeps a file mapped for as long as any [`Bytes`] points into it.

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tenstow_compiler::{Builder, Tensor};
-use tenstow_core::{DType, Result, Source, WithContext, byte_size, ensure, error, text};
+use tenstow_core::{DType, Identity, Result, Source, WithContext, byte_size, ensure, error, text};
 
 use super::proto;
 use super::tensors::{Origin, dtype_of, shape_of};
@@ -93,5 +93,10 @@ impl Source for Sparse {
             }
         }
         Ok(())
+    }
+
+    fn identify(&self, identity: &mut Identity) {
+        identity.add_source(("sparse", self.count, self.element_size, &self.shape), &self.values);
+        identity.add_source(&self.extents, &self.indices);
     }
 }

@@ -8,6 +8,7 @@
 //! size expressions. [`sub_byte`] keeps track of the integer types that the compiler holds in whole bytes.
 
 pub(crate) mod dynamic_axes;
+pub(crate) mod inputs;
 pub(crate) mod item;
 pub(crate) mod model;
 pub(crate) mod node;

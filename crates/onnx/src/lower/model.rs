@@ -1,70 +1,58 @@
 //! Lowers a whole model: its inputs, its nodes, its outputs and its metadata.
 
-use std::collections::HashSet;
+use tenstow_compiler::Builder;
+use tenstow_core::{Metadata, Result, WithContext};
 
-use tenstow_compiler::{Builder, Graph, Tensor};
-use tenstow_core::{Backend, Metadata, Result, WithContext, bail};
-use tenstow_ir::bytecode::Axis;
-
+use super::inputs::{self, Sample};
 use super::item::Item;
 use super::operator::FindOperator;
 use super::support;
 use super::walk::Walk;
 use crate::file::proto;
-use crate::file::tensors::{Origin, dtype_of};
+use crate::file::tensors::Origin;
 use crate::prepare::inline::inline;
 
-/// Lowers `model` to a graph of primitives. `evaluator` folds small constants.
+/// Lowers the variant of `model` that `sample` asks for to primitives, in `builder`.
 pub(crate) fn lower(
+    builder: &mut Builder<'_>,
     mut model: proto::Model,
     origin: &mut Origin,
     find_operator: FindOperator,
-    evaluator: &dyn Backend,
-) -> Result<Graph> {
+    sample: &Sample<'_>,
+) -> Result<()> {
     let mut graph = model.graph.take().expect("parsing checks for a graph");
     inline(&mut graph, &model.functions)?;
     let nodes = support::require_operators(&model, &graph, find_operator)?;
     let opset = support::require_opset(&model, &graph)?;
 
-    let mut builder = Builder::new(evaluator);
-    let inputs = add_inputs(&mut builder, &graph)?;
+    let inputs = inputs::add_inputs(builder, &graph, model.ir_version, sample)?;
     let mut walk = Walk::new(origin, find_operator, opset, nodes);
-    walk.enter(&mut builder, &graph, inputs, &[])?;
-    for (info, item) in graph.output.iter().zip(walk.lower(&mut builder, 0)?) {
-        add_output(&mut builder, &walk, info, &item)?;
+    walk.enter(builder, &graph, inputs, &[])?;
+    for (info, item) in graph.output.iter().zip(walk.lower(builder, 0)?) {
+        add_output(builder, &walk, info, &item)?;
     }
-    builder.describe(metadata(&model, &graph));
-    Ok(builder.finish())
+    describe(builder, &model, &graph);
+    Ok(())
 }
 
-/// Declares the inputs of `graph`, and returns them by name. An input that has an initializer is a weight instead.
-fn add_inputs<'m>(builder: &mut Builder<'_>, graph: &'m proto::Graph) -> Result<Vec<(&'m str, Item)>> {
-    let (mut inputs, mut seen) = (Vec::new(), HashSet::new());
-    let weights = graph.initializer.iter().map(|tensor| &tensor.name[..]);
-    let weights: HashSet<_> = weights.chain(graph.sparse_initializer.iter().map(|sparse| sparse.name())).collect();
-    for info in graph.input.iter().filter(|info| seen.insert(&info.name)) {
-        match weights.contains(&info.name[..]) {
-            true => builder.frozen_input(&info.name),
-            false => {
-                let tensor = add_input(builder, info).context(|| format!("input '{}'", info.name))?;
-                inputs.push((&info.name[..], tensor.into()));
-            }
-        }
+/// Gives `builder` the inputs and the outputs that `model` declares, with no work between them.
+pub(crate) fn outline(builder: &mut Builder<'_>, model: &proto::Model, sample: &Sample<'_>) -> Result<()> {
+    let graph = model.graph.as_ref().expect("parsing checks for a graph");
+    inputs::add_inputs(builder, graph, model.ir_version, sample)?;
+    for info in &graph.output {
+        let empty = builder.literal(inputs::declared_type(info)?, &[0], [])?;
+        builder.output(&info.name, &empty)?;
     }
-    Ok(inputs)
+    describe(builder, model, graph);
+    Ok(())
 }
 
-fn add_input(builder: &mut Builder<'_>, info: &proto::ValueInfo) -> Result<Tensor> {
-    let Some(declared) = info.r#type.as_ref().and_then(|declared| declared.tensor_type.as_ref()) else {
-        bail!(Unsupported, "only tensors are supported, not sequences, maps or optional values");
-    };
-    let Some(shape) = &declared.shape else { bail!(Unsupported, "the model does not declare its rank") };
-    let mut axis = |dim: &proto::Dimension| match dim.dim_value.and_then(|size| size.try_into().ok()) {
-        Some(size) => Axis::Fixed(size),
-        None => builder.dynamic_axis(&dim.dim_param),
-    };
-    let axes = shape.dim.iter().map(&mut axis).collect();
-    builder.input(&info.name, dtype_of(declared.elem_type.into())?, axes)
+/// Adds what the file says about the model. The ranks of the outputs are among that if an input's is open.
+fn describe(builder: &mut Builder<'_>, model: &proto::Model, graph: &proto::Graph) {
+    if inputs::required(graph).iter().any(|(_, rank)| rank.is_none()) {
+        builder.declare_outputs(|position, dtype| inputs::declaration(&graph.output[position], dtype));
+    }
+    builder.describe(metadata(model, graph));
 }
 
 fn add_output(builder: &mut Builder<'_>, walk: &Walk<'_>, info: &proto::ValueInfo, item: &Item) -> Result<()> {

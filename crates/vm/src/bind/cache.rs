@@ -29,7 +29,7 @@ struct Entry {
 ///
 /// Clones share them, and must all serve one module.
 #[derive(Clone, Default)]
-pub struct Bindings(Arc<Mutex<BTreeMap<InstructionId, Vec<Entry>>>>);
+pub(crate) struct Bindings(Arc<Mutex<BTreeMap<InstructionId, Vec<Entry>>>>);
 
 /// One session's way to its bindings.
 #[derive(Default)]

@@ -33,6 +33,6 @@ pub(crate) use binding::{
     TextureEdge, WeightRead, Work,
 };
 pub(crate) use cache::BindingCache;
-pub use cache::Bindings;
+pub(crate) use cache::Bindings;
 pub(crate) use kv_layout::{KvCacheId, KvLayout};
 pub(crate) use replay::{Fingerprint, Replay, SHORTEST, Stretch};

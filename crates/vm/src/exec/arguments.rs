@@ -58,6 +58,11 @@ impl Arguments {
                 InvalidInput,
                 "'{name}' is a weight of the model, and cannot be replaced, although the file lists it as an input"
             );
+            ensure!(
+                program.variance.input(name).is_none(),
+                InvalidInput,
+                "'{name}' cannot be overridden here: a session that keeps a KV cache stays with one variant of its model"
+            );
             let names = text::brief_list(specs.iter().map(|spec| format!("'{}'", spec.name)));
             bail!(
                 InvalidInput,

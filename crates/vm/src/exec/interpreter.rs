@@ -50,6 +50,12 @@ impl Interpreter {
         }
     }
 
+    /// Exchanges the arenas, and what runs have learnt about the room for them, with an interpreter on the same pools.
+    pub fn swap_memory(&mut self, other: &mut Self) {
+        std::mem::swap(&mut self.workspace, &mut other.workspace);
+        std::mem::swap(&mut self.thrift, &mut other.thrift);
+    }
+
     /// What the last run saw of each size that depends on data.
     pub fn seen(&self) -> &IndexVec<DataSizeId, Seen> {
         &self.frame.seen

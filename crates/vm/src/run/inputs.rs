@@ -33,17 +33,25 @@ pub enum Input<'a> {
 }
 
 impl<'a> Input<'a> {
-    /// What a plan can know of the input without any transfer.
-    pub fn planned(self, name: &'a str) -> PlannedInput<'a> {
+    /// The shape of a model's input.
+    pub fn shape(self) -> &'a [usize] {
         match self {
-            Self::Tensor(tensor) => {
-                let bytes = tensor.read_on_any_host().and_then(|guard| guard.as_bytes().ok());
-                PlannedInput { name, shape: tensor.shape(), data: bytes.map(|bytes| (tensor.dtype(), bytes)) }
-            }
-            Self::Host(dtype, bytes, shape) => PlannedInput { name, shape, data: Some((dtype, bytes)) },
-            Self::Placeholder(shape) => PlannedInput::shaped(name, shape),
-            Self::Part(..) | Self::Output => unreachable!("only eager operations have these, and they make no plan"),
+            Self::Tensor(tensor) => tensor.shape(),
+            Self::Host(_, _, shape) | Self::Placeholder(shape) => shape,
+            Self::Part(..) | Self::Output => unreachable!("only eager operations have these"),
         }
+    }
+
+    /// What a plan can know of a model's input without any transfer.
+    pub fn planned(self, name: &'a str) -> PlannedInput<'a> {
+        let data = match self {
+            Self::Tensor(tensor) => {
+                tensor.read_on_any_host().and_then(|guard| guard.as_bytes().ok()).map(|bytes| (tensor.dtype(), bytes))
+            }
+            Self::Host(dtype, bytes, _) => Some((dtype, bytes)),
+            _ => None,
+        };
+        PlannedInput { name, shape: self.shape(), data }
     }
 }
 

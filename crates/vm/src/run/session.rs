@@ -14,6 +14,7 @@ use crate::demand::Demand;
 use crate::exec::{ArenaPolicy, Arguments, Interpreter, KvCaches};
 use crate::module::Module;
 use crate::plan::{self, DataSize, InputCopies, PlanRequest, PlannedInput};
+use crate::variants::Variant;
 
 /// How many sets of wanted outputs a session remembers.
 const MAX_DEMANDS: usize = 8;
@@ -49,14 +50,19 @@ impl Session {
     /// A session that keeps its arenas between runs. It reads the module's weights, unless that has been done or they
     /// don't all fit.
     pub fn new(module: &Arc<Module>) -> Result<Self> {
-        Self::sharing(module, &Bindings::default())
+        Self::with_policy(module, ArenaPolicy::Evictable, Bindings::default())
     }
 
-    /// A [new](Session::new) session that shares `bindings` with others of this module, if it runs on the CPU. On a GPU a
-    /// binding also holds the recordings of one session's memory.
-    pub fn sharing(module: &Arc<Module>, bindings: &Bindings) -> Result<Self> {
+    /// A [new](Session::new) session that shares its bindings with others of this variant, if it runs on the CPU. On a GPU
+    /// a binding also holds the recordings of one session's memory.
+    pub(super) fn of_variant(Variant { module, bindings }: &Variant) -> Result<Self> {
         let bindings = if module.devices().all().len() == 1 { bindings.clone() } else { Bindings::default() };
         Self::with_policy(module, ArenaPolicy::Evictable, bindings)
+    }
+
+    /// A session that reads no weight, and waits for another to [take over](Session::take_over).
+    pub(super) fn of_outline(outline: &Arc<Module>) -> Self {
+        Self::without_memory(outline, ArenaPolicy::Evictable, Bindings::default())
     }
 
     /// A session for an eager operation, whose arenas are cached blocks of the pools.
@@ -93,6 +99,16 @@ impl Session {
             known_to_fit: None,
             cancellation: Arc::new(Cancellation::new(budgets)),
         }
+    }
+
+    /// Takes the arenas and the cancellation of a session of another variant.
+    pub(super) fn take_over(&mut self, other: &mut Self) {
+        self.interpreter.swap_memory(&mut other.interpreter);
+        self.cancellation = Arc::clone(&other.cancellation);
+    }
+
+    pub(super) fn module(&self) -> &Arc<Module> {
+        &self.module
     }
 
     /// Gets the memory for a run on such inputs, and keeps the arenas from then on. Says whether that covers the whole run.

@@ -9,7 +9,7 @@ use tenstow_core::index::IndexVec;
 use tenstow_core::{Layout, Result, Source, ensure};
 use tenstow_ir::bytecode::WeightId;
 
-use super::schema::StoredProgram;
+use super::schema::StoredWeight;
 use crate::weights::{CHECKSUM_BYTES, Section, WeightFile, has_checksum};
 
 /// What every file starts with. Like PNG's, it shows if a transfer has treated the file as text.
@@ -68,7 +68,7 @@ impl Header {
 
 /// A file whose header and description match their checksums.
 pub(super) struct Container {
-    /// The encoded program.
+    /// The encoded programs.
     pub description: Vec<u8>,
     pub weights: WeightFile,
 }
@@ -99,9 +99,12 @@ impl Container {
     }
 }
 
-/// The section of each weight of `program`. The file has their checksums in the order of their offsets.
-pub(super) fn sections(file: WeightFile, program: &StoredProgram) -> Result<IndexVec<WeightId, Arc<Section>>> {
-    let (file, mut order) = (Arc::new(file), program.weights.iter_enumerated().collect::<Vec<_>>());
+/// The section of each of `weights`. The file has their checksums in the order of their offsets.
+pub(super) fn sections(
+    file: WeightFile,
+    weights: &IndexVec<WeightId, StoredWeight>,
+) -> Result<IndexVec<WeightId, Arc<Section>>> {
+    let (file, mut order) = (Arc::new(file), weights.iter_enumerated().collect::<Vec<_>>());
     order.sort_by_key(|(_, weight)| weight.offset);
     let (mut sections, mut first_checksum) = (Vec::new(), 0);
     for (id, weight) in order {

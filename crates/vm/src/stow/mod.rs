@@ -13,6 +13,7 @@ use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 
+use tenstow_core::index::IndexVec;
 use tenstow_core::{Devices, FileRange, Packing, Result, Source, WithContext, byte_size, ensure};
 use tenstow_ir::bytecode::{MAX_RANK, MAX_READ};
 
@@ -20,7 +21,7 @@ use self::container::Container;
 pub use self::container::{MAGIC, VERSION};
 use self::schema::{StoredProgram, StoredWeight};
 pub use self::write::write;
-use crate::module::Module;
+use crate::module::{MAX_VARIANTS, Module};
 
 const MAX_DEVICES: usize = 256;
 const MAX_PANEL_WIDTH: usize = 1024;
@@ -32,8 +33,8 @@ pub fn is_stow(path: &Path) -> bool {
     path.is_file() && File::open(path).and_then(read).is_ok() && start == MAGIC
 }
 
-/// Opens a `.stow` file for `devices`, and verifies all of it but its weights.
-pub fn open(path: &Path, devices: &Devices) -> Result<Module> {
+/// Opens a `.stow` file for `devices`, verifies all of it but its weights, and returns its variants.
+pub fn open(path: &Path, devices: &Devices) -> Result<Vec<Module>> {
     let open = || {
         let file = File::open(path).context(|| "cannot open the model")?;
         let len = file.metadata().context(|| "cannot open the model")?.len();
@@ -44,16 +45,30 @@ pub fn open(path: &Path, devices: &Devices) -> Result<Module> {
 }
 
 /// Opens a `.stow` file that is in memory, and verifies all of it but its weights.
-pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + Sync + 'static, devices: &Devices) -> Result<Module> {
+pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + Sync + 'static, devices: &Devices) -> Result<Vec<Module>> {
     let len = bytes.as_ref().len() as u64;
     read(Container::open(Arc::new(bytes) as Arc<dyn Source>, len, None)?, devices)
 }
 
-fn read(Container { description, weights }: Container, devices: &Devices) -> Result<Module> {
-    let program: StoredProgram = wire::decode(&description).context(|| "its program is malformed")?;
-    check_limits(&program).and_then(|()| tenstow_ir::verify(&program)).context(|| "its program is invalid")?;
-    let sections = container::sections(weights, &program)?;
-    retarget::retarget(program, &sections, devices)
+fn read(Container { description, weights }: Container, devices: &Devices) -> Result<Vec<Module>> {
+    let mut programs: Vec<StoredProgram> =
+        wire::decode(&description, MAX_VARIANTS).context(|| "its program is malformed")?;
+    // Each variant lists only the weights that it adds.
+    let mut all = IndexVec::new();
+    for program in &mut programs {
+        check_limits(program).context(|| "its program is invalid")?;
+        all.append(&mut program.weights);
+        program.weights = all.clone();
+        tenstow_ir::verify(program).context(|| "its program is invalid")?;
+    }
+    let names = |program: &'_ StoredProgram| program.outputs.iter().map(|spec| spec.name.clone()).collect::<Vec<_>>();
+    let agree = programs[1..].iter().all(|program| names(program) == names(&programs[0]));
+    ensure!(agree, InvalidModel, "its variants have different outputs");
+    let (sections, mut modules) = (container::sections(weights, &all)?, Vec::new());
+    for program in programs {
+        modules.push(retarget::retarget(modules.last(), program, &sections, devices)?);
+    }
+    Ok(modules)
 }
 
 /// Refuses counts for which a reader would allocate far more than the file's size, and weights that cannot exist.

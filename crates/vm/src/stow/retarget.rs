@@ -58,8 +58,9 @@ struct Retargeter<'a> {
     host_launches: Vec<InstructionId>,
 }
 
-/// Makes a module of a verified program. `sections` has the bytes of each stored weight.
+/// Makes a module of a verified program, as the variant after `latest`. `sections` has the bytes of each stored weight.
 pub(super) fn retarget(
+    latest: Option<&Module>,
     mut program: StoredProgram,
     sections: &IndexSlice<WeightId, [Arc<Section>]>,
     devices: &Devices,
@@ -110,7 +111,7 @@ pub(super) fn retarget(
     }
     program.code.splice(..old_entry, loads);
     program.storage_registers = registers.len();
-    Module::of_verified(program.with_weights(weights), Origin::File { host_launches }, sections, devices)
+    Module::of_verified(latest, program.with_weights(weights), Origin::File { host_launches }, sections, devices)
 }
 
 /// The uses of each stored weight that a gather can be tied to, in order.

@@ -13,10 +13,11 @@ use tenstow_ir::expr::{Entry, Expr, Function};
 
 use super::wire::{Wire, choices, read_fields, records, through, write_fields};
 
-/// All of a file but the bytes of its weights.
+/// One variant in a file, without the bytes of its weights.
 pub(super) type StoredProgram = Executable<StoredWeight>;
 
 /// A weight as a file describes it.
+#[derive(Clone)]
 pub(super) struct StoredWeight {
     pub dtype: DType,
     pub shape: Vec<usize>,
@@ -77,11 +78,13 @@ metadata_record! {
 records! {
     StoredProgram {
         device_count, host, storage_registers, symbols, inputs, frozen_inputs, outputs, kv_caches, expressions, weights,
-        code, fallbacks; metadata, reads_exactly, data_sizes
+        code, fallbacks; metadata, reads_exactly, data_sizes, variance
     }
     StoredWeight { dtype, shape, packing, offset }
     InputSpec { name, dtype, axes }
     OutputSpec { name, dtype, shape; labels }
+    Variance { inputs, outputs, guard }
+    Declaration { name, dtype, shape, labels, has_default }
     KvCacheSpec { input, output, axis }
     HostFallback { node, device, reason }
     DataSize { name, node, symbol, kind, bound }

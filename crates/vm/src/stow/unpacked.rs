@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tenstow_core::{Layout, Packing, Result, Source, Weight};
+use tenstow_core::{Identity, Layout, Packing, Result, Source, Weight};
 
 use super::schema::StoredWeight;
 use crate::weights::{CHECKSUM_BYTES, Section};
@@ -69,6 +69,10 @@ impl Source for Unpacked {
             next = held.end * depth;
         }
         Ok(())
+    }
+
+    fn identify(&self, identity: &mut Identity) {
+        identity.add(("out of panels", Arc::as_ptr(&self.section)));
     }
 }
 

@@ -11,10 +11,14 @@ pub(super) trait Wire: Sized {
     fn read(bytes: &mut &[u8]) -> Result<Self>;
 }
 
-pub(super) fn decode<T: Wire>(mut bytes: &[u8]) -> Result<T> {
-    let value = T::read(&mut bytes)?;
+/// Reads one value and then more, up to `most` in all, until the bytes end.
+pub(super) fn decode<T: Wire>(mut bytes: &[u8], most: usize) -> Result<Vec<T>> {
+    let mut values = vec![T::read(&mut bytes)?];
+    while !bytes.is_empty() && values.len() < most {
+        values.push(T::read(&mut bytes)?);
+    }
     ensure!(bytes.is_empty(), InvalidModel, "{} bytes follow its end", bytes.len());
-    Ok(value)
+    Ok(values)
 }
 
 fn take<'a>(bytes: &mut &'a [u8], count: usize) -> Result<&'a [u8]> {

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::io::{self, Read, Write};
+use std::sync::Arc;
 
 use tenstow_core::index::IndexVec;
 use tenstow_core::memory::Access;
@@ -36,8 +37,10 @@ impl<W: Write> Sink<W> {
     }
 }
 
-/// Writes the `.stow` file of a module, with its weights as its devices hold them.
-pub fn write(module: &Module, to: impl Write) -> Result<()> {
+/// Writes the `.stow` file of a model's `variants`, in the order in which they were made, with the weights as its devices
+/// hold them.
+pub fn write(variants: &[Arc<Module>], to: impl Write) -> Result<()> {
+    let module = variants.last().expect("a file has a variant");
     let mut offsets: IndexVec<WeightId, u64> = vec![0; module.executable().weights.len()].into();
     let (mut order, mut end, mut checksum_count) = (Vec::new(), 0u64, 0);
     // Weights that become resident together lie together, from the start of a page on.
@@ -52,8 +55,11 @@ pub fn write(module: &Module, to: impl Write) -> Result<()> {
         }
     }
     let _span = tracing::info_span!("save", bytes = end).entered();
-    let mut description = Vec::new();
-    stored_program(module, &offsets).write(&mut description);
+    let (mut description, mut written) = (Vec::new(), 0);
+    for variant in variants {
+        stored_program(variant, &offsets, written).write(&mut description);
+        written = variant.weights.count();
+    }
     let description_checksum = crc32fast::hash(&description);
     let header =
         Header { description: description.len() as u64, weights: end, checksums: checksum_count, description_checksum };
@@ -72,7 +78,8 @@ pub fn write(module: &Module, to: impl Write) -> Result<()> {
     sink.inner.flush().context(|| "cannot write the model")
 }
 
-fn stored_program(module: &Module, offsets: &IndexVec<WeightId, u64>) -> StoredProgram {
+/// The program of `module`, without the first so many weights, which earlier variants have `written`.
+fn stored_program(module: &Module, offsets: &IndexVec<WeightId, u64>, written: usize) -> StoredProgram {
     let mut program = module.executable().clone();
     // A launch that falls back to the host only on these devices is still its own device's in the code.
     program.fallbacks.truncate(program.fallbacks.len() - module.host_launches().len());
@@ -82,7 +89,7 @@ fn stored_program(module: &Module, offsets: &IndexVec<WeightId, u64>) -> StoredP
         packing: weight.packing,
         offset,
     };
-    let weights = program.weights.iter().zip(offsets).map(stored).collect();
+    let weights = program.weights.iter().zip(offsets).skip(written).map(stored).collect();
     program.with_weights(weights)
 }
 

@@ -17,6 +17,7 @@ tenstow_core::index_types! {
 }
 
 /// Weights that become resident, and are evicted, together.
+#[derive(Clone)]
 pub(crate) struct Chunk {
     /// The chunk's size, which is a multiple of the device's alignment.
     pub bytes: usize,
@@ -25,6 +26,8 @@ pub(crate) struct Chunk {
     /// Where the chunk starts in the program's file, if it can be mapped from there.
     pub file_offset: Option<u64>,
     pub weights: Vec<WeightId>,
+    /// Whether the chunk is the first that a variant adds to those of the earlier ones.
+    pub starts_variant: bool,
 }
 
 /// Where a weight lies while it is resident.
@@ -38,31 +41,46 @@ pub(crate) struct WeightSlot {
     pub texture: Option<Texture>,
 }
 
+#[derive(Clone)]
 pub(super) struct WeightLayout {
     pub chunks: PerDevice<IndexVec<ChunkId, Chunk>>,
     pub slots: IndexVec<WeightId, WeightSlot>,
+    /// The scope that the program asks for, which a weight may not get.
+    pub scopes: IndexVec<WeightId, Scope>,
 }
 
 impl WeightLayout {
-    pub fn new(program: &Executable, sections: &Sections, devices: &Devices) -> Result<Self> {
-        let mut slots: IndexVec<WeightId, _> = vec![WeightSlot::default(); program.weights.len()].into();
+    pub fn empty(devices: &Devices) -> Self {
+        Self { chunks: devices.map(|_| IndexVec::new()), slots: IndexVec::new(), scopes: IndexVec::new() }
+    }
+
+    /// Adds chunks for the weights of `program` that follow those which are laid out already.
+    pub fn extended(self, program: &Executable, sections: &Sections, devices: &Devices) -> Result<Self> {
+        let Self { mut chunks, mut slots, mut scopes } = self;
+        let (first_new, earlier_chunks) =
+            (slots.next_idx(), chunks.iter().map(|chunks| chunks.len()).collect::<PerDevice<_>>());
+        slots.resize(program.weights.len(), WeightSlot::default());
+        scopes.resize(program.weights.len(), Scope::Global);
         let (is_read_whole, mut order) = (read_whole(program), Vec::new());
         for instruction in &program.code {
             let &Instruction::LoadConst { to, weight, place } = instruction else { continue };
+            if weight < first_new {
+                continue;
+            }
             let bytes = program.weights[weight].bytes()?;
+            scopes[weight] = place.scope;
             slots[weight] = WeightSlot { device: place.device, bytes, ..WeightSlot::default() };
             // Small weights come first, because streaming has a fixed cost for each weight. Embedding tables come last,
             // because a gather reads only a few of their rows.
             let is_table = !is_read_whole[to] && bytes > SHARED_BYTES;
-            order.push(((is_table, bytes), weight, place.scope));
+            order.push(((is_table, bytes), weight));
         }
         let total = slots.iter().try_fold(0isize, |sum, slot| sum.checked_add_unsigned(slot.bytes));
         total.ok_or_else(|| error!(TooLarge, "the size of the weights overflows"))?;
         order.sort_by_key(|&(priority, ..)| priority);
 
-        let mut chunks = devices.map(|_| IndexVec::new());
-        for (_, weight, scope) in order {
-            let slot = &mut slots[weight];
+        for (_, weight) in order {
+            let (slot, scope) = (&mut slots[weight], scopes[weight]);
             let (device, chunks, bytes) = (&devices[slot.device], &mut chunks[slot.device], slot.bytes);
             let fits = |image: &Image| device.textures().is_some_and(|limits| limits.allow(*image));
             let image =
@@ -74,8 +92,9 @@ impl WeightLayout {
                 let follows = chunk.file_offset.map(|start| start + chunk.bytes as u64) == file_offset;
                 follows && image.or(chunk.image).is_none() && chunk.bytes + bytes <= SHARED_BYTES
             };
-            if !chunks.last().is_some_and(has_room) {
-                chunks.push(Chunk { bytes: 0, image, file_offset, weights: Vec::new() });
+            let starts_variant = chunks.len() == earlier_chunks[slot.device];
+            if starts_variant || !chunks.last().is_some_and(has_room) {
+                chunks.push(Chunk { bytes: 0, image, file_offset, weights: Vec::new(), starts_variant });
             }
             slot.chunk = chunks.last_idx();
             let (chunk, alignment) = (&mut chunks[slot.chunk], device.pool().driver().limits().alignment);
@@ -84,7 +103,7 @@ impl WeightLayout {
             chunk.bytes += image.map_or(bytes.next_multiple_of(alignment), Image::bytes);
             chunk.weights.push(weight);
         }
-        Ok(Self { chunks, slots })
+        Ok(Self { chunks, slots, scopes })
     }
 }
 

@@ -3,7 +3,7 @@
 //! Without a limit all are resident, from the first session on. Under one, the first so many chunks of each device are:
 //! runs fill what room there is, and the budget evicts the last chunk while no run has the weights pinned.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use smallvec::SmallVec;
@@ -109,14 +109,15 @@ impl PinnedWeights<'_> {
     }
 }
 
-/// The weights of one program that are resident in some pools. All the program's sessions share them.
+/// The weights of one model that are resident in some pools. All its variants and sessions share them.
 pub(crate) struct Residency {
     pub pools: Pools,
     devices: PerDevice<Arc<ResidentChunks>>,
     loading: Loading,
     /// Whether there is any weight. If not, as for an eager operation, a run takes none of the locks.
     has_weights: bool,
-    is_preloaded: AtomicBool,
+    /// The most weights that any variant which has been [preloaded](Residency::preload) has.
+    preloaded: AtomicUsize,
 }
 
 impl Residency {
@@ -131,7 +132,7 @@ impl Residency {
             resident
         };
         let (devices, has_weights) = (pools.all.iter().map(empty).collect(), !program.weights.is_empty());
-        Self { devices, pools, loading, has_weights, is_preloaded: AtomicBool::new(false) }
+        Self { devices, pools, loading, has_weights, preloaded: 0.into() }
     }
 
     /// What is resident now. Until the weights are [pinned](Residency::pin), any allocation may evict some.
@@ -166,14 +167,14 @@ impl Residency {
 
     /// Loads the weights for a new session, if they all fit.
     ///
-    /// Under a limit only the first session does that. Runs load whatever fits anyway, and unlike this they can be
+    /// Under a limit only a variant's first session does that. Runs load whatever fits anyway, and unlike this they can be
     /// cancelled while they wait.
     pub fn preload(&self, weights: &Weights) -> Result<()> {
-        let is_first = !self.is_preloaded.load(Relaxed);
+        let is_first = self.preloaded.load(Relaxed) < weights.count();
         if !is_first && !self.pools.limited.is_empty() {
             return Ok(());
         }
-        if is_first && self.has_weights {
+        if is_first {
             // What compiling and planning have freed would stay resident beside the weights.
             sys::trim_heap();
         }
@@ -182,7 +183,7 @@ impl Residency {
             lease.start();
             self.fill(weights, Fill::AllOrNone)
         })?;
-        self.is_preloaded.store(true, Relaxed);
+        self.preloaded.fetch_max(weights.count(), Relaxed);
         Ok(())
     }
 
@@ -191,7 +192,7 @@ impl Residency {
         let mut has_grown = false;
         for (device, resident) in self.devices.iter_enumerated() {
             let (chunks, is_limited) = (weights.chunks(device), resident.pool.budget().limit().is_some());
-            if resident.read().ranges.len() == chunks.len() || self.loading == Loading::Never {
+            if resident.read().ranges.len() >= chunks.len() || self.loading == Loading::Never {
                 continue;
             }
             // Under a limit, a run streams rather than wait for the runs that have the weights pinned.
@@ -204,16 +205,23 @@ impl Residency {
             }
             let maps = fill == Fill::AllOrNone;
             let loader = ChunkLoader { weights, pools: &self.pools, device, loading: self.loading, maps };
-            let missing = &chunks[loaded.ranges.len()..];
-            match loader.load(&missing[..affordable(&loader, missing, fill)]) {
-                Ok(LoadedChunks { ranges, blocks }) => {
-                    has_grown |= !ranges.is_empty();
-                    loaded.ranges.extend(ranges);
-                    loaded.blocks.extend(blocks);
+            let missing = chunks.get(loaded.ranges.len()..).unwrap_or_default();
+            // Each variant's chunks are loaded apart, so that they take the same memory whenever that happens.
+            for added in missing.chunk_by(|_, next| !next.starts_variant) {
+                let count = affordable(&loader, added, fill);
+                match loader.load(&added[..count]) {
+                    Ok(LoadedChunks { ranges, blocks }) => {
+                        has_grown |= !ranges.is_empty();
+                        loaded.ranges.extend(ranges);
+                        loaded.blocks.extend(blocks);
+                    }
+                    // Another thread has taken the room.
+                    Err(error) if is_limited && error.kind() == ErrorKind::OverLimit => break,
+                    Err(error) => return Err(error),
                 }
-                // Another thread has taken the room.
-                Err(error) if is_limited && error.kind() == ErrorKind::OverLimit => {}
-                Err(error) => return Err(error),
+                if count < added.len() {
+                    break;
+                }
             }
         }
         Ok(has_grown)

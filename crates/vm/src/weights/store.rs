@@ -1,11 +1,12 @@
 //! All that is fixed about a program's weights: their layout, and the quickest way to read each.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use tenstow_core::index::IndexVec;
 use tenstow_core::memory::Image;
-use tenstow_core::{DeviceId, Devices, Layout, Loader, Packing, Result, Weight};
-use tenstow_ir::bytecode::{Executable, WeightId};
+use tenstow_core::{DeviceId, Devices, Identity, Layout, Loader, Packing, Result, Weight};
+use tenstow_ir::bytecode::{Executable, Instruction, PlaceId, WeightId};
 
 use super::layout::{Chunk, WeightLayout, WeightSlot};
 use super::section::{Section, Sections};
@@ -28,12 +29,42 @@ pub(crate) struct ChunkBytes {
 impl Weights {
     /// Lays out the weights of `program`. Nothing is read or allocated.
     pub fn new(program: &Executable, sections: Sections, devices: &Devices) -> Result<Self> {
-        let layout = WeightLayout::new(program, &sections, devices)?;
+        Self::after(WeightLayout::empty(devices), program, sections, devices)
+    }
+
+    /// The weights of a further variant, which are these and then what else `program` needs. `earlier` describes these, and
+    /// `program` is rewritten to number its weights in the same way.
+    pub fn extended(&self, earlier: &Executable, program: &mut Executable, sections: Sections) -> Result<Self> {
+        let place = |id: WeightId| PlaceId { device: self.layout.slots[id].device, scope: self.layout.scopes[id] };
+        let mut known = HashMap::<_, Vec<_>>::new();
+        for (id, weight) in earlier.weights.iter_enumerated().rev() {
+            known.entry(identity(weight, place(id))).or_default().push(id);
+        }
+        let own = std::mem::replace(&mut program.weights, earlier.weights.clone());
+        let mut all_sections = self.sections.clone();
+        all_sections.resize(earlier.weights.len(), None);
+        for instruction in &mut program.code {
+            let Instruction::LoadConst { weight, place, .. } = instruction else { continue };
+            *weight = known.get_mut(&identity(&own[*weight], *place)).and_then(Vec::pop).unwrap_or_else(|| {
+                all_sections.push(sections.get(*weight).cloned().flatten());
+                program.weights.push(own[*weight].clone())
+            });
+        }
+        Self::after(self.layout.clone(), program, all_sections, &self.devices)
+    }
+
+    fn after(layout: WeightLayout, program: &Executable, sections: Sections, devices: &Devices) -> Result<Self> {
+        let layout = layout.extended(program, &sections, devices)?;
         let readable = program.weights.iter_enumerated().map(|(id, weight)| match sections.get(id) {
             Some(Some(section)) if weight.packing != Packing::Strided => already_packed(weight, section),
             _ => weight.clone(),
         });
         Ok(Self { devices: devices.clone(), layout, readable: readable.collect(), sections })
+    }
+
+    /// The number of weights.
+    pub fn count(&self) -> usize {
+        self.readable.len()
     }
 
     /// Where a weight lies while it is resident.
@@ -68,6 +99,13 @@ impl Weights {
     pub(super) fn section(&self, weight: WeightId) -> Option<&Arc<Section>> {
         self.sections.get(weight)?.as_ref()
     }
+}
+
+/// What two weights have in common if one can stand for the other.
+fn identity(Weight { source, dtype, layout, packing }: &Weight, place: PlaceId) -> Identity {
+    let mut identity = Identity::default();
+    identity.add_source((dtype, layout, packing, place), source);
+    identity
 }
 
 fn already_packed(weight: &Weight, section: &Arc<Section>) -> Weight {

@@ -71,6 +71,7 @@ impl Assembler {
             storage_registers: 1,
             symbols: 1,
             metadata: Default::default(),
+            variance: Default::default(),
             reads_exactly: true,
             data_sizes: Default::default(),
         })

@@ -55,7 +55,7 @@ pub fn run(Plan { job, context, cache, assumed, upper_bound, html }: &Plan) -> R
 /// The plan of one run, and a list of the inputs that it is for.
 fn plan_run(job: &Job, devices: &[Device], bounds: Option<&[(&str, i64)]>) -> Result<(tenstow::Plan, String)> {
     let model = job.target.load(devices)?;
-    let arrays = inputs::open(&job.files, &model.inputs())?;
+    let arrays = inputs::open(&job.files, &model)?;
     let given = arrays.len() + job.shapes.len();
     let is_decoder = || job.target.decoder(1, None).and_then(|decoder| decoder.plan(&devices[0])).is_ok();
     let plan = inputs::plan(&model, &arrays, &job.shapes, bounds).map_err(|refusal| {

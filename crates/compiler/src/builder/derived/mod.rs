@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tenstow_core::primitive::Primitive;
-use tenstow_core::{Backend, DType, Layout, Operand, Result, Source};
+use tenstow_core::{Backend, DType, Identity, Layout, Operand, Result, Source};
 use tenstow_ir::dim::Dim;
 
 use super::Builder;
@@ -113,6 +113,14 @@ impl Source for Derived {
             bytes.copy_from_slice(result.as_ref());
         }
         Ok(())
+    }
+
+    fn identify(&self, identity: &mut Identity) {
+        identity.add(("derived", self.dtype, self.writers.len()));
+        for Writer { primitive, sources, views } in &self.writers {
+            identity.add((format!("{primitive:?}"), views));
+            sources.iter().for_each(|(source, dtype)| identity.add_source(dtype, source));
+        }
     }
 }
 

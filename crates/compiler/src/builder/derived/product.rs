@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tenstow_core::primitive::Primitive;
-use tenstow_core::{Backend, DType, Layout, Operand, Result, Source};
+use tenstow_core::{Backend, DType, Identity, Layout, Operand, Result, Source};
 use tenstow_ir::dim::Dim;
 
 use super::{MOST_WORK, PIECE};
@@ -71,5 +71,10 @@ impl Source for Product {
             (offset, bytes) = (offset + filled.len(), rest);
         }
         Ok(())
+    }
+
+    fn identify(&self, identity: &mut Identity) {
+        identity.add(("product", format!("{:?}", self.primitive)));
+        self.factors.iter().for_each(|(source, view)| identity.add_source(view, source));
     }
 }

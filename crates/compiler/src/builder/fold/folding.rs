@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tenstow_core::primitive::Primitive;
-use tenstow_core::{Backend, DType, Layout, Operand, Result, Source};
+use tenstow_core::{Backend, DType, Identity, Layout, Operand, Result, Source};
 
 use crate::builder::host::{Bytes, launch, read};
 
@@ -101,5 +101,13 @@ impl Folding {
 impl Source for Folded {
     fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         self.folding.compute()?[self.index].read(offset, bytes)
+    }
+
+    fn identify(&self, identity: &mut Identity) {
+        // The result is small, and many ways may lead to each folding behind it.
+        match self.folding.compute() {
+            Ok(results) => results[self.index].identify(identity),
+            Err(_) => identity.add(("unreadable", Arc::as_ptr(&self.folding), self.index)),
+        }
     }
 }

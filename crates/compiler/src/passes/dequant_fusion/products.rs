@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tenstow_core::primitive::{Binary, BlockQuant, Epilogue, IntegerGemm, Primitive};
-use tenstow_core::{DType, Result, Scalar, Source};
+use tenstow_core::{DType, Identity, Result, Scalar, Source};
 use tenstow_ir::dim::Dim;
 
 use super::stored::{Blocks, Stored, only_along};
@@ -129,6 +129,10 @@ impl Source for Biased {
             *float = (Scalar::read(self.dtype, &[byte]).as_f64() as f32 + f32::from(self.bias)).to_le_bytes();
         }
         Ok(())
+    }
+
+    fn identify(&self, identity: &mut Identity) {
+        identity.add_source(("biased", self.dtype, self.bias), &self.source);
     }
 }
 

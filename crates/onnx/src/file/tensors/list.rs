@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tenstow_core::{DType, Result, Source, error};
+use tenstow_core::{DType, Identity, Result, Source, error};
 
 use crate::file::proto::{Encoding, Run};
 
@@ -55,6 +55,11 @@ impl Source for List {
         let mut whole = vec![0; (offset % size + bytes.len()).next_multiple_of(size)];
         self.read_elements(offset / size, &mut whole)?;
         whole.read(offset % size, bytes)
+    }
+
+    fn identify(&self, identity: &mut Identity) {
+        identity.add(("list", self.dtype, self.parts.len()));
+        self.parts.iter().for_each(|part| identity.add_source(part.len, &part.source));
     }
 }
 

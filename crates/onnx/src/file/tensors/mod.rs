@@ -10,10 +10,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use prost::Message;
 use tenstow_compiler::{Builder, SubByte, Tensor};
-use tenstow_core::{DType, Error, FileRange, Result, Scalar, Source, bail, byte_size, ensure, error, text};
+use tenstow_core::{DType, Error, FileRange, Identity, Result, Scalar, Source, bail, byte_size, ensure, error, text};
 
 use self::list::List;
-use super::external::{ExternalFiles, OpenFile};
+use super::external::{DataFile, ExternalFiles};
 use super::proto::{self, Attribute, Listed, Run};
 
 /// The element type that ONNX's `TensorProto.DataType` `code` stands for.
@@ -67,11 +67,38 @@ pub(crate) fn shape_of(dims: &[i64]) -> Result<Vec<usize>> {
     shape.ok_or_else(|| error!(InvalidModel, "its shape {} is negative", text::shape(dims)))
 }
 
-/// The files that a model came from, in which its tensors' bytes are found. The default is for a model in memory.
-#[derive(Default)]
+/// Where a model's own bytes are.
+pub(super) enum Home {
+    Memory(Bytes),
+    /// A file, and the address at which it was last mapped for parsing.
+    File {
+        file: DataFile,
+        mapped_at: usize,
+    },
+}
+
+impl Home {
+    fn path(&self) -> Option<&Path> {
+        if let Self::File { file, .. } = self { Some(&file.file.1) } else { None }
+    }
+}
+
+/// A part of a model that is in memory.
+struct InMemory(Bytes);
+
+impl Source for InMemory {
+    fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        self.0.read(offset, bytes)
+    }
+
+    fn identify(&self, identity: &mut Identity) {
+        identity.add(("memory", self.0.as_ptr()));
+    }
+}
+
+/// The files that a model came from, in which its tensors' bytes are found.
 pub(crate) struct Origin {
-    /// The model's file, and the address at which it was mapped for parsing.
-    file: Option<(OpenFile, usize)>,
+    pub(super) home: Home,
     external: ExternalFiles,
     /// The constants made so far, so that tensors which share their bytes become one constant.
     constants: HashMap<ConstantKey, Tensor>,
@@ -99,14 +126,24 @@ pub(super) struct Located {
 }
 
 impl Origin {
-    /// The origin of a model that was parsed from `file`, while that was mapped at the address `mapped_at`.
-    pub fn file(file: OpenFile, mapped_at: usize) -> Self {
-        Self { file: Some((file, mapped_at)), ..Self::default() }
+    pub(super) fn new(home: Home) -> Self {
+        Self { home, external: ExternalFiles::default(), constants: HashMap::new() }
     }
 
     /// The path of the model's file, if it came from one.
     pub fn path(&self) -> Option<&Path> {
-        self.file.as_ref().map(|(file, _)| file.1.as_path())
+        self.home.path()
+    }
+
+    /// Refuses a model of which a file has been written since it was opened.
+    pub(super) fn require_unchanged(&self) -> Result<()> {
+        let own = if let Home::File { file, .. } = &self.home { Some(file) } else { None };
+        own.into_iter().chain(self.external.opened()).try_for_each(DataFile::require_unchanged)
+    }
+
+    /// Forgets the constants of a graph that is finished.
+    pub fn forget_constants(&mut self) {
+        self.constants = HashMap::new();
     }
 
     /// Adds `tensor` to the graph as a constant, without reading it. Tensors that share their bytes become one
@@ -160,8 +197,7 @@ impl Origin {
         let wanted = byte_size(dtype, &shape)?.div_ceil(sub_byte.map_or(1, SubByte::per_byte));
         let runs: Vec<_> = tensor.runs_of(typed_field(dtype)).collect();
         let (address, found, source) = if tensor.data_location == 1 {
-            let model = self.file.as_ref().map(|(file, _)| file.1.as_path());
-            let (range, len) = self.external.locate(model, tensor, wanted)?;
+            let (range, len) = self.external.locate(self.home.path(), tensor, wanted)?;
             in_file(range, len)
         } else if runs.is_empty() || raw.len() >= wanted.max(1) {
             self.bytes(raw)
@@ -180,13 +216,15 @@ impl Origin {
 
     /// Finds a part of the model's own bytes.
     fn bytes(&self, bytes: &Bytes) -> Found {
-        match &self.file {
+        match &self.home {
             _ if bytes.is_empty() => (Address { owner: 0, offset: 0 }, 0, Arc::new([])),
-            Some((file, mapped_at)) => {
+            Home::File { file, mapped_at } => {
                 let start = (bytes.as_ptr().addr() - mapped_at) as u64;
-                in_file(FileRange { file: Arc::clone(file), start }, bytes.len())
+                in_file(FileRange { file: Arc::clone(&file.file), start }, bytes.len())
             }
-            None => (Address { owner: bytes.as_ptr().addr(), offset: 0 }, bytes.len(), Arc::new(bytes.clone())),
+            Home::Memory(_) => {
+                (Address { owner: bytes.as_ptr().addr(), offset: 0 }, bytes.len(), Arc::new(InMemory(bytes.clone())))
+            }
         }
     }
 
@@ -238,5 +276,5 @@ pub struct NamedTensor {
 pub fn decode_tensor(encoded: &[u8]) -> Result<NamedTensor> {
     let tensor =
         proto::Stored::decode(encoded).map_err(|cause| error!(InvalidInput, "expected an ONNX tensor: {cause}"))?;
-    Origin::default().read(&tensor)
+    Origin::new(Home::Memory(Bytes::new())).read(&tensor)
 }

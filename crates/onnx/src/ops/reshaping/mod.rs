@@ -19,7 +19,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     moves("Identity", |node| Ok(vec![node.input(0)?])),
     moves("Reshape", reshape).limits("A computed 0 or -1 is refused in a shape that looks like a plain split or merge"),
     one("SpaceToDepth", space_to_depth),
-    moves("Squeeze", squeeze).limits("Without `axes`, no dynamic axis may have size 1"),
+    moves("Squeeze", squeeze).limits("Without `axes`, no axis whose size depends on data may have size 1"),
     moves("Tile", tile),
     moves("Transpose", transpose),
     moves("Unsqueeze", unsqueeze),
@@ -40,17 +40,32 @@ fn flatten(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
 fn squeeze(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
     let x = node.input(0)?;
     let Some(axes) = Axes::listed(node, 1, x.rank())?.filter(|axes| axes.len() > 0) else {
-        for size in x.shape().iter().filter(|size| !size.is(1)) {
-            let message = "it names no axes and a dynamic one has size 1, but a rank cannot depend on the inputs";
-            node.graph.require_zero(&size.equals(&Dim::ONE), message, &[])?;
-        }
-        return Ok(vec![x.permute((0..x.rank()).filter(|&axis| !x.shape()[axis].is(1)))]);
+        return Ok(vec![squeeze_all(node, &x)?]);
     };
     for (axis, size) in x.shape().iter().enumerate() {
         let squeezed = either(&axes.has(axis), size, &Dim::ONE);
         node.graph.require_equal(&squeezed, &Dim::ONE, "cannot squeeze an axis of size {}, only of size {}")?;
     }
     Ok(vec![axes.remove_from(node, &x)?])
+}
+
+/// Removes every axis of size 1. Where that is a dynamic one, the model has a variant for each outcome.
+fn squeeze_all(node: &mut Node<'_, '_>, x: &Tensor) -> Result<Tensor> {
+    let mut kept = Vec::new();
+    for (axis, size) in x.shape().iter().enumerate() {
+        let is_one = size.equals(&Dim::ONE);
+        let decided = node.graph.specialize(&is_one);
+        let message = match decided {
+            Some(_) => "it names no axes, and no variant of the model was compiled for an axis of size {} here",
+            None => {
+                "it names no axes, and one whose size depends on data has size {}, but a rank cannot depend on data"
+            }
+        };
+        let is_removed = decided == Some(true);
+        node.graph.require_zero(&(is_one - i64::from(is_removed)), message, std::slice::from_ref(size))?;
+        kept.extend((!is_removed).then_some(axis));
+    }
+    Ok(x.permute(kept))
 }
 
 fn unsqueeze(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
