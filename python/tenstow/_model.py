@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -20,7 +20,10 @@ Feed: TypeAlias = tuple[str, str, tuple[int, ...], object]
 
 @dataclass(frozen=True, kw_only=True)
 class NodeArg:
-    """An input or an output, with a type such as `tensor(float)`. A dynamic axis is its name, or `None` without one."""
+    """An input or an output, with a type such as `tensor(float)`. A dynamic axis is its name, or `None` without one.
+
+    The shape is empty for a scalar, and also where the model declares no rank.
+    """
 
     name: str
     type: str
@@ -40,8 +43,8 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
-def node_arg(name: str, dtype: str, sizes: list[int | None], axis_names: list[str]) -> NodeArg:
-    shape = [(axis or None) if size is None else size for size, axis in zip(sizes, axis_names, strict=True)]
+def node_arg(name: str, dtype: str, sizes: list[int | None] | None, axis_names: list[str]) -> NodeArg:
+    shape = [(axis or None) if size is None else size for size, axis in zip(sizes or [], axis_names, strict=True)]
     return NodeArg(name=name, type=tensor_type(dtype), shape=shape)
 
 
@@ -51,8 +54,9 @@ class Model:
     def __init__(self, source: Source, device: Device) -> None:
         self.device = device
         self.native = _load(source, device)
-        self.dtypes = {name: dtype for name, dtype, _, _ in self.native.inputs()}
-        self._scalars = {name for name, _, sizes, _ in self.native.inputs() if not sizes}
+        accepted = self.native.inputs() + self.native.overridable_initializers()
+        self.dtypes = {name: dtype for name, dtype, _, _ in accepted}
+        self._scalars = {name for name, _, sizes, _ in accepted if sizes == []}
 
     def feeds(self, inputs: Mapping[str, Any]) -> list[Feed]:
         return [self._feed(name, value) for name, value in _items(inputs) if value is not None]
@@ -81,12 +85,22 @@ class Model:
             raise InvalidInput(f"input '{name}': {cause}") from None
 
 
-def compile(model: Source, output: str | os.PathLike[str], *, device: Device | str = "cpu") -> None:
+def compile(
+    model: Source,
+    output: str | os.PathLike[str],
+    *,
+    device: Device | str = "cpu",
+    variants: Iterable[Mapping[str, Any]] = (),
+) -> None:
     """Writes `model` as a `.stow` file, which opens in milliseconds and whose weights all processes share.
 
-    A file at `output` is replaced only once the new one is whole.
+    A file at `output` is replaced only once the new one is whole. Where a call can change the model's ranks or override
+    an initializer, the file serves the default and the calls in `variants`, whose inputs are given as for `plan`.
     """
-    _load(model, resolve(device)).save(os.fspath(output))
+    loaded = Model(model, resolve(device))
+    for inputs in variants:
+        loaded.native.compile_for([(name, shape) for name, _, shape, _ in loaded.feeds_or_shapes(inputs)])
+    loaded.native.save(os.fspath(output))
 
 
 def _load(source: Source, device: Device) -> _native.Model:

@@ -182,8 +182,8 @@ class InferenceSession:
         return [node_arg(*signature) for signature in self._runner.model.native.outputs()]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        """An empty list, since weights are compiled in."""
-        return []
+        """The initializers that the model also lists as inputs, for which a run may be given other values."""
+        return [node_arg(*signature) for signature in self._runner.model.native.overridable_initializers()]
 
     def get_modelmeta(self) -> ModelMetadata:
         """What the model's file says about the model."""

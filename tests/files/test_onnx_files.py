@@ -47,7 +47,7 @@ def test_a_weight_that_is_listed_as_an_input(tenstow, tmp_path):
     inputs = {"x": noise(3), "w": np.zeros(3, "f")}
     model = build(tmp_path, "y = Add(x, w)", inputs, {"w": np.ones(3, "f")})
     np.testing.assert_array_equal(result(tenstow, model, {"x": inputs["x"]}), inputs["x"] + 1)
-    assert "'w' is a weight of the model" in tenstow.refusal("run", model, "--inputs", tenstow.save(inputs))
+    np.testing.assert_array_equal(tenstow.run(model, inputs)[1]["y"], inputs["x"])
 
 
 def sparse(values, coordinates):

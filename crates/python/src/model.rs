@@ -18,7 +18,8 @@ use crate::inputs::{Feed, Inputs};
 use crate::stop::Stop;
 use crate::tensor::Tensor;
 
-type Signature = (String, String, Vec<Option<usize>>, Vec<String>);
+/// A name, a type, the sizes unless there is no declared rank, and the names of the axes.
+type Signature = (String, String, Option<Vec<Option<usize>>>, Vec<String>);
 type Figures = (String, BTreeMap<&'static str, usize>);
 type DataSize = (String, String, Option<i64>);
 type Bounds = Vec<(String, i64)>;
@@ -65,8 +66,17 @@ impl Model {
         detached(py, || self.model.save(path))
     }
 
+    fn compile_for(&self, py: Python<'_>, shapes: Vec<(String, Vec<usize>)>) -> PyResult<()> {
+        let shapes: Vec<_> = shapes.iter().map(|(name, shape)| (&name[..], &shape[..])).collect();
+        detached(py, || self.model.compile_for(&shapes))
+    }
+
     fn inputs(&self) -> Vec<Signature> {
         self.model.inputs().into_iter().map(signature).collect()
+    }
+
+    fn overridable_initializers(&self) -> Vec<Signature> {
+        self.model.overridable_initializers().into_iter().map(signature).collect()
     }
 
     fn outputs(&self) -> Vec<Signature> {
@@ -121,7 +131,7 @@ fn borrowed(bounds: &Bounds) -> Vec<(&str, i64)> {
 }
 
 fn signature(info: TensorInfo) -> Signature {
-    (info.name, info.dtype.to_string(), info.shape, info.axis_names)
+    (info.name, info.dtype.to_string(), info.has_rank.then_some(info.shape), info.axis_names)
 }
 
 /// Gives each run a session that no other is using. They share the weights, and each has its own arena.
