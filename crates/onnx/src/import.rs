@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use tenstow_compiler::{Builder, Graph};
-use tenstow_core::{Backend, ErrorKind, Result, WithContext};
+use tenstow_core::{Backend, Result, WithContext};
 
 use crate::file::tensors::Origin;
 use crate::file::{self, proto};
@@ -13,8 +13,9 @@ use crate::{lower, ops};
 
 /// The ranks that are tried for inputs that declare none, the commonest first.
 const LIKELY_RANKS: [usize; 6] = [2, 4, 1, 3, 0, 5];
-/// The size of a dynamic axis in a trial, unless it is 1.
-const TRIAL_SIZE: usize = 256;
+/// The sizes that are tried for dynamic axes, by their position: a batch or another axis of 1, and short vectors.
+const LIKELY_SIZES: [[usize; 4]; 7] =
+    [[2; 4], [1, 64, 64, 64], [64, 1, 64, 64], [64, 64, 1, 1], [1; 4], [3; 4], [4; 4]];
 
 /// A parsed ONNX model.
 pub struct OnnxFile {
@@ -66,46 +67,37 @@ impl OnnxFile {
         let inputs = self.model.graph.as_ref().map(inputs::required).expect("this is the first import");
         let imported = match inputs.iter().all(|(_, rank)| rank.is_some()) {
             true => match self.lower(evaluator, &[]) {
-                (Err(error), true) => self.try_ones(evaluator, &inputs, 0).map(Imported::Outline).ok_or(error),
+                (Err(_), true) => self.outline(evaluator, &inputs, &[0]),
                 (graph, _) => graph.map(Imported::Default),
             },
-            false => self.try_ranks(evaluator, &inputs).map(Imported::Outline),
+            false => self.outline(evaluator, &inputs, &LIKELY_RANKS),
         };
         self.in_file(imported)
     }
 
-    /// Some variant of a model that has inputs of no declared rank. If no rank that they all have will do, they may need
-    /// different ones, and the outline is what the file declares.
-    fn try_ranks(&mut self, evaluator: &dyn Backend, inputs: &Inputs) -> Result<Graph> {
+    /// Tries likely samples, with each of `open_ranks` for the inputs that declare none, until one can be lowered. If they
+    /// fail in different ways another may still do, and the outline is then what the file declares.
+    fn outline(&mut self, evaluator: &dyn Backend, inputs: &Inputs, open_ranks: &[usize]) -> Result<Imported> {
         let mut errors = Vec::new();
-        for rank in LIKELY_RANKS {
-            match with_sample(inputs, rank, |_| TRIAL_SIZE, |sample| self.lower(evaluator, sample)) {
-                (Ok(graph), _) => return Ok(graph),
-                (Err(error), is_specialized) => {
-                    errors.push(error);
-                    if let Some(graph) = is_specialized.then(|| self.try_ones(evaluator, inputs, rank)).flatten() {
-                        return Ok(graph);
-                    }
+        for &rank in open_ranks {
+            for sizes in LIKELY_SIZES {
+                let (graph, is_specialized) = with_sample(inputs, rank, sizes, |sample| self.lower(evaluator, sample));
+                match graph {
+                    Ok(graph) => return Ok(Imported::Outline(graph)),
+                    Err(error) => errors.push(error),
+                }
+                if !is_specialized {
+                    break;
                 }
             }
         }
-        let (mut builder, first) = (Builder::without_folding(), errors[0].clone());
+        let (mut builder, first) = (Builder::without_folding(), errors.swap_remove(0));
         if errors.iter().all(|error| error.to_string() == first.to_string()) {
             return Err(first);
         }
         let model = self.take_model()?;
-        let outline = with_sample(inputs, 0, |_| 1, |sample| lower::model::outline(&mut builder, &model, sample));
-        let unsupported = errors.into_iter().find(|error| error.kind() == ErrorKind::Unsupported);
-        outline.map(|()| builder.finish()).map_err(|_| unsupported.unwrap_or(first))
-    }
-
-    /// Some variant of a model that can be lowered only if certain axes have size 1, as its batch may have to.
-    fn try_ones(&mut self, evaluator: &dyn Backend, inputs: &Inputs, open_rank: usize) -> Option<Graph> {
-        let highest = inputs.iter().map(|(_, rank)| rank.unwrap_or(open_rank)).max()?.min(LIKELY_RANKS.len());
-        (0..highest).map(Some).chain([None]).find_map(|only| {
-            let size = |axis| if only.is_none_or(|only| only == axis) { 1 } else { TRIAL_SIZE };
-            with_sample(inputs, open_rank, size, |sample| self.lower(evaluator, sample).0.ok())
-        })
+        let outline = with_sample(inputs, 0, [1; 4], |sample| lower::model::outline(&mut builder, &model, sample));
+        outline.map(|()| Imported::Outline(builder.finish())).map_err(|_| first)
     }
 
     /// Lowers one variant, and says whether the outcome depended on the sizes of `sample`.
@@ -134,14 +126,11 @@ impl OnnxFile {
 /// The inputs that a run must give, with their declared ranks.
 type Inputs = [(String, Option<usize>)];
 
-/// Calls `lower` with a sample in which each axis has its `size`, and an input with no declared rank has `open_rank`.
-fn with_sample<T>(
-    inputs: &Inputs,
-    open_rank: usize,
-    size: impl Fn(usize) -> usize,
-    lower: impl FnOnce(&Sample<'_>) -> T,
-) -> T {
+/// Calls `lower` with a sample in which the first axes have `sizes` and any others the last of those, and an input with no
+/// declared rank has `open_rank`.
+fn with_sample<T>(inputs: &Inputs, open_rank: usize, sizes: [usize; 4], lower: impl FnOnce(&Sample<'_>) -> T) -> T {
     let rank = |declared: &Option<usize>| declared.unwrap_or(open_rank);
-    let sizes: Vec<_> = (0..inputs.iter().map(|(_, declared)| rank(declared)).max().unwrap_or(0)).map(size).collect();
+    let mut sizes = sizes.to_vec();
+    sizes.resize(inputs.iter().map(|(_, declared)| rank(declared)).max().unwrap_or(0), sizes[3]);
     lower(&inputs.iter().map(|(name, declared)| (&name[..], &sizes[..rank(declared)])).collect::<Vec<_>>())
 }

@@ -57,8 +57,8 @@ impl Builder<'_> {
         Self::require_indices(indices)?;
         ensure!(batch_axes < indices.rank(), InvalidModel, "the indices need more than {batch_axes} axes");
         let (tuple, outer) = indices.shape().split_last().expect("the rank was checked");
-        let Some(inner) = tuple.fixed().map(|tuple| batch_axes + tuple as usize) else {
-            tenstow_core::bail!(Unsupported, "the last axis of the indices must have a fixed size");
+        let Some(inner) = self.fixed_size(tuple)?.map(|tuple| batch_axes + tuple as usize) else {
+            tenstow_core::bail!(Unsupported, "the last axis of the indices must not have a size that depends on data");
         };
         ensure!(
             inner <= table.rank(),
