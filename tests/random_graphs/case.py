@@ -164,6 +164,7 @@ class Case:
                     return
         self.check_one_output(session, outputs, draw.choice(outputs), feeds, order[0], isa, count)
         if self.options.device == "cpu":
+            self.check_variants(model, outputs, feeds, order[:2], draw, isa, count)
             self.check_smaller_inputs(model, [feeds[k] for k in set(order)], path, *draw.choice(targets)[1:])
             k, (file, isa, count) = draw.choice(order), draw.choice(targets)
             self.check_memory(model, outputs, feeds[k], k, file, isa, count)
@@ -173,6 +174,27 @@ class Case:
         if len(outputs) > 1:
             self.counts["partial runs"] += 1
             self.blame([wanted], session.run([wanted.name], feeds[k]), k, f"only {wanted.name} set {k}", isa, threads)
+
+    def check_variants(self, model, outputs, feeds, sets, draw, isa, threads):
+        """Checks that the results are the same when inputs declare no rank, and when initializers are given again."""
+        model = onnx.ModelProto.FromString(model.SerializeToString())
+        for info in model.graph.input:
+            if draw.random() < 0.3:
+                info.type.tensor_type.ClearField("shape")
+        # The others hold sizes, or must be constants.
+        weights = [tensor for tensor in model.graph.initializer if tensor.data_type == onnx.TensorProto.FLOAT]
+        weights = draw.sample(weights, min(2, len(weights)))
+        model.graph.input.extend(onnx.helper.make_tensor_value_info(w.name, w.data_type, w.dims) for w in weights)
+        given = {weight.name: onnx.numpy_helper.to_array(weight) for weight in weights}
+        onnx.save(model, path := self.folder / "variants.onnx")
+        try:
+            session = self.session(path, isa, threads)
+            for k, overrides in zip(sets, ({}, given), strict=False):
+                feed = feeds[k] | overrides
+                self.counts["variants"] += 1
+                self.blame(outputs, session.run(None, feed), k, f"variant for {list(overrides)} set {k}", isa, threads)
+        except tenstow.Error as error:
+            self.refused(error, "variant", model, feeds[sets[-1]] | given)
 
     def check_smaller_inputs(self, model, feeds, path, isa, threads):
         """Checks that the plan of each set of inputs admits every set that is nowhere larger."""
