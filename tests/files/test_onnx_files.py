@@ -236,3 +236,29 @@ def test_very_many_axes_that_are_data_are_refused_at_once(tenstow, tmp_path, ope
     inputs = {"x": noise(*[1] * rank), "axes": ints(*range(count))}
     refusal = tenstow.refusal("inspect", build(tmp_path, f"y = {operator}(x, axes)", inputs, fixed=True))
     assert f"{operator} node" in refusal and "known only at run time, which allows a rank of 10" in refusal
+
+
+@pytest.mark.parametrize(
+    ("start", "kind"),
+    [
+        (b"\x14\0\0\0ORTM", "an ORT-format file"),
+        (b"\x1f\x8b\x08", "a gzip archive"),
+        (b"model.onnx".ljust(257, b"\0") + b"ustar", "a tar archive"),
+        (b"\x89HDF\r\n", "a Keras model"),
+        (b'{"architectures": []}', "JSON"),
+        (b'<?xml version="1.0"?><net name="m">', "an OpenVINO model"),
+        (b"<ir_version: 9> g () => () {}", "ONNX as text"),
+        (b"\n\x10\n\x01x\x12\x0bPlaceholder", "a TensorFlow graph"),
+    ],
+)
+def test_another_format_is_named(tenstow, tmp_path, start, kind):
+    (tmp_path / "model").write_bytes(start + bytes(32))
+    assert kind in tenstow.refusal("inspect", tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    "name", ["INT4", "UINT2", "STRING", "COMPLEX128", "FLOAT8E5M2FNUZ", "FLOAT4E2M1", "FLOAT6E3M2"]
+)
+def test_a_refused_element_type_is_named(tenstow, tmp_path, name):
+    model = build(tmp_path, f"y = Cast<to={getattr(TensorProto, name)}>(x)", {"x": noise(2)})
+    assert f" {name.lower()} " in tenstow.refusal("inspect", model)

@@ -83,3 +83,25 @@ def test_reflection_needs_room_in_a_dynamic_axis(tenstow):
     inputs = {"x": noise(3)}
     model = build(tenstow.folder, 'y = Pad<mode="reflect">(x, pads)', inputs, {"pads": ints(0, 3)})
     assert "size 3 is too short for this padding" in tenstow.refusal("run", model, "--inputs", tenstow.save(inputs))
+
+
+def test_wrapping_may_be_wider_than_a_dynamic_axis(check):
+    check('y = Pad<mode="wrap">(x, pads)', {"x": noise(2, 3)}, {"pads": ints(1, 7, 3, 4)})
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+@pytest.mark.parametrize(
+    ("axis", "empty", "full"),
+    [(0, (0, 0), (3, 2)), (1, (5, 0), (3, 2)), (0, (0, 7, 1), (1, 2, 3)), (0, (0, 4), (0, 2))],
+)
+def test_concat_skips_an_empty_operand_of_another_shape(tenstow, axis, empty, full, fixed):
+    inputs = {"e": noise(*empty), "x": noise(*full)}
+    model = build(tenstow.folder, f"y = Concat<axis={axis}>(e, x, e, x)", inputs, fixed=fixed)
+    want = np.concatenate([inputs["x"]] * 2, axis) if inputs["x"].size else inputs["e"]
+    np.testing.assert_array_equal(tenstow.run(model, inputs)[1]["y"], want, strict=True)
+
+
+def test_concat_refuses_a_full_operand_of_another_shape(tenstow):
+    inputs = {"a": noise(1, 3), "b": noise(2, 4)}
+    model = build(tenstow.folder, "y = Concat<axis=0>(a, b)", inputs)
+    assert "axis 1 has sizes 4 and 3" in tenstow.refusal("run", model, "--inputs", tenstow.save(inputs))

@@ -17,7 +17,7 @@ from random_graphs.graph import Graph
 from random_graphs.oracle import differences, ort_session, stage
 
 # Limits that the manual states.
-KNOWN_REFUSALS = ("need a fixed shape", "needs a fixed size", "must have a fixed size", "not available for float64")
+KNOWN_REFUSALS = ("must have a fixed size",)
 KNOWN_REFUSALS += ("disagree", "has a computed 0")
 # Each runtime multiplies by some zeros that the other skips, so infinities and NaN spread differently in these.
 SPREADING = {"ConvTranspose", "Conv", "Resize", "Softmax", "Attention", "DynamicQuantizeLinear", "GridSample", "Gelu"}

@@ -18,7 +18,7 @@ mod graph;
 mod passes;
 
 pub use builder::{
-    Arithmetic, Arm, AttentionParams, Builder, ConvTransposeParams, Formula, Iteration, Padding, Quantized,
+    Arithmetic, Arm, AttentionParams, Builder, ConvTransposeParams, Formula, Iteration, Overhang, Padding, Quantized,
     RecurrentOperands, WindowParams,
 };
 pub use graph::{AttentionMask, Graph, QueryOffset, SubByte, Tensor};

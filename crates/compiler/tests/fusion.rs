@@ -2,7 +2,7 @@
 
 mod common;
 
-use tenstow_compiler::{Builder, Options, Padding, Tensor, WindowParams};
+use tenstow_compiler::{Builder, Options, Overhang, Padding, Tensor, WindowParams};
 use tenstow_core::primitive::{Binary, Unary};
 use tenstow_core::{DType, Result};
 use tenstow_cpu::{CpuBackend, Isa};
@@ -64,7 +64,7 @@ fn a_transformer_layer_needs_no_copy_and_no_elementwise_launch() {
 fn channels_stay_last_between_convolutions_and_a_concatenation_is_written_in_place() {
     let runner = compile(&[0, 8, 0, 0], |graph, x| {
         let padding = Padding::Explicit(vec![1; 4]);
-        let sliding = WindowParams { strides: vec![1; 2], dilations: vec![1; 2], padding, round_up: false };
+        let sliding = WindowParams { strides: vec![1; 2], dilations: vec![1; 2], padding, overhang: Overhang::Never };
         let mut block = |x: &Tensor, channels| {
             let weights = weight(graph, &[8, channels, 3, 3], 1)?;
             let y = graph.conv(x, &weights, 1, &sliding)?;

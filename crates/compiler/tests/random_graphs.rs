@@ -4,7 +4,7 @@ mod common;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
-use tenstow_compiler::{Builder, Graph, Options, Padding, Tensor, WindowParams};
+use tenstow_compiler::{Builder, Graph, Options, Overhang, Padding, Tensor, WindowParams};
 use tenstow_core::primitive::{Binary, Pooling, Reduction, Unary};
 use tenstow_core::{DType, Result};
 use tenstow_cpu::{CpuBackend, Isa};
@@ -26,7 +26,7 @@ fn add(graph: &mut Builder<'_>, x: &Tensor, earlier: &[Tensor], (op, [a, b, c]):
         strides: vec![1 + b % 2, 1],
         dilations: vec![1, 1 + c % 2],
         padding: Padding::Same { extra_first: a % 2 == 0 },
-        round_up: false,
+        overhang: Overhang::Never,
     };
     Ok(match (op, fixed(1), fixed(3)) {
         (0, ..) => graph.unary([Unary::Tanh, Unary::Neg, Unary::Sigmoid, Unary::Abs, Unary::Sin][a % 5], x)?,

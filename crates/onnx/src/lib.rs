@@ -7,7 +7,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `file` | Parses the protobuf and locates each tensor's bytes, without reading weights |
-//! | `prepare` | Rewrites ONNX graphs before they are lowered: inlines functions and sorts nodes |
+//! | `prepare` | Rewrites ONNX graphs before they are lowered: inlines functions, upgrades old opsets and sorts nodes |
 //! | `lower` | Walks a graph, folds its shape arithmetic, and hands each node to its operator's lowering |
 //! | `ops` | The operator registry and the lowerings, one family to a file |
 //! | `import` | [`OnnxFile`], which joins these steps and gives the registry to `lower` |

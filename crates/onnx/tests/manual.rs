@@ -31,7 +31,7 @@ not inputs or outputs of the model or of a loop.
 ";
 
 const NOT_SUPPORTED: &str = "
-Not supported: `ImageDecoder`, `MaxRoiPool`, `RegexFullMatch`, `SequenceMap`, `StringConcat`, `StringNormalizer`,
+Not supported: `ImageDecoder`, `RegexFullMatch`, `SequenceMap`, `StringConcat`, `StringNormalizer`,
 `StringSplit`, and the domain `ai.onnx.ml`.
 ";
 

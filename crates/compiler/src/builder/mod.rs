@@ -25,6 +25,7 @@ mod sorting;
 mod sub_byte;
 mod transposed;
 mod variants;
+mod window_views;
 mod windows;
 
 use std::collections::{HashMap, HashSet};
@@ -47,7 +48,7 @@ use tenstow_ir::bytecode::{Axis, InputSpec, PlaceId};
 use tenstow_ir::dim::SymbolId;
 use tenstow_ir::dim::{Dim, Equalities};
 pub use transposed::ConvTransposeParams;
-pub use windows::{Padding, WindowParams};
+pub use windows::{Overhang, Padding, WindowParams};
 
 use crate::graph::{Buffer, BufferId, Check, Contents, Graph, Node, Output, Tensor, View};
 

@@ -4,6 +4,7 @@ use tenstow_core::primitive::{Binary, BlockQuant, Epilogue, IntegerGemm, Op, Pri
 use tenstow_core::{DType, Result, ensure};
 use tenstow_ir::dim::Dim;
 
+use super::windows::Geometry;
 use super::{Builder, WindowParams};
 use crate::graph::{Contents, Node, Tensor, View};
 
@@ -140,28 +141,29 @@ impl Builder<'_> {
     ) -> Result<Tensor> {
         let [x, weights] = Self::require_bytes(factors)?;
         ensure!(x.zero.view.len().is(1), InvalidModel, "the input must have one zero point, not {}", x.zero.view.len());
-        if let [features, channels, kernel @ ..] = weights.values.shape()
-            && groups > 0
-            && has_narrow_groups(&groups.into(), &features.floor_div(&groups.into()))
-        {
+        let Geometry { window, padding, outputs } = self.conv_geometry(x.values, weights.values, groups, sliding)?;
+        let [features, channels, kernel @ ..] = weights.values.shape() else { unreachable!("the rank was checked") };
+        if window.is_none() || has_narrow_groups(&groups.into(), &features.floor_div(&groups.into())) {
             let along = |tensor: &Tensor| (0..=kernel.len()).fold(tensor.clone(), |t, _| t.insert_axis(t.rank()));
             let weights = Quantized { zero: &along(weights.zero), ..weights };
             if let Some(scale) = scale {
                 let one = self.scalar(DType::F32, 1.0)?;
                 let (x, weights) = (self.dequantize(x, &one)?, self.dequantize(weights, &along(scale))?);
                 return self.conv(&x, &weights, groups, sliding);
-            } else if channels.is(1) && Dim::product(kernel).fixed().is_some_and(|taps| taps <= EXACT_TAPS) {
-                let (x, weights) = (self.centered(x, DType::F32)?, self.centered(weights, DType::F32)?);
+            }
+            let has_few_taps = channels.is(1) && Dim::product(kernel).fixed().is_some_and(|taps| taps <= EXACT_TAPS);
+            if has_few_taps || window.is_none() {
+                let exact = if has_few_taps { DType::F32 } else { DType::F64 };
+                let (x, weights) = (self.centered(x, exact)?, self.centered(weights, exact)?);
                 return self.conv(&x, &weights, groups, sliding).and_then(|sums| self.cast(&sums, DType::I32));
             }
         }
-        let (window, padding, image) = self.conv_geometry(x.values, weights.values, groups, sliding)?;
         let (last, arranged) = (x.values.rank() - 1, self.grouped_weights(weights.values, groups)?);
         let columns = [groups.into(), arranged.shape()[last + 1].clone()];
         let parameters = self.parameters(factors, scale, &columns)?;
         let inputs = [vec![self.with_adjacent_rows(&x.values.move_axis(1, last))?, arranged], parameters].concat();
-        let settings = IntegerGemm { window: Some(window), scales: scale.iter().len(), ..IntegerGemm::default() };
-        let view = View::dense(&[&x.values.shape()[..1], &image].concat());
+        let settings = IntegerGemm { window, scales: scale.iter().len(), ..IntegerGemm::default() };
+        let view = View::dense(&[&x.values.shape()[..1], &outputs, &weights.values.shape()[..1]].concat());
         let output = self.buffer(Contents::Computed, scale.map_or(DType::I32, |_| DType::F32), view)?;
         self.graph
             .nodes

@@ -3,10 +3,10 @@
 
 use std::sync::Arc;
 
-use tenstow_core::{DType, Identity, Layout, Result, Scalar, Source, bail, ensure, text};
+use tenstow_core::{DType, Identity, Layout, Result, Scalar, Source, ensure};
 use tenstow_ir::dim::Dim;
 
-use super::{Builder, Padding, WindowParams};
+use super::{Builder, Overhang, Padding, WindowParams};
 use crate::graph::{Tensor, View};
 
 /// The most weights that one input channel may have once they are rearranged.
@@ -18,8 +18,6 @@ const BATCH_BYTES: usize = 64 << 10;
 /// One spatial axis of a transposed convolution.
 #[derive(Clone, Debug)]
 pub struct ConvTransposeParams {
-    /// The number of taps.
-    pub size: usize,
     /// The distance in the result between neighbours in the input.
     pub stride: usize,
     /// The distance between taps.
@@ -30,7 +28,16 @@ pub struct ConvTransposeParams {
     pub length: Dim,
 }
 
-impl ConvTransposeParams {
+/// One spatial axis of a transposed convolution whose kernel has a fixed `size`.
+struct FixedAxis {
+    size: usize,
+    stride: usize,
+    dilation: usize,
+    cropped: Dim,
+    length: Dim,
+}
+
+impl FixedAxis {
     /// The taps and the dilation of the ordinary convolution.
     fn window(&self) -> (usize, usize) {
         match self.stride {
@@ -66,11 +73,16 @@ impl Builder<'_> {
     ) -> Result<Tensor> {
         let count = axes.len();
         let sizes = weights.shape().iter().map(|size| Some(size.fixed()? as usize)).collect::<Option<Vec<_>>>();
-        let Some(&[channels, features, ..]) = sizes.as_deref() else {
-            bail!(Unsupported, "the weights need a fixed shape, not {}", text::shape(weights.shape()));
+        let Some(&[channels, features, ref kernel @ ..]) = sizes.as_deref() else {
+            return self.conv_transpose_with_zeros((x, weights, bias), groups, axes);
         };
+        let fixed = |(axis, &size): (&ConvTransposeParams, &usize)| {
+            let ConvTransposeParams { stride, dilation, cropped, length } = axis.clone();
+            FixedAxis { size, stride, dilation, cropped, length }
+        };
+        let axes = &axes.iter().zip(kernel).map(fixed).collect::<Vec<_>>();
         ensure!(groups > 0 && channels % groups == 0, InvalidModel, "{channels} channels cannot form {groups} groups");
-        let (taps, dilations): (Vec<_>, Vec<_>) = axes.iter().map(ConvTransposeParams::window).unzip();
+        let (taps, dilations): (Vec<_>, Vec<_>) = axes.iter().map(FixedAxis::window).unzip();
         let strides: Vec<_> = axes.iter().map(|axis| axis.stride).collect();
         let dims = |sizes: &[usize]| sizes.iter().map(|&size| Dim::from(size)).collect::<Vec<_>>();
 
@@ -84,7 +96,7 @@ impl Builder<'_> {
         let (pads, starts): (Vec<_>, Vec<_>) =
             axes.iter().zip(&x.shape()[2..]).map(|(axis, size)| axis.padding(size)).unzip();
         let padding = Padding::Explicit((0..2).flat_map(|side| pads.iter().map(move |pair| pair[side])).collect());
-        let sliding = WindowParams { strides: vec![1; count], dilations, padding, round_up: false };
+        let sliding = WindowParams { strides: vec![1; count], dilations, padding, overhang: Overhang::Never };
         let mut packed = self.conv(x, &filters, groups, &sliding)?.move_axis(1, count + 1);
         if let Some(bias) = bias {
             let bias = self.reshape(bias, &dims(&[groups, 1, features]))?;
@@ -111,6 +123,48 @@ impl Builder<'_> {
             result = result.narrow(position, start, &axis.length);
         }
         Ok(result)
+    }
+
+    /// The same for weights of dynamic shape: the input's pixels are put a stride apart, with zeros between them, and
+    /// convolved with the mirrored kernel.
+    fn conv_transpose_with_zeros(
+        &mut self,
+        (x, weights, bias): (&Tensor, &Tensor, Option<&Tensor>),
+        groups: usize,
+        axes: &[ConvTransposeParams],
+    ) -> Result<Tensor> {
+        let (rank, zero, count) = (x.rank(), self.scalar(x.dtype, 0)?, Dim::from(groups));
+        let (channels, features) = (&weights.shape()[0], &weights.shape()[1] * &count);
+        let each = channels.floor_div(&count);
+        self.require_zero(
+            &(channels - &each * &count),
+            "{} channels cannot form {} groups",
+            &[channels.clone(), count.clone()],
+        )?;
+        let (mut spread, mut mirrored, mut margins) = (x.clone(), weights.clone(), vec![[Dim::ZERO; 2]; rank]);
+        for (position, axis) in (2..).zip(axes) {
+            let (taps, mut shape) = (&weights.shape()[position], spread.shape().to_vec());
+            mirrored = self.slice(&mirrored, position, &(taps - 1), taps, -1)?;
+            let mut gaps = vec![[Dim::ZERO; 2]; rank + 1];
+            (gaps[position + 1][1], shape[position]) =
+                ((axis.stride - 1).into(), &shape[position] * axis.stride as i64);
+            spread =
+                self.pad(&spread.insert_axis(position + 1), &gaps, &zero).and_then(|all| self.reshape(&all, &shape))?;
+            self.require_at_least(&axis.length, &Dim::ZERO, "its result would have size {}, which is less than {}")?;
+            let after = (&axis.cropped + axis.length.at_least(&Dim::ONE) - &shape[position]).at_least(&Dim::ZERO);
+            margins[position] = [((taps - 1) * axis.dilation as i64).at_least(&Dim::ZERO), after];
+        }
+        let filters = mirrored.split_axis(0, &count, &each).move_axis(1, 2);
+        let filters = self.reshape(&filters, &[&[features.clone(), each], &weights.shape()[2..]].concat())?;
+        let (padded, dilations) =
+            (self.pad(&spread, &margins, &zero)?, axes.iter().map(|axis| axis.dilation).collect());
+        let padding = Padding::Explicit(vec![0; 2 * axes.len()]);
+        let sliding = WindowParams { strides: vec![1; axes.len()], dilations, padding, overhang: Overhang::Never };
+        let mut whole = self.conv(&padded, &filters, groups, &sliding)?;
+        if let Some(bias) = bias {
+            whole = self.reshape(bias, &[features]).and_then(|bias| self.eval(whole + bias.along(1, rank)))?;
+        }
+        Ok((2..).zip(axes).fold(whole, |whole, (position, axis)| whole.narrow(position, &axis.cropped, &axis.length)))
     }
 
     /// The columns of a matrix at `picks`, with zeros for those that are `None`.
@@ -140,7 +194,7 @@ struct Picks {
 }
 
 impl Picks {
-    fn new(axes: &[ConvTransposeParams], features: usize) -> Result<Self> {
+    fn new(axes: &[FixedAxis], features: usize) -> Result<Self> {
         let shape: Vec<_> =
             axes.iter().map(|axis| axis.stride).chain(axes.iter().map(|axis| axis.window().0)).collect();
         let total = shape.iter().fold(features.max(1), |total, &size| total.saturating_mul(size.max(1)));

@@ -30,18 +30,43 @@ pub struct WindowParams {
     pub dilations: Vec<usize>,
     /// What surrounds the input.
     pub padding: Padding,
-    /// Whether a last window that hangs over the end counts.
-    pub round_up: bool,
+    /// Which windows may hang over the end.
+    pub overhang: Overhang,
 }
 
-/// A window, its padding, and the spatial shape of its result.
-struct Geometry(Window, Vec<Dim>, Vec<Dim>);
+/// Which windows count although they hang over the end of the padded input. Where some do, an axis that is a stride too
+/// short even for those has no windows, and is no error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Overhang {
+    /// None, so an axis must hold a whole window.
+    Never,
+    /// The only window of an axis that is too short for it by less than a stride.
+    Only,
+    /// The last window of any axis, if it hangs over by less than a stride.
+    Last,
+}
+
+/// Where the windows lie.
+#[derive(Clone)]
+pub(super) struct Geometry {
+    /// The window as primitives take it, if they can.
+    pub window: Option<Window>,
+    /// The padding before each spatial axis, then after each.
+    pub padding: Vec<Dim>,
+    /// The number of windows along each spatial axis.
+    pub outputs: Vec<Dim>,
+}
 
 impl Builder<'_> {
     /// Convolves `[N, C, S..]` with weights `[M, C / groups, K..]`.
     pub fn conv(&mut self, x: &Tensor, weights: &Tensor, groups: usize, sliding: &WindowParams) -> Result<Tensor> {
         Self::require_same_type(x, weights)?;
-        let (window, padding, image) = self.conv_geometry(x, weights, groups, sliding)?;
+        let geometry = self.conv_geometry(x, weights, groups, sliding)?;
+        let (x, weights) = (&self.refresh(x), &self.refresh(weights));
+        let Some(window) = geometry.window.clone().filter(|_| x.dtype != DType::F64) else {
+            return self.conv_by_views([x, weights], groups, sliding, &geometry);
+        };
+        let (padding, image) = (geometry.padding, [&geometry.outputs, &weights.shape()[..1]].concat());
         let weights = self.widen_half(weights)?;
         let (primitive, weights) = match weights.shape() {
             [features, channels, ..] if channels.is(1) && *features == groups.into() && groups > 1 => {
@@ -56,29 +81,24 @@ impl Builder<'_> {
         self.slide(primitive, x, Some(weights), padding, image)
     }
 
-    /// The window of a convolution, its padding, and the shape of one result, channels last.
+    /// Checks the operands of a convolution against each other, and places its windows.
     pub(super) fn conv_geometry(
         &mut self,
         x: &Tensor,
         weights: &Tensor,
         groups: usize,
         sliding: &WindowParams,
-    ) -> Result<(Window, Vec<Dim>, Vec<Dim>)> {
+    ) -> Result<Geometry> {
         let rank = x.rank();
         ensure!(weights.rank() == rank, InvalidModel, "the input has rank {rank}, but the weights {}", weights.rank());
-        let sizes: Option<Vec<usize>> = weights.shape().iter().map(|size| Some(size.fixed()? as usize)).collect();
-        let Some([features, channels, kernel @ ..]) = sizes.as_deref() else {
-            bail!(
-                Unsupported,
-                "the weights need a fixed shape of rank 3 or more, not {}",
-                text::shape(weights.shape())
-            );
+        let [features, channels, kernel @ ..] = weights.shape() else {
+            bail!(InvalidModel, "the weights need rank 3 or more, not {rank}");
         };
-        ensure!(groups > 0 && features % groups == 0, InvalidModel, "{features} features cannot form {groups} groups");
-        let expected = Dim::from(*channels) * Dim::from(groups);
-        self.require_equal(&x.shape()[1], &expected, "the input has {} channels, but the weights take {}")?;
-        let Geometry(window, padding, spatial) = self.geometry(x, kernel, sliding)?;
-        Ok((window, padding, [spatial, vec![(*features).into()]].concat()))
+        let groups = Dim::from(groups);
+        let rest = if groups.is(0) { Dim::ONE } else { features - features.floor_div(&groups) * &groups };
+        self.require_zero(&rest, "{} features cannot form {} groups", &[features.clone(), groups.clone()])?;
+        self.require_equal(&x.shape()[1], &(channels * groups), "the input has {} channels, but the weights take {}")?;
+        self.geometry(x, kernel, sliding)
     }
 
     /// Weights `[M, C, K..]` as `[G, K.., C, M / G]`.
@@ -101,17 +121,22 @@ impl Builder<'_> {
 
     /// Pools `[N, C, S..]` over windows of the sizes in `kernel`.
     pub fn pool(&mut self, x: &Tensor, pooling: Pooling, kernel: &[usize], sliding: &WindowParams) -> Result<Tensor> {
-        let Geometry(window, padding, spatial) = self.geometry(x, kernel, sliding)?;
-        let (image, own) = ([spatial, vec![x.shape()[1].clone()]].concat(), Quantization::IDENTITY);
+        let kernel: Vec<_> = kernel.iter().map(|&size| size.into()).collect();
+        let geometry = self.geometry(x, &kernel, sliding)?;
+        let Some(window) = geometry.window.clone().filter(|_| x.dtype != DType::F64) else {
+            return self.pool_by_views(x, pooling, &kernel, sliding, &geometry);
+        };
+        let (image, own) = ([&geometry.outputs, &x.shape()[1..2]].concat(), Quantization::IDENTITY);
         let of_bytes =
             (pooling == Pooling::Max && own.suits(x.dtype)).then_some(Requantization { input: own, output: own });
-        self.slide(Primitive::Pool(window, pooling, of_bytes), x, None, padding, image)
+        self.slide(Primitive::Pool(window, pooling, of_bytes), x, None, geometry.padding, image)
     }
 
     /// For each spatial axis of `[N, C, S..]`, where the first window starts, and how many there are.
     pub fn window_starts(&mut self, x: &Tensor, kernel: &[usize], sliding: &WindowParams) -> Result<Vec<(Dim, Dim)>> {
-        let Geometry(_, padding, spatial) = self.geometry(x, kernel, sliding)?;
-        Ok(padding.iter().map(|before| -before).zip(spatial).collect())
+        let kernel: Vec<_> = kernel.iter().map(|&size| size.into()).collect();
+        let Geometry { padding, outputs, .. } = self.geometry(x, &kernel, sliding)?;
+        Ok(padding.iter().map(|before| -before).zip(outputs).collect())
     }
 
     /// Divides each element of `[N, C, ..]` by `(bias + alpha * m) ^ beta`, where `m` is the mean square of the `size`
@@ -127,7 +152,7 @@ impl Builder<'_> {
         // The window slides along the channels, and each pixel is a channel to it.
         let columns = self.flatten_from(&squares, 2)?.move_axis(2, 1);
         let padding = Padding::Explicit(vec![(size as i64 - 1) / 2, size as i64 / 2]);
-        let sliding = WindowParams { strides: vec![1], dilations: vec![1], padding, round_up: false };
+        let sliding = WindowParams { strides: vec![1], dilations: vec![1], padding, overhang: Overhang::Never };
         let means = self.pool(&columns, Pooling::MeanWithPadding, &[size], &sliding)?;
         let means = self.reshape(&means.move_axis(1, 2), x.shape())?;
         let steps = [(Binary::Mul, alpha), (Binary::Add, bias), (Binary::Pow, beta)];
@@ -156,9 +181,9 @@ impl Builder<'_> {
         self.cast(&output.move_axis(last, 1), x.dtype)
     }
 
-    fn geometry(&mut self, x: &Tensor, kernel: &[usize], sliding: &WindowParams) -> Result<Geometry> {
+    fn geometry(&mut self, x: &Tensor, kernel: &[Dim], sliding: &WindowParams) -> Result<Geometry> {
         let count = kernel.len();
-        ensure!((1..=3).contains(&count), Unsupported, "a window needs 1 to 3 spatial axes, not {count}");
+        ensure!(count > 0, InvalidModel, "a window needs a spatial axis");
         ensure!(
             x.rank() == count + 2,
             InvalidModel,
@@ -166,8 +191,12 @@ impl Builder<'_> {
             count + 2,
             x.rank()
         );
-        for (name, values) in [("kernel size", kernel), ("stride", &sliding.strides), ("dilation", &sliding.dilations)]
-        {
+        for size in kernel {
+            let is_wrong = size.less_than(&Dim::ONE) + Dim::of(1 << 20).less_than(&(size + 1));
+            let message = "each axis needs a positive kernel size below a million, but got {}";
+            self.require_zero(&is_wrong, message, std::slice::from_ref(size))?;
+        }
+        for (name, values) in [("stride", &sliding.strides), ("dilation", &sliding.dilations)] {
             let valid = values.len() == count && values.iter().all(|value| (1..1 << 20).contains(value));
             ensure!(
                 valid,
@@ -187,25 +216,34 @@ impl Builder<'_> {
             );
         }
 
-        let mut geometry = Geometry(Window { axes: Vec::new() }, vec![Dim::ZERO; 2 * count], Vec::new());
+        let axis = |index: usize| {
+            let (stride, dilation) = (sliding.strides[index], sliding.dilations[index]);
+            Some(WindowAxis { size: kernel[index].fixed()? as usize, stride, dilation })
+        };
+        let window = (0..count).map(axis).collect::<Option<_>>().filter(|_| count <= 3).map(|axes| Window { axes });
+        let mut geometry = Geometry { window, padding: vec![Dim::ZERO; 2 * count], outputs: Vec::new() };
         for (index, size) in x.shape()[2..].iter().enumerate() {
-            let axis =
-                WindowAxis { size: kernel[index], stride: sliding.strides[index], dilation: sliding.dilations[index] };
-            let (stride, reach) = (axis.stride as i64, Dim::from((axis.size - 1) * axis.dilation + 1));
+            let stride = sliding.strides[index] as i64;
+            let reach = (&kernel[index] - 1) * sliding.dilations[index] as i64 + 1;
             let (before, after, outputs) = match &sliding.padding {
                 Padding::Explicit(pads) => {
                     let (before, after) = (Dim::of(pads[index]), Dim::of(pads[count + index]));
                     let padded = size + &before + &after;
-                    let least = if sliding.round_up { &reach - (stride - 1) } else { reach.clone() };
+                    let least = &reach - if sliding.overhang == Overhang::Never { 0 } else { 2 * stride - 1 };
                     self.require_at_least(
                         &padded,
                         &least,
                         "a padded axis of size {} is too short: the window needs {}",
                     )?;
-                    let outputs = match sliding.round_up {
+                    let spare = padded - &reach;
+                    let (whole, begun) = (spare.floor_div(&Dim::of(stride)) + 1, spare.ceil_div(stride) + 1);
+                    // Where one element and its padding hold a window, the plain count serves and is easier to reason about.
+                    let may_be_short = stride > 1 && !(&before + &after + 1 - &reach).is_nonnegative();
+                    let outputs = match sliding.overhang {
                         // The last window must still start inside the input or its leading padding.
-                        true => ((padded - &reach).ceil_div(stride) + 1).at_most(&(size + &before).ceil_div(stride)),
-                        false => (padded - &reach).floor_div(&Dim::of(stride)) + 1,
+                        Overhang::Last => begun.at_most(&(size + &before).ceil_div(stride)),
+                        Overhang::Only if may_be_short => whole.at_least(&begun.at_most(size).at_most(&Dim::ONE)),
+                        _ => whole,
                     };
                     (before, after, outputs)
                 }
@@ -216,9 +254,8 @@ impl Builder<'_> {
                     (before.clone(), total - before, outputs)
                 }
             };
-            geometry.0.axes.push(axis);
-            (geometry.1[index], geometry.1[count + index]) = (before, after);
-            geometry.2.push(outputs);
+            (geometry.padding[index], geometry.padding[count + index]) = (before, after);
+            geometry.outputs.push(outputs);
         }
         Ok(geometry)
     }

@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
-use tenstow_compiler::{Builder, Padding, Tensor, WindowParams};
+use tenstow_compiler::{Builder, Overhang, Padding, Tensor, WindowParams};
 use tenstow_core::Result;
 use tenstow_core::primitive::{Binary, Pooling};
 
@@ -14,7 +14,7 @@ fn sliding(strides: &[usize], dilations: &[usize], pads: &[i64]) -> WindowParams
         strides: strides.into(),
         dilations: dilations.into(),
         padding: Padding::Explicit(pads.into()),
-        round_up: false,
+        overhang: Overhang::Never,
     }
 }
 

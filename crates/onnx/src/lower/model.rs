@@ -11,6 +11,7 @@ use super::walk::Walk;
 use crate::file::proto;
 use crate::file::tensors::Origin;
 use crate::prepare::inline::inline;
+use crate::prepare::old_opsets::upgrade;
 
 /// Lowers the variant of `model` that `sample` asks for to primitives, in `builder`.
 pub(crate) fn lower(
@@ -22,8 +23,9 @@ pub(crate) fn lower(
 ) -> Result<()> {
     let mut graph = model.graph.take().expect("parsing checks for a graph");
     inline(&mut graph, &model.functions)?;
-    let nodes = support::require_operators(&model, &graph, find_operator)?;
     let opset = support::require_opset(&model, &graph)?;
+    upgrade(&mut graph, opset)?;
+    let nodes = support::require_operators(&model, &graph, find_operator)?;
 
     let inputs = inputs::add_inputs(builder, &graph, model.ir_version, sample)?;
     let mut walk = Walk::new(origin, find_operator, opset, nodes);

@@ -29,9 +29,9 @@ pub struct Operator {
 }
 
 impl Operator {
-    /// An operator of `ai.onnx` that is supported from opset 7, on every device and without limits.
+    /// An operator of `ai.onnx` that is supported from opset 1, on every device and without limits.
     pub(crate) const fn new(name: &'static str, lowering: Lowering) -> Self {
-        Self { name, domain: "", since: 7, limits: "", is_on_host: false, lowering }
+        Self { name, domain: "", since: 1, limits: "", is_on_host: false, lowering }
     }
 
     pub(crate) const fn since(self, since: i64) -> Self {
@@ -40,7 +40,7 @@ impl Operator {
 
     /// Moves the operator to `com.microsoft`, the domain of ONNX Runtime's contrib operators.
     pub(crate) const fn microsoft(self) -> Self {
-        Self { domain: "com.microsoft", since: 1, ..self }
+        Self { domain: "com.microsoft", ..self }
     }
 
     pub(crate) const fn on_host(self) -> Self {

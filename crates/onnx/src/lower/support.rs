@@ -1,14 +1,11 @@
 //! Refuses a model whose operators or opset are not supported, before any of it is lowered.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use tenstow_core::{Result, ensure, error};
 
 use super::operator::FindOperator;
 use crate::file::proto;
-
-/// The oldest supported version of `ai.onnx`. Older versions broadcast by other rules.
-const OLDEST_OPSET: i64 = 7;
 
 fn canonical(domain: &str) -> &str {
     if domain.is_empty() { "ai.onnx" } else { domain }
@@ -42,19 +39,44 @@ pub(super) fn require_operators(
         let others = if count > 1 { format!(" and {} more", count - 1) } else { String::new() };
         format!("{name} ({domain}, version {}): {}{others}", version_of(model, domain), first.label())
     });
+    let remedies: BTreeSet<_> = unsupported.keys().filter_map(|&(domain, name)| remedy(domain, name)).collect();
+    let lines = lines.chain(remedies.into_iter().map(String::from));
     match unsupported.is_empty() {
         true => Ok(nodes),
         false => Err(error!(Unsupported, "the model uses operators that are not supported:").with_lines(lines)),
     }
 }
 
-/// Returns the model's version of the `ai.onnx` domain, and refuses one that is too old if any node uses that domain.
+/// Returns the model's version of the `ai.onnx` domain, which it must name if any node uses that domain.
 pub(super) fn require_opset(model: &proto::Model, graph: &proto::Graph) -> Result<i64> {
     let opset = version_of(model, "");
     ensure!(
-        opset >= OLDEST_OPSET || graph.node.iter().all(|node| canonical(&node.domain) != canonical("")),
-        Unsupported,
-        "the model uses opset {opset}, but the oldest supported is {OLDEST_OPSET}; convert it with onnx.version_converter"
+        opset >= 1 || graph.node.iter().all(|node| canonical(&node.domain) != canonical("")),
+        InvalidModel,
+        "the model uses standard operators, but does not say which opset of ai.onnx they are from"
     );
     Ok(opset)
+}
+
+/// What a user can do about an operator that one of ONNX Runtime's tools wrote, and that only it can run.
+fn remedy(domain: &str, name: &str) -> Option<&'static str> {
+    Some(match (domain, name) {
+        ("com.microsoft.nchwc" | "com.ms.internal.nhwc", _) => {
+            "ONNX Runtime saved this model in a layout for one kind of processor; use the original, or save it with \
+             graph_optimization_level at ORT_ENABLE_EXTENDED or lower"
+        }
+        ("com.microsoft", "EPContext") => {
+            "this model holds code that ONNX Runtime compiled for one accelerator; use the model that it was compiled from"
+        }
+        ("com.microsoft", "BeamSearch" | "GreedySearch" | "Sampling" | "WhisperBeamSearch") => {
+            "this model holds ONNX Runtime's loop that generates tokens; export the encoder and the decoder without it"
+        }
+        ("ai.onnx.contrib", _) => {
+            "ai.onnx.contrib is the domain of onnxruntime-extensions; export the model without its pre- and post-processing"
+        }
+        ("org.pytorch.aten", _) | ("ai.onnx", "ATen") => {
+            "PyTorch left some operators untranslated; export the model without the ATen fallback"
+        }
+        _ => return None,
+    })
 }

@@ -4,10 +4,12 @@ use tenstow_compiler::{Arithmetic, Formula, Tensor};
 use tenstow_core::primitive::{Binary, Unary};
 use tenstow_core::{DType, Result, bail};
 
+use super::normalization::per_channel;
 use crate::lower::node::Node;
 use crate::lower::operator::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
+    one("Affine", by_name),
     one("BiasGelu", |node| biased(node, Unary::Gelu)).microsoft(),
     one("Celu", by_name).since(12),
     one("Clip", clip),
@@ -22,9 +24,11 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("LeakyRelu", by_name),
     one("LogSoftmax", |node| along_rows(node, |node, x, axis| node.graph.softmax(x, axis, true))),
     one("Mish", by_name).since(18),
-    one("PRelu", |node| node.first().and_then(|[x, slope]| node.graph.eval(below_zero(&x, &x * slope)))),
+    one("ParametricSoftplus", by_name),
+    one("PRelu", parametric_relu),
     one("QuickGelu", |node| of_input(node, |node, x| Ok(swish(x, node.float("alpha", 1.702))))).microsoft(),
     one("Relu", by_name),
+    one("ScaledTanh", by_name),
     one("Selu", by_name),
     one("Shrink", |node| of_input(node, shrink)).since(9),
     one("Sigmoid", by_name),
@@ -34,7 +38,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("SwiGLU", |node| gated(node, |node, x| Ok(swish(x, node.float("alpha", 1.0))))).since(28),
     one("Swish", |node| of_input(node, |node, x| Ok(swish(x, node.float("alpha", 1.0))))).since(24),
     one("Tanh", by_name),
-    one("ThresholdedRelu", by_name).since(10),
+    one("ThresholdedRelu", by_name),
 ];
 
 /// The parameters that a node gives for an activation. Each that is `None` has the activation's default.
@@ -73,6 +77,7 @@ pub(super) fn activation(name: &str, x: &Tensor, given: Parameters) -> Result<Fo
         "HardSwish" => x.apply(Unary::HardSwish),
         "LeakyRelu" => below_zero(x, x * alpha(0.01)),
         "Mish" => x * x.apply(Unary::Softplus).apply(Unary::Tanh),
+        "ParametricSoftplus" => (x * beta(1.0)).apply(Unary::Softplus) * alpha(1.0),
         "Relu" => x.at_least(0),
         "ScaledTanh" => (x * beta(1.0)).apply(Unary::Tanh) * alpha(1.0),
         "Selu" => exponential(alpha(1.673_263_2), x.formula()) * gamma(1.050_701),
@@ -112,6 +117,13 @@ fn by_name(node: &mut Node<'_, '_>) -> Result<Tensor> {
 /// Selects `negative` where `x` is below zero, and `x` elsewhere.
 fn below_zero(x: &Tensor, negative: Formula) -> Formula {
     x.below(0).choose(negative, x)
+}
+
+fn parametric_relu(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let [x, slope] = node.first()?;
+    // Before opset 7, a vector has a slope for each channel.
+    let slope = if node.opset < 7 && slope.rank() == 1 { per_channel(slope, &x)? } else { slope };
+    node.graph.eval(below_zero(&x, &x * slope))
 }
 
 fn gelu(node: &Node<'_, '_>, x: &Tensor) -> Result<Formula> {

@@ -5,13 +5,17 @@ use tenstow_core::primitive::Binary;
 use tenstow_core::{DType, Result, bail, ensure};
 use tenstow_ir::dim::Dim;
 
+use super::concat::concat;
 use super::generators::by_diagonals;
 use crate::lower::dynamic_axes::{Axes, either};
 use crate::lower::node::{Node, resolve_axis};
 use crate::lower::operator::{Lowering, Operator, moves, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    Operator::new("Concat", Lowering::Moves { data_inputs: usize::MAX, lower: concat }),
+    Operator::new("Concat", Lowering::Moves { data_inputs: usize::MAX, lower: concat }).limits(
+        "Above rank 2 and after the first axis, an operand that is empty only in some runs must match the others in size",
+    ),
+    moves("DynamicSlice", slice),
     moves("Gather", gather),
     one("GatherElements", gather_elements).since(11),
     one("GatherND", gather_nd).since(11),
@@ -25,11 +29,6 @@ pub(super) const OPERATORS: &[Operator] = &[
 
 /// The magnitude from which a bound of a slice lies beyond the end of any axis.
 const ENDLESS: i64 = 1 << 60;
-
-fn concat(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
-    let parts = node.all()?;
-    Ok(vec![node.graph.concat(&parts, node.axis(0, parts[0].rank())?)?])
-}
 
 fn gather(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
     let [table, indices] = node.first()?;

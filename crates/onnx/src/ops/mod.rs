@@ -7,9 +7,11 @@ mod activations;
 mod arithmetic;
 mod attention;
 mod bits;
+mod concat;
 mod control;
 mod convolution;
 mod einsum;
+mod experimental;
 mod generators;
 mod indexing;
 mod losses;
@@ -49,6 +51,7 @@ const FAMILIES: &[&[Operator]] = &[
     control::OPERATORS,
     convolution::OPERATORS,
     einsum::OPERATORS,
+    experimental::OPERATORS,
     generators::OPERATORS,
     indexing::OPERATORS,
     losses::OPERATORS,

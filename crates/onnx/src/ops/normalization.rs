@@ -16,7 +16,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     many("LayerNormalization", |node| layer_norm(node, true)).since(17),
     one("LRN", local_response_norm),
     one("LpNormalization", lp_norm),
-    one("MeanVarianceNormalization", mean_variance_norm).since(9),
+    one("MeanVarianceNormalization", mean_variance_norm),
     many("RMSNormalization", |node| layer_norm(node, false)).since(23),
     many("SimplifiedLayerNormalization", |node| layer_norm(node, false)),
     many("SkipLayerNormalization", |node| skip_layer_norm(node, true)).microsoft(),
@@ -32,8 +32,11 @@ pub(super) fn per_channel(vector: Tensor, x: &Tensor) -> Result<Tensor> {
 fn scale_and_shift(node: &mut Node<'_, '_>, x: &Tensor, scale: Tensor, shift: Tensor) -> Result<Tensor> {
     let wide = node.graph.widen_half(x)?;
     let (scale, shift) = (node.graph.cast(&scale, wide.dtype())?, node.graph.cast(&shift, wide.dtype())?);
-    let scaled = node.graph.binary(Binary::Mul, &wide, &per_channel(scale, x)?)?;
-    let shifted = node.graph.binary(Binary::Add, &scaled, &per_channel(shift, x)?)?;
+    // A batch norm that is not `spatial` has its parameters in the shape of an image.
+    let is_spatial = node.int("spatial", 1) != 0 || scale.rank() == 1;
+    let [scale, shift] = [scale, shift].map(|each| if is_spatial { per_channel(each, x) } else { Ok(each) });
+    let scaled = node.graph.binary(Binary::Mul, &wide, &scale?)?;
+    let shifted = node.graph.binary(Binary::Add, &scaled, &shift?)?;
     node.graph.cast(&shifted, x.dtype())
 }
 
@@ -89,11 +92,16 @@ fn group_norm(node: &mut Node<'_, '_>) -> Result<Tensor> {
 
 fn mean_variance_norm(node: &mut Node<'_, '_>) -> Result<Tensor> {
     let x = node.input(0)?;
-    let axes = match node.ints("axes").unwrap_or(&[0, 2, 3]) {
+    // Before opset 9, flags stand where `axes` does.
+    let usual: &[i64] = if node.flag("across_channels") { &[] } else { &[0, 2, 3] };
+    let axes = match node.ints("axes").unwrap_or(usual) {
         [] => (0..x.rank()).collect(),
         axes => distinct_axes(axes, x.rank())?,
     };
     let Statistics { centered, variance, .. } = statistics(node, &x, &axes)?;
+    if node.int("normalize_variance", 1) == 0 {
+        return node.graph.cast(&centered, x.dtype());
+    }
     node.graph.eval((centered / (variance.apply(Unary::Sqrt) + node.float("epsilon", 1e-9))).to(x.dtype()))
 }
 

@@ -11,7 +11,8 @@ use crate::lower::operator::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("CenterCropPad", center_crop_pad).since(18),
-    one("Pad", pad).limits("Constant `reflect` or `wrap` padding must fit within a dynamic axis"),
+    one("Pad", pad).limits("As in ONNX Runtime, constant `reflect` padding must fit within a dynamic axis"),
+    one("Pad", pad).microsoft().limits("As the standard one"),
 ];
 
 fn pad(node: &mut Node<'_, '_>) -> Result<Tensor> {
@@ -110,8 +111,10 @@ fn choose_margins(node: &mut Node<'_, '_>, size: &Dim, widths: &[Dim; 2], mode: 
         "reflect" => &widest + 1,
         _ => bail!(Unsupported, "the mode '{mode}' is not supported"),
     };
-    // A constant margin is a view of the axis, unless it is known to be too wide for that.
-    let is_view = widths.iter().all(|width| width.fixed().is_some()) && !size.less_than(&needed_size).is(1);
+    // A constant margin is a view of the axis, unless it is too wide for that, or wraps and might be.
+    let is_short = size.less_than(&needed_size);
+    let is_view = widths.iter().all(|width| width.fixed().is_some())
+        && if mode == "wrap" { is_short.is(0) } else { !is_short.is(1) };
     let least = if is_view { needed_size } else { widest.at_most(&Dim::ONE) };
     node.graph.require_at_least(size, &least, "an axis of size {} is too short for this padding, which needs {}")?;
     Ok(if is_view { margin_as_view } else { margin_by_index })

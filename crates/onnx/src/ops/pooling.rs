@@ -1,43 +1,45 @@
 //! Pooling, and the operators that undo a sliding window: `MaxUnpool` and `Col2Im`.
 
-use tenstow_compiler::{Arithmetic, Formula, Padding, Tensor, WindowParams};
+use tenstow_compiler::{Arithmetic, Formula, Overhang, Padding, Tensor, WindowParams};
 use tenstow_core::primitive::{Binary, Pooling, Reduction, Unary};
 use tenstow_core::{Result, bail, ensure};
 use tenstow_ir::dim::Dim;
 
 use super::normalization::{ScaledNorm, power, scaled_norm};
 use super::pool_indices::{first_largest, row_major};
-use super::window::{Sweep, kernel_shape, per_axis, sliding};
+use super::window::{Sweep, kernel_shape, per_axis, pool_sliding};
 use crate::lower::node::Node;
 use crate::lower::operator::{Operator, many, one};
 
-const WINDOWS: &str = "Up to 3 spatial axes; not `float64`";
-
 pub(super) const OPERATORS: &[Operator] = &[
-    one("AveragePool", average_pool)
-        .limits("As `MaxPool`; not `dilations` with both `ceil_mode` and `count_include_pad`"),
+    one("AveragePool", average_pool).limits("With `dilations` and `count_include_pad`, `ceil_mode` must add no window"),
     one("Col2Im", col2im).since(18),
     one("GlobalAveragePool", |node| global_pool(node, Reduction::Mean)),
     one("GlobalLpPool", global_lp_pool),
     one("GlobalMaxPool", |node| global_pool(node, Reduction::Max)),
-    one("LpPool", lp_pool).limits(WINDOWS),
-    many("MaxPool", max_pool).limits(WINDOWS),
+    one("LpPool", lp_pool),
+    many("MaxPool", max_pool),
     one("MaxUnpool", max_unpool).since(9),
+    one("NhwcMaxPool", channels_last_max_pool).microsoft(),
 ];
 
 /// Pools `x` over the window that the attributes of the node describe.
 pub(super) fn pool_of(node: &mut Node<'_, '_>, x: &Tensor, pooling: Pooling) -> Result<Tensor> {
-    node.graph.pool(x, pooling, &kernel_shape(node), &sliding(node, x)?)
+    node.graph.pool(x, pooling, &kernel_shape(node), &pool_sliding(node, x)?)
 }
 
 fn average_pool(node: &mut Node<'_, '_>) -> Result<Tensor> {
     let (x, counts_padding) = (node.input(0)?, node.flag("count_include_pad"));
-    let is_dilated = node.ints("dilations").is_some_and(|dilations| dilations.iter().any(|&dilation| dilation > 1));
-    ensure!(
-        !(is_dilated && counts_padding && node.flag("ceil_mode")),
-        Unsupported,
-        "dilations with both count_include_pad and ceil_mode are not supported: ONNX and ONNX Runtime disagree on the divisor"
-    );
+    let (kernel, window) = (kernel_shape(node), pool_sliding(node, &x)?);
+    if counts_padding && window.overhang == Overhang::Last && window.dilations.iter().any(|&dilation| dilation > 1) {
+        let all = node.graph.window_starts(&x, &kernel, &window)?;
+        let whole = node.graph.window_starts(&x, &kernel, &WindowParams { overhang: Overhang::Only, ..window })?;
+        let message = "a dilated window hangs over the padding under count_include_pad, which is not supported: ONNX \
+                       and ONNX Runtime disagree on its divisor";
+        for ((_, all), (_, whole)) in all.iter().zip(&whole) {
+            node.graph.require_zero(&whole.less_than(all), message, &[])?;
+        }
+    }
     pool_of(node, &x, if counts_padding { Pooling::MeanWithPadding } else { Pooling::Mean })
 }
 
@@ -58,16 +60,20 @@ fn global_lp_pool(node: &mut Node<'_, '_>) -> Result<Tensor> {
 
 fn lp_pool(node: &mut Node<'_, '_>) -> Result<Tensor> {
     let (x, order, kernel) = (node.input(0)?, node.int("p", 2) as f64, kernel_shape(node));
-    let mut sliding = sliding(node, &x)?;
+    let mut sliding = pool_sliding(node, &x)?;
     let wanted = node.graph.window_starts(&x, &kernel, &sliding)?;
     // Extra padding makes every window whole, so that each sum is its mean times the number of taps.
-    if let (Padding::Explicit(pads), true) = (&mut sliding.padding, sliding.round_up) {
+    if let Padding::Explicit(pads) = &mut sliding.padding {
         pads[kernel.len()..].iter_mut().zip(&sliding.strides).for_each(|(pad, &stride)| *pad += stride as i64 - 1);
     }
     let wide = node.graph.widen_half(&x)?;
     let powers = node.graph.eval(power(wide.apply(Unary::Abs), order))?;
-    let means =
-        node.graph.pool(&powers, Pooling::MeanWithPadding, &kernel, &WindowParams { round_up: false, ..sliding })?;
+    let means = node.graph.pool(
+        &powers,
+        Pooling::MeanWithPadding,
+        &kernel,
+        &WindowParams { overhang: Overhang::Only, ..sliding },
+    )?;
     let means = wanted.iter().zip(2..).fold(means, |means, ((_, count), axis)| means.narrow(axis, &Dim::ZERO, count));
     let taps: f64 = kernel.iter().map(|&size| size as f64).product();
     node.graph.eval(power(means * taps, 1.0 / order).to(x.dtype()))
@@ -80,7 +86,8 @@ fn max_pool(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
         return Ok(vec![largest]);
     }
     // The maxima are laid out as the input is, with which they are compared.
-    let (largest, sweeps) = (row_major(node, &largest)?, Sweep::of(node, &x, &kernel_shape(node))?);
+    let (largest, sweeps) =
+        (row_major(node, &largest)?, Sweep::of(node, &x, &kernel_shape(node), &pool_sliding(node, &x)?)?);
     let (mut found, area) = (first_largest(node, &x, &largest, &sweeps)?.formula(), Dim::product(&x.shape()[2..]));
     if node.flag("storage_order") {
         let mut transposed = Formula::from(0);
@@ -91,6 +98,12 @@ fn max_pool(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
     }
     let [image, channel] = [0, 1].map(|axis| node.graph.iota(&x.shape()[axis]).map(|all| all.along(axis, x.rank())));
     Ok(vec![largest, node.graph.eval((image? * &x.shape()[1] + channel?) * area + found)?])
+}
+
+fn channels_last_max_pool(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let x = node.input(0)?;
+    ensure!(x.rank() > 2, InvalidModel, "its input must have rank 3 or more, not {}", x.rank());
+    Ok(pool_of(node, &x.move_axis(x.rank() - 1, 1), Pooling::Max)?.move_axis(1, x.rank() - 1))
 }
 
 fn max_unpool(node: &mut Node<'_, '_>) -> Result<Tensor> {

@@ -6,7 +6,7 @@ use tenstow_core::{DType, Result, bail, ensure, text};
 use tenstow_ir::dim::Dim;
 
 use super::normalization::per_channel;
-use super::window::sliding;
+use super::window::{filters, sliding};
 use crate::file::tensors::{dtype_of, held_type_of, shape_of};
 use crate::lower::node::{Node, resolve_axis};
 use crate::lower::operator::{Operator, many, one};
@@ -14,9 +14,7 @@ use crate::lower::operator::{Operator, many, one};
 pub(super) const TYPES: &str = "Integers only; no floats of 4 or 8 bits";
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("ConvInteger", |node| node.first().and_then(|[x, weights]| conv(node, [&x, &weights], [2, 3], None)))
-        .since(10)
-        .on_host(),
+    one("ConvInteger", |node| node.input(0).and_then(|x| conv(node, &x, 1, [2, 3], None))).since(10).on_host(),
     one("DequantizeLinear", dequantize_linear).since(10).limits(TYPES),
     one("DequantizePacked", dequantize_packed)
         .since(29)
@@ -163,13 +161,15 @@ pub(super) fn matmul(
         .integer_matmul([Quantized { values: a, zero: &zeros[0] }, Quantized { values: b, zero: &zeros[1] }], scale)
 }
 
-/// Convolves a quantised image with quantised weights, whose zero points are the inputs with the indices `zeros`.
+/// Convolves a quantised image with the quantised input `weights`. The inputs `zeros` are their zero points.
 fn conv(
     node: &mut Node<'_, '_>,
-    [x, weights]: [&Tensor; 2],
+    x: &Tensor,
+    weights: usize,
     zeros: [usize; 2],
     scale: Option<&Tensor>,
 ) -> Result<Tensor> {
+    let weights = &filters(node, weights)?;
     let zeros = [zero_point(node, zeros[0], x.dtype())?, zero_point(node, zeros[1], weights.dtype())?];
     let factors = [Quantized { values: x, zero: &zeros[0] }, Quantized { values: weights, zero: &zeros[1] }];
     node.graph.integer_conv(factors, scale, node.int("group", 1).max(0) as usize, &sliding(node, x)?)
@@ -188,9 +188,9 @@ fn linear_matmul(node: &mut Node<'_, '_>) -> Result<Tensor> {
 }
 
 pub(super) fn linear_conv(node: &mut Node<'_, '_>) -> Result<Tensor> {
-    let [x, x_scale, _, weights, weights_scale, _, scale, zero] = node.first()?;
+    let [x, x_scale, _, _, weights_scale, _, scale, zero] = node.first()?;
     let (x, scale) = (channels_first(node, x), requantization(node, [x_scale, weights_scale, scale])?);
-    let mut steps = conv(node, [&x, &weights], [2, 5], Some(&scale))?;
+    let mut steps = conv(node, &x, 3, [2, 5], Some(&scale))?;
     if let Some(bias) = node.optional(8)? {
         let bias = node.graph.cast(&bias, DType::F32).and_then(|bias| node.graph.binary(Binary::Mul, &bias, &scale))?;
         steps = node.graph.binary(Binary::Add, &steps, &per_channel(bias, &x)?)?;

@@ -12,7 +12,7 @@ use crate::lower::operator::{Operator, many, one};
 pub(super) const OPERATORS: &[Operator] = &[
     one("Bernoulli", bernoulli).since(15),
     many("Dropout", dropout),
-    one("Multinomial", multinomial),
+    one("Multinomial", multinomial).since(7),
     one("RandomNormal", normal),
     one("RandomNormalLike", normal),
     one("RandomUniform", uniform),

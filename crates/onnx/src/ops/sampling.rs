@@ -1,21 +1,22 @@
 //! Operators that sample images at positions that are data: each finds its interpolation taps, and blends whole pixels.
 
-use tenstow_compiler::{Arithmetic, Formula, Padding, Tensor, WindowParams};
+use tenstow_compiler::{Arithmetic, Formula, Overhang, Padding, Tensor, WindowParams};
 use tenstow_core::primitive::{Binary, Reduction, Unary};
 use tenstow_core::{DType, Result, bail, ensure};
 use tenstow_ir::dim::Dim;
 
 use super::normalization::per_channel;
 use super::resize::cubic_weight;
-use super::window::Sweep;
+use super::window::{Sweep, filters, per_axis, sliding};
 use crate::lower::node::Node;
 use crate::lower::operator::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("AffineGrid", affine_grid).since(20),
-    one("DeformConv", deformable_conv).since(19).limits("As `Conv`"),
+    one("DeformConv", deformable_conv).since(19).limits("A kernel of dynamic size needs `kernel_shape`"),
     one("GridSample", grid_sample).since(16),
     one("GridSample", grid_sample).microsoft(),
+    one("MaxRoiPool", max_roi_pool),
     one("RoiAlign", roi_align).since(10),
 ];
 
@@ -212,13 +213,52 @@ fn bin_taps(
     Ok([indices?, weights?].map(|all| all.move_axis(0, 2)))
 }
 
+/// Takes the largest pixel of each bin of each region of interest. A bin that lies outside the image gives 0.
+fn max_roi_pool(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let [x, rois] = node.first()?;
+    let ([batch, channels, sizes @ ..], 4, [count, _]) = (x.shape(), x.rank(), rois.shape()) else {
+        bail!(InvalidModel, "it needs an input of rank 4 and regions of rank 2");
+    };
+    ensure!(x.dtype().is_float(), InvalidModel, "it needs floats, not {}", x.dtype());
+    node.graph.require_shape("the regions", &rois, &[count.clone(), Dim::of(5)])?;
+    let bins = per_axis(node, "pooled_shape", 2, 1)?;
+    // The look-up refuses an image that is not in the batch. The images lie one below the other.
+    let images = node.graph.cast(&rois.at(1, 0), DType::I64)?;
+    let images = node.graph.iota(batch).and_then(|all| node.graph.gather(&all, &images, 0))?;
+    let (mut axes, mut has_pixels) = (Vec::new(), Formula::from(1).to(DType::Bool));
+    for (axis, size) in sizes.iter().enumerate() {
+        let [first, last] = [2, 4].map(|end| {
+            let at = rois.at(1, end - axis).insert_axis(1).to(DType::F32) * node.float("spatial_scale", 1.0);
+            at.apply(Unary::Sign) * (at.apply(Unary::Abs) + 0.5).apply(Unary::Floor)
+        });
+        let bin = (last - &first + 1).at_least(1) / bins[axis];
+        let index = node.graph.iota(&Dim::of(bins[axis]))?.to(DType::F32);
+        let [start, end] = [(&index * &bin).apply(Unary::Floor), ((&index + 1) * &bin).apply(Unary::Ceil)]
+            .map(|edge| node.graph.eval((edge + &first).to(DType::I64).at_least(0).at_most(size)));
+        let (start, end) = (start?, end?);
+        // Every bin gets room for the longest. Spare taps are skipped.
+        let lengths = node.graph.eval(end - &start)?;
+        let longest = node.graph.reduce(Reduction::Max, &lengths, &[0, 1])?;
+        let longest = node.graph.eval(longest.at_least(1)).and_then(|longest| node.graph.read_size(&longest))?;
+        let tap = node.graph.iota(&longest.at_most(&size.at_least(&Dim::ONE)))?;
+        let above = if axis == 0 { images.along(0, 3) * size } else { Formula::from(0) };
+        let indices = tap.below(lengths.insert_axis(2)).choose(start.insert_axis(2) + &tap + above, -1);
+        axes.push([node.graph.eval(indices)?, node.graph.scalar(DType::F32, 1)?]);
+        has_pixels = has_pixels & lengths.insert_axis(2 - axis).insert_axis(3).above(0);
+    }
+    let table = pixels(node, &x)?;
+    let table = node.graph.reshape(&table, &[batch * &sizes[0], sizes[1].clone(), channels.clone()])?;
+    let pooled = node.graph.blend_axes(&table, &[axes[0].each_ref(), axes[1].each_ref()], true)?;
+    Ok(node.graph.eval(has_pixels.choose(pooled, 0).to(x.dtype()))?.move_axis(3, 1))
+}
+
 /// Lowers `DeformConv` as an im2col. That holds the input once for each tap, so the rows of a kernel go in turn.
 fn deformable_conv(node: &mut Node<'_, '_>) -> Result<Tensor> {
     /// This many taps go together, even if they are of several rows.
     const FEW_TAPS: usize = 4;
     /// The most bands of rows, which bounds the number of nodes.
     const MOST_BANDS: usize = 16;
-    let [x, weights, offsets] = node.first()?;
+    let (x, weights, offsets) = (node.input(0)?, filters(node, 1)?, node.input(2)?);
     let dtypes = [&x, &weights].map(Tensor::dtype);
     ensure!(
         dtypes[0] == dtypes[1],
@@ -228,8 +268,9 @@ fn deformable_conv(node: &mut Node<'_, '_>) -> Result<Tensor> {
         dtypes[1]
     );
     let kernel = weights.shape().iter().skip(2).map(|size| Some(size.fixed()? as usize)).collect::<Option<Vec<_>>>();
-    let Some(kernel) = kernel else { bail!(Unsupported, "the weights need a fixed shape") };
-    let (sweeps, groups, count) = (Sweep::of(node, &x, &kernel)?, node.int("offset_group", 1), kernel.len());
+    let Some(kernel) = kernel else { bail!(Unsupported, "its kernel has a dynamic size, so it needs kernel_shape") };
+    let (sweeps, groups, count) =
+        (Sweep::of(node, &x, &kernel, &sliding(node, &x)?)?, node.int("offset_group", 1), kernel.len());
     ensure!((1..1 << 20).contains(&groups), InvalidModel, "its offset_group is {groups}");
     let (batch, groups, taps) = (&x.shape()[0], Dim::of(groups), Dim::product(&weights.shape()[2..]));
     let spatial: Vec<_> = sweeps.iter().map(|sweep| sweep.windows.clone()).collect();
@@ -262,8 +303,12 @@ fn deformable_conv(node: &mut Node<'_, '_>) -> Result<Tensor> {
         let filters = node.graph.cast(&filters, samples.dtype())?;
         // The taps of each window lie side by side, so the stride is one window.
         let strides = vec![filters.shape()[2].fixed().expect("the kernel is fixed") as usize];
-        let sliding =
-            WindowParams { strides, dilations: vec![1], padding: Padding::Explicit(vec![0; 2]), round_up: false };
+        let sliding = WindowParams {
+            strides,
+            dilations: vec![1],
+            padding: Padding::Explicit(vec![0; 2]),
+            overhang: Overhang::Never,
+        };
         let part = node.graph.conv(&samples, &filters, node.int("group", 1).max(0) as usize, &sliding)?;
         sum = Some(sum.map_or(Ok(part.clone()), |sum: Tensor| node.graph.eval(part + sum))?);
     }

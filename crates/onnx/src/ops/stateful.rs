@@ -1,6 +1,6 @@
 //! Layers that carry a state of fixed size from one chunk of a sequence to the next.
 
-use tenstow_compiler::{Arithmetic, Formula, Padding, Tensor, WindowParams};
+use tenstow_compiler::{Arithmetic, Formula, Overhang, Padding, Tensor, WindowParams};
 use tenstow_core::primitive::Unary;
 use tenstow_core::{DType, Result, bail, ensure};
 use tenstow_ir::dim::Dim;
@@ -11,7 +11,7 @@ use crate::lower::node::Node;
 use crate::lower::operator::{Operator, many};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    many("CausalConvWithState", causal_conv).since(27).limits("Not `float64`"),
+    many("CausalConvWithState", causal_conv).since(27),
     many("LinearAttention", linear_attention).since(27).on_host(),
 ];
 
@@ -28,8 +28,12 @@ fn causal_conv(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
 
     // An empty chunk still needs room for one window.
     let padding = Padding::Explicit(vec![0, i64::from(!length.less_than(&Dim::ONE).is(0))]);
-    let sliding =
-        WindowParams { strides: vec![1], dilations: vec![dilation.max(0) as usize], padding, round_up: false };
+    let sliding = WindowParams {
+        strides: vec![1],
+        dilations: vec![dilation.max(0) as usize],
+        padding,
+        overhang: Overhang::Never,
+    };
     let (wide, weights) = (node.graph.widen_half(&history)?, node.graph.widen_half(&weights)?);
     let mut result = node.graph.conv(&wide, &weights, channels.fixed().unwrap_or(0) as usize, &sliding)?.formula();
     if let Some(bias) = node.optional(2)? {

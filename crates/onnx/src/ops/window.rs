@@ -1,6 +1,6 @@
 //! The attributes and the geometry of sliding windows, which convolution, pooling and sampling share.
 
-use tenstow_compiler::{Arithmetic, Formula, Padding, Tensor, WindowParams};
+use tenstow_compiler::{Arithmetic, Formula, Overhang, Padding, Tensor, WindowParams};
 use tenstow_core::{DType, Result, bail, ensure};
 use tenstow_ir::dim::Dim;
 
@@ -8,6 +8,17 @@ use crate::lower::node::Node;
 
 pub(super) fn kernel_shape(node: &Node<'_, '_>) -> Vec<usize> {
     sizes(node, "kernel_shape").unwrap_or_default()
+}
+
+/// The weights of a convolution, which are input `index`. The attribute `kernel_shape` fixes any dynamic size of theirs.
+pub(super) fn filters(node: &mut Node<'_, '_>, index: usize) -> Result<Tensor> {
+    let weights = node.input(index)?;
+    for (size, given) in
+        weights.shape().iter().skip(2).zip(kernel_shape(node)).filter(|(size, _)| size.fixed().is_none())
+    {
+        node.graph.require_equal(size, &given.into(), "its kernel has size {}, but its kernel_shape says {}")?;
+    }
+    Ok(node.graph.refresh(&weights))
 }
 
 fn sizes(node: &Node<'_, '_>, name: &str) -> Option<Vec<usize>> {
@@ -25,7 +36,14 @@ pub(super) fn sliding(node: &Node<'_, '_>, x: &Tensor) -> Result<WindowParams> {
         other => bail!(InvalidModel, "its auto_pad is '{other}'"),
     };
     let [strides, dilations] = ["strides", "dilations"].map(|name| sizes(node, name).unwrap_or(vec![1; axes]));
-    Ok(WindowParams { strides, dilations, padding, round_up: node.flag("ceil_mode") })
+    Ok(WindowParams { strides, dilations, padding, overhang: Overhang::Never })
+}
+
+/// The [window](sliding) of a pooling. ONNX Runtime rounds the number of its strides towards zero unless `ceil_mode` is
+/// set, and models rely on the one window that this gives a short axis.
+pub(super) fn pool_sliding(node: &Node<'_, '_>, x: &Tensor) -> Result<WindowParams> {
+    let overhang = if node.flag("ceil_mode") { Overhang::Last } else { Overhang::Only };
+    Ok(WindowParams { overhang, ..sliding(node, x)? })
 }
 
 /// Reads the attribute `name` as `count` numbers from `least` to a million. Each is `least` by default.
@@ -52,11 +70,10 @@ pub(super) struct Sweep {
 }
 
 impl Sweep {
-    /// Makes a sweep for each spatial axis of `x`, from the node's attributes.
-    pub fn of(node: &mut Node<'_, '_>, x: &Tensor, kernel: &[usize]) -> Result<Vec<Self>> {
-        let sliding = sliding(node, x)?;
+    /// Makes a sweep for each spatial axis of `x`.
+    pub fn of(node: &mut Node<'_, '_>, x: &Tensor, kernel: &[usize], sliding: &WindowParams) -> Result<Vec<Self>> {
         let sweeps =
-            node.graph.window_starts(x, kernel, &sliding)?.into_iter().enumerate().map(|(axis, (start, windows))| {
+            node.graph.window_starts(x, kernel, sliding)?.into_iter().enumerate().map(|(axis, (start, windows))| {
                 let (stride, dilation) = (sliding.strides[axis] as i64, sliding.dilations[axis] as i64);
                 Self { size: x.shape()[2 + axis].clone(), start, windows, stride, taps: kernel[axis].into(), dilation }
             });

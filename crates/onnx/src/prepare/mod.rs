@@ -1,4 +1,5 @@
-//! Rewrites of ONNX graphs that come before lowering. They need no knowledge of any operator.
+//! Rewrites of ONNX graphs that come before lowering.
 
 pub(crate) mod inline;
+pub(crate) mod old_opsets;
 pub(crate) mod toposort;

@@ -1,6 +1,6 @@
 //! Operations that slide a window over images.
 
-use tenstow_compiler::{Padding, WindowParams};
+use tenstow_compiler::{Overhang, Padding, WindowParams};
 use tenstow_core::Result;
 use tenstow_core::primitive::Pooling;
 
@@ -58,13 +58,13 @@ impl Window {
         };
         let padding = self.padding.as_ref().map_or(vec![0; 2 * axes], sides);
         let padding = Padding::Explicit(padding.iter().map(|&size| size as i64).collect());
-        WindowParams { strides, dilations, padding, round_up: false }
+        WindowParams { strides, dilations, padding, overhang: Overhang::Never }
     }
 }
 
 operations! {
     /// Convolves `[N, C, ..]` with weights `[M, C / groups, ..]` into `[N, M, ..]`.
-    #[errors = "the operands are not floats of one type and up to 32 bits, or their shapes and the window do not fit \
+    #[errors = "the operands are not floats of one type, or their shapes and the window do not fit \
                 together"]
     #[example(
         x = [1.0f32, 2.0, 3.0] as [1, 1, 3], weights = [10.0f32, 1.0] as [1, 1, 2];
@@ -77,7 +77,7 @@ operations! {
     }
 
     /// The largest element of each window of the sizes in `kernel`.
-    #[errors = "`float32` cannot hold every value of the type, or the shape, `kernel` and the window do not fit \
+    #[errors = "the type is an integer of 32 bits or more, or the shape, `kernel` and the window do not fit \
                 together"]
     #[example(
         x = [1.0f32, 2.0, 4.0, 3.0] as [1, 1, 4];
@@ -88,7 +88,7 @@ operations! {
     }
 
     /// The mean of each window of the sizes in `kernel`. Padding does not count.
-    #[errors = "`float32` cannot hold every value of the type, or the shape, `kernel` and the window do not fit \
+    #[errors = "the type is an integer of 32 bits or more, or the shape, `kernel` and the window do not fit \
                 together"]
     #[example(
         x = [1.0f32, 2.0, 4.0, 3.0] as [1, 1, 4];

@@ -16,6 +16,21 @@ use self::list::List;
 use super::external::{DataFile, ExternalFiles};
 use super::proto::{self, Attribute, Listed, Run};
 
+/// ONNX's names of its element types, in lower case and by their `TensorProto.DataType` codes.
+const TYPE_NAMES: &str = "undefined float uint8 int8 uint16 int16 int32 int64 string bool float16 double uint32 uint64 \
+                          complex64 complex128 bfloat16 float8e4m3fn float8e4m3fnuz float8e5m2 float8e5m2fnuz uint4 \
+                          int4 float4e2m1 float8e8m0 uint2 int2 float6e2m3 float6e3m2";
+
+/// The `TensorProto.DataType` code of `int64`.
+pub(crate) const INT64: i64 = 7;
+/// The `TensorProto.DataType` code of `bool`.
+pub(crate) const BOOL: i64 = 9;
+
+/// The `TensorProto.DataType` code that has this name, in either case.
+pub(crate) fn code_of(name: &str) -> Option<i64> {
+    TYPE_NAMES.split(' ').position(|known| known.eq_ignore_ascii_case(name)).map(|code| code as i64)
+}
+
 /// The element type that ONNX's `TensorProto.DataType` `code` stands for.
 pub(crate) fn dtype_of(code: i64) -> Result<DType> {
     sub_byte_of(code).map_or(Ok(()), |kind| Err(only_inside(kind)))?;
@@ -26,16 +41,18 @@ pub(crate) fn dtype_of(code: i64) -> Result<DType> {
         4 => DType::U16,
         5 => DType::I16,
         6 => DType::I32,
-        7 => DType::I64,
-        9 => DType::Bool,
+        INT64 => DType::I64,
+        BOOL => DType::Bool,
         10 => DType::F16,
         11 => DType::F64,
         12 => DType::U32,
         13 => DType::U64,
         16 => DType::BF16,
-        8 => bail!(Unsupported, "string tensors are not supported"),
-        14 | 15 => bail!(Unsupported, "complex tensors are not supported"),
-        _ => bail!(Unsupported, "ONNX element type {code} is not supported"),
+        0 => bail!(InvalidModel, "its element type is not given"),
+        _ => match usize::try_from(code).ok().and_then(|code| TYPE_NAMES.split(' ').nth(code)) {
+            Some(name) => bail!(Unsupported, "{name} tensors are not supported"),
+            None => bail!(Unsupported, "its element type has the code {code}, which is damaged or from a newer ONNX"),
+        },
     })
 }
 
