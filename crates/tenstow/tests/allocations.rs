@@ -35,12 +35,26 @@ static ALLOCATOR: Counting = Counting;
 fn repeated_work_allocates_nothing() {
     a_repeated_run_into_makes_no_heap_and_no_driver_allocation();
     a_repeated_operation_makes_no_heap_allocation();
+    a_repeated_run_of_a_variant_makes_no_heap_allocation();
 }
 
 fn allocations(work: impl FnOnce()) -> usize {
     let before = ALLOCATIONS.load(SeqCst);
     work();
     ALLOCATIONS.load(SeqCst) - before
+}
+
+fn a_repeated_run_of_a_variant_makes_no_heap_allocation() {
+    let onnx = common::Onnx::default().input("x", 1, &[-1, 4]).weight("w", &[4, 1]);
+    let onnx = onnx.nodes("product = MatMul x w\n y = Squeeze product").finish(&["y"]);
+    let model = Model::from_bytes(onnx, &Device::builder("cpu").threads(1).open().unwrap()).unwrap();
+    let (mut session, mut outputs) = (model.session().unwrap(), Outputs::default());
+    for (rows, rank) in [(1, 0), (3, 1), (1, 0)] {
+        let (values, shape) = (vec![1.0f32; rows * 4], [rows, 4]);
+        let mut run = || session.run_into(&[("x", Input::from_slice(&values, &shape))], &mut outputs).unwrap();
+        run();
+        assert_eq!((allocations(run), outputs["y"].shape().len()), (0, rank));
+    }
 }
 
 fn a_repeated_operation_makes_no_heap_allocation() {

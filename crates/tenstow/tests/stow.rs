@@ -5,7 +5,7 @@ use std::path::Path;
 use tenstow::{DType, Device, Input, Model, Result, SharedTensor};
 
 fn fixture(name: &str) -> Vec<u8> {
-    std::fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/stow/v1").join(name)).unwrap()
+    std::fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/stow").join(name)).unwrap()
 }
 
 /// The bytes of each output, for inputs of the fixtures' shapes.
@@ -14,6 +14,7 @@ fn run(file: Vec<u8>, cpu: &Device) -> Result<Vec<Vec<u8>>> {
     let mut tensors = Vec::new();
     for info in model.inputs() {
         let shape: &[usize] = match &info.name[..] {
+            "x" if !info.has_rank => &[1, 2],
             "x" => &[3, 5],
             "boxes" => &[1, 3, 4],
             "scores" => &[1, 1, 3],
@@ -44,7 +45,7 @@ fn run(file: Vec<u8>, cpu: &Device) -> Result<Vec<Vec<u8>>> {
 
 #[test]
 fn any_cut_is_an_error_and_any_flipped_byte_is_one_or_changes_nothing() {
-    let (whole, cpu) = (fixture("decoder.stow"), Device::cpu());
+    let (whole, cpu) = (fixture("v1/decoder.stow"), Device::cpu());
     let expected = run(whole.clone(), &cpu).unwrap();
     // Padding is most of the file, and every byte of it is like the next.
     let is_padding = |at: usize| whole[at.saturating_sub(8)..whole.len().min(at + 8)].iter().all(|&byte| byte == 0);
@@ -75,7 +76,7 @@ fn no_change_to_a_program_causes_a_panic() {
         (state >> 33) as usize % below
     };
     let mut ran = 0;
-    for whole in ["control.stow", "decoder.stow", "textures.stow"].map(fixture) {
+    for whole in ["v1/control.stow", "v1/decoder.stow", "v1/textures.stow", "v2/variants.stow"].map(fixture) {
         let description = 48..48 + u32::from_le_bytes(whole[16..20].try_into().unwrap()) as usize;
         for _ in 0..rounds {
             let mut file = whole.clone();

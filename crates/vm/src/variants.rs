@@ -139,8 +139,14 @@ pub(crate) struct Matcher {
 
 impl Matcher {
     pub fn new(program: &Executable) -> Self {
-        let sizes = program.variance.guard.map(|_| Evaluator::new(program.symbols, &program.expressions));
-        Self { arguments: Arguments::new(program), sizes: sizes.unwrap_or_default() }
+        let mut sizes = Evaluator::default();
+        if let Some(guard) = program.variance.guard {
+            // The first evaluation allocates all that later ones need.
+            sizes = Evaluator::new(program.symbols, &program.expressions);
+            sizes.begin();
+            sizes.value(&program.expressions, guard);
+        }
+        Self { arguments: Arguments::new(program), sizes }
     }
 
     /// Whether the guard of `program` holds for these inputs. It is an error if the program does not take them.
