@@ -76,7 +76,7 @@ class Model:
             if isinstance(value, arrays.np.ndarray) or not _is_value(value):
                 dtype, shape, elements = arrays.flatten(value, self.dtypes.get(name))
             elif (held := OrtValue._of(value, self.device))._gpu:
-                return name, "", (), held._tensor_for(self.device)._native
+                return name, held._dtype, held._data.shape, held._tensor_for(self.device)._native
             else:
                 dtype, (_, shape, elements) = held._dtype, arrays.flatten(held._data)
             # ONNX Runtime does not check the rank of a scalar, and programs rely on that.
