@@ -255,6 +255,12 @@ def test_fourier_transforms(check, length):
     check(body, inputs, weights, 1e-4, opset=17, outputs="spectrum, back, side, frames")
 
 
+@pytest.mark.parametrize("length", [6, 16, 20, 400])
+def test_a_negative_mean_has_the_phase_that_vocoders_expect(check, length):
+    body = "terms = DFT<axis=1>(x) first = Gather<axis=1>(terms, at) y = Greater(first, zero)"
+    check(body, {"x": noise(5, length, 1) / 10 - 1}, {"at": np.int64(0), "zero": np.float32(0)}, opset=17)
+
+
 def test_normalisations(check):
     body = """a = GroupNormalization<num_groups=3>(x, scale, shift) b = LpNormalization<axis=1>(x)
               c = MeanVarianceNormalization(x) d = GlobalLpPool<p=3>(x)"""

@@ -108,6 +108,11 @@ impl Fourier {
                 if length.is_multiple_of(2) {
                     half[length / 2].im = 0.0;
                 }
+                // At these lengths ONNX Runtime's rounding leaves a negative first term just above the axis. Vocoders rely
+                // on that, since PyTorch exports `atan2` so that one on the axis gets -π instead of π.
+                if half[0].re < 0.0 && half[0].re.is_finite() && !length.is_power_of_two() {
+                    half[0].im = -half[0].re * f64::EPSILON;
+                }
                 if terms > half.len() {
                     mirrored.iter_mut().rev().zip(&half[1..]).for_each(|(image, term)| *image = term.conj());
                 }
