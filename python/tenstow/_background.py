@@ -2,7 +2,7 @@
 
 import functools
 import os
-import traceback
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +30,7 @@ def start(run: Callable[[], list[Any]], callback: Callable[[list[Any], Any, str]
             outputs, error = [], str(cause) or type(cause).__name__
         try:
             callback(outputs, user_data, error)
-        except Exception:  # Nobody holds the future that would keep it.
-            traceback.print_exc()
+        except Exception as cause:  # Nobody holds the future that would keep it.
+            sys.excepthook(type(cause), cause, cause.__traceback__)
 
     _threads().submit(work)

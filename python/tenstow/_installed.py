@@ -50,6 +50,10 @@ def load_hidden(path: str) -> ModuleType | None:
     """Loads an installed module whose name is taken. Its last part stays, since a native module is known by that."""
     from importlib.util import module_from_spec
 
+    # A native module loads only once, and a plain assignment leaves one that was imported before.
+    earlier = sys.modules.get(f"{NAME}.{path}")
+    if earlier and is_swapped() and earlier.__name__.startswith(NAME):
+        return earlier
     if path not in hidden and (spec := find_in(folder(), path, f"{__name__}.{path}")) and spec.loader:
         module = module_from_spec(spec)
         spec.loader.exec_module(module)

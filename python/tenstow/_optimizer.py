@@ -1,6 +1,7 @@
 """`SessionOptions.optimized_model_filepath`, through which ONNX Runtime's tools reach its graph optimiser."""
 
 import os
+import warnings
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,10 +11,19 @@ from tenstow._options import GraphOptimizationLevel, SessionOptions
 
 
 def write_optimized(source: Source, options: SessionOptions, providers: list[str], disabled: Any) -> bool:
-    """Has the ONNX Runtime that was swapped out write the file. Returns whether there is one."""
-    native = _installed.load_hidden(_installed.NATIVE)
-    if native is None:
-        return False
+    """Has the ONNX Runtime that was swapped out write the file. Returns whether it has, and warns if not."""
+    reason = "; `tenstow.compile` makes one"
+    if native := _installed.load_hidden(_installed.NATIVE):
+        try:
+            _write(native, source, options, providers, disabled)
+            return True
+        except Exception as cause:  # Its exceptions have no base of their own.
+            reason = f": {cause}"
+    warnings.warn(f"no optimised model is written{reason}", stacklevel=4)
+    return False
+
+
+def _write(native: Any, source: Source, options: SessionOptions, providers: list[str], disabled: Any) -> None:
     theirs = native.SessionOptions()
     theirs.optimized_model_filepath = os.fspath(options.optimized_model_filepath)
     # The levels above this write layouts that only ONNX Runtime runs, and only on this processor.
@@ -34,4 +44,3 @@ def write_optimized(source: Source, options: SessionOptions, providers: list[str
     usable = [name for name in providers if name in native.get_available_providers()]
     session = native.InferenceSession(theirs, model, is_path, False)
     session.initialize_session(usable, [{}] * len(usable), set(disabled or ()))
-    return True

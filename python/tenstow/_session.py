@@ -219,13 +219,12 @@ class InferenceSession:
 
 
 def _open(source: Source, device: Device, options: SessionOptions, disabled_optimizers: Any) -> Runner:
-    if path := options.optimized_model_filepath:
-        if write_optimized(source, options, list(_providers.in_use(device)), disabled_optimizers):
-            try:
-                return Runner(path if options._initializers else source, device)
-            except (InvalidModel, Unsupported) as refusal:
-                return cast(Runner, _Refused(refusal))
-        warnings.warn("no optimised model is written; `tenstow.compile` makes one", stacklevel=3)
+    path = options.optimized_model_filepath
+    if path and write_optimized(source, options, list(_providers.in_use(device)), disabled_optimizers):
+        try:
+            return Runner(path if options._initializers else source, device)
+        except (InvalidModel, Unsupported) as refusal:
+            return cast(Runner, _Refused(refusal))
     if options._initializers:
         raise Unsupported("external initializers are not supported; save the model with its weights")
     return Runner(source, device)

@@ -155,6 +155,19 @@ def optimum_seq2seq() -> Answers:
     return generate(ORTModelForSeq2SeqLM, folder, [f"translate English to German: {text}" for text in TEXTS], "right")
 
 
+@case("optimum-onnx", tolerance=0.05)
+def optimum_quantizer() -> Answers:
+    from optimum.onnxruntime import AutoQuantizationConfig, ORTModelForFeatureExtraction, ORTQuantizer
+    from transformers import AutoTokenizer
+
+    with tempfile.TemporaryDirectory() as folder:
+        quantizer = ORTQuantizer.from_pretrained(ORTModelForFeatureExtraction.from_pretrained(MINILM, export=True))
+        quantizer.quantize(AutoQuantizationConfig.avx2(is_static=False, reduce_range=True), folder)
+        model = ORTModelForFeatureExtraction.from_pretrained(folder, file_name="model_quantized.onnx")
+    inputs = AutoTokenizer.from_pretrained(MINILM)(TEXTS[1], return_tensors="np")
+    return {"embedding": model(**inputs).last_hidden_state.mean(axis=1)}
+
+
 @case("onnxruntime")
 def transformers_optimizer() -> Answers:
     import onnxruntime
@@ -177,7 +190,7 @@ def fastembed() -> Answers:
     embeddings = list(model.embed(TEXTS * 4))
     if device := getattr(model.model.model, "device", None):
         assert 0 < device.memory().peak_bytes <= device.memory().limit_bytes == 32 << 20
-    return {"embeddings": embeddings}
+    return {"embeddings": embeddings, "in two processes": list(model.embed(TEXTS * 2, batch_size=2, parallel=2))}
 
 
 @case("chromadb")
@@ -192,9 +205,10 @@ def chromadb() -> Answers:
 
 @case("kokoro-onnx", tolerance=0.1)
 def kokoro() -> Answers:
-    """The model quantises as it runs, which turns rounding into other phases. So this compares what is heard."""
+    """The model quantises as it runs, and takes the phase of what is only rounding. So this compares what is heard."""
     from huggingface_hub import hf_hub_download
     from kokoro_onnx import Kokoro
+    from scipy.signal import welch
 
     model = hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model_quantized.onnx")
     with tempfile.NamedTemporaryFile(suffix=".npz") as voices:
@@ -202,7 +216,7 @@ def kokoro() -> Answers:
         audio, rate = Kokoro(model, voices.name).create(SPOKEN, "heart", trim=False)
     words = whisper().recognize(audio, sample_rate=rate)
     assert words == SPOKEN, words
-    return {"words": words, "loudness": audio.reshape(-1, 600).std(axis=1)}
+    return {"words": words, "seconds": len(audio) / rate, "spectrum": np.sqrt(welch(audio, nperseg=64)[1])}
 
 
 @case("piper-tts", tolerance=1e-3)
