@@ -78,8 +78,8 @@ def test_the_manual_accounts_for_every_operator_and_version():
     for schema in onnx.defs.get_all_schemas_with_history():
         if schema.domain == "" and schema.name not in missing:
             versions.setdefault(schema.name, []).append(schema.since_version)
-    # ONNX Runtime has these in ONNX's domain: one that its optimiser writes, and those that were once experimental.
+    # These are in ONNX's domain too: one that ONNX Runtime's optimiser writes, and those that were once experimental.
     experimental = "Affine Crop DynamicSlice ImageScaler MeanVarianceNormalization ParametricSoftplus Scale ScaledTanh"
-    for name in ["SimplifiedLayerNormalization", "ThresholdedRelu", *experimental.split()]:
+    for name in ["SimplifiedLayerNormalization", "ConstantFill", "ThresholdedRelu", *experimental.split()]:
         versions[name] = [1]
     assert listed == {name: (min(known), onnx.defs.onnx_opset_version()) for name, known in versions.items()}

@@ -25,6 +25,7 @@ OLD_AND_NEW = [
     (1, "a, y = Split<axis=1>(x, parts)", "a, y = Split<axis=1>(x, ends)"),
     (1, "y = Pad<paddings=[1,2], value=2.0>(c)", "y = Pad(c, ends, two)"),
     (1, "y = LpPool<kernel_shape=[2,2], p=3.0>(x)", "y = LpPool<kernel_shape=[2,2], p=3>(x)"),
+    (6, "s = Shape(m) y = ConstantFill<input_as_shape=1, value=2.0>(s)", "s = Shape(m) y = Expand(two, s)"),
     (1, "y = Selu(x)", "y = Selu<alpha=1.6732, gamma=1.0507>(x)"),
     (6, "y = PRelu(x, c)", "b = Unsqueeze(c, ends) y = PRelu(x, b)"),
     (6, "y = Dropout<is_test=1, ratio=0.9>(x)", "y = Identity(x)"),

@@ -133,6 +133,9 @@ def regions(g, x):
     need(all(array.size for array in x.live))
     count, images = g.one(1, 3, 9), min(array.shape[0] for array in x.live)
     corners = np.sort(g.array((count, 2, 2), F32, -2, 25), 1).reshape(count, 4)
+    if g.maybe(0.3):
+        rois = np.column_stack([g.array((count,), I64, 0, images), corners])
+        return g.op("MaxRoiPool", x, g.const(rois, F32, 0.7), pooled_shape=[g.one(1, 2, 7), g.one(1, 3)])
     settings = {"output_height": g.one(1, 2, 7), "output_width": g.one(1, 3), "sampling_ratio": g.one(0, 0, 2)}
     inputs = g.const(corners, data=0.7), g.const(g.array((count,), I64, 0, images), data=0.7)
     return g.op("RoiAlign", x, *inputs, mode=g.one("avg", "avg", "max"), **settings)

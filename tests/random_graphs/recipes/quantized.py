@@ -18,7 +18,7 @@ def quantized(g):
     rows = [g.size(1, 2, 7) for _ in range(g.one(1, 2))]
     if g.maybe(0.35):
         return g.one(quantized_conv, quantized_conv, quantized_conv, round_trip)(g)
-    products = [dequantized_product, integer_product] * 3 + [narrow_embedding, block_quantized_product]
+    products = [dequantized_product, integer_product] * 3 + [narrow_embedding, block_quantized_product, four_bit_floats]
     return tail(g, g.one(*products)(g, rows, depth, columns))
 
 
@@ -182,3 +182,10 @@ def round_trip(g):
     need(all(np.isfinite(array).all() for array in x.live))
     scale, zero = g.const(g.one(0.5, 0.03125), F32), parameters(g, g.one(U8, I8))[1]
     return g.op("DequantizeLinear", g.op("QuantizeLinear", x, scale, zero), scale, zero)
+
+
+def four_bit_floats(g, rows, depth, columns):
+    block, count = g.one(16, 64), depth * columns
+    weights, scales = codes(g, [-(-count // 2)], U8), g.new([-(-count // block)], F32, 0.9, low=0.05, high=0.3)
+    settings = {"K": depth, "N": columns, "block_size": block, "quant_type": g.one(0, 1)}
+    return g.op("ms:MatMulBnb4", g.varied([*rows, depth], F32, 0.05), weights, scales, **settings)

@@ -10,11 +10,11 @@ use crate::lower::operator::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("Affine", by_name),
-    one("BiasGelu", |node| biased(node, Unary::Gelu)).microsoft(),
+    one("BiasGelu", |node| node.input(0).and_then(|x| biased(node, x, 1, Unary::Gelu))).microsoft(),
     one("Celu", by_name).since(12),
     one("Clip", clip),
     one("Elu", by_name),
-    one("FastGelu", |node| biased(node, Unary::GeluTanh)).microsoft(),
+    one("FastGelu", |node| node.input(0).and_then(|x| biased(node, x, 1, Unary::GeluTanh))).microsoft(),
     one("GeGLU", |node| gated(node, gelu)).since(29),
     one("Gelu", |node| of_input(node, gelu)).since(20),
     one("Gelu", |node| of_input(node, gelu)).microsoft(),
@@ -154,8 +154,9 @@ fn gated(node: &mut Node<'_, '_>, function: Function) -> Result<Tensor> {
     node.graph.eval((function(node, &wide)? * value.to(wide.dtype())).to(gate.dtype()))
 }
 
-fn biased(node: &mut Node<'_, '_>, op: Unary) -> Result<Tensor> {
-    let (x, bias) = (node.input(0)?, node.optional(1)?);
+/// Applies `op` to the sum of `x` and the optional input `bias`.
+pub(super) fn biased(node: &mut Node<'_, '_>, x: Tensor, bias: usize, op: Unary) -> Result<Tensor> {
+    let bias = node.optional(bias)?;
     node.graph.eval(bias.map_or(x.formula(), |bias| &x + bias).apply(op))
 }
 

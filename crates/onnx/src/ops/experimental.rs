@@ -1,4 +1,4 @@
-//! The experimental operators that ONNX dropped in opset 10, and that ONNX Runtime still runs. Those that are
+//! The experimental operators that ONNX dropped in opset 10, and that old exports hold. Those that are
 //! activations or slices are in those families.
 
 use tenstow_compiler::Tensor;
@@ -11,10 +11,24 @@ use crate::lower::node::Node;
 use crate::lower::operator::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
+    one("ConstantFill", constant_fill),
     one("Crop", crop),
     one("ImageScaler", image_scaler),
     one("Scale", |node| node.input(0).and_then(|x| node.graph.eval(x * node.float("scale", 1.0)))),
 ];
+
+/// A tensor of one value. Its shape is that of the input, the input itself, or an attribute.
+fn constant_fill(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let listed = |name| node.ints(name).unwrap_or_default().iter().copied().map(Dim::of);
+    let (fixed, extra) = (listed("shape"), listed("extra_shape"));
+    let mut shape = match node.has_input(0) {
+        true if node.flag("input_as_shape") => node.dims(0)?,
+        true => node.value(0)?.shape().to_vec(),
+        false => fixed.collect(),
+    };
+    shape.extend(extra);
+    node.graph.full(node.dtype("dtype", DType::F32)?, node.float("value", 0.0), &shape)
+}
 
 fn crop(node: &mut Node<'_, '_>) -> Result<Tensor> {
     let mut x = node.input(0)?;

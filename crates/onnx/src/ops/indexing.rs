@@ -25,6 +25,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     moves("Split", split),
     one("Trilu", trilu).since(14),
     one("Trilu", trilu).microsoft(),
+    one("UnfoldTensor", unfold).microsoft(),
 ];
 
 /// The magnitude from which a bound of a slice lies beyond the end of any axis.
@@ -113,6 +114,17 @@ fn split(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
         std::iter::repeat_n(each.clone(), parts - 1).chain([whole - each * (parts as i64 - 1)]).collect()
     });
     node.graph.split(&x, axis, &sizes)
+}
+
+/// PyTorch's `unfold`: a view of the windows along one axis, whose taps are a new last axis.
+fn unfold(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let (x, size, step) = (node.input(0)?, node.int("size", 0), node.int("step", 1));
+    let is_valid = [size, step].iter().all(|number| (1..1 << 40).contains(number));
+    ensure!(is_valid, InvalidModel, "it cannot take windows of size {size} that are {step} apart");
+    let (axis, [size, step]) = (resolve_axis(node.int("dim", -1), x.rank())?, [size, step].map(Dim::of));
+    node.graph.require_at_least(&x.shape()[axis], &size, "an axis of size {} is too short: the window needs {}")?;
+    let count = (&x.shape()[axis] - &size).floor_div(&step) + 1;
+    Ok(x.windows(axis, &count, &step, &size, &Dim::ONE).move_axis(axis + 1, x.rank()))
 }
 
 fn reverse_sequence(node: &mut Node<'_, '_>) -> Result<Tensor> {

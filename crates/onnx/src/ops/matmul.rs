@@ -1,20 +1,21 @@
-//! Matrix products and determinants.
+//! Matrix products.
 
 use tenstow_compiler::{Arithmetic, Tensor};
-use tenstow_core::primitive::Binary;
+use tenstow_core::primitive::{Binary, Unary};
 use tenstow_core::{DType, Result, bail, ensure};
 
-use super::activations::fused_activation;
+use super::activations::{biased, fused_activation};
 use crate::lower::node::Node;
 use crate::lower::operator::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
-    one("Det", |node| node.input(0).and_then(|x| node.graph.determinant(&x))).since(11).on_host(),
     one("FusedGemm", |node| gemm(node).and_then(|y| fused_activation(node, y))).microsoft(),
     one("FusedMatMul", fused_matmul).microsoft(),
     one("Gemm", gemm),
+    one("GemmFastGelu", |node| matmul(node).and_then(|y| biased(node, y, 2, Unary::GeluTanh))).microsoft(),
     one("GroupedMatMul", grouped_matmul).since(29).limits("Multiplies by every group, and then picks"),
     one("MatMul", matmul),
+    one("MatMulInteger16", matmul_of_16_bits).microsoft(),
     one("TransposeMatMul", fused_matmul).microsoft(),
 ];
 
@@ -32,6 +33,13 @@ fn matmul(node: &mut Node<'_, '_>) -> Result<Tensor> {
     // A column times a row has nothing to sum.
     let is_outer = matches!((a.shape(), b.shape()), ([.., _, columns], [.., rows, _]) if columns.is(1) && rows.is(1));
     if is_outer && a.dtype() == b.dtype() { node.graph.binary(Binary::Mul, &a, &b) } else { node.graph.matmul(&a, &b) }
+}
+
+fn matmul_of_16_bits(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    let [a, b] = node.first()?;
+    let dtype = if [a.dtype(), b.dtype()] == [DType::U16; 2] { DType::U32 } else { DType::I32 };
+    let (a, b) = (node.graph.cast(&a, dtype)?, node.graph.cast(&b, dtype)?);
+    node.graph.matmul(&a, &b)
 }
 
 fn gemm(node: &mut Node<'_, '_>) -> Result<Tensor> {

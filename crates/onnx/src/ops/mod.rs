@@ -14,6 +14,7 @@ mod einsum;
 mod experimental;
 mod generators;
 mod indexing;
+mod linear_algebra;
 mod losses;
 mod matmul;
 mod microsoft;
@@ -26,6 +27,7 @@ mod quantized;
 mod random;
 mod recurrent;
 mod reductions;
+mod regions;
 mod reshaping;
 mod resize;
 mod rotary;
@@ -54,12 +56,16 @@ const FAMILIES: &[&[Operator]] = &[
     experimental::OPERATORS,
     generators::OPERATORS,
     indexing::OPERATORS,
+    linear_algebra::OPERATORS,
     losses::OPERATORS,
     matmul::OPERATORS,
     microsoft::attention::OPERATORS,
+    microsoft::diffusion::OPERATORS,
+    microsoft::embedding::OPERATORS,
     microsoft::group_query::OPERATORS,
     microsoft::quantized::OPERATORS,
     microsoft::rotary::OPERATORS,
+    microsoft::weight_only::OPERATORS,
     ngrams::OPERATORS,
     normalization::OPERATORS,
     padding::OPERATORS,
@@ -68,6 +74,7 @@ const FAMILIES: &[&[Operator]] = &[
     random::OPERATORS,
     recurrent::OPERATORS,
     reductions::OPERATORS,
+    regions::OPERATORS,
     reshaping::OPERATORS,
     resize::OPERATORS,
     rotary::OPERATORS,

@@ -2,7 +2,7 @@
 
 use tenstow_compiler::{Arithmetic, Formula, Tensor};
 use tenstow_core::primitive::{Binary, Reduction, Unary};
-use tenstow_core::{DType, Result, bail, ensure};
+use tenstow_core::{DType, Result, ensure};
 use tenstow_ir::dim::Dim;
 
 use crate::lower::node::{Node, distinct_axes};
@@ -10,7 +10,6 @@ use crate::lower::operator::{Operator, many, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
     many("BatchNormalization", batch_norm),
-    many("EmbedLayerNormalization", embed_layer_norm).microsoft(),
     one("GroupNormalization", group_norm).since(18),
     one("InstanceNormalization", instance_norm),
     many("LayerNormalization", |node| layer_norm(node, true)).since(17),
@@ -75,19 +74,31 @@ fn batch_norm(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
 }
 
 fn group_norm(node: &mut Node<'_, '_>) -> Result<Tensor> {
-    let ([x, mut scale, mut shift], groups) = (node.first()?, node.int("num_groups", 0));
+    let [x, mut scale, mut shift] = node.first()?;
+    // Before opset 21 there is one scale and one shift for each group.
+    for vector in [&mut scale, &mut shift].into_iter().filter(|vector| node.opset < 21 && vector.rank() == 1) {
+        let channels = x.shape().get(1).cloned().unwrap_or_default();
+        *vector = node.graph.repeat_elements(vector, &[channels.floor_div(&vector.shape()[0])])?;
+    }
+    let result = normalize_groups(node, &x, node.int("num_groups", 0), [scale, shift])?;
+    node.graph.cast(&result, x.dtype())
+}
+
+/// Normalises each group of channels of `[N, C, ..]`, and scales and shifts each channel. Half floats come back as
+/// `float32`.
+pub(super) fn normalize_groups(
+    node: &mut Node<'_, '_>,
+    x: &Tensor,
+    groups: i64,
+    [scale, shift]: [Tensor; 2],
+) -> Result<Tensor> {
     ensure!(x.rank() >= 2 && groups > 0, InvalidModel, "it needs groups, and an input of rank 2 or more");
     let (groups, channels) = (Dim::of(groups), &x.shape()[1]);
     let each = channels.floor_div(&groups);
     node.graph.require_equal(channels, &(&groups * &each), "it has {} channels, but whole groups make {}")?;
     let grouped = node.graph.widen_half(&x.split_axis(1, &groups, &each))?;
     let unit = node.graph.normalize(&grouped, 2, node.float("epsilon", 1e-5) as f32, true)?;
-    // Before opset 21 there is one scale and one shift for each group.
-    for vector in [&mut scale, &mut shift].into_iter().filter(|vector| node.opset < 21 && vector.rank() == 1) {
-        *vector = node.graph.repeat_elements(vector, &[channels.floor_div(&vector.shape()[0])])?;
-    }
-    let result = node.graph.reshape(&unit, x.shape()).and_then(|unit| scale_and_shift(node, &unit, scale, shift))?;
-    node.graph.cast(&result, x.dtype())
+    node.graph.reshape(&unit, x.shape()).and_then(|unit| scale_and_shift(node, &unit, scale, shift))
 }
 
 fn mean_variance_norm(node: &mut Node<'_, '_>) -> Result<Tensor> {
@@ -198,31 +209,4 @@ fn skip_layer_norm(node: &mut Node<'_, '_>, center: bool) -> Result<Vec<Tensor>>
     let wide = node.graph.cast(&sum, DType::F32)?;
     let [mean, _, inverse_deviation] = node.graph.moments(&wide, axis, epsilon, center)?;
     Ok(vec![result, mean, inverse_deviation, node.graph.cast(&sum, x.dtype())?])
-}
-
-fn embed_layer_norm(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
-    let tokens = node.input(0)?;
-    let [batch, length] = tokens.shape() else {
-        bail!(InvalidModel, "its tokens must have rank 2, not {}", tokens.rank())
-    };
-    let positions = node.optional(8)?.map_or_else(|| node.graph.iota(length), Ok)?;
-    let mut embeddings = Vec::new();
-    for (indices, table) in
-        [(tokens.clone(), 2), (positions, 3)].into_iter().chain(node.optional(1)?.map(|segments| (segments, 4)))
-    {
-        let table = node.input(table)?;
-        ensure!(table.rank() == 2, InvalidModel, "an embedding must have rank 2, not {}", table.rank());
-        embeddings.push(node.graph.gather(&table, &indices, 0)?);
-    }
-    let sum = node.graph.eval(embeddings[1..].iter().fold(embeddings[0].formula(), |sum, next| sum + next))?;
-    let settings = LayerNorm { axis: sum.rank() - 1, epsilon: node.float("epsilon", 1e-12) as f32, center: true };
-    let shift = node.optional(6)?;
-    let lengths = match node.optional(7)? {
-        Some(mask) => {
-            node.graph.require_shape("the mask", &mask, tokens.shape())?;
-            node.graph.reduce(Reduction::Sum, &mask, &[1])?.remove_axis(1)
-        }
-        None => node.graph.full(DType::I32, 0, std::slice::from_ref(batch))?,
-    };
-    Ok(vec![normalized(node, &sum, settings, 5, shift)?, lengths, sum])
 }

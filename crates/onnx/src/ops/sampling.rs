@@ -1,13 +1,13 @@
 //! Operators that sample images at positions that are data: each finds its interpolation taps, and blends whole pixels.
 
 use tenstow_compiler::{Arithmetic, Formula, Overhang, Padding, Tensor, WindowParams};
-use tenstow_core::primitive::{Binary, Reduction, Unary};
+use tenstow_core::primitive::{Binary, Unary};
 use tenstow_core::{DType, Result, bail, ensure};
 use tenstow_ir::dim::Dim;
 
 use super::normalization::per_channel;
 use super::resize::cubic_weight;
-use super::window::{Sweep, filters, per_axis, sliding};
+use super::window::{Sweep, filters, sliding};
 use crate::lower::node::Node;
 use crate::lower::operator::{Operator, one};
 
@@ -16,24 +16,22 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("DeformConv", deformable_conv).since(19).limits("A kernel of dynamic size needs `kernel_shape`"),
     one("GridSample", grid_sample).since(16),
     one("GridSample", grid_sample).microsoft(),
-    one("MaxRoiPool", max_roi_pool),
-    one("RoiAlign", roi_align).since(10),
 ];
 
 /// The magnitude to which positions are clamped, so that an infinite one still has a fraction.
 const FARTHEST: f64 = 1e30;
 
 /// The interpolation taps along one image axis of `size`. Both tensors have the taps along their first axis.
-struct Taps {
+pub(super) struct Taps {
     size: Dim,
-    coordinates: Tensor,
-    weights: Tensor,
+    pub coordinates: Tensor,
+    pub weights: Tensor,
 }
 
 impl Taps {
     /// Finds the `count` taps around the positions `at`: 1 for nearest, 2 for linear and 4 for cubic interpolation.
     /// `wrap` may bring the coordinates inside the axis.
-    fn around(
+    pub fn around(
         node: &mut Node<'_, '_>,
         at: &Tensor,
         count: i64,
@@ -85,12 +83,12 @@ fn combined(node: &mut Node<'_, '_>, axes: &[Taps]) -> Result<Footprint> {
 }
 
 /// The type in which positions in `x` are worked out.
-fn precision(x: &Tensor) -> DType {
+pub(super) fn precision(x: &Tensor) -> DType {
     if x.dtype() == DType::F64 { DType::F64 } else { DType::F32 }
 }
 
 /// Casts the image `[N, C, S..]` to floats, and flattens it to `[N, S, C]`.
-fn pixels(node: &mut Node<'_, '_>, x: &Tensor) -> Result<Tensor> {
+pub(super) fn pixels(node: &mut Node<'_, '_>, x: &Tensor) -> Result<Tensor> {
     let wide = node.graph.cast(x, precision(x))?;
     Ok(node.graph.flatten_from(&wide, 2)?.move_axis(1, 2))
 }
@@ -148,108 +146,6 @@ fn affine_grid(node: &mut Node<'_, '_>) -> Result<Tensor> {
         grid = grid + (unit - 1) * column(count - 1 - axis);
     }
     node.graph.eval(grid.to(theta.dtype()))
-}
-
-fn roi_align(node: &mut Node<'_, '_>) -> Result<Tensor> {
-    let [x, rois, images] = node.first()?;
-    let ([batch, channels, sizes @ ..], 4, [count]) = (x.shape(), x.rank(), images.shape()) else {
-        bail!(InvalidModel, "it needs an input of rank 4 and batch indices of rank 1");
-    };
-    node.graph.require_shape("the regions", &rois, &[count.clone(), Dim::of(4)])?;
-    let bins = ["output_height", "output_width"].map(|name| node.int(name, 1));
-    ensure!(bins.iter().all(|bins| (1..1 << 20).contains(bins)), InvalidModel, "its output has the sizes {bins:?}");
-    let takes_max = node.string("mode", "avg") == "max";
-    let mut axes = Vec::new();
-    // The look-up refuses an image that is not in the batch. The images lie one below the other.
-    let images = node.graph.iota(batch).and_then(|all| node.graph.gather(&all, &images, 0))?;
-    for (axis, size) in sizes.iter().enumerate() {
-        let ends = [1, 3].map(|end| rois.at(1, end - axis).insert_axis(1).to(precision(&x)));
-        let first = if axis == 0 { (images.insert_axis(1) * size).to(DType::I32) } else { Formula::from(0) };
-        axes.push(bin_taps(node, ends, first, bins[axis], size, takes_max)?);
-    }
-    let table = pixels(node, &x)?;
-    let table = node.graph.reshape(&table, &[batch * &sizes[0], sizes[1].clone(), channels.clone()])?;
-    let pooled = node.graph.blend_axes(&table, &[axes[0].each_ref(), axes[1].each_ref()], takes_max)?;
-    node.graph.cast(&pooled.move_axis(3, 1), x.dtype())
-}
-
-/// The indices and the weights `[ROIs, bins, T]` along one axis, from the start and the end of each region of interest
-/// (ROI). The indices count from `first`.
-fn bin_taps(
-    node: &mut Node<'_, '_>,
-    ends: [Formula; 2],
-    first: Formula,
-    bins: i64,
-    size: &Dim,
-    takes_max: bool,
-) -> Result<[Tensor; 2]> {
-    let default = if node.opset < 16 { "output_half_pixel" } else { "half_pixel" };
-    let is_centred = node.string("coordinate_transformation_mode", default) == "half_pixel";
-    let [start, end] = ends.map(|end| end * node.float("spatial_scale", 1.0) - if is_centred { 0.5 } else { 0.0 });
-    let length = if is_centred { end - &start } else { (end - &start).at_least(1) };
-    let bin = node.graph.eval(length / bins)?;
-    // Where the number of samples depends on the ROI, every ROI gets room for the largest number. Spare taps are skipped.
-    let (samples, most) = match node.int("sampling_ratio", 0) {
-        ..=0 => {
-            let samples = node.graph.eval(bin.apply(Unary::Ceil))?;
-            let most = node.graph.reduce(Reduction::Max, &samples, &[0, 1])?;
-            let most = node.graph.eval(most.at_least(1).to(DType::I64))?;
-            (samples.formula(), node.graph.read_size(&most)?)
-        }
-        ratio => (Formula::from(ratio).to(bin.dtype()), Dim::of(ratio)),
-    };
-    let sample = node.graph.iota(&most)?.along(0, 3).to(bin.dtype());
-    let bin_index = node.graph.iota(&Dim::of(bins))?.to(bin.dtype());
-    let divisor = samples.at_least(1);
-    let at = node.graph.eval(start + bin_index * &bin + (&sample + 0.5) * &bin / &divisor)?;
-    let share = samples.above(0).choose(if takes_max { Formula::from(1) } else { 1.0 / &divisor }, 0);
-    let inside = node.graph.eval(at.at_least(0).at_most(size - 1))?;
-    let taps = Taps::around(node, &inside, 2, size, |tap| tap.at_most(size - 1))?;
-    let weights = node.graph.eval(at.within(-1, size).choose(taps.weights * share, 0))?;
-    let is_spare = divisor.combine(Binary::LessOrEqual, sample);
-    let indices = node.graph.eval(is_spare.choose(-1, taps.coordinates.to(DType::I32) + first))?;
-    let shape = [&[&most * 2], &weights.shape()[2..]].concat();
-    let [indices, weights] = [indices, weights].map(|all| node.graph.reshape(&all, &shape));
-    Ok([indices?, weights?].map(|all| all.move_axis(0, 2)))
-}
-
-/// Takes the largest pixel of each bin of each region of interest. A bin that lies outside the image gives 0.
-fn max_roi_pool(node: &mut Node<'_, '_>) -> Result<Tensor> {
-    let [x, rois] = node.first()?;
-    let ([batch, channels, sizes @ ..], 4, [count, _]) = (x.shape(), x.rank(), rois.shape()) else {
-        bail!(InvalidModel, "it needs an input of rank 4 and regions of rank 2");
-    };
-    ensure!(x.dtype().is_float(), InvalidModel, "it needs floats, not {}", x.dtype());
-    node.graph.require_shape("the regions", &rois, &[count.clone(), Dim::of(5)])?;
-    let bins = per_axis(node, "pooled_shape", 2, 1)?;
-    // The look-up refuses an image that is not in the batch. The images lie one below the other.
-    let images = node.graph.cast(&rois.at(1, 0), DType::I64)?;
-    let images = node.graph.iota(batch).and_then(|all| node.graph.gather(&all, &images, 0))?;
-    let (mut axes, mut has_pixels) = (Vec::new(), Formula::from(1).to(DType::Bool));
-    for (axis, size) in sizes.iter().enumerate() {
-        let [first, last] = [2, 4].map(|end| {
-            let at = rois.at(1, end - axis).insert_axis(1).to(DType::F32) * node.float("spatial_scale", 1.0);
-            at.apply(Unary::Sign) * (at.apply(Unary::Abs) + 0.5).apply(Unary::Floor)
-        });
-        let bin = (last - &first + 1).at_least(1) / bins[axis];
-        let index = node.graph.iota(&Dim::of(bins[axis]))?.to(DType::F32);
-        let [start, end] = [(&index * &bin).apply(Unary::Floor), ((&index + 1) * &bin).apply(Unary::Ceil)]
-            .map(|edge| node.graph.eval((edge + &first).to(DType::I64).at_least(0).at_most(size)));
-        let (start, end) = (start?, end?);
-        // Every bin gets room for the longest. Spare taps are skipped.
-        let lengths = node.graph.eval(end - &start)?;
-        let longest = node.graph.reduce(Reduction::Max, &lengths, &[0, 1])?;
-        let longest = node.graph.eval(longest.at_least(1)).and_then(|longest| node.graph.read_size(&longest))?;
-        let tap = node.graph.iota(&longest.at_most(&size.at_least(&Dim::ONE)))?;
-        let above = if axis == 0 { images.along(0, 3) * size } else { Formula::from(0) };
-        let indices = tap.below(lengths.insert_axis(2)).choose(start.insert_axis(2) + &tap + above, -1);
-        axes.push([node.graph.eval(indices)?, node.graph.scalar(DType::F32, 1)?]);
-        has_pixels = has_pixels & lengths.insert_axis(2 - axis).insert_axis(3).above(0);
-    }
-    let table = pixels(node, &x)?;
-    let table = node.graph.reshape(&table, &[batch * &sizes[0], sizes[1].clone(), channels.clone()])?;
-    let pooled = node.graph.blend_axes(&table, &[axes[0].each_ref(), axes[1].each_ref()], true)?;
-    Ok(node.graph.eval(has_pixels.choose(pooled, 0).to(x.dtype()))?.move_axis(3, 1))
 }
 
 /// Lowers `DeformConv` as an im2col. That holds the input once for each tap, so the rows of a kernel go in turn.

@@ -13,7 +13,11 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("NonMaxSuppression", non_max_suppression).since(10).on_host(),
     one("NonZero", non_zero).since(9),
     many("TopK", top_k),
-    many("Unique", unique).since(11).limits("With `axis`, slices of a fixed size up to 1,024"),
+    many("Unique", |node| unique(node, false).map(|[values, _, inverse, counts]| vec![values, inverse, counts]))
+        .microsoft(),
+    many("Unique", |node| unique(node, node.int("sorted", 1) != 0).map(Vec::from))
+        .since(11)
+        .limits("With `axis`, slices of a fixed size up to 1,024"),
 ];
 
 /// The most elements in a slice that `Unique` compares. Each element costs one more sort.
@@ -80,7 +84,7 @@ pub(super) fn row_order(node: &mut Node<'_, '_>, rows: &Tensor) -> Result<Tensor
     order.map_or_else(|| node.graph.iota(count), Ok)
 }
 
-fn unique(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
+fn unique(node: &mut Node<'_, '_>, is_sorted: bool) -> Result<[Tensor; 4]> {
     let (x, axis) = along_axis_or_flat(node)?;
     let (rows, total) = (node.graph.flatten_from(&x.move_axis(axis, 0), 1)?, &x.shape()[axis]);
     let order = row_order(node, &rows)?;
@@ -99,7 +103,7 @@ fn unique(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
 
     let starts = graph.positions_of_nonzero(&is_first)?;
     let (count, mut firsts) = (&starts.shape()[0], graph.gather(&order, &starts, 0)?);
-    if node.int("sorted", 1) == 0 {
+    if !is_sorted {
         let by_appearance = node.graph.sort(&firsts, 0, count, false)?;
         let new_numbers = node.graph.sort(&by_appearance, 0, count, false)?;
         (firsts, inverse) =
@@ -108,7 +112,7 @@ fn unique(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
     let (zeros, ones) =
         (node.graph.full(DType::I64, 0, starts.shape())?, node.graph.full(DType::I64, 1, inverse.shape())?);
     let counts = node.graph.scatter_elements([&zeros, &inverse, &ones], 0, Some(Binary::Add))?;
-    Ok(vec![node.graph.gather(&x, &firsts, axis)?, firsts, inverse, counts])
+    Ok([node.graph.gather(&x, &firsts, axis)?, firsts, inverse, counts])
 }
 
 fn non_max_suppression(node: &mut Node<'_, '_>) -> Result<Tensor> {

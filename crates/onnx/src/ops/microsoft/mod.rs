@@ -3,6 +3,9 @@
 
 pub(super) mod attention;
 mod block_gather;
+pub(super) mod diffusion;
+pub(super) mod embedding;
 pub(super) mod group_query;
 pub(super) mod quantized;
 pub(super) mod rotary;
+pub(super) mod weight_only;

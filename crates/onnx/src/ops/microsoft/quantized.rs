@@ -1,9 +1,8 @@
 //! The operators for quantised tensors that ONNX Runtime's tools write.
 
 use tenstow_compiler::{Quantized, Tensor};
-use tenstow_core::primitive::{Binary, BlockQuant, Pooling, Reduction, Unary};
+use tenstow_core::primitive::{Binary, Pooling, Reduction, Unary};
 use tenstow_core::{DType, Result, ensure};
-use tenstow_ir::dim::Dim;
 
 use super::block_gather;
 use crate::lower::node::Node;
@@ -16,7 +15,6 @@ pub(crate) const OPERATORS: &[Operator] = &[
     one("DynamicQuantizeMatMul", dynamic_matmul).microsoft().on_host(),
     one("GatherBlockQuantized", block_gather::lower).microsoft().limits("No tables of floats"),
     one("MatMulIntegerToFloat", matmul_to_float).microsoft().on_host(),
-    one("MatMulNBits", matmul_n_bits).microsoft().limits("Constant weights of 2, 4 or 8 bits; no `g_idx`"),
     one("QGemm", gemm).microsoft().on_host(),
     one("QLinearAdd", |node| binary(node, Binary::Add)).microsoft(),
     one("QLinearAveragePool", average_pool).microsoft(),
@@ -96,7 +94,7 @@ fn softmax(node: &mut Node<'_, '_>) -> Result<Tensor> {
 }
 
 /// Adds the input with the index `bias` to `product`, if the node has that input.
-fn plus_bias(node: &mut Node<'_, '_>, product: Tensor, bias: usize) -> Result<Tensor> {
+pub(super) fn plus_bias(node: &mut Node<'_, '_>, product: Tensor, bias: usize) -> Result<Tensor> {
     let Some(bias) = node.optional(bias)? else { return Ok(product) };
     node.graph.binary(Binary::Add, &product, &bias)
 }
@@ -129,41 +127,4 @@ fn gemm(node: &mut Node<'_, '_>) -> Result<Tensor> {
         result = node.graph.binary(Binary::Add, &result, &addend)?;
     }
     if node.has_input(7) { quantized_output(node, &result, 7, 0) } else { Ok(result) }
-}
-
-/// Lowers `MatMulNBits`, whose RHS is block-quantised along K.
-fn matmul_n_bits(node: &mut Node<'_, '_>) -> Result<Tensor> {
-    let [a, weights, scales] = node.first()?;
-    let [k, n, bits, block_size] =
-        [("K", 0), ("N", 0), ("bits", 4), ("block_size", 0)].map(|(name, usual)| node.int(name, usual));
-    ensure!([2, 4, 8].contains(&bits), Unsupported, "its weights have {bits} bits, but must have 2, 4 or 8");
-    ensure!(!node.has_input(4), Unsupported, "its input g_idx is not supported");
-    ensure!(!node.flag("weight_prepacked"), Unsupported, "its weights are packed for another runtime's kernels");
-    let in_range = [k, n, block_size].iter().all(|size| (1..1 << 30).contains(size));
-    ensure!(
-        in_range && block_size % 8 == 0,
-        InvalidModel,
-        "it cannot cut K = {k} by N = {n} into blocks of {block_size}"
-    );
-    ensure!(weights.dtype() == DType::U8, InvalidModel, "its weights must be uint8, not {}", weights.dtype());
-    node.graph.require_equal(
-        a.shape().last().unwrap_or(&Dim::ONE),
-        &Dim::of(k),
-        "its input has {} columns, but K is {}",
-    )?;
-
-    let (count, bytes) = ((k + block_size - 1) / block_size, |values: i64| (values * bits + 7) / 8);
-    let zeros = node.optional(3)?;
-    let mut by_column = |tensor: &Tensor, length: i64| {
-        node.graph.reshape(tensor, &[Dim::of(n), Dim::of(length)]).map(|matrix| matrix.permute([1, 0]))
-    };
-    let weights = by_column(&weights, bytes(count * block_size))?.narrow(0, &Dim::ZERO, &Dim::of(bytes(k)));
-    let scales = by_column(&scales, count)?;
-    let zeros = match zeros {
-        Some(zeros) => by_column(&zeros, if zeros.dtype().is_float() { count } else { bytes(count) })?,
-        None => node.graph.scalar(DType::F32, 1 << (bits - 1))?,
-    };
-    let int8_lhs = node.int("accuracy_level", 0) == 4;
-    let blocks = BlockQuant { bits: bits as usize, rows: block_size as usize, int8_lhs };
-    node.graph.blocked_matmul(&a, blocks, [&weights, &scales, &zeros]).and_then(|product| plus_bias(node, product, 5))
 }
