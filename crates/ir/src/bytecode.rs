@@ -17,6 +17,8 @@ use crate::{Expr, Expressions};
 pub const MAX_RANK: usize = 64;
 /// The most elements that one [`Instruction::ReadDims`] reads.
 pub const MAX_READ: usize = 64;
+/// What an [`Instruction::Append`] expects where the parts of a storage may differ in size.
+pub const UNEVEN_PARTS: i64 = -1;
 
 tenstow_core::index_types! {
     /// A register that holds a storage.
@@ -273,7 +275,7 @@ pub enum Instruction {
     /// Kills `to`, and hands it the storage of `from`. Nothing is copied.
     Move { from: StorageRegister, to: StorageRegister },
     /// Copies a storage to the end of another on the same device, which grows. `expected` estimates how many such
-    /// copies there will be, so that it grows once.
+    /// copies there will be, so that it grows once, or is [`UNEVEN_PARTS`].
     Append { from: StorageRegister, to: StorageRegister, expected: Expr, node: Arc<str> },
     /// Waits for a storage, and gives its elements to the symbols from `first_symbol` on.
     ReadDims { from: StorageRegister, first_symbol: SymbolId },

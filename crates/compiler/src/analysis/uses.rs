@@ -59,7 +59,16 @@ impl Uses {
     /// The [one writer](Uses::writer_anywhere) of the buffer of `tensor`, unless another basic block reads that buffer.
     /// So no rewrite moves work across control flow.
     pub fn writer(&self, tensor: &Tensor) -> Option<usize> {
-        self.writer_anywhere(tensor).filter(|_| !self.0[tensor.buffer].is_live_out)
+        self.writer_of_buffer(tensor.buffer)
+    }
+
+    /// As [`Uses::writer`], for a whole buffer.
+    pub fn writer_of_buffer(&self, buffer: BufferId) -> Option<usize> {
+        if let BufferUses { writers: Writers::Sole(node), is_live_out: false, .. } = self.0[buffer] {
+            Some(node)
+        } else {
+            None
+        }
     }
 
     /// Whether no other operand and no output reads the buffer of `tensor`.

@@ -9,8 +9,8 @@ use crate::graph::{BasicBlockId, BlockArgument, BufferId, Contents, Jump, Target
 /// The most elements of a constant result that an arm copies each time that it runs.
 const LARGEST_COPIED_CONSTANT: i64 = 1024;
 
-/// The results of one arm of a branch, or of the branch.
-#[derive(Default)]
+/// The results of one arm of a branch, or of the branch. A loop's state has the same parts.
+#[derive(Clone, Default)]
 pub struct Arm {
     /// The tensors. Where the arms give ranks that differ, the result has the higher, with leading axes of size 1.
     pub tensors: Vec<Tensor>,

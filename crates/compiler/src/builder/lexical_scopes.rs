@@ -55,6 +55,11 @@ impl Builder<'_> {
         self.graph.terminators.next_idx()
     }
 
+    /// The present point of the program. A size is known here unless it is [known from](Dim::known_from) a later one.
+    pub fn now(&self) -> usize {
+        self.basic_block().index()
+    }
+
     /// A symbol that the next terminator sets, with its number.
     pub(super) fn symbol(&mut self, range: Range) -> (SymbolId, Dim) {
         self.symbol_from(self.basic_block(), range)

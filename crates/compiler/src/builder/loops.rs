@@ -5,7 +5,7 @@ use tenstow_core::{DType, Result, ensure};
 use tenstow_ir::bytecode::DataSizeKind;
 use tenstow_ir::dim::{Dim, Range, Symbol, SymbolId};
 
-use super::Builder;
+use super::{Arm, Builder};
 use crate::graph::{BasicBlockId, BlockArgument, BufferId, Contents, DataSize, Jump, Target, Tensor, View};
 
 /// The deepest lexical scope in which a loop is built again for its invariant state. Each such level doubles the work.
@@ -69,6 +69,8 @@ struct Open {
     /// A flag that is 0 in the first iteration.
     started: (SymbolId, Dim),
     state: Vec<Tensor>,
+    /// The symbols that hold the sizes of the state.
+    sizes: Vec<(SymbolId, Dim)>,
     /// For each tensor of the state that is a variable, and for each of its axes, the symbol if that varies.
     symbols: Vec<Option<Vec<Option<SymbolId>>>>,
 }
@@ -83,29 +85,47 @@ impl<'a> Builder<'a> {
         proceeds: &Dim,
         mut body: impl Body<'a>,
     ) -> Result<(Vec<Tensor>, Vec<Tensor>)> {
-        let zero = self.scalar(DType::I64, 0)?;
         if trips.is(1) && proceeds.is(1) {
+            let zero = self.scalar(DType::I64, 0)?;
             let Iteration { state, rows, .. } = body(self, &zero, initial)?;
             return Ok((state, rows.iter().map(|row| row.insert_axis(0)).collect()));
         }
+        let initial = Arm { tensors: initial.to_vec(), sizes: Vec::new() };
+        let body =
+            |graph: &mut Self, number: &Tensor, state: Arm| Ok((body(graph, number, &state.tensors)?, Vec::new()));
+        self.repeat_with_sizes(&initial, trips, proceeds, body).map(|(state, rows)| (state.tensors, rows))
+    }
+
+    /// As [`Builder::repeat`], for a state that has sizes too, whose next values `body` gives beside its iteration. If it
+    /// fails, nothing is added.
+    pub fn repeat_with_sizes(
+        &mut self,
+        initial: &Arm,
+        trips: &Dim,
+        proceeds: &Dim,
+        mut body: impl FnMut(&mut Self, &Tensor, Arm) -> Result<(Iteration, Vec<Dim>)>,
+    ) -> Result<(Arm, Vec<Tensor>)> {
+        let zero = self.scalar(DType::I64, 0)?;
         // The number is a tensor as well as a size, so that looking things up by it needs no new binding.
         let role = if self.scopes.len() <= MAX_INVARIANT_DEPTH { Role::Untried } else { Role::Variable };
         let carried =
             |tensor| Carried { varies: vec![false; Tensor::rank(tensor)], initial: self.refresh(tensor), role };
-        let mut carried: Vec<_> = [&zero].into_iter().chain(initial).map(carried).collect();
+        let mut carried: Vec<_> = [&zero].into_iter().chain(&initial.tensors).map(carried).collect();
         // Each size is taken to stay as it is, until an attempt shows otherwise.
         loop {
             let made = self.attempt(|graph| {
-                let open = graph.open_loop(&carried, trips, proceeds)?;
+                let open = graph.open_loop(&carried, &initial.sizes, trips, proceeds)?;
                 let closing = graph.inside(|graph| {
                     graph.scope().known.insert(open.state[0].buffer, vec![open.count.1.clone()]);
                     let name = graph.name.clone();
-                    let mut iteration = body(graph, &open.state[0], &open.state[1..])?;
+                    let sizes = open.sizes.iter().map(|(_, size)| size.clone()).collect();
+                    let state = Arm { tensors: open.state[1..].to_vec(), sizes };
+                    let (mut iteration, sizes) = body(graph, &open.state[0], state)?;
                     graph.name = name;
                     iteration.state.insert(0, graph.binary_with(Binary::Add, &open.state[0], 1)?);
                     let holds = graph.shapes_hold(&open.state, &iteration.state, &mut carried)?
                         && graph.roles_hold(&open.state, &iteration.state, &mut carried);
-                    holds.then(|| graph.last_edge(&open, &iteration, trips)).transpose()
+                    holds.then(|| graph.last_edge(&open, &iteration, sizes, trips)).transpose()
                 })?;
                 closing.map(|(edge, stacks)| graph.close_loop(&open, edge, &stacks)).transpose()
             });
@@ -121,7 +141,7 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn open_loop(&mut self, carried: &[Carried], trips: &Dim, proceeds: &Dim) -> Result<Open> {
+    fn open_loop(&mut self, carried: &[Carried], initial_sizes: &[Dim], trips: &Dim, proceeds: &Dim) -> Result<Open> {
         let [count, going, started] = [Range::Size, Range::Flag, Range::Flag].map(|range| self.symbol(range));
         let (name, node, data_size) = (self.short_name().into(), self.name.clone(), self.graph.data_sizes.len());
         let symbol = Symbol { index: count.0, known_from: count.1.known_from(), range: Range::Size };
@@ -146,9 +166,17 @@ impl<'a> Builder<'a> {
             state.push(variable);
             symbols.push(Some(axis_symbols));
         }
+        let sizes = initial_sizes.iter().map(|size| self.rename(&mut edge, size)).collect();
         let jump = Jump::Loop { condition: going.1 * count.1.less_than(trips), stacks: Vec::new() };
         let head = self.terminate(edge.arguments, edge.sizes, jump);
-        Ok(Open { head, count, data_size, proceeds: going.0, started, state, symbols })
+        Ok(Open { head, count, data_size, proceeds: going.0, started, state, sizes, symbols })
+    }
+
+    /// Has `edge` give the value of `size` to a new symbol.
+    fn rename(&mut self, edge: &mut Edge, size: &Dim) -> (SymbolId, Dim) {
+        let (index, symbol) = self.symbol(Range::Size);
+        edge.sizes.push((index, size.clone()));
+        (index, symbol)
     }
 
     /// Has `edge` move the buffer `from` to a new variable of the shape of `like`, with new symbols for some axes.
@@ -161,9 +189,8 @@ impl<'a> Builder<'a> {
     ) -> Result<(Tensor, Vec<Option<SymbolId>>)> {
         let (mut shape, mut symbols) = (like.shape().to_vec(), vec![None; like.rank()]);
         for (axis, size) in shape.iter_mut().enumerate().filter(|(axis, size)| is_renamed(*axis, size)) {
-            let (index, symbol) = self.symbol(Range::Size);
-            edge.sizes.push((index, std::mem::replace(size, symbol)));
-            symbols[axis] = Some(index);
+            let (index, symbol) = self.rename(edge, size);
+            (symbols[axis], *size) = (Some(index), symbol);
         }
         let variable = self.buffer(Contents::Computed, like.dtype, View::dense(&shape))?;
         edge.arguments.push(BlockArgument { from, to: Target::Variable(variable.buffer) });
@@ -177,12 +204,6 @@ impl<'a> Builder<'a> {
         let mut hold = true;
         for ((old, new), carried) in before.iter().zip(after).zip(carried) {
             ensure!(old.dtype == new.dtype, InvalidModel, "its body turns {} into {}", old.dtype, new.dtype);
-            // A sum may start from a single element, and get its rank by broadcasting.
-            if old.rank() < new.rank() && carried.initial.view.len().is(1) {
-                let initial = (old.rank()..new.rank()).fold(carried.initial.clone(), |tensor, _| tensor.insert_axis(0));
-                (*carried, hold) = (Carried { initial, varies: vec![false; new.rank()], role: Role::Variable }, false);
-                continue;
-            }
             let ranks = (old.rank(), new.rank());
             ensure!(ranks.0 == ranks.1, Unsupported, "its body turns rank {} into rank {}", ranks.0, ranks.1);
             for ((old, new), varies) in old.shape().iter().zip(new.shape()).zip(&mut carried.varies) {
@@ -209,13 +230,20 @@ impl<'a> Builder<'a> {
     }
 
     /// What the end of an iteration hands to the next, and the stacks.
-    fn last_edge(&mut self, open: &Open, iteration: &Iteration, trips: &Dim) -> Result<(Edge, Vec<Stack>)> {
+    fn last_edge(
+        &mut self,
+        open: &Open,
+        iteration: &Iteration,
+        next_sizes: Vec<Dim>,
+        trips: &Dim,
+    ) -> Result<(Edge, Vec<Stack>)> {
         let (count, proceeds) = (&open.count, self.simplify(&iteration.proceeds));
         if !proceeds.is(1) {
             self.graph.data_sizes[open.data_size].kind = DataSizeKind::Iterations;
         }
         let sizes = vec![(count.0, &count.1 + 1), (open.proceeds, proceeds.clone()), (open.started.0, Dim::ONE)];
         let (mut edge, mut stacks) = (Edge { sizes, ..Edge::default() }, Vec::new());
+        edge.sizes.extend(open.sizes.iter().map(|&(symbol, _)| symbol).zip(next_sizes));
         for row in &iteration.rows {
             let mut shape = [std::slice::from_ref(&count.1), row.shape()].concat();
             for size in shape[1..].iter_mut().filter(|size| size.known_from() > open.head.index()) {
@@ -226,7 +254,7 @@ impl<'a> Builder<'a> {
                 edge.sizes.push((index, std::mem::replace(size, first)));
             }
             let stack = self.buffer(Contents::Computed, row.dtype, View::dense(&shape))?;
-            let from = if self.is_all_of_its_buffer(row) { row.buffer } else { self.dense_copy(row)?.buffer };
+            let from = self.whole_buffer(row)?;
             let expected_rows = if proceeds.is(1) { trips.clone() } else { Dim::ZERO };
             edge.arguments.push(BlockArgument { from, to: Target::Stack { stack: stack.buffer, expected_rows } });
             stacks.push(Stack { rows: stack, has_spare_room: !proceeds.is(1) });
@@ -241,7 +269,7 @@ impl<'a> Builder<'a> {
         Ok((edge, stacks))
     }
 
-    fn close_loop(&mut self, open: &Open, last: Edge, stacks: &[Stack]) -> Result<(Vec<Tensor>, Vec<Tensor>)> {
+    fn close_loop(&mut self, open: &Open, last: Edge, stacks: &[Stack]) -> Result<(Arm, Vec<Tensor>)> {
         if let Jump::Loop { stacks: started, .. } = &mut self.graph.terminators[open.head].jump {
             started.extend(stacks.iter().map(|stack| stack.rows.buffer));
         }
@@ -254,12 +282,13 @@ impl<'a> Builder<'a> {
         let last = |(tensor, symbols): (&Tensor, &Option<_>)| {
             if symbols.is_some() { result(tensor) } else { Ok(tensor.clone()) }
         };
-        let state = open.state.iter().zip(&open.symbols).skip(1).map(last).collect::<Result<_>>()?;
+        let tensors = open.state.iter().zip(&open.symbols).skip(1).map(last).collect::<Result<_>>()?;
         let rows: Vec<Tensor> = stacks.iter().map(|stack| result(&stack.rows)).collect::<Result<_>>()?;
+        let sizes = open.sizes.iter().map(|(_, size)| self.rename(&mut edge, size).1).collect();
         self.terminate(edge.arguments, edge.sizes, Jump::None);
         // An output must hold only its own bytes.
         self.given_away
             .extend(rows.iter().zip(stacks).filter(|(_, stack)| stack.has_spare_room).map(|(rows, _)| rows.buffer));
-        Ok((state, rows))
+        Ok((Arm { tensors, sizes }, rows))
     }
 }

@@ -1,5 +1,6 @@
 //! Lowers operators to primitives as they are added, choosing layouts and folding small constants on the way.
 
+mod appending;
 mod attention;
 mod branches;
 mod derived;
@@ -313,6 +314,11 @@ impl<'a> Builder<'a> {
         let len = self.simplify(&Dim::product(&self.graph.buffers[tensor.buffer].shape));
         let view = self.refresh(tensor).view;
         self.graph.is_computed(tensor) && view == View::dense(&view.shape) && view.len() == len
+    }
+
+    /// A computed buffer that holds just the elements of `tensor`, densely.
+    fn whole_buffer(&mut self, tensor: &Tensor) -> Result<BufferId> {
+        if self.is_all_of_its_buffer(tensor) { Ok(tensor.buffer) } else { Ok(self.dense_copy(tensor)?.buffer) }
     }
 
     /// The elements of `tensor`, densely, in a buffer that the present lexical scope can give away.

@@ -4,7 +4,7 @@
 //! copies and the integer arithmetic that made it, and reads only what it must. An input needs no region at all.
 
 use tenstow_core::primitive::{Op, Primitive, Program};
-use tenstow_core::{DType, Layout, Result, bail};
+use tenstow_core::{DType, Layout, Result, Scalar, bail};
 use tenstow_ir::bytecode::{DataSizeKind, MAX_READ};
 use tenstow_ir::dim::{Dim, Range, Symbol, SymbolId};
 
@@ -48,10 +48,27 @@ impl Builder<'_> {
 
     /// The one element of an integer tensor as a size, or zero if it is negative.
     pub fn read_size(&mut self, tensor: &Tensor) -> Result<Dim> {
+        Ok(self.read_integer(tensor)?.at_least(&Dim::ZERO))
+    }
+
+    /// The one element of an integer tensor, which plans may take to be no more than `most`.
+    pub fn read_bounded(&mut self, tensor: &Tensor, most: &Dim) -> Result<Dim> {
+        let size = self.read_integer(tensor)?;
+        self.bound_count(&size, most);
+        Ok(size)
+    }
+
+    fn read_integer(&mut self, tensor: &Tensor) -> Result<Dim> {
         match self.elements(tensor)?.as_deref() {
-            Some([size]) if !tensor.dtype.is_float() => Ok(size.saturated().at_least(&Dim::ZERO)),
+            Some([size]) if !tensor.dtype.is_float() => Ok(size.saturated()),
             _ => bail!(InvalidModel, "a size must be a single integer"),
         }
+    }
+
+    /// The value of every element of `tensor`, if it is a view that repeats one constant.
+    pub fn repeated_value(&self, tensor: &Tensor) -> Result<Option<Scalar>> {
+        let single = tensor.without_repeats();
+        Ok(if single.view.len().is(1) { self.values(&single)?.map(|values| values[0]) } else { None })
     }
 
     /// The elements of a tensor of integers, which may still have to [wrap](Dim::wrapped), if that takes no read.

@@ -126,7 +126,7 @@ impl<'a> Emitter<'a> {
             }
             match step {
                 Step::Node(node) => self.launch(node, blames.next().expect("each node has its blame")),
-                Step::Arguments(terminator) => self.arguments(terminator),
+                Step::Arguments(terminator) => self.arguments(terminator, |buffer| live_until[buffer] == now),
                 Step::Jump(terminator) => {
                     self.jump(terminator);
                     basic_block += 1;

@@ -27,7 +27,7 @@ impl Emitter<'_> {
     }
 
     /// Hands on the block arguments of a terminator, and sets its sizes.
-    pub(super) fn arguments(&mut self, terminator: &Terminator) {
+    pub(super) fn arguments(&mut self, terminator: &Terminator, is_last_use: impl Fn(BufferId) -> bool) {
         if let Jump::Loop { stacks, .. } = &terminator.jump {
             stacks.iter().for_each(|&stack| self.start_stack(stack));
         }
@@ -39,7 +39,8 @@ impl Emitter<'_> {
             let instruction = match to {
                 &Target::Symbols(first_symbol) => Instruction::ReadDims { from, first_symbol },
                 &Target::Variable(variable) => {
-                    self.storages[*buffer] = None;
+                    // Another arm, or the next iteration, may still use the register.
+                    self.storages[*buffer].take_if(|_| is_last_use(*buffer));
                     Instruction::Move { from, to: self.variable(variable) }
                 }
                 Target::Stack { stack, expected_rows } => {

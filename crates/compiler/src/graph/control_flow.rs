@@ -36,7 +36,8 @@ pub(crate) enum Target {
     Symbols(SymbolId),
     /// The argument's memory becomes that of a variable. Nothing uses the argument afterwards.
     Variable(BufferId),
-    /// The argument is appended to the variable `stack`, which will probably get `expected_rows` of them in all.
+    /// The argument is appended to the variable `stack`, which will probably get `expected_rows` of them in all,
+    /// unless that is [`UNEVEN_PARTS`](tenstow_ir::bytecode::UNEVEN_PARTS).
     Stack { stack: BufferId, expected_rows: Dim },
 }
 
@@ -69,10 +70,10 @@ pub(crate) struct DataSize {
 
 impl Terminator {
     /// Whether the code after the terminator is another region. A binding holds for one set of sizes, so it cannot reach
-    /// past a read, and must not count a loop's iterations.
+    /// past a read or a storage that grows, and must not count a loop's iterations.
     pub fn ends_region(&self) -> bool {
-        let reads = self.arguments.iter().any(|argument| matches!(argument.to, Target::Symbols(_)));
-        reads || matches!(self.jump, Jump::Loop { .. } | Jump::Repeat)
+        let reads_or_appends = self.arguments.iter().any(|argument| !matches!(argument.to, Target::Variable(_)));
+        reads_or_appends || matches!(self.jump, Jump::Loop { .. } | Jump::Repeat)
     }
 
     /// The sizes that the terminator evaluates.

@@ -15,6 +15,7 @@ mod fuse_maps;
 mod half_floats;
 mod half_weights;
 mod in_place;
+mod moves;
 mod normalization;
 mod patterns;
 mod placement;
@@ -76,6 +77,8 @@ fn assign_memory(graph: &mut Graph, devices: &Devices, options: Options) {
         destination_passing::run(graph);
     }
     if options.reuse {
+        moves::run(graph);
+        dead_code::run(graph);
         scheduling::run(graph);
     }
     placement::run(graph, devices);

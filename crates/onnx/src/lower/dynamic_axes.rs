@@ -2,7 +2,7 @@
 //! the axes are constants, the expressions fold to the plain sizes.
 
 use tenstow_compiler::Tensor;
-use tenstow_core::{Result, bail, ensure};
+use tenstow_core::{DType, Result, bail, ensure};
 use tenstow_ir::dim::Dim;
 
 use super::node::{Node, distinct_axes};
@@ -32,6 +32,17 @@ impl Axes {
     /// The axes that older opsets give as the attribute `axes` and newer ones as input `index`, if there are any.
     pub fn listed(node: &mut Node<'_, '_>, index: usize, rank: usize) -> Result<Option<Self>> {
         node.listed_dims("axes", index)?.map(|axes| Self::new(node, axes, rank)).transpose()
+    }
+
+    /// The axes in input `index`, whose length is known only at run time. Only [`Axes::has`] can be asked of them.
+    pub fn of_any_number(node: &mut Node<'_, '_>, index: usize, rank: usize, none_is_all: bool) -> Result<Self> {
+        let axes = node.input(index)?;
+        let is_all = is(&Dim::product(axes.shape()), 0) * i64::from(none_is_all);
+        let flags = node.graph.full(DType::Bool, 1, axes.shape())?;
+        let flags = node.by_axis(&flags, &axes, rank, 0)?;
+        let Some(flags) = node.graph.elements(&flags)? else { bail!(Unsupported, "its input has too many axes") };
+        let axis_or_none = |(axis, flag): (usize, &Dim)| flag.at_least(&is_all) * (axis as i64 + 1) - 1;
+        Ok(Self(flags.iter().enumerate().map(axis_or_none).collect()))
     }
 
     /// Checks `axes`, which count from the end if they are negative.

@@ -4,15 +4,17 @@
 //! lowering of its [`operator`], which sees it as a [`Node`](node::Node). The operators themselves are in `ops`: this
 //! module is handed a function that finds them.
 //!
-//! A name in the graph stands for an [`item`]. Small tensors computed from shapes are [`shape_values`], and fold into
-//! size expressions. [`sub_byte`] keeps track of the integer types that the compiler holds in whole bytes.
+//! A name in the graph stands for an [`item`], such as a [`sequence`]. Small tensors computed from shapes are [`shape_values`], and fold into
+//! size expressions, and [`lengths`] finds how many values an argument has. [`sub_byte`] keeps track of the integer types that the compiler holds in whole bytes.
 
 pub(crate) mod dynamic_axes;
 pub(crate) mod inputs;
 pub(crate) mod item;
+pub(crate) mod lengths;
 pub(crate) mod model;
 pub(crate) mod node;
 pub(crate) mod operator;
+pub(crate) mod sequence;
 mod shape_ops;
 pub(crate) mod shape_values;
 pub(crate) mod sub_byte;

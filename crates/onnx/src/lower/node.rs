@@ -23,6 +23,8 @@ pub(crate) struct Node<'a, 'b> {
     /// The node's inputs, with `None` for each that is left out or is not a tensor.
     pub inputs: Vec<Option<Value>>,
     pub sub_byte: SubByteTypes,
+    /// The declarations of the outputs of the graph that the node is in.
+    pub graph_outputs: &'a [proto::ValueInfo],
 }
 
 impl<'a> Node<'a, '_> {
@@ -113,9 +115,7 @@ impl<'a> Node<'a, '_> {
 
     /// The single integer in input `index`, as a size.
     pub fn dim(&mut self, index: usize) -> Result<Dim> {
-        if self.value(index)?.shape().iter().any(|size| size.fixed().is_none()) {
-            self.inputs[index] = Some(Value::Tensor(self.scalar(index)?));
-        }
+        self.fix_len(index, 1)?;
         match &self.dims(index)?[..] {
             [size] => Ok(size.clone()),
             sizes => bail!(InvalidModel, "its input {index} must have one element, not {}", sizes.len()),
@@ -124,8 +124,9 @@ impl<'a> Node<'a, '_> {
 
     /// The exact elements of input `index`, of any type. Floats come as [real](tenstow_ir::dim::Real) sizes.
     pub fn sizes_of(&mut self, index: usize) -> Result<Vec<Dim>> {
+        self.fix_len_by_slices(index)?;
         let value = self.value(index)?;
-        self.sizes.read(self.graph, &value)?.ok_or_else(|| self.not_known(index, "have a short and fixed shape"))
+        self.sizes.read(self.graph, &value)?.ok_or_else(|| self.unreadable(index))
     }
 
     /// The floats in input `index`, as [real](tenstow_ir::dim::Real) sizes.
@@ -178,8 +179,12 @@ impl<'a> Node<'a, '_> {
         resolve_axis(self.int("axis", default), rank)
     }
 
-    fn not_known(&self, index: usize, requirement: &str) -> tenstow_core::Error {
-        error!(Unsupported, "its input '{}' is known only at run time, but must {requirement}", self.proto.input[index])
+    fn unreadable(&mut self, index: usize) -> tenstow_core::Error {
+        let name = &self.proto.input[index];
+        match self.fixed_len(index) {
+            Some(len) => error!(Unsupported, "its input '{name}' has {len} elements, too many to be read as sizes"),
+            None => error!(Unsupported, "nothing in the model fixes the length of its input '{name}', which it needs"),
+        }
     }
 }
 

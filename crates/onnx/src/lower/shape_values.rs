@@ -7,6 +7,7 @@ use tenstow_compiler::{Builder, Tensor};
 use tenstow_core::{DType, Result, Scalar, bail};
 use tenstow_ir::dim::Dim;
 
+use super::lengths::SlicedAxis;
 use super::node::Node;
 use super::operator::{Lowering, Operator};
 use super::shape_ops;
@@ -42,7 +43,11 @@ impl Value {
 
 /// The size expressions that shape values point to.
 #[derive(Default)]
-pub(crate) struct SizeTable(Vec<Dim>);
+pub(crate) struct SizeTable {
+    dims: Vec<Dim>,
+    /// The slices so far whose sizes are not fixed, from which an argument's length may follow.
+    pub slices: Vec<SlicedAxis>,
+}
 
 /// The sizes of `shape`, all of which must be constants.
 pub(crate) fn fixed_shape(shape: &[Dim]) -> Vec<usize> {
@@ -63,7 +68,7 @@ impl SizeTable {
         let Some(values) = graph.values(tensor)? else { return Ok(None) };
         let dim = |number: Scalar| match value {
             Value::Tensor(_) => number.into(),
-            Value::Sizes { .. } => graph.simplify(&self.0[number.as_i128() as usize]),
+            Value::Sizes { .. } => graph.simplify(&self.dims[number.as_i128() as usize]),
         };
         Ok(Some(values.into_iter().map(dim).collect()))
     }
@@ -108,9 +113,9 @@ impl SizeTable {
 
     /// Appends `dims` to the table, and returns their positions as a constant of `shape`.
     fn positions(&mut self, graph: &mut Builder<'_>, dims: Vec<Dim>, shape: &[usize]) -> Result<Tensor> {
-        let start = self.0.len();
-        self.0.extend(dims);
-        graph.literal(DType::I64, shape, (start..self.0.len()).map(|position| Scalar::Int(position as i128)))
+        let start = self.dims.len();
+        self.dims.extend(dims);
+        graph.literal(DType::I64, shape, (start..self.dims.len()).map(|position| Scalar::Int(position as i128)))
     }
 }
 

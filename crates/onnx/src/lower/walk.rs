@@ -154,11 +154,16 @@ impl<'m> Walk<'m> {
                     (names, items)
                 }
             };
-            let (scope, mut items) = (self.scopes.last_mut().expect("the base scope is open"), items.into_iter());
-            for name in names {
-                let missing = || Item::Unusable(error!(Unsupported, "the output '{name}' is not supported"));
-                scope.items.insert(name, items.next().unwrap_or_else(missing));
-            }
+            self.define(names, items);
+        }
+    }
+
+    /// Gives `items` their `names` in the innermost scope.
+    pub fn define(&mut self, names: &'m [String], items: Vec<Item>) {
+        let (scope, mut items) = (self.scopes.last_mut().expect("the base scope is open"), items.into_iter());
+        for name in names {
+            let missing = || Item::Unusable(error!(Unsupported, "the output '{name}' is not supported"));
+            scope.items.insert(name, items.next().unwrap_or_else(missing));
         }
     }
 
@@ -173,8 +178,9 @@ impl<'m> Walk<'m> {
         };
         let (inputs, opset, sub_byte) =
             (items.iter().map(value).collect(), self.opset, SubByteTypes::of(proto, &items)?);
+        let (sizes, graph_outputs) = (&mut self.sizes, self.scopes.last().expect("a scope is open").outputs);
         let mut node =
-            Node { graph: builder, sizes: &mut self.sizes, origin: self.origin, proto, opset, inputs, sub_byte };
+            Node { graph: builder, sizes, origin: self.origin, proto, opset, inputs, sub_byte, graph_outputs };
         let results = match operator.lowering {
             Lowering::Subgraphs(lower) => return lower(self, builder, proto, items),
             Lowering::Items(lower) => vec![lower(&mut node, &items)?],
@@ -212,7 +218,8 @@ impl<'m> Walk<'m> {
         match item {
             Item::Value(value) => self.sizes.tensor(builder, value),
             Item::SubByte(_, kind) => Err(only_inside(*kind)),
-            _ => bail!(Unsupported, "expected a tensor, but found a sequence or nothing"),
+            Item::Sequence(_) => bail!(Unsupported, "it is a sequence, and only a tensor is supported here"),
+            _ => bail!(Unsupported, "it is an empty optional value, and only a tensor is supported here"),
         }
     }
 

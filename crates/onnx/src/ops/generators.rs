@@ -43,6 +43,7 @@ fn constant_of_shape(node: &mut Node<'_, '_>) -> Result<Tensor> {
         Some(tensor) => node.origin.constant(node.graph, tensor)?,
         None => node.graph.scalar(DType::F32, 0.0)?,
     };
+    node.fix_len_by_rank(0, Some)?;
     let (value, shape) = (node.graph.reshape(&value, &[])?, node.dims(0)?);
     node.graph.expand(&value, &shape)
 }
@@ -87,6 +88,7 @@ fn one_hot(node: &mut Node<'_, '_>) -> Result<Tensor> {
 }
 
 fn range(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    (0..3).try_for_each(|index| node.fix_len(index, 1))?;
     let (start, step) = (node.scalar(0)?, node.scalar(2)?);
     let dtype = start.dtype();
     ensure!([node.value(1)?.dtype(), step.dtype()] == [dtype; 2], InvalidModel, "it needs inputs of one type");

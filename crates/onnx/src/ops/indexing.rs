@@ -8,8 +8,10 @@ use tenstow_ir::dim::Dim;
 use super::concat::concat;
 use super::generators::by_diagonals;
 use crate::lower::dynamic_axes::{Axes, either};
+use crate::lower::lengths::SlicedAxis;
 use crate::lower::node::{Node, resolve_axis};
 use crate::lower::operator::{Lowering, Operator, moves, one};
+use crate::lower::shape_values::Value;
 
 pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("Concat", Lowering::Moves { data_inputs: usize::MAX, lower: concat }).limits(
@@ -71,8 +73,31 @@ fn listed_bounds(node: &mut Node<'_, '_>, name: &str, index: usize) -> Result<Op
     }
 }
 
+/// Gives the starts, ends, axes and steps of a `Slice` of a tensor of `rank` a fixed length.
+fn fix_slice_lengths(node: &mut Node<'_, '_>, rank: usize) -> Result<()> {
+    let known = |node: &mut Node<'_, '_>| (1..5).find_map(|index| node.fixed_len(index)).or((rank == 1).then_some(1));
+    if known(node).is_none() {
+        node.fix_len_by_slices(1)?;
+    }
+    if let Some(len) = known(node) {
+        return (1..5).try_for_each(|index| node.fix_len(index, len));
+    }
+    // Any number of axes may be listed, so the others get bounds that take all of them.
+    let Some(starts) = node.optional(1)? else { return Ok(()) };
+    let axes = node.optional(3)?.map_or_else(|| node.graph.iota(&Dim::product(starts.shape())), Ok)?;
+    let end = if starts.dtype() == DType::I32 { i32::MAX.into() } else { i64::MAX };
+    for (index, default) in [(1, 0), (2, end), (4, 1)] {
+        if let Some(values) = node.optional(index)? {
+            node.inputs[index] = Some(Value::Tensor(node.by_axis(&values, &axes, rank, default)?));
+        }
+    }
+    node.inputs.get_mut(3).map(Option::take);
+    Ok(())
+}
+
 fn slice(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
     let mut x = node.input(0)?;
+    fix_slice_lengths(node, x.rank())?;
     let (Some(starts), Some(mut ends)) = (listed_bounds(node, "starts", 1)?, listed_bounds(node, "ends", 2)?) else {
         bail!(InvalidModel, "it needs both starts and ends");
     };
@@ -90,10 +115,14 @@ fn slice(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
         let size = &x.shape()[axis];
         let step = axes.pick(axis, &steps, &Dim::ONE).at_least(&Dim::of(-(1 << 40))).at_most(&Dim::of(1 << 40));
         let backwards = step.less_than(&Dim::ZERO);
-        let start = slice_bound(&axes.pick(axis, &starts, &Dim::ZERO), size, &Dim::ZERO, &(size - &backwards));
-        let end = slice_bound(&axes.pick(axis, &ends, size), size, &-&backwards, &(size - &backwards));
+        let given = [axes.pick(axis, &starts, &Dim::ZERO), axes.pick(axis, &ends, size)];
+        let start = slice_bound(&given[0], size, &Dim::ZERO, &(size - &backwards));
+        let end = slice_bound(&given[1], size, &-&backwards, &(size - &backwards));
         let (distance, pace) = (either(&backwards, &(&start - &end), &(end.clone() - &start)), step.at_least(&-&step));
         let count = (distance + &pace - 1).floor_div(&pace).at_least(&Dim::ZERO);
+        if let (None, Some(step), [start, end]) = (count.fixed(), step.fixed(), given) {
+            node.sizes.slices.push(SlicedAxis { size: size.clone(), start, end, step, count: count.clone() });
+        }
         x = match step.fixed() {
             Some(step) => node.graph.slice(&x, axis, &start, &count, step)?,
             None => {
@@ -109,6 +138,7 @@ fn split(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
     let x = node.input(0)?;
     let (axis, parts) = (node.axis(0, x.rank())?, node.proto.output.len().max(1));
     let whole = &x.shape()[axis];
+    node.fix_len(1, parts)?;
     let sizes = node.listed_dims("split", 1)?.unwrap_or_else(|| {
         let each = whole.ceil_div(parts as i64);
         std::iter::repeat_n(each.clone(), parts - 1).chain([whole - each * (parts as i64 - 1)]).collect()

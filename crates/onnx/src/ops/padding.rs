@@ -17,7 +17,11 @@ pub(super) const OPERATORS: &[Operator] = &[
 
 fn pad(node: &mut Node<'_, '_>) -> Result<Tensor> {
     let x = node.input(0)?;
+    if let Some(len) = node.fixed_len(1) {
+        node.fix_len(3, len / 2)?;
+    }
     let axes = Axes::listed(node, 3, x.rank())?.unwrap_or_else(|| Axes::first(x.rank()));
+    node.fix_len(1, 2 * axes.len())?;
     let pads = node.listed_dims("pads", 1)?.unwrap_or_default();
     ensure!(pads.len() == 2 * axes.len(), InvalidModel, "expected {} paddings, but got {}", 2 * axes.len(), pads.len());
     let sides = pads.split_at(axes.len());
@@ -38,8 +42,10 @@ fn pad(node: &mut Node<'_, '_>) -> Result<Tensor> {
 }
 
 fn center_crop_pad(node: &mut Node<'_, '_>) -> Result<Tensor> {
-    let (x, sizes) = (node.input(0)?, node.dims(1)?);
+    let x = node.input(0)?;
     let axes = Axes::listed(node, usize::MAX, x.rank())?.unwrap_or_else(|| Axes::first(x.rank()));
+    node.fix_len(1, axes.len())?;
+    let sizes = node.dims(1)?;
     ensure!(sizes.len() == axes.len(), InvalidModel, "expected {} sizes, but got {}", axes.len(), sizes.len());
     let amounts = x.shape().iter().enumerate().map(|(axis, size)| {
         let change = axes.pick(axis, &sizes, size) - size;

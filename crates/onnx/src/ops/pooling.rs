@@ -117,6 +117,7 @@ fn max_unpool(node: &mut Node<'_, '_>) -> Result<Tensor> {
         *size = (&*size - 1) * strides[axis] + (kernel[axis] - pads[axis] - pads[count + axis]);
     }
     if node.has_input(2) {
+        node.fix_len(2, x.rank())?;
         shape = node.dims(2)?;
     }
     let zeros = node.graph.full(x.dtype(), 0, &[Dim::product(&shape)])?;
@@ -125,6 +126,10 @@ fn max_unpool(node: &mut Node<'_, '_>) -> Result<Tensor> {
 }
 
 fn col2im(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    node.fix_len_by_rank(1, |rank| rank.checked_sub(2))?;
+    if let Some(count) = node.fixed_len(1).or_else(|| node.fixed_len(2)) {
+        node.fix_len(1, count).and_then(|()| node.fix_len(2, count))?;
+    }
     let (columns, image, block) = (node.input(0)?, node.dims(1)?, node.dims(2)?);
     let ([batch, rows, blocks], count) = (columns.shape(), image.len()) else {
         bail!(InvalidModel, "its input must have rank 3, not {}", columns.rank());

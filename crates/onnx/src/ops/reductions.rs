@@ -34,7 +34,13 @@ fn reduce(
     combine: fn(&mut Node<'_, '_>, &Tensor, &[usize]) -> Result<Tensor>,
 ) -> Result<Tensor> {
     let x = node.input(0)?;
-    let given = Axes::listed(node, 1, x.rank())?.filter(|axes| axes.len() > 0);
+    let keeps_axes = node.int("keepdims", 1) != 0;
+    node.fix_len_by_rank(1, |rank| x.rank().checked_sub(rank).filter(|_| !keeps_axes))?;
+    node.fix_len_by_slices(1)?;
+    let given = match keeps_axes && node.has_open_len(1) {
+        true => Some(Axes::of_any_number(node, 1, x.rank(), !node.flag("noop_with_empty_axes"))?),
+        false => Axes::listed(node, 1, x.rank())?.filter(|axes| axes.len() > 0),
+    };
     let axes = given.unwrap_or_else(|| Axes::first(if node.flag("noop_with_empty_axes") { 0 } else { x.rank() }));
     let wide = node.graph.widen_half(&x)?;
     let result = match axes.fixed() {
@@ -51,7 +57,7 @@ fn reduce(
         }
     };
     let result = node.graph.cast(&result, x.dtype())?;
-    if node.int("keepdims", 1) == 0 { axes.remove_from(node, &result) } else { Ok(result) }
+    if keeps_axes { Ok(result) } else { axes.remove_from(node, &result) }
 }
 
 /// Casts integers to `float64`, and leaves floats as they are.

@@ -132,7 +132,12 @@ fn grid_sample(node: &mut Node<'_, '_>) -> Result<Tensor> {
 }
 
 fn affine_grid(node: &mut Node<'_, '_>) -> Result<Tensor> {
-    let (theta, shape) = (node.input(0)?, node.dims(1)?);
+    let theta = node.input(0)?;
+    if let Some(count @ 2..=3) = theta.shape().get(1).and_then(Dim::fixed) {
+        node.fix_len(1, count as usize + 2)?;
+    }
+    node.fix_len_by_rank(1, Some)?;
+    let shape = node.dims(1)?;
     ensure!(matches!(shape.len(), 4 | 5), InvalidModel, "it needs 4 or 5 sizes, not {}", shape.len());
     let (count, wide) = (shape.len() - 2, precision(&theta));
     ensure!(theta.rank() == 3, InvalidModel, "its matrices must have rank 3, not {}", theta.rank());

@@ -62,6 +62,11 @@ pub(crate) trait Effects {
         None
     }
 
+    /// Whether some size so far has been taken at its bound, so that the run stands for those with smaller ones too.
+    fn has_assumed(&self) -> bool {
+        false
+    }
+
     /// Decides whether a loop goes on. It may first advance `frame` past iterations that would change nothing.
     fn enter(&mut self, _head: Loop, _frame: &mut Frame) -> Passage {
         Passage::Iterate

@@ -44,6 +44,18 @@ fn release(block: Option<Block>) -> Result<()> {
     block.map_or(Ok(()), |block| block.access(Access::Write, || Ok(())))
 }
 
+/// How much room a storage gets when it has to move in order to grow.
+#[derive(Clone, Copy)]
+pub(crate) enum Headroom {
+    /// Room for so many parts like the first, and after that for twice as many as it has.
+    Parts(usize),
+    /// A power of two, so that smaller parts never lead to more room.
+    PowerOfTwo,
+    /// As `PowerOfTwo`, for a plan that must hold for smaller parts too. With those the storage may move later, so its
+    /// block goes on counting the one of half the size that it would move from.
+    WorstCase,
+}
+
 fn reserve(pool: &Arc<Pool>, bytes: usize) -> Result<Block> {
     // Cached blocks go first, so that the peak follows from the live ones alone.
     pool.make_room(bytes, Sizing::Page);
@@ -88,13 +100,13 @@ impl Frame {
         self.take(from).map_or(Ok(()), |carried| self.put(to, carried))
     }
 
-    /// Lengthens a storage by `bytes`, and returns the new part. If it must move, it gets room for `expected` such parts,
-    /// or else doubles, and `copy` brings its contents along.
+    /// Lengthens a storage by `bytes`, and returns the new part. If it must move, it gets `headroom`, and
+    /// `copy` brings its contents along.
     pub fn lengthen(
         &mut self,
         register: StorageRegister,
         bytes: usize,
-        expected: usize,
+        headroom: Headroom,
         pools: &Pools,
         copy: impl FnOnce(MemoryRange, MemoryRange) -> Result<()>,
     ) -> Result<MemoryRange> {
@@ -102,8 +114,15 @@ impl Frame {
         let carried = self.registers[register].as_mut().expect("the storage is alive");
         let needed = extent.bytes + bytes;
         if needed > carried.block.range().bytes {
-            let room = if old.bytes == 0 { bytes.saturating_mul(expected) } else { 2 * old.bytes };
-            let block = reserve(&pools[extent.device], room.max(needed))?;
+            let (pool, power) = (&pools[extent.device], needed.checked_next_power_of_two().unwrap_or(needed));
+            let (room, margin) = match headroom {
+                Headroom::Parts(count) if old.bytes == 0 => (bytes.saturating_mul(count).max(needed), 0),
+                Headroom::Parts(_) => ((2 * old.bytes).max(needed), 0),
+                Headroom::PowerOfTwo => (power, 0),
+                Headroom::WorstCase => (power, pool.largest_page(power / 2)),
+            };
+            let mut block = reserve(pool, room.saturating_add(margin))?;
+            block.truncate(room);
             let copied = copy(old, block.range().part(0, old.bytes));
             release(Some(std::mem::replace(&mut carried.block, block))).and(copied)?;
         }

@@ -7,13 +7,13 @@ use tenstow_core::index::IndexVec;
 use tenstow_core::memory::{Lease, Pool};
 use tenstow_core::{ErrorKind, Result, Scalar, WithContext, byte_size, ensure};
 use tenstow_ir::Expr;
-use tenstow_ir::bytecode::{DataSizeId, Instruction, InstructionId, MAX_READ, StorageRegister};
+use tenstow_ir::bytecode::{DataSizeId, Instruction, InstructionId, MAX_READ, StorageRegister, UNEVEN_PARTS};
 use tenstow_ir::dim::{Symbol, SymbolId};
 use tenstow_ir::expr::Entry;
 
 use super::arguments::Arguments;
 use super::effects::{Effects, Loop, Passage, ReadSource, ReadyRegion};
-use super::frame::{Frame, Seen};
+use super::frame::{Frame, Headroom, Seen};
 use super::kv_cache::KvCaches;
 use super::workspace::{ArenaPolicy, LockedWorkspace, Workspace};
 use crate::bind::{Binding, BindingCache, Bindings, Location, Squeeze};
@@ -216,10 +216,14 @@ impl<E: Effects> Run<'_, E> {
     fn append(&mut self, from: StorageRegister, to: StorageRegister, expected: Expr) -> Result<()> {
         let ((extent, row), (stack, _)) = (self.frame.storage(from)?, self.frame.storage(to)?);
         ensure!((stack.device, stack.dtype) == (extent.device, extent.dtype), InvalidModel, "it stacks unlike tensors");
-        let expected = self.value(expected).max(0) as usize;
+        let headroom = match self.value(expected) {
+            UNEVEN_PARTS if self.effects.has_assumed() => Headroom::WorstCase,
+            UNEVEN_PARTS => Headroom::PowerOfTwo,
+            count => Headroom::Parts(count.max(0) as usize),
+        };
         let _planned = self.follows_plan().then(|| self.residency.pools.apply(Pool::follow_plan));
         let mut copy = |from, to| self.effects.copy(extent.device, from, to);
-        let mut lengthen = || self.frame.lengthen(to, row.bytes, expected, &self.residency.pools, &mut copy);
+        let mut lengthen = || self.frame.lengthen(to, row.bytes, headroom, &self.residency.pools, &mut copy);
         let end = match lengthen() {
             // No region is running, so the arenas can make way.
             Err(error) if error.kind() == ErrorKind::OverLimit && self.workspace.free_arenas()? => lengthen(),

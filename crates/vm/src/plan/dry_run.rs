@@ -132,6 +132,10 @@ impl Effects for DryRun<'_, '_> {
         self.corner.as_mut()?.take(size, bound)
     }
 
+    fn has_assumed(&self) -> bool {
+        self.assumed > 0
+    }
+
     fn enter(&mut self, Loop { counter, trips, body }: Loop, frame: &mut Frame) -> Passage {
         let (program, symbol) = (self.module.executable(), self.module.executable().data_sizes[counter].symbol);
         let (watch, assumed_before) =

@@ -1,41 +1,25 @@
 //! The `Loop` operator. A loop becomes a loop in the program, unless it carries sequences and is short enough to
-//! unroll.
+//! unroll. Where its first iteration changes the rank of its state, that iteration comes before the loop (peeling).
 
-use tenstow_compiler::{Builder, Iteration, Tensor};
+use tenstow_compiler::{Builder, Tensor};
 use tenstow_core::{DType, Result, bail, ensure};
 use tenstow_ir::dim::Dim;
 
+use super::fork::{Fork, fork};
+use super::repeat::{BodyOutputs, MAX_UNROLLED, Repeated, repeat};
 use super::subgraph;
 use crate::file::proto;
-use crate::lower::item::{Item, Sequence};
-use crate::lower::shape_values::Value;
+use crate::lower::item::Item;
 use crate::lower::walk::{Outcome, Walk};
 
-/// The most iterations for which a loop that carries sequences is unrolled.
-const MAX_UNROLLED: i64 = 256;
-
 struct Loop<'m> {
+    node: &'m proto::Node,
     body: &'m proto::Graph,
     /// The initial values of the loop-carried state.
     initial: Vec<Item>,
-}
-
-/// What unrolling does where the model's inputs decide whether the loop stops early.
-#[derive(Clone, Copy, PartialEq)]
-enum EarlyExit {
-    /// The loop is not unrolled.
-    GiveUp,
-    /// The loop is unrolled in full, with a check that refuses any run in which it would stop early.
-    RefuseRun,
-}
-
-/// The outputs of one iteration of a loop's body.
-struct BodyOutputs {
-    /// A size that is 1 if the loop goes on, and otherwise 0.
+    trips: Dim,
+    /// A size that is 1 if the condition holds at the start, and otherwise 0.
     proceeds: Dim,
-    state: Vec<Item>,
-    /// This iteration's row of each scan output.
-    rows: Vec<Tensor>,
 }
 
 pub(super) fn lower<'m>(
@@ -45,24 +29,26 @@ pub(super) fn lower<'m>(
     inputs: Vec<Item>,
 ) -> Result<Outcome> {
     let (trips, proceeds) = (walk.number(builder, inputs.first(), i64::MAX)?, walk.condition(builder, inputs.get(1))?);
-    let the_loop = Loop { body: subgraph(node, "body")?, initial: inputs.iter().skip(2).cloned().collect() };
+    let initial = inputs.iter().skip(2).cloned().collect();
+    let the_loop = Loop { node, body: subgraph(node, "body")?, initial, trips, proceeds };
     let has_sequences = the_loop.initial.iter().any(|item| !matches!(item, Item::Value(_)));
     let counts_only = !matches!(inputs.get(1), Some(Item::Value(_))) || the_loop.passes_its_condition_on();
-    let results = match trips.fixed() {
-        Some(count @ 1..=MAX_UNROLLED) if has_sequences && proceeds.is(1) && counts_only => {
-            match the_loop.unroll(walk, builder, count, EarlyExit::GiveUp).transpose() {
-                Some(results) => results,
-                // A loop that does more than append to a sequence must be unrolled, and then may not stop early.
-                None => the_loop
-                    .repeat(walk, builder, &trips, &proceeds)
-                    .or_else(|error| the_loop.unroll(walk, builder, count, EarlyExit::RefuseRun)?.ok_or(error)),
-            }
-        }
-        _ => the_loop.repeat(walk, builder, &trips, &proceeds),
-    };
-    // Tail duplication cannot cross the end of a loop's body, so no enclosing `If` can recover.
-    walk.arms_differ = false;
-    results.map(Outcome::Results)
+    if let (Some(count @ 1..=MAX_UNROLLED), true) = (the_loop.trips.fixed(), the_loop.proceeds.is(1))
+        && (count == 1 || has_sequences && counts_only)
+        && let Some(results) = the_loop.unroll(walk, builder, count)?
+    {
+        return Ok(Outcome::Results(results));
+    }
+    let body =
+        |walk: &mut _, builder: &mut Builder<'_>, number: &_, state| the_loop.iterate(walk, builder, number, state);
+    match repeat(walk, builder, &the_loop.initial, [&the_loop.trips, &the_loop.proceeds], &body)? {
+        Repeated::Done { state, stacks } => Ok(outputs(state, stacks)),
+        Repeated::ChangesForm { rows } => the_loop.peel(walk, builder, &rows),
+    }
+}
+
+fn outputs(state: Vec<Item>, stacks: Vec<Tensor>) -> Outcome {
+    Outcome::Results(state.into_iter().chain(stacks.into_iter().map(Item::from)).collect())
 }
 
 impl<'m> Loop<'m> {
@@ -86,7 +72,9 @@ impl<'m> Loop<'m> {
         let counters = [number.clone(), builder.scalar(DType::Bool, 1)?].into_iter().zip(&self.body.input);
         let counters =
             counters.map(|(scalar, info)| if info.rank() == Some(1) { scalar.insert_axis(0) } else { scalar });
-        let mut results = walk.apply(builder, self.body, counters.map(Item::from).chain(state).collect())?;
+        let arguments = counters.map(Item::from).chain(state).collect();
+        // Tail duplication cannot cross the end of a loop's body, so no enclosing `If` can recover.
+        let mut results = walk.apply(builder, self.body, arguments).inspect_err(|_| walk.arms_differ = false)?;
         let (given, carried) = (results.len(), self.initial.len());
         ensure!(
             given > carried,
@@ -100,14 +88,9 @@ impl<'m> Loop<'m> {
         Ok(BodyOutputs { proceeds, state: results.split_off(1), rows })
     }
 
-    /// Lowers the body up to `trips` times in a row, and returns the loop's outputs, or `None` if it gives up.
-    fn unroll(
-        &self,
-        walk: &mut Walk<'m>,
-        builder: &mut Builder<'_>,
-        trips: i64,
-        early_exit: EarlyExit,
-    ) -> Result<Option<Vec<Item>>> {
+    /// Lowers the body up to `trips` times in a row, and returns the loop's outputs. It gives up, with `None`, where the
+    /// model's inputs decide whether the loop stops early.
+    fn unroll(&self, walk: &mut Walk<'m>, builder: &mut Builder<'_>, trips: i64) -> Result<Option<Vec<Item>>> {
         let (mut state, mut stacks) = (self.initial.clone(), Vec::<Vec<Tensor>>::new());
         for count in 0..trips {
             let number = builder.scalar(DType::I64, count)?;
@@ -117,8 +100,6 @@ impl<'m> Loop<'m> {
             state = next;
             match proceeds.fixed() {
                 Some(0) => break,
-                None if count + 1 < trips && early_exit == EarlyExit::RefuseRun => builder
-                    .assume(&(proceeds - 1), "a loop that may stop early can only add to the end of a sequence")?,
                 None if count + 1 < trips => return Ok(None),
                 _ => {}
             }
@@ -127,50 +108,65 @@ impl<'m> Loop<'m> {
         Ok(Some(state))
     }
 
-    /// Builds a loop in the program. The body may only append to a sequence in its state, and what it appends is
-    /// stacked like a scan output.
-    fn repeat(&self, walk: &mut Walk<'m>, builder: &mut Builder<'_>, trips: &Dim, proceeds: &Dim) -> Result<Vec<Item>> {
-        let is_tensor = |item: &Item| matches!(item, Item::Value(_));
-        let tensors: Vec<Item> = self.initial.iter().filter(|item| is_tensor(item)).cloned().collect();
-        let tensors = walk.tensors(builder, &tensors)?;
-        let (state, mut stacks) = builder.repeat(&tensors, trips, proceeds, |builder, number, state| {
-            let mut state = state.iter().cloned();
-            let argument = |item| match is_tensor(item) {
-                true => state.next().expect("there is a tensor for each").into(),
-                false => Item::Sequence(Sequence::Growing(Vec::new())),
-            };
-            let BodyOutputs { proceeds, state: items, mut rows } =
-                self.iterate(walk, builder, number, self.initial.iter().map(argument).collect())?;
-            let mut state = Vec::new();
-            for (before, after) in self.initial.iter().zip(items) {
-                match (before, after) {
-                    (Item::Value(_), after) => state.push(walk.tensor(builder, &after)?),
-                    (Item::Sequence(_), Item::Sequence(Sequence::Growing(added))) => {
-                        rows.push(Sequence::List(added).stacked(&walk.sizes, builder)?)
-                    }
-                    _ => bail!(Unsupported, "a loop of unknown length can only add to the end of a sequence"),
-                }
+    /// Lowers a loop whose first iteration changes the form of its state, and gives rows like `rows`. Its outputs then
+    /// have other ranks if it never runs.
+    fn peel(&self, walk: &mut Walk<'m>, builder: &mut Builder<'_>, rows: &[Tensor]) -> Result<Outcome> {
+        let arm = |walk: &mut Walk<'m>, builder: &mut Builder<'_>, runs: bool| {
+            if runs {
+                return self.run_at_least_once(walk, builder);
             }
-            Ok(Iteration { state, rows, proceeds })
-        })?;
-
-        let (mut state, mut results) = (state.into_iter(), Vec::new());
-        let mut added = stacks.split_off(stacks.len() - (self.initial.len() - tensors.len())).into_iter();
-        for before in &self.initial {
-            results.push(match before {
-                Item::Sequence(before) => {
-                    let added = added.next().expect("there is a stack for each");
-                    let shape = [&[&added.shape()[0] * &added.shape()[1]], &added.shape()[2..]].concat();
-                    let mut whole = builder.reshape(&added, &shape)?;
-                    if !matches!(before, Sequence::List(values) if values.is_empty()) {
-                        let before = before.stacked(&walk.sizes, builder)?;
-                        whole = builder.concat(&[before, whole], 0)?;
-                    }
-                    Item::Sequence(Sequence::rows(whole))
-                }
-                _ => Item::Value(Value::Tensor(state.next().expect("there is a tensor for each"))),
-            });
+            let no_rows = |row: &Tensor| {
+                let sizes = row.shape().iter().map(|size| Dim::of(size.fixed().unwrap_or(0)));
+                builder.full(row.dtype(), 0, &[Dim::ZERO].into_iter().chain(sizes).collect::<Vec<_>>())
+            };
+            Ok(outputs(self.initial.clone(), rows.iter().map(no_rows).collect::<Result<_>>()?))
+        };
+        let runs = Dim::ZERO.less_than(&self.trips).at_most(&self.proceeds);
+        match fork(walk, builder, self.node, &runs, &arm)? {
+            Fork::Joined(outcome) => Ok(outcome),
+            Fork::Impossible { taken: true, error } => Err(error),
+            Fork::Impossible { error, .. } | Fork::Differ(error) => {
+                let message = format!("it must run at least once, since that changes the rank of its state: {error}");
+                builder.assume(&(runs - 1), &message)?;
+                self.run_at_least_once(walk, builder)
+            }
         }
-        Ok(results.into_iter().chain(stacks.into_iter().map(Item::from)).collect())
+    }
+
+    /// Lowers the first iteration, and then a loop of the others.
+    fn run_at_least_once(&self, walk: &mut Walk<'m>, builder: &mut Builder<'_>) -> Result<Outcome> {
+        let zero = builder.scalar(DType::I64, 0)?;
+        let first = self.iterate(walk, builder, &zero, self.initial.clone())?;
+        builder.set_name(self.node.label());
+        let others = repeat(
+            walk,
+            builder,
+            &first.state,
+            [&(&self.trips - 1), &first.proceeds],
+            &|walk, builder, number, state| {
+                let number = builder.eval(number + 1)?;
+                self.iterate(walk, builder, &number, state)
+            },
+        );
+        let Repeated::Done { state, stacks } = others? else {
+            bail!(Unsupported, "the rank or the kind of its state changes in more than its first iteration")
+        };
+        let stack = |(row, others): (&Tensor, &Tensor)| {
+            let (count, sizes) = others.shape().split_first().expect("a stack has an axis");
+            ensure!(
+                sizes.len() == row.rank(),
+                InvalidModel,
+                "it stacks tensors of rank {} and {}",
+                row.rank(),
+                sizes.len()
+            );
+            for (a, b) in row.shape().iter().zip(sizes) {
+                let message = "it stacks tensors whose sizes along one axis are {} and {}";
+                builder.require_zero(&(count.at_most(&Dim::ONE) * (a - b)), message, &[a.clone(), b.clone()])?;
+            }
+            let others = builder.reshape(others, &[std::slice::from_ref(count), row.shape()].concat())?;
+            builder.concat(&[row.insert_axis(0), others], 0)
+        };
+        Ok(outputs(state, first.rows.iter().zip(&stacks).map(stack).collect::<Result<_>>()?))
     }
 }

@@ -1,8 +1,12 @@
-//! The control-flow operators, whose attributes are subgraphs: `If`, `Loop` and `Scan`.
+//! The control-flow operators, whose attributes are subgraphs: `If`, `Loop`, `Scan` and `SequenceMap`.
 
 mod branch;
+mod fork;
+mod forms;
 mod loops;
+mod repeat;
 pub(super) mod scan;
+mod sequence_map;
 
 use tenstow_core::{Result, error};
 
@@ -11,10 +15,10 @@ use crate::lower::operator::{Lowering, Operator};
 
 pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("If", Lowering::Subgraphs(branch::lower)),
-    Operator::new("Loop", Lowering::Subgraphs(loops::lower)).limits("Its state keeps its rank"),
-    Operator::new("Scan", Lowering::Subgraphs(scan::lower))
-        .since(8)
-        .limits("No `sequence_lens`, which only opset 8 has"),
+    Operator::new("Loop", Lowering::Subgraphs(loops::lower))
+        .limits("Its state keeps its rank after the first iteration"),
+    Operator::new("Scan", Lowering::Subgraphs(scan::lower)).since(8),
+    Operator::new("SequenceMap", Lowering::Subgraphs(sequence_map::lower)).since(17),
 ];
 
 /// The graph in the attribute `name` of `node`.

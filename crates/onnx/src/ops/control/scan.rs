@@ -1,7 +1,7 @@
 //! The `Scan` operator, which loops over the slices of its inputs.
 
 use tenstow_compiler::{Arithmetic, Builder, Iteration, Tensor};
-use tenstow_core::{Result, ensure};
+use tenstow_core::{Result, bail, ensure};
 use tenstow_ir::dim::Dim;
 
 use super::subgraph;
@@ -31,7 +31,8 @@ pub(super) fn lower<'m>(
     inputs: Vec<Item>,
 ) -> Result<Outcome> {
     let results = if walk.opset >= 9 {
-        walk.tensors(builder, &inputs).and_then(|inputs| scan(walk, builder, node, &inputs, "scan_input_directions"))
+        walk.tensors(builder, &inputs)
+            .and_then(|inputs| scan(walk, builder, node, &inputs, "scan_input_directions", None))
     } else {
         scan_batches(walk, builder, node, &inputs)
     };
@@ -46,23 +47,28 @@ fn scan_batches<'m>(
     node: &'m proto::Node,
     inputs: &[Item],
 ) -> Result<Vec<Tensor>> {
-    ensure!(matches!(inputs.first(), Some(Item::Nothing)), Unsupported, "sequence_lens is not supported");
-    let inputs = walk.tensors(builder, &inputs[1..])?;
-    let batch = common_length(builder, &inputs)?;
+    let Some((lengths, inputs)) = inputs.split_first() else { bail!(InvalidModel, "it has nothing to scan") };
+    let lengths = (!matches!(lengths, Item::Nothing)).then(|| walk.tensor(builder, lengths)).transpose()?;
+    let inputs = walk.tensors(builder, inputs)?;
+    let batch = common_length(builder, &[&inputs[..], lengths.as_slice()].concat())?;
     let results = builder.repeat(&[], &batch, &Dim::ONE, |builder, number, _| {
         let sample = inputs.iter().map(|input| row_at(builder, input, number, false)).collect::<Result<Vec<_>>>()?;
-        Ok(Iteration { state: Vec::new(), rows: scan(walk, builder, node, &sample, "directions")?, proceeds: Dim::ONE })
+        let length = lengths.as_ref().map(|lengths| row_at(builder, lengths, number, false)).transpose()?;
+        let rows = scan(walk, builder, node, &sample, "directions", length.as_ref())?;
+        Ok(Iteration { state: Vec::new(), rows, proceeds: Dim::ONE })
     });
     Ok(results?.1)
 }
 
-/// Builds the loop of one scan. `directions` names the attribute that says which inputs are read backwards.
+/// Builds the loop of one scan. `directions` names the attribute that says which inputs are read backwards. With
+/// a `given_length` it takes only so many slices, and pads its stacks with zeros.
 fn scan<'m>(
     walk: &mut Walk<'m>,
     builder: &mut Builder<'_>,
     node: &'m proto::Node,
     inputs: &[Tensor],
     directions: &str,
+    given_length: Option<&Tensor>,
 ) -> Result<Vec<Tensor>> {
     let setting = |name: &str, index: usize| {
         node.find(name).and_then(|attribute| attribute.ints.get(index)).copied().unwrap_or(0)
@@ -74,8 +80,13 @@ fn scan<'m>(
     let leading = |(index, table): (usize, &Tensor)| {
         Ok(table.move_axis(resolve_axis(setting("scan_input_axes", index), table.rank())?, 0))
     };
-    let tables = tables.iter().enumerate().map(leading).collect::<Result<Vec<_>>>()?;
-    let length = common_length(builder, &tables)?;
+    let mut tables = tables.iter().enumerate().map(leading).collect::<Result<Vec<_>>>()?;
+    let longest = common_length(builder, &tables)?;
+    let length = given_length.map_or(Ok(longest.clone()), |length| builder.read_bounded(length, &longest))?;
+    let outside = length.less_than(&Dim::ZERO) + longest.less_than(&length);
+    builder.require_zero(&outside, "it cannot take {} of {} slices", &[length.clone(), longest.clone()])?;
+    let length = length.at_least(&Dim::ZERO);
+    tables.iter_mut().for_each(|table| *table = table.narrow(0, &Dim::ZERO, &length));
 
     let (mut results, stacks) = builder.repeat(initial, &length, &Dim::ONE, |builder, number, state| {
         let mut arguments: Vec<Item> = state.iter().cloned().map(Item::from).collect();
@@ -89,6 +100,9 @@ fn scan<'m>(
     for (index, stack) in stacks.iter().enumerate() {
         let backwards = setting("scan_output_directions", index) != 0;
         let stack = if backwards { builder.slice(stack, 0, &(&length - 1), &length, -1)? } else { stack.clone() };
+        let (mut margins, zero) = (vec![[Dim::ZERO; 2]; stack.rank()], builder.scalar(stack.dtype(), 0)?);
+        margins[0][1] = &longest - &length;
+        let stack = builder.pad(&stack, &margins, &zero)?;
         results.push(stack.move_axis(0, resolve_axis(setting("scan_output_axes", index), stack.rank())?));
     }
     Ok(results)

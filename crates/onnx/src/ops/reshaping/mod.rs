@@ -10,6 +10,7 @@ use self::reshape::reshape;
 use crate::lower::dynamic_axes::{Axes, either};
 use crate::lower::node::{Node, distinct_axes};
 use crate::lower::operator::{Operator, moves, one};
+use crate::lower::shape_values::Value;
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("DepthToSpace", depth_to_space),
@@ -26,7 +27,18 @@ pub(super) const OPERATORS: &[Operator] = &[
 ];
 
 fn expand(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
-    let (x, shape) = (node.input(0)?, node.dims(1)?);
+    let x = node.input(0)?;
+    node.fix_len_by_rank(1, |rank| (rank > x.rank()).then_some(rank))?;
+    node.fix_len_by_slices(1)?;
+    // A shape of any length will do if it adds no axis.
+    if node.has_open_len(1) {
+        let given = node.input(1).and_then(|shape| node.graph.flatten_from(&shape, 0))?;
+        let (rank, len, one) = (x.rank().into(), &given.shape()[0], node.graph.scalar(given.dtype(), 1)?);
+        let message = "nothing in the model fixes the length of its shape, so that may not pass {}, but it is {}";
+        node.graph.require_at_least(&rank, len, message)?;
+        node.inputs[1] = Some(Value::Tensor(node.graph.pad(&given, &[[rank - len, Dim::ZERO]], &one)?));
+    }
+    let shape = node.dims(1)?;
     Ok(vec![node.graph.expand(&x, &shape)?])
 }
 
@@ -39,6 +51,7 @@ fn flatten(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
 
 fn squeeze(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
     let x = node.input(0)?;
+    node.fix_len_by_rank(1, |rank| x.rank().checked_sub(rank))?;
     let Some(axes) = Axes::listed(node, 1, x.rank())?.filter(|axes| axes.len() > 0) else {
         return Ok(vec![squeeze_all(node, &x)?]);
     };
@@ -70,6 +83,7 @@ fn squeeze_all(node: &mut Node<'_, '_>, x: &Tensor) -> Result<Tensor> {
 
 fn unsqueeze(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
     let x = node.input(0)?;
+    node.fix_len_by_rank(1, |rank| rank.checked_sub(x.rank()))?;
     let Some(axes) = node.listed_dims("axes", 1)? else { bail!(InvalidModel, "it names no axes") };
     let rank = x.rank() + axes.len();
     Ok(vec![Axes::new(node, axes, rank)?.insert_into(node, &x)?])
@@ -84,7 +98,9 @@ fn transpose(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
 }
 
 fn tile(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
-    let (x, repeats) = (node.input(0)?, node.dims(1)?);
+    let x = node.input(0)?;
+    node.fix_len(1, x.rank())?;
+    let repeats = node.dims(1)?;
     ensure!(
         repeats.len() == x.rank(),
         InvalidModel,

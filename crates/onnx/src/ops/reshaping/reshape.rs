@@ -12,6 +12,7 @@ use crate::lower::dynamic_axes::{either, is};
 use crate::lower::node::Node;
 
 pub(super) fn reshape(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
+    node.fix_len_by_rank(1, Some)?;
     let (x, mut shape) = (node.input(0)?, node.dims(1)?);
     // `copied` holds the size that a 0 stands for on each axis.
     let mut copied = if node.flag("allowzero") { Vec::new() } else { x.shape().to_vec() };

@@ -98,6 +98,7 @@ fn exact_ratio(scale: f64) -> Option<(Dim, Dim)> {
 
 /// The scaling of each of `axes`, from the input `sizes` and the attribute `keep_aspect_ratio_policy`.
 fn by_sizes(node: &mut Node<'_, '_>, x: &Tensor, axes: &[usize]) -> Result<Vec<Scaling>> {
+    node.fix_len(3, axes.len())?;
     let sizes = node.dims(3)?;
     ensure!(sizes.len() == axes.len(), InvalidModel, "expected {} sizes, but got {}", axes.len(), sizes.len());
     let mut scalings = Vec::new();
