@@ -10,15 +10,15 @@ from conftest import BINARY, ROOT
 COUNT = 50
 # The operators that only tests of their own cover. A new operator gets a recipe instead of a place here.
 WITHOUT_A_RECIPE = """
-AffineGrid Bernoulli BitCast BlackmanWindow CausalConvWithState Col2Im ConcatFromSequence Constant CumProd DFT
+AffineGrid Bernoulli BitCast BlackmanWindow CausalConvWithState Col2Im Constant CumProd DFT
 DeformConv Det DynamicQuantizeMatMul EmbedLayerNormalization ExpandDims Expm1 EyeLike FusedConv FusedGemm FusedMatMul
 GeGLU GroupedMatMul HammingWindow HannWindow LinearAttention Log1p LogCumSumExp MatMulIntegerToFloat MaxUnpool
 MeanVarianceNormalization MelWeightMatrix Multinomial NegativeLogLikelihoodLoss NonMaxSuppression Optional
 OptionalGetElement OptionalHasElement Pack QGemm QLinearAdd QLinearAveragePool QLinearConcat QLinearConv
 QLinearGlobalAveragePool QLinearLeakyRelu QLinearMatMul QLinearMul QLinearSigmoid QLinearSoftmax QLinearWhere
-RandomNormal RandomNormalLike RandomUniform RandomUniformLike STFT Scatter SequenceAt SequenceConstruct
-SequenceEmpty SequenceErase SequenceInsert SequenceLength SkipSimplifiedLayerNormalization SoftmaxCrossEntropyLoss
-SplitToSequence SwiGLU Swish TensorScatter TfIdfVectorizer TransposeMatMul Unpack Upsample
+RandomNormal RandomNormalLike RandomUniform RandomUniformLike STFT Scatter
+SkipSimplifiedLayerNormalization SoftmaxCrossEntropyLoss
+SwiGLU Swish TensorScatter TfIdfVectorizer TransposeMatMul Unpack Upsample
 """.split()
 # ONNX Runtime evaluates each node of a random graph. It does not load the opset of the first of these,
 # and in the second it rounds the state to bytes at every step.

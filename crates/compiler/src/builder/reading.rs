@@ -9,7 +9,7 @@ use tenstow_ir::bytecode::{DataSizeKind, MAX_READ};
 use tenstow_ir::dim::{Dim, Range, Symbol, SymbolId};
 
 use super::Builder;
-use crate::graph::{BlockArgument, Buffer, BufferId, Contents, DataSize, Jump, Node, Target, Tensor};
+use crate::graph::{BlockArgument, Buffer, BufferId, Contents, DataSize, Jump, Node, Target, Tensor, View};
 
 /// How many nodes the builder works back through.
 const DEPTH: usize = 48;
@@ -86,8 +86,7 @@ impl Builder<'_> {
             Some(0) => return Ok(Some(Vec::new())),
             Some(_) => {}
         }
-        let len =
-            readable_len(&self.graph.buffers[tensor.buffer].shape).filter(|_| self.graph.source(tensor).is_none());
+        let len = self.buffer_len(tensor.buffer).filter(|_| self.graph.source(tensor).is_none());
         let inside = |layout: &Layout| layout.span().zip(len).is_some_and(|(span, len)| span.end <= len);
         if let Some(layout) = tensor.view.fixed().filter(inside) {
             let all = self.contents(tensor.buffer, search)?;
@@ -97,8 +96,33 @@ impl Builder<'_> {
         if !search.may_read {
             return Ok(None);
         }
+        self.read_copy(tensor)
+    }
+
+    fn read_copy(&mut self, tensor: &Tensor) -> Result<Option<Vec<Dim>>> {
         let copy = self.dense_copy(tensor)?;
-        self.contents(copy.buffer, search)
+        self.contents(copy.buffer, Search { depth: 0, may_read: true })
+    }
+
+    /// The [readable length](readable_len) of a buffer, which may have become fixed only after the buffer was made.
+    fn buffer_len(&mut self, buffer: BufferId) -> Option<usize> {
+        let shape: Vec<_> =
+            self.graph.buffers[buffer].shape.iter().map(|size| self.equalities.simplify(size)).collect();
+        readable_len(&shape)
+    }
+
+    /// The nodes that write a buffer of a readable length.
+    fn writers(&mut self, buffer: BufferId) -> Vec<Node> {
+        let writes = |node: &&Node| node.output.buffer == buffer;
+        let mut writers: Vec<Node> = match self.short_writers.get(&buffer) {
+            Some(writers) => return self.graph.nodes[writers.clone()].to_vec(),
+            None if readable_len(&self.graph.buffers[buffer].shape).is_some() => return Vec::new(),
+            None => {
+                self.graph.nodes.iter().rev().skip_while(|node| !writes(node)).take_while(writes).cloned().collect()
+            }
+        };
+        writers.iter_mut().flat_map(Node::operands_mut).for_each(|operand| *operand = self.refresh(operand));
+        writers
     }
 
     /// All the elements of a short buffer that is not a constant.
@@ -106,9 +130,14 @@ impl Builder<'_> {
         if let Some(known) = self.scopes.iter().find_map(|scope| scope.known.get(&buffer)) {
             return Ok(Some(known.clone()));
         }
-        let Buffer { contents, dtype, shape, .. } = &self.graph.buffers[buffer];
-        let (Some(len), dtype) = (readable_len(shape), *dtype) else { return Ok(None) };
+        let Some(len) = self.buffer_len(buffer) else { return Ok(None) };
+        let Buffer { ref contents, dtype, ref shape, .. } = self.graph.buffers[buffer];
         let (elements, scope) = match *contents {
+            // Only an input of a fixed shape is read before the first region.
+            Contents::Input(_) if search.may_read && readable_len(shape).is_none() => {
+                let whole = Tensor { buffer, dtype, view: View::dense(&[len.into()]) };
+                (self.read_copy(&whole)?.expect("the copy is short"), self.scopes.len() - 1)
+            }
             Contents::Input(input) if search.may_read => {
                 self.graph.read_inputs.push((buffer, self.graph.symbols.into()));
                 (self.read_symbols(&self.graph.inputs[input].name.clone(), dtype, len, 0), 0)
@@ -171,11 +200,9 @@ impl Builder<'_> {
 
     /// The elements of a buffer from those that its writers read.
     fn work_back(&mut self, buffer: BufferId, len: usize, search: Search) -> Result<Option<Vec<Dim>>> {
-        let Some((writers, depth)) = self.short_writers.get(&buffer).zip(search.depth.checked_sub(1)) else {
-            return Ok(None);
-        };
-        let writers: Vec<Node> = self.graph.nodes[writers.clone()].to_vec();
-        if !writers.iter().all(is_transparent) {
+        let Some(depth) = search.depth.checked_sub(1) else { return Ok(None) };
+        let writers = self.writers(buffer);
+        if writers.is_empty() || !writers.iter().all(is_transparent) {
             return Ok(None);
         }
         let mut elements = vec![Dim::ZERO; len];

@@ -82,6 +82,18 @@ impl Node<'_, '_> {
         with_full_slices(self.graph, &self.sizes.slices, &len).map_or(Ok(()), |len| self.fix_len(index, len))
     }
 
+    /// [Fixes](Node::fix_len) the length of input `index` by its slices. Failing that, if the length follows from the
+    /// shapes of the model's inputs, each value of it gets a variant.
+    pub fn find_len(&mut self, index: usize) -> Result<()> {
+        self.fix_len_by_slices(index)?;
+        if self.has_open_len(index)
+            && let Some(len) = self.graph.fixed_size(&Dim::product(self.value(index)?.shape()))?
+        {
+            self.fix_len(index, len as usize)?;
+        }
+        Ok(())
+    }
+
     /// [Fixes](Node::fix_len) the length of input `index` at what `len` makes of the rank that the graph declares for
     /// the node's result, if it declares one.
     pub fn fix_len_by_rank(&mut self, index: usize, len: impl FnOnce(usize) -> Option<usize>) -> Result<()> {

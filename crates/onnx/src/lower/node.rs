@@ -124,7 +124,7 @@ impl<'a> Node<'a, '_> {
 
     /// The exact elements of input `index`, of any type. Floats come as [real](tenstow_ir::dim::Real) sizes.
     pub fn sizes_of(&mut self, index: usize) -> Result<Vec<Dim>> {
-        self.fix_len_by_slices(index)?;
+        self.find_len(index)?;
         let value = self.value(index)?;
         self.sizes.read(self.graph, &value)?.ok_or_else(|| self.unreadable(index))
     }
@@ -183,7 +183,7 @@ impl<'a> Node<'a, '_> {
         let name = &self.proto.input[index];
         match self.fixed_len(index) {
             Some(len) => error!(Unsupported, "its input '{name}' has {len} elements, too many to be read as sizes"),
-            None => error!(Unsupported, "nothing in the model fixes the length of its input '{name}', which it needs"),
+            None => error!(Unsupported, "the length of its input '{name}' must not depend on data"),
         }
     }
 }

@@ -65,7 +65,7 @@ pub(crate) enum Lowering {
     Sizes(fn(&mut Node<'_, '_>) -> Result<Value>),
     /// A lowering whose inputs or output may be sequences or optional values.
     Items(fn(&mut Node<'_, '_>, &[Item]) -> Result<Item>),
-    /// A lowering of an operator with subgraphs, which drives the walk itself.
+    /// A lowering of an operator with subgraphs or branches, which drives the walk itself.
     Subgraphs(for<'m> fn(&mut Walk<'m>, &mut Builder<'_>, &'m proto::Node, Vec<Item>) -> Result<Outcome>),
 }
 

@@ -9,7 +9,7 @@ use tenstow_ir::dim::Dim;
 
 use super::item::Item;
 use super::node::Node;
-use super::operator::{FindOperator, Lowering};
+use super::operator::{FindOperator, Lowering, Operator};
 use super::shape_values::{self, SizeTable, Value};
 use super::sub_byte::SubByteTypes;
 use crate::file::tensors::{Origin, only_inside, sub_byte_of};
@@ -53,6 +53,8 @@ pub(crate) struct Walk<'m> {
     /// True while the error being returned is that the arms of an `If` differ in rank or in kind. An enclosing `If` can
     /// recover from that error.
     pub arms_differ: bool,
+    /// How many `Squeeze` nodes have duplicated the nodes that are being lowered.
+    pub squeeze_forks: usize,
     /// How many more nodes may be lowered. Branches and loops are lowered again as their shapes become known, which
     /// could otherwise take exponential time.
     fuel: usize,
@@ -70,6 +72,7 @@ impl<'m> Walk<'m> {
             scopes: Vec::new(),
             base: 0,
             arms_differ: false,
+            squeeze_forks: 0,
             fuel,
         }
     }
@@ -171,6 +174,17 @@ impl<'m> Walk<'m> {
         self.spend(1)?;
         let operator = (self.find_operator)(proto).expect("unsupported operators were refused");
         let items = proto.input.iter().map(|name| self.find(builder, name)).collect::<Result<Vec<_>>>()?;
+        self.lower_as(builder, proto, operator, items)
+    }
+
+    /// Lowers a node whose inputs are `items` as `operator`.
+    pub fn lower_as(
+        &mut self,
+        builder: &mut Builder<'_>,
+        proto: &'m proto::Node,
+        operator: &Operator,
+        items: Vec<Item>,
+    ) -> Result<Outcome> {
         let value = |item: &Item| match item {
             Item::Value(value) => Some(value.clone()),
             Item::SubByte(tensor, _) => Some(Value::Tensor(tensor.clone())),

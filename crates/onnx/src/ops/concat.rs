@@ -13,14 +13,18 @@ use crate::lower::node::Node;
 const MOST_CHOICES: usize = 16;
 
 pub(super) fn concat(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
-    let mut parts = node.all()?;
+    node.all().and_then(|parts| Ok(vec![join(node, parts)?]))
+}
+
+/// `parts`, of which there is at least one, joined along the node's axis.
+pub(super) fn join(node: &mut Node<'_, '_>, mut parts: Vec<Tensor>) -> Result<Tensor> {
     let (rank, axis) = (parts[0].rank(), node.axis(0, parts[0].rank())?);
     if parts.iter().all(|part| part.rank() == rank) {
         for other in (0..rank).filter(|&other| other != axis) {
             resize_empty_parts(node, &mut parts, axis, other)?;
         }
     }
-    Ok(vec![node.graph.concat(&parts, axis)?])
+    node.graph.concat(&parts, axis)
 }
 
 /// Gives the `parts` that may be empty along `axis` the result's size along `other`, which they must have if they are not.

@@ -111,5 +111,16 @@ fn split(node: &mut Node<'_, '_>, _: &[Item]) -> Result<Item> {
 
 fn concat(node: &mut Node<'_, '_>, items: &[Item]) -> Result<Item> {
     let (axis, stacks) = (node.int("axis", 0), node.flag("new_axis"));
+    if let Sequence::List(values) = sequence(items)?
+        && let Some(first) = values.first()
+    {
+        let mut parts = Vec::new();
+        for value in values {
+            let part = node.sizes.tensor(node.graph, value)?;
+            ensure!(part.rank() == first.shape().len(), InvalidModel, "the tensors of its sequence differ in rank");
+            parts.push(if stacks { part.insert_axis(resolve_axis(axis, part.rank() + 1)?) } else { part });
+        }
+        return super::concat::join(node, parts).map(Item::from);
+    }
     sequence(items)?.concat(node.sizes, node.graph, |rank| resolve_axis(axis, rank), stacks).map(Item::from)
 }

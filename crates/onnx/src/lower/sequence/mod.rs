@@ -135,11 +135,6 @@ impl Sequence {
         let pieces = self.require_pieces(builder)?;
         let axis = axis(pieces.sizes.len() + usize::from(stacks))?;
         let stack = match self {
-            Self::List(values) => {
-                let mut parts = tensors(sizes, builder, values)?;
-                parts.iter_mut().filter(|_| stacks).for_each(|part| *part = part.insert_axis(axis));
-                return builder.concat(&parts, axis);
-            }
             Self::Cut(cut) if !stacks && cut.is_whole_along(axis) => return Ok(builder.refresh(cut.whole())),
             Self::Cut(cut) if cut.is_even() => cut.stacked(),
             _ if stacks || pieces.sizes[axis].is_some() => self.pack(sizes, builder, &pieces)?.stacked(builder)?,
@@ -163,7 +158,7 @@ impl Sequence {
     }
 }
 
-const ALIKE: &str = "they must be alike in both to be joined, or where a position or a length depends on the run";
+const ALIKE: &str = "they must be alike in both where a position or a length depends on the run";
 
 fn tensors(sizes: &SizeTable, builder: &mut Builder<'_>, values: &[Value]) -> Result<Vec<Tensor>> {
     values.iter().map(|value| sizes.tensor(builder, value).map(|tensor| builder.refresh(&tensor))).collect()

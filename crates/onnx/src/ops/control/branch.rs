@@ -19,7 +19,7 @@ pub(super) fn lower<'m>(
     let condition = walk.condition(builder, inputs.first())?;
     let arms = [subgraph(node, "else_branch")?, subgraph(node, "then_branch")?];
     let enter = |walk: &mut Walk<'m>, builder: &mut Builder<'_>, taken: bool| {
-        walk.enter(builder, arms[usize::from(taken)], [], &node.output).map(|()| Outcome::Entered)
+        walk.enter(builder, arms[usize::from(taken)], [], &node.output)
     };
     match fork(walk, builder, node, &condition, &enter)? {
         Fork::Joined(outcome) => Ok(outcome),
@@ -31,7 +31,7 @@ pub(super) fn lower<'m>(
         Fork::Impossible { taken, error } => {
             let message = format!("its {} cannot run: {error}", if taken { "then_branch" } else { "else_branch" });
             builder.assume(&(&condition - i64::from(!taken)), &message)?;
-            enter(walk, builder, !taken)
+            enter(walk, builder, !taken).map(|()| Outcome::Entered)
         }
     }
 }

@@ -13,8 +13,8 @@ use crate::lower::item::Item;
 use crate::lower::walk::{Outcome, Scope, Walk};
 
 /// What has become of a choice between two arms. Unless they are joined, nothing has been added.
-pub(super) enum Fork<T> {
-    Joined(T),
+pub(super) enum Fork {
+    Joined(Outcome),
     /// The arms give results that differ in rank or in kind.
     Differ(Error),
     /// The arm for the condition `taken` cannot be lowered, so a run must take the other.
@@ -24,49 +24,58 @@ pub(super) enum Fork<T> {
     },
 }
 
-/// Lowers `node` as `arm` does for `true` where `condition` is 1, and as it does for `false` where that is 0. An arm
-/// gives results or enters a subgraph.
+/// Lowers a node for one value of a condition.
+type Arm<'a, 'm> = dyn Fn(&mut Walk<'m>, &mut Builder<'_>, bool) -> Result<Outcome> + 'a;
+
+/// Lowers `node` as the subgraph that `enter` opens for `true` where `condition` is 1, and for `false` where that is 0.
 pub(super) fn fork<'m>(
     walk: &mut Walk<'m>,
     builder: &mut Builder<'_>,
     node: &'m proto::Node,
     condition: &Dim,
-    arm: &dyn Fn(&mut Walk<'m>, &mut Builder<'_>, bool) -> Result<Outcome>,
-) -> Result<Fork<Outcome>> {
+    enter: &dyn Fn(&mut Walk<'m>, &mut Builder<'_>, bool) -> Result<()>,
+) -> Result<Fork> {
+    if condition.fixed().is_none() {
+        let arms_only = attempt(walk, builder, node, condition, false, Outcome::Results, &|walk, builder, taken| {
+            enter(walk, builder, taken)?;
+            walk.lower(builder, walk.scopes.len() - 1)
+        })?;
+        if !matches!(arms_only, Fork::Differ(_)) {
+            return Ok(arms_only);
+        }
+    }
+    fork_with_rest(walk, builder, node, condition, &|walk, builder, taken| {
+        enter(walk, builder, taken).map(|()| Outcome::Entered)
+    })
+}
+
+/// Lowers `node`, and all the nodes after it, once for each value of `condition`.
+pub(super) fn fork_with_rest<'m>(
+    walk: &mut Walk<'m>,
+    builder: &mut Builder<'_>,
+    node: &'m proto::Node,
+    condition: &Dim,
+    arm: &Arm<'_, 'm>,
+) -> Result<Fork> {
     if let Some(taken) = condition.fixed() {
         return arm(walk, builder, taken != 0).map(Fork::Joined);
     }
-    let (base, depth) = (walk.base, walk.scopes.len());
-    let mut outcome: fn(Vec<Item>) -> Outcome = Outcome::Results;
-    let mut made =
-        attempt(walk, builder, condition, false, &mut |walk, builder, taken| match arm(walk, builder, taken)? {
-            Outcome::Entered => walk.lower(builder, depth),
-            Outcome::Results(items) => Ok(items),
-            Outcome::Finished(_) => unreachable!("an arm lowers one node"),
-        })?;
-    if let Fork::Differ(_) = made {
-        let rest = walk.scopes.split_off(base);
-        let with_rest = attempt(walk, builder, condition, base == 0, &mut |walk, builder, taken| {
-            walk.spend(rest.iter().map(Scope::cost_of_copy).sum())?;
-            walk.scopes.truncate(base);
-            walk.scopes.extend_from_slice(&rest);
-            match arm(walk, builder, taken)? {
-                Outcome::Entered => {}
-                Outcome::Results(items) => walk.define(&node.output, items),
-                Outcome::Finished(_) => unreachable!("an arm lowers one node"),
-            }
-            walk.lower(builder, base)
-        });
+    let base = walk.base;
+    let rest = walk.scopes.split_off(base);
+    let made = attempt(walk, builder, node, condition, base == 0, Outcome::Finished, &|walk, builder, taken| {
+        walk.spend(rest.iter().map(Scope::cost_of_copy).sum())?;
         walk.scopes.truncate(base);
-        walk.scopes.extend(rest);
-        (made, outcome) = (with_rest?, Outcome::Finished);
-    }
-    builder.set_name(node.label());
-    Ok(match made {
-        Fork::Joined(items) => Fork::Joined(outcome(items)),
-        Fork::Differ(error) => Fork::Differ(error),
-        Fork::Impossible { taken, error } => Fork::Impossible { taken, error },
-    })
+        walk.scopes.extend_from_slice(&rest);
+        match arm(walk, builder, taken)? {
+            Outcome::Entered => {}
+            Outcome::Results(items) => walk.define(&node.output, items),
+            Outcome::Finished(items) => return Ok(items),
+        }
+        walk.lower(builder, base)
+    });
+    walk.scopes.truncate(base);
+    walk.scopes.extend(rest);
+    made
 }
 
 /// Tries to build a branch, with `lower` giving each arm's results. `returns` is true if those are the model's outputs,
@@ -74,10 +83,12 @@ pub(super) fn fork<'m>(
 fn attempt<'m>(
     walk: &mut Walk<'m>,
     builder: &mut Builder<'_>,
+    node: &proto::Node,
     condition: &Dim,
     returns: bool,
-    lower: &mut dyn FnMut(&mut Walk<'m>, &mut Builder<'_>, bool) -> Result<Vec<Item>>,
-) -> Result<Fork<Vec<Item>>> {
+    outcome: fn(Vec<Item>) -> Outcome,
+    lower: &dyn Fn(&mut Walk<'m>, &mut Builder<'_>, bool) -> Result<Vec<Item>>,
+) -> Result<Fork> {
     let (start, mut forms) = (builder.now(), None::<Forms>);
     // The branch is built again where the second arm's sequences do not suit the forms of the first's.
     loop {
@@ -96,8 +107,9 @@ fn attempt<'m>(
                 false => forms.flatten(&walk.sizes, builder, &items),
             }
         });
+        builder.set_name(node.label());
         return match (joined, failed) {
-            (Ok(arm), _) => Ok(Fork::Joined(forms.expect("the arms have forms").unflatten(arm))),
+            (Ok(arm), _) => Ok(Fork::Joined(outcome(forms.expect("the arms have forms").unflatten(arm)))),
             (Err(_), _) if has_widened => continue,
             (Err(error), _) if std::mem::take(&mut walk.arms_differ) => Ok(Fork::Differ(error)),
             (Err(error), Some(taken)) if matches!(error.kind(), ErrorKind::InvalidModel | ErrorKind::Unsupported) => {

@@ -5,7 +5,7 @@ use tenstow_compiler::{Builder, Tensor};
 use tenstow_core::{DType, Result, bail, ensure};
 use tenstow_ir::dim::Dim;
 
-use super::fork::{Fork, fork};
+use super::fork::{Fork, fork_with_rest};
 use super::repeat::{BodyOutputs, MAX_UNROLLED, Repeated, repeat};
 use super::subgraph;
 use crate::file::proto;
@@ -122,7 +122,7 @@ impl<'m> Loop<'m> {
             Ok(outputs(self.initial.clone(), rows.iter().map(no_rows).collect::<Result<_>>()?))
         };
         let runs = Dim::ZERO.less_than(&self.trips).at_most(&self.proceeds);
-        match fork(walk, builder, self.node, &runs, &arm)? {
+        match fork_with_rest(walk, builder, self.node, &runs, &arm)? {
             Fork::Joined(outcome) => Ok(outcome),
             Fork::Impossible { taken: true, error } => Err(error),
             Fork::Impossible { error, .. } | Fork::Differ(error) => {

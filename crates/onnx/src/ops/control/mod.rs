@@ -1,4 +1,5 @@
-//! The control-flow operators, whose attributes are subgraphs: `If`, `Loop`, `Scan` and `SequenceMap`.
+//! The control-flow operators, whose attributes are subgraphs: `If`, `Loop`, `Scan` and `SequenceMap`. `Squeeze`
+//! is here because it may branch too.
 
 mod branch;
 mod fork;
@@ -7,6 +8,7 @@ mod loops;
 mod repeat;
 pub(super) mod scan;
 mod sequence_map;
+mod squeeze;
 
 use tenstow_core::{Result, error};
 
@@ -19,6 +21,8 @@ pub(super) const OPERATORS: &[Operator] = &[
         .limits("Its state keeps its rank after the first iteration"),
     Operator::new("Scan", Lowering::Subgraphs(scan::lower)).since(8),
     Operator::new("SequenceMap", Lowering::Subgraphs(sequence_map::lower)).since(17),
+    Operator::new("Squeeze", Lowering::Subgraphs(squeeze::lower))
+        .limits("Without `axes`, only the first three axes whose sizes depend on data may have size 1"),
 ];
 
 /// The graph in the attribute `name` of `node`.

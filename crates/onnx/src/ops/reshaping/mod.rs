@@ -20,21 +20,23 @@ pub(super) const OPERATORS: &[Operator] = &[
     moves("Identity", |node| Ok(vec![node.input(0)?])),
     moves("Reshape", reshape).limits("A computed 0 or -1 is refused in a shape that looks like a plain split or merge"),
     one("SpaceToDepth", space_to_depth),
-    moves("Squeeze", squeeze).limits("Without `axes`, no axis whose size depends on data may have size 1"),
     moves("Tile", tile),
     moves("Transpose", transpose),
     moves("Unsqueeze", unsqueeze),
 ];
 
+/// `Squeeze`, once [control flow](super::control) has decided the rank of its result.
+pub(super) const SQUEEZE: Operator = moves("Squeeze", squeeze);
+
 fn expand(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
     let x = node.input(0)?;
     node.fix_len_by_rank(1, |rank| (rank > x.rank()).then_some(rank))?;
-    node.fix_len_by_slices(1)?;
+    node.find_len(1)?;
     // A shape of any length will do if it adds no axis.
     if node.has_open_len(1) {
         let given = node.input(1).and_then(|shape| node.graph.flatten_from(&shape, 0))?;
         let (rank, len, one) = (x.rank().into(), &given.shape()[0], node.graph.scalar(given.dtype(), 1)?);
-        let message = "nothing in the model fixes the length of its shape, so that may not pass {}, but it is {}";
+        let message = "the length of its shape depends on data, so it may not pass the rank of {}, but it is {}";
         node.graph.require_at_least(&rank, len, message)?;
         node.inputs[1] = Some(Value::Tensor(node.graph.pad(&given, &[[rank - len, Dim::ZERO]], &one)?));
     }
@@ -71,7 +73,7 @@ fn squeeze_all(node: &mut Node<'_, '_>, x: &Tensor) -> Result<Tensor> {
         let message = match decided {
             Some(_) => "it names no axes, and no variant of the model was compiled for an axis of size {} here",
             None => {
-                "it names no axes, and one whose size depends on data has size {}, but a rank cannot depend on data"
+                "it names no axes, and one whose size depends on data has size {}, but too many ranks before it depend on data"
             }
         };
         let is_removed = decided == Some(true);
