@@ -9,12 +9,14 @@ from typing import Any, TypeAlias
 
 from tenstow import _dlpack, _native
 from tenstow._device import Device, count, resolve
+from tenstow._encoding import Encodings
 from tenstow._errors import FileError, InvalidInput, NoSuchFile
 from tenstow._tensor import Tensor
 from tenstow._types import tensor_type
 from tenstow._value import OrtValue, array_module
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
+Signature: TypeAlias = tuple[str, str, list[int | None] | None, list[str]]
 Feed: TypeAlias = tuple[str, str, tuple[int, ...], object]
 
 
@@ -43,9 +45,9 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
-def node_arg(name: str, dtype: str, sizes: list[int | None] | None, axis_names: list[str]) -> NodeArg:
+def _node_arg(name: str, type: str, sizes: list[int | None] | None, axis_names: list[str]) -> NodeArg:
     shape = [(axis or None) if size is None else size for size, axis in zip(sizes or [], axis_names, strict=True)]
-    return NodeArg(name=name, type=tensor_type(dtype), shape=shape)
+    return NodeArg(name=name, type=type, shape=[] if type.startswith("seq") else shape)
 
 
 class Model:
@@ -57,6 +59,19 @@ class Model:
         accepted = self.native.inputs() + self.native.overridable_initializers()
         self.dtypes = {name: dtype for name, dtype, _, _ in accepted}
         self._scalars = {name for name, _, sizes, _ in accepted if sizes == []}
+        self.encodings = Encodings(self.native)
+
+    def describe(self, inputs: list[Signature]) -> list[NodeArg]:
+        return [
+            _node_arg(name, tensor_type("string" if name in self.encodings.string_inputs else dtype), sizes, axes)
+            for name, dtype, sizes, axes in inputs
+        ]
+
+    def outputs(self) -> list[NodeArg]:
+        return [
+            _node_arg(name, self.encodings.output_type(position), sizes, axis_names)
+            for position, (name, _, sizes, axis_names) in enumerate(self.native.outputs())
+        ]
 
     def feeds(self, inputs: Mapping[str, Any]) -> list[Feed]:
         return [self._feed(name, value) for name, value in _items(inputs) if value is not None]
@@ -73,6 +88,8 @@ class Model:
     def _feed(self, name: str, value: Any) -> Feed:
         arrays = array_module()
         try:
+            if name in self.encodings.string_inputs:
+                value = self.encodings.encode(value)
             if isinstance(value, arrays.np.ndarray) or not _is_value(value):
                 dtype, shape, elements = arrays.flatten(value, self.dtypes.get(name))
             elif (held := OrtValue._of(value, self.device))._gpu:

@@ -51,12 +51,16 @@ class Runner:
         positions = self.positions(names)
         wanted = positions if positions is self._all else list(dict.fromkeys(positions))
         outputs = self.native.run(self.model.feeds(inputs), wanted, None if options is None else _stop(options))
-        return list(map(array_module().np.asarray, _repeated(outputs, wanted, positions)))
+        arrays = list(map(array_module().np.asarray, _repeated(outputs, wanted, positions)))
+        if decoders := self.model.encodings.decoders:
+            return [decoders[at](each) if at in decoders else each for at, each in zip(positions, arrays, strict=True)]
+        return arrays
 
     def tensors(
         self, names: Sequence[str] | None, inputs: Mapping[str, Any], options: RunOptions | None
     ) -> list[Tensor]:
         wanted = list(dict.fromkeys(positions := self.positions(names)))
+        self.model.encodings.require_numbers(wanted)
         outputs: list[Any] = self.native.run_to(self.model.feeds(inputs), wanted, wanted, [], _stop(options))
         return [Tensor._wrap(tensor, self.model.device) for tensor in _repeated(outputs, wanted, positions)]
 
@@ -64,6 +68,7 @@ class Runner:
         self, destinations: Mapping[int, Destination], inputs: Mapping[str, Any], options: RunOptions | None
     ) -> dict[int, OrtValue]:
         """Runs the model for the outputs at these positions. An input that one may overlap must be an `OrtValue`."""
+        self.model.encodings.require_numbers(destinations)
         given = {position: value for position, value in destinations.items() if isinstance(value, OrtValue)}
         bound = self._writable(given, inputs) if given else {}
         wanted = [position for position in destinations if position not in bound]

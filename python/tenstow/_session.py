@@ -11,7 +11,7 @@ from tenstow import _background, _providers
 from tenstow._binding import IOBinding
 from tenstow._device import Device, record, resolve
 from tenstow._errors import InvalidInput, InvalidModel, Unsupported
-from tenstow._model import ModelMetadata, NodeArg, Source, node_arg
+from tenstow._model import ModelMetadata, NodeArg, Source
 from tenstow._optimizer import write_optimized
 from tenstow._options import RunOptions, SessionOptions
 from tenstow._plan import Plan, bounds, plan_of
@@ -78,7 +78,8 @@ class InferenceSession:
     ) -> list[NDArray[Any]]:
         """Runs the model, and returns the named outputs, or with `None` all of them.
 
-        Other outputs are not computed, except as far as they decide a size or a branch.
+        Other outputs are not computed, except as far as they decide a size or a branch. Strings come as an array of
+        `str`, and the result of a `ZipMap` as a list of dicts.
 
         An input is an array of the model's type, an `OrtValue`, a `Tensor`, anything with DLPack, or Python's own lists
         and numbers. A contiguous array is read where it lies, so no thread may change it meanwhile.
@@ -175,15 +176,15 @@ class InferenceSession:
 
     def get_inputs(self) -> list[NodeArg]:
         """The inputs that a run must be given."""
-        return [node_arg(*signature) for signature in self._runner.model.native.inputs()]
+        return self._runner.model.describe(self._runner.model.native.inputs())
 
     def get_outputs(self) -> list[NodeArg]:
         """The outputs that a run returns, in order."""
-        return [node_arg(*signature) for signature in self._runner.model.native.outputs()]
+        return self._runner.model.outputs()
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The initializers that the model also lists as inputs, for which a run may be given other values."""
-        return [node_arg(*signature) for signature in self._runner.model.native.overridable_initializers()]
+        return self._runner.model.describe(self._runner.model.native.overridable_initializers())
 
     def get_modelmeta(self) -> ModelMetadata:
         """What the model's file says about the model."""

@@ -197,7 +197,7 @@ def of_shape(shape):
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
-        (npy(np.array(["text"])), "its type is '<U4'"),
+        (npy(np.array([b"text"])), "its type is '|S4'"),
         (npy(np.array([{}])), "its type is '|O'"),
         (npy(np.zeros(1, "c8")), "its type is '<c8'"),
         (npy(np.zeros(1, "f4,i4")), "records"),

@@ -23,7 +23,7 @@ def is_in_scope(case):
     needs_numpy_s_generator = case.name.startswith(("test_bernoulli", "test_training_dropout"))
     return (
         not needs_numpy_s_generator
-        and all(opset.domain == "" for opset in case.model.opset_import)
+        and all(opset.domain in ("", "ai.onnx.ml") for opset in case.model.opset_import)
         and all(value.type.tensor_type.elem_type in TYPES for value in [*graph.input, *graph.output])
     )
 
@@ -59,7 +59,7 @@ def test_every_case_passes_or_is_a_known_exception(tmp_path):
         cases = list(filter(is_in_scope, load_model_tests(kind="node")))
     with ThreadPoolExecutor(2) as pool:
         verdicts = dict(pool.map(lambda case: (case.name.removeprefix("test_"), verdict(case, tmp_path)), cases))
-    assert len(verdicts) == 1925
+    assert len(verdicts) == 1929
     # Whether a borderline case rounds to within its tolerance depends on the instruction set.
     for name in EXCEPTIONS["imprecise"]:
         assert verdicts.pop(name) in ("imprecise", "passed"), name

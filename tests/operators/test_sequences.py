@@ -260,7 +260,7 @@ def test_a_shape_that_is_an_input_may_have_any_length(tmp_path):
     ("signature", "node", "words"),
     [
         ("(seq(float[2]) s) => (int64 y)", "SequenceLength(s)", "input 's': .*sequences"),
-        ("(float[2] x) => (seq(float[2]) y)", "SequenceConstruct(x)", "output 'y': it is a sequence"),
+        ("(float[N] x) => (seq(float[N]) y)", "SequenceConstruct(x)", "output 'y': a sequence can be returned only"),
         ("(optional(float[2]) x) => (bool y)", "OptionalHasElement(x)", "input 'x': .*optional"),
     ],
 )

@@ -236,13 +236,13 @@ class Graph:
         return self.op(kind, *self.random.sample([a, b], 2))
 
     def op(self, kind, *inputs, outputs=1, captured=(), **attributes):
-        """Adds a node and evaluates it. `captured` are the values that its subgraphs read; `ms:` is `com.microsoft`."""
+        """Adds a node and evaluates it. `captured` are what its subgraphs read; `ms:` and `ml:` are domains."""
         domain, _, kind = kind.rpartition(":")
         names = [self.name("t") for _ in range(outputs)]
         arguments = [each.name if each else "" for each in inputs]
         while arguments and not arguments[-1]:
             arguments.pop()
-        domain = domain and "com.microsoft"
+        domain = {"": "", "ms": "com.microsoft", "ml": "ai.onnx.ml"}[domain]
         node = helper.make_node(kind, arguments, names, self.name("n"), domain=domain, **attributes)
         sources = list({each.name: each for each in (*inputs, *captured) if each}.values())
         run, results = evaluator(node, sources, self.opset), {}

@@ -41,7 +41,7 @@ def ort_session(model):
 
 
 def make_model(graph, opset):
-    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    opsets = [helper.make_opsetid(*pair) for pair in [("", opset), ("com.microsoft", 1), ("ai.onnx.ml", 3)]]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
 

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use serde_json::Value;
-use tenstow::TensorInfo;
+use tenstow::{DType, Encoding, TensorInfo};
 use tenstow_core::text;
 
 pub struct Report {
@@ -44,7 +44,34 @@ impl From<io::Error> for Failure {
 /// Formats a type and a shape, such as `int64 [?, 128]`.
 pub fn signature(info: &TensorInfo) -> String {
     let sizes = info.shape.iter().map(|size| size.map_or("?".into(), |size| size.to_string()));
-    format!("{} {}", info.dtype, if info.has_rank { text::shape(sizes) } else { "of any rank".into() })
+    described(info.dtype, if info.has_rank { text::shape(sizes) } else { "of any rank".into() }, info.encoding.as_ref())
+}
+
+/// A type and a shape, with what the numbers stand for.
+pub fn described(dtype: DType, shape: String, encoding: Option<&Encoding>) -> String {
+    /// The most keys or sizes that are shown.
+    const SHOWN: usize = 10;
+    let (role, items): (_, Vec<_>) = match encoding {
+        Some(Encoding::Strings) => return format!("string {shape}"),
+        Some(Encoding::IntegerMaps(keys)) => ("for", keys.iter().map(i64::to_string).collect()),
+        Some(Encoding::StringMaps(keys)) => ("for", keys.iter().map(|key| format!("'{key}'")).collect()),
+        Some(Encoding::Sequence(sizes)) => ("in parts of", sizes.iter().map(usize::to_string).collect()),
+        _ => return format!("{dtype} {shape}"),
+    };
+    let more = if items.len() > SHOWN { ", ..." } else { "" };
+    format!("{dtype} {shape} {role} {}{more}", text::list(items.iter().take(SHOWN)))
+}
+
+/// The JSON `entry` of an input or an output, with what its numbers stand for.
+pub fn with_encoding(mut entry: Value, encoding: Option<&Encoding>) -> Value {
+    match encoding {
+        Some(Encoding::Strings) => entry["dtype"] = "string".into(),
+        Some(Encoding::IntegerMaps(keys)) => entry["keys"] = keys[..].into(),
+        Some(Encoding::StringMaps(keys)) => entry["keys"] = keys[..].into(),
+        Some(Encoding::Sequence(sizes)) => entry["parts"] = sizes[..].into(),
+        _ => {}
+    }
+    entry
 }
 
 /// Formats JSON with every control character escaped. JSON's grammar requires that only of the first 32.

@@ -18,8 +18,8 @@ mod graph;
 mod passes;
 
 pub use builder::{
-    Arithmetic, Arm, AttentionParams, Builder, ConvTransposeParams, Formula, Iteration, Overhang, Padding, Quantized,
-    RecurrentOperands, WindowParams,
+    Arithmetic, Arm, AttentionParams, Builder, ConvTransposeParams, Ensemble, Formula, Iteration, Overhang, Padding,
+    Quantized, RecurrentOperands, Subtree, WindowParams,
 };
 pub use graph::{AttentionMask, Graph, QueryOffset, SubByte, Tensor};
 use tenstow_core::{Devices, Result};

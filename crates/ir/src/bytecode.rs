@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use tenstow_core::index::IndexVec;
 use tenstow_core::primitive::Primitive;
-use tenstow_core::{DType, DeviceId, Metadata, Scope, Weight};
+use tenstow_core::{DType, DeviceId, Encoding, Metadata, Scope, Weight};
 
 use crate::dim::SymbolId;
 use crate::{Expr, Expressions};
@@ -141,6 +141,17 @@ pub struct OutputSpec {
     pub shape: Vec<Option<usize>>,
     /// What the file calls each axis. It is empty if the file names none.
     pub labels: Vec<String>,
+    /// What the output's numbers stand for, unless that is themselves.
+    pub encoding: Option<Encoding>,
+}
+
+/// The strings of a model. Its program knows them only by their positions here.
+#[derive(Clone, Debug, Default)]
+pub struct Strings {
+    /// Each string that the model mentions, once.
+    pub table: Vec<String>,
+    /// The names of the inputs that take [strings](Encoding::Strings).
+    pub inputs: Vec<String>,
 }
 
 /// What a model's file says of an input or an output, before a variant settles it.
@@ -330,6 +341,8 @@ pub struct Executable<W = Weight> {
     pub frozen_inputs: Vec<String>,
     /// The outputs that the program returns.
     pub outputs: IndexVec<OutputId, OutputSpec>,
+    /// The strings that the inputs and outputs can stand for.
+    pub strings: Strings,
     /// The outputs that a session can keep and append to in place.
     pub kv_caches: Vec<KvCacheSpec>,
     /// The sizes that the instructions use.
@@ -377,6 +390,7 @@ impl<W> Executable<W> {
             host: self.host,
             inputs: self.inputs,
             frozen_inputs: self.frozen_inputs,
+            strings: self.strings,
             outputs: self.outputs,
             kv_caches: self.kv_caches,
             expressions: self.expressions,

@@ -4,7 +4,7 @@
 //! The VM's binder checks the rest once sizes are known: bounds, lifetimes, and the operands of each primitive.
 
 use tenstow_core::index::IndexVec;
-use tenstow_core::{DType, MAX_OPERANDS, Result, Scope, WithContext, ensure};
+use tenstow_core::{DType, Encoding, MAX_OPERANDS, Result, Scope, WithContext, ensure};
 
 use crate::bytecode::{Axis, Executable, Instruction, InstructionId, KvCacheSpec, MAX_RANK, PlaceId, StorageRegister};
 use crate::expr::{Entry, Expr};
@@ -23,6 +23,14 @@ pub fn verify<W>(program: &Executable<W>) -> Result<()> {
     below(program.host, program.device_count, "device")?;
     for input in &program.inputs {
         below(input.axes.len(), MAX_RANK + 1, "rank")?;
+    }
+    for output in &program.outputs {
+        let fits = match &output.encoding {
+            Some(Encoding::Strings) => output.dtype == DType::I64,
+            Some(_) => !output.shape.is_empty(),
+            None => true,
+        };
+        ensure!(fits, InvalidModel, "its output '{}' cannot have its encoding", output.name);
     }
     let axes = program.inputs.iter().flat_map(|input| &input.axes).filter_map(Axis::symbol);
     let dynamic_axes = program.dynamic_axes();

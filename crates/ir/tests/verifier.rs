@@ -86,7 +86,15 @@ fn valid() -> Program {
         host: 0.into(),
         inputs: vec![InputSpec { name: "x".into(), dtype: DType::F32, axes: vec![dynamic(0)] }].into(),
         frozen_inputs: Vec::new(),
-        outputs: vec![OutputSpec { name: "y".into(), dtype: DType::F32, shape: vec![None], labels: Vec::new() }].into(),
+        strings: Default::default(),
+        outputs: vec![OutputSpec {
+            name: "y".into(),
+            dtype: DType::F32,
+            shape: vec![None],
+            labels: Vec::new(),
+            encoding: None,
+        }]
+        .into(),
         kv_caches: Vec::new(),
         expressions: vec![Entry::Fixed(0), Entry::Fixed(1), Entry::Symbol(0.into())].into(),
         weights: vec![()].into(),

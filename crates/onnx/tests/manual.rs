@@ -13,7 +13,7 @@ const INTRODUCTION: &str = "\
 This page is generated from the code, by `TENSTOW_UPDATE_DOCS=1 cargo test -p tenstow-onnx manual`.
 
 Each operator has the meaning of the model's opset. A model that needs any other operator is refused, with a list of
-them all. Elements may be `bool`, integers of 8 to 64 bits, `float16`, `bfloat16`, `float32` or `float64`; strings,
+them all. Elements may be `bool`, integers of 8 to 64 bits, `float16`, `bfloat16`, `float32` or `float64`;
 complex numbers and floats of under 16 bits are refused. Integers of 2 and 4 bits may be weights and results of nodes, but
 not inputs or outputs of the model or of a loop.
 
@@ -26,13 +26,14 @@ not inputs or outputs of the model or of a loop.
   column. Otherwise each run makes the floats anew. Weights of up to 16,384 elements become floats as the model loads.
 - **GGUF blocks** of `q4_0`, `q8_0`, `q8_1`, `q2_0` and `tq2_0` keep their size as weights. Other formats are held in 2, 4 or
   8 bits with plain scales, which takes up to 2.3 times their size; `q4_k` takes a third more.
+- **Strings** can be labels, categories and constants, [within limits](classical-models.md#strings).
 - **Random operators** draw anew on each run, and give the same numbers on every device. A `seed` fixes the sequence of
   draws from the loading of the model; it is not ONNX Runtime's sequence.
 ";
 
 const NOT_SUPPORTED: &str = "
-Not supported: `ImageDecoder`, `RegexFullMatch`, `SequenceMap`, `StringConcat`, `StringNormalizer`,
-`StringSplit`, and the domain `ai.onnx.ml`.
+Not supported: `ImageDecoder`, `RegexFullMatch`, `StringConcat`, `StringNormalizer`,
+`StringSplit`, and from `ai.onnx.ml` `CastMap` and `DictVectorizer`.
 ";
 
 fn table(domain: &str, newest: i64) -> String {
@@ -50,7 +51,8 @@ fn table(domain: &str, newest: i64) -> String {
 #[test]
 fn the_manual_is_current() {
     let (standard, microsoft) = (table("", NEWEST_OPSET), table("com.microsoft", 1));
-    let page = format!("{INTRODUCTION}\n## ai.onnx\n\n{standard}{NOT_SUPPORTED}\n## com.microsoft\n\n{microsoft}");
+    let others = format!("## com.microsoft\n\n{microsoft}\n## ai.onnx.ml\n\n{}", table("ai.onnx.ml", 5));
+    let page = format!("{INTRODUCTION}\n## ai.onnx\n\n{standard}{NOT_SUPPORTED}\n{others}");
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/operators.md");
     if std::env::var_os("TENSTOW_UPDATE_DOCS").is_some() {
         std::fs::write(path, &page).unwrap();

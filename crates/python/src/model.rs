@@ -7,7 +7,7 @@ use std::sync::{Mutex, TryLockError};
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use tenstow::{ErrorKind, Result, Session, SharedTensor, TensorInfo};
+use tenstow::{Encoding, ErrorKind, Result, Session, SharedTensor, TensorInfo};
 use tenstow_core::{error, lock};
 
 use crate::array::Array;
@@ -81,6 +81,29 @@ impl Model {
 
     fn outputs(&self) -> Vec<Signature> {
         self.model.outputs().into_iter().map(signature).collect()
+    }
+
+    fn strings(&self) -> &[String] {
+        self.model.strings()
+    }
+
+    fn string_inputs(&self) -> Vec<String> {
+        self.model.inputs().into_iter().filter(|info| info.encoding.is_some()).map(|info| info.name).collect()
+    }
+
+    /// For each output that has an encoding: its position, its kind or the type of its keys, and its sizes or keys.
+    fn output_encodings(&self) -> Vec<(usize, &'static str, Vec<i64>, Vec<String>)> {
+        let describe = |(position, info): (usize, TensorInfo)| {
+            Some(match info.encoding? {
+                Encoding::IntegerMaps(keys) => (position, "int64", keys, Vec::new()),
+                Encoding::StringMaps(keys) => (position, "string", Vec::new(), keys),
+                Encoding::Sequence(sizes) => {
+                    (position, "sequence", sizes.iter().map(|&size| size as i64).collect(), Vec::new())
+                }
+                _ => (position, "strings", Vec::new(), Vec::new()),
+            })
+        };
+        self.model.outputs().into_iter().enumerate().filter_map(describe).collect()
     }
 
     fn metadata(&self) -> (&str, &str, &str, &str, &str, i64, &BTreeMap<String, String>) {

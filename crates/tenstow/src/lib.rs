@@ -111,6 +111,6 @@ pub use raw_context::RawContext;
 pub use session::{CancelHandle, NodeTime, Session, Usage};
 pub use tensor::SharedTensor;
 pub use tenstow_core::memory::{PoolStats, Raw};
-pub use tenstow_core::{DType, Element, Error, ErrorKind, Metadata, Precision, Result, Traffic};
+pub use tenstow_core::{DType, Element, Encoding, Error, ErrorKind, Metadata, Precision, Result, Traffic};
 pub use tenstow_ir::decoder::CacheType;
 pub use textures::TextureScope;

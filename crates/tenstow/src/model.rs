@@ -10,7 +10,7 @@ use tenstow_onnx::OnnxFile;
 use tenstow_vm::{PlannedInput, Variants, stow};
 
 use crate::loading::{Compile, compile_whole, import, open};
-use crate::{Device, Input, Plan, Session};
+use crate::{Device, Encoding, Input, Plan, Session};
 
 /// A compiled model on a device. It is cheap to clone, and all its clones and sessions share one copy of the weights.
 #[derive(Clone)]
@@ -138,7 +138,11 @@ impl Model {
                 Some(TensorInfo::new(&spec.name, spec.dtype, shape, &labels))
             }
         };
-        self.description().inputs.iter().filter_map(info).collect()
+        let encoded = |info: TensorInfo| TensorInfo {
+            encoding: self.description().strings.inputs.contains(&info.name).then_some(Encoding::Strings),
+            ..info
+        };
+        self.description().inputs.iter().filter_map(info).map(encoded).collect()
     }
 
     /// The initializers that the file also lists as inputs. A run may be given any of them in place of its stored value.
@@ -149,11 +153,19 @@ impl Model {
 
     /// The outputs that the model returns, in order.
     pub fn outputs(&self) -> Vec<TensorInfo> {
-        let info = |(position, OutputSpec { name, dtype, shape, labels }): (usize, &OutputSpec)| {
+        let info = |(position, OutputSpec { name, dtype, shape, labels, encoding }): (usize, &OutputSpec)| {
             let declared = self.description().variance.outputs.get(position);
-            declared.map_or_else(|| TensorInfo::new(name, *dtype, shape.clone(), labels), TensorInfo::declared)
+            let info =
+                declared.map_or_else(|| TensorInfo::new(name, *dtype, shape.clone(), labels), TensorInfo::declared);
+            TensorInfo { encoding: encoding.clone(), ..info }
         };
         self.description().outputs.iter().enumerate().map(info).collect()
+    }
+
+    /// Every string that the model mentions, such as its classes and categories. An input or an output whose
+    /// [encoding](TensorInfo::encoding) is [`Encoding::Strings`] holds positions in this list.
+    pub fn strings(&self) -> &[String] {
+        &self.description().strings.table
     }
 
     /// What the model's file says about it. A `.stow` file keeps this.
@@ -253,6 +265,8 @@ pub struct TensorInfo {
     pub axis_names: Vec<String>,
     /// False if the file declares no rank, and the tensor may have any. `shape` is then empty.
     pub has_rank: bool,
+    /// What the numbers stand for, if the model declares strings, maps or a sequence here.
+    pub encoding: Option<Encoding>,
 }
 
 impl TensorInfo {
@@ -262,6 +276,13 @@ impl TensorInfo {
 
     fn new(name: &str, dtype: DType, shape: Vec<Option<usize>>, labels: &[String]) -> Self {
         let label = |axis: usize| labels.get(axis).filter(|_| shape[axis].is_none()).cloned().unwrap_or_default();
-        Self { name: name.into(), dtype, axis_names: (0..shape.len()).map(label).collect(), shape, has_rank: true }
+        Self {
+            name: name.into(),
+            dtype,
+            axis_names: (0..shape.len()).map(label).collect(),
+            shape,
+            has_rank: true,
+            encoding: None,
+        }
     }
 }

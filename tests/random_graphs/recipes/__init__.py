@@ -2,6 +2,7 @@
 
 from random_graphs.recipes import (
     attention,
+    classical,
     control,
     elementwise,
     images,
@@ -20,6 +21,7 @@ from random_graphs.recipes import (
 
 __all__ = [
     "attention",
+    "classical",
     "control",
     "elementwise",
     "images",

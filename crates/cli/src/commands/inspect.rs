@@ -10,7 +10,7 @@ use tenstow_onnx::OnnxFile;
 use tenstow_vm::stow;
 
 use crate::arguments::Inspect;
-use crate::report::{Report, signature, table};
+use crate::report::{Report, signature, table, with_encoding};
 
 /// What a model's file is made of.
 struct Origin {
@@ -64,7 +64,12 @@ pub fn run(arguments: &Inspect) -> Result<Report> {
     let entries = |infos: &[TensorInfo]| -> Value {
         infos
             .iter()
-            .map(|info| json!({"name": info.name, "dtype": info.dtype.to_string(), "shape": info.has_rank.then_some(&info.shape)}))
+            .map(|info| {
+                with_encoding(
+                    json!({"name": info.name, "dtype": info.dtype.to_string(), "shape": info.has_rank.then_some(&info.shape)}),
+                    info.encoding.as_ref(),
+                )
+            })
             .collect()
     };
     let mut json = json!({"producer": producer, "opsets": opsets, "properties": properties, "inputs": entries(&inputs), "overridable_initializers": entries(&defaults), "outputs": entries(&outputs), "operators": operators});

@@ -14,6 +14,7 @@ use crate::inputs;
 pub struct Loaded {
     devices: Vec<Device>,
     pub host: Device,
+    pub model: Model,
     session: Session,
     inputs: Vec<(String, SharedTensor)>,
     pub outputs: Outputs,
@@ -51,6 +52,7 @@ impl Loaded {
         let mut loaded = Self {
             devices,
             host,
+            model,
             session,
             inputs,
             outputs,

@@ -16,6 +16,8 @@ pub struct Array {
     pub name: String,
     pub dtype: DType,
     pub shape: Vec<usize>,
+    /// For an array of strings, the characters of each. Those are its `uint32` elements, with zeros at the end of a shorter one.
+    pub characters: Option<usize>,
     pub is_big_endian: bool,
     pub is_fortran_order: bool,
     /// The file and the member that an error in reading names.
@@ -38,7 +40,16 @@ pub enum Data {
 impl Array {
     /// A little-endian array in row-major order.
     pub fn new(name: String, dtype: DType, shape: Vec<usize>, data: Data) -> Self {
-        Self { name, dtype, shape, is_big_endian: false, is_fortran_order: false, origin: String::new(), data }
+        Self {
+            name,
+            dtype,
+            shape,
+            characters: None,
+            is_big_endian: false,
+            is_fortran_order: false,
+            origin: String::new(),
+            data,
+        }
     }
 
     /// Refuses the array if it takes more than the `found` bytes that its file has for it.

@@ -58,16 +58,21 @@ pub struct Member<'a> {
     pub dtype: DType,
     pub shape: &'a [usize],
     pub bytes: &'a [u8],
+    /// The strings that the elements stand for, which are written in their place.
+    pub strings: Option<Vec<&'a str>>,
 }
 
 /// Writes the arrays as an uncompressed archive. Their names are only ever names in the archive, never paths.
 pub fn write(writer: impl Write, arrays: &[Member<'_>]) -> io::Result<()> {
     let (mut archive, mut written) = (ZipWriter::new_stream(BufWriter::new(writer)), HashSet::new());
     // A model may list one output twice, but an archive cannot.
-    for &Member { name, dtype, shape, bytes } in arrays.iter().filter(|array| written.insert(array.name)) {
+    for &Member { name, dtype, shape, bytes, ref strings } in arrays.iter().filter(|array| written.insert(array.name)) {
         let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored);
-        archive.start_file(format!("{name}.npy"), options.large_file(bytes.len() >= 1 << 30))?;
-        npy::write(&mut archive, dtype, shape, bytes)?;
+        archive.start_file(format!("{name}.npy"), options.large_file(bytes.len() >= 1 << 30 || strings.is_some()))?;
+        match strings {
+            Some(strings) => npy::write_strings(&mut archive, shape, strings)?,
+            None => npy::write(&mut archive, dtype, shape, bytes)?,
+        }
     }
     archive.finish()?.flush()
 }

@@ -3,6 +3,7 @@
 mod conversion;
 mod mismatch;
 mod placement;
+mod strings;
 
 use std::ffi::OsStr;
 use std::path::Path;
@@ -39,6 +40,7 @@ pub fn open(files: &InputFiles, model: &Model) -> Result<Vec<Array>> {
         let (name, path) = split_name(single, wanted, &required)?;
         arrays.push(open_one(&name, Path::new(path), position + 1 == files.singles.len())?);
     }
+    let arrays = arrays.into_iter().map(|array| strings::encode(array, wanted, model)).collect::<Result<Vec<_>>>()?;
     mismatch::check(&arrays, wanted)?;
     arrays.into_iter().map(|array| hold_if_small(array, wanted)).collect()
 }

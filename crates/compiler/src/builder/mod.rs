@@ -25,6 +25,7 @@ mod shapes;
 mod sorting;
 mod sub_byte;
 mod transposed;
+mod trees;
 mod variants;
 mod window_views;
 mod windows;
@@ -43,12 +44,13 @@ pub(crate) use quantized::{dequantization, has_narrow_groups, quantization};
 pub use recurrent::RecurrentOperands;
 pub(crate) use sub_byte::{shifts, unpacking};
 use tenstow_core::primitive::Primitive;
-use tenstow_core::{Backend, DType, Result, Scalar, Source, bail, byte_size, ensure};
+use tenstow_core::{Backend, DType, Encoding, Result, Scalar, Source, bail, byte_size, ensure};
 use tenstow_ir::bytecode::MAX_RANK;
-use tenstow_ir::bytecode::{Axis, InputSpec, PlaceId};
+use tenstow_ir::bytecode::{Axis, InputSpec, PlaceId, Strings};
 use tenstow_ir::dim::SymbolId;
 use tenstow_ir::dim::{Dim, Equalities};
 pub use transposed::ConvTransposeParams;
+pub use trees::{Ensemble, Subtree};
 pub use windows::{Overhang, Padding, WindowParams};
 
 use crate::graph::{Buffer, BufferId, Check, Contents, Graph, Node, Output, Tensor, View};
@@ -133,7 +135,13 @@ impl<'a> Builder<'a> {
     /// Adds an output that has only the last `rank` axes of `tensor`. The others have size 1.
     pub fn output_of_rank(&mut self, name: &str, tensor: &Tensor, rank: &Dim) -> Result<()> {
         let tensor = self.exclusive(tensor)?;
-        self.graph.outputs.push(Output { name: name.into(), tensor, rank: rank.clone(), labels: Vec::new() });
+        self.graph.outputs.push(Output {
+            name: name.into(),
+            tensor,
+            rank: rank.clone(),
+            labels: Vec::new(),
+            encoding: None,
+        });
         Ok(())
     }
 
@@ -142,6 +150,18 @@ impl<'a> Builder<'a> {
         if let Some(output) = self.graph.outputs.last_mut().filter(|output| output.tensor.rank() == labels.len()) {
             output.labels = labels;
         }
+    }
+
+    /// Notes what the numbers of the output just added stand for.
+    pub fn encode_last_output(&mut self, encoding: Option<Encoding>) {
+        if let Some(output) = self.graph.outputs.last_mut() {
+            output.encoding = encoding;
+        }
+    }
+
+    /// Notes the model's strings, and the inputs that take positions among them.
+    pub fn set_strings(&mut self, strings: Strings) {
+        self.graph.strings = strings;
     }
 
     /// Notes what the file says about the model.

@@ -70,6 +70,11 @@ impl Builder<'_> {
         Ok([results, state])
     }
 
+    /// [`Routine::CouplePairs`], for the matrix `pairs`.
+    pub fn couple_pairs(&mut self, pairs: &Tensor, classes: usize) -> Result<Tensor> {
+        self.on_host(Routine::CouplePairs, vec![pairs.clone()], DType::F32, &[pairs.shape()[0].clone(), classes.into()])
+    }
+
     fn floats_of_shape(&mut self, x: &Tensor, shape: &[Dim]) -> Result<Tensor> {
         self.cast(x, DType::F32).and_then(|x| self.broadcast_to(&x, shape))
     }

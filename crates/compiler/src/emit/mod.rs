@@ -68,9 +68,9 @@ pub(crate) fn emit(graph: Graph, devices: &Devices, options: Options) -> Executa
     let Emitter { mut expressions, loads, code, weights, registers, .. } = emitter;
     let (kv_caches, data_sizes) = (kv_cache::find(&graph), data_sizes::list(&graph, &mut expressions));
     let guard = graph.guards.into_iter().reduce(|sum, flag| sum.running_total(&flag)).map(|sum| expressions.add(&sum));
-    let outputs = graph.outputs.into_iter().map(|Output { name, tensor, labels, .. }| {
+    let outputs = graph.outputs.into_iter().map(|Output { name, tensor, labels, encoding, .. }| {
         let shape = tensor.shape().iter().map(|size| Some(size.fixed()? as usize)).collect();
-        OutputSpec { name, dtype: tensor.dtype, shape, labels }
+        OutputSpec { name, dtype: tensor.dtype, shape, labels, encoding }
     });
     Executable {
         device_count: devices.all().len(),
@@ -78,6 +78,7 @@ pub(crate) fn emit(graph: Graph, devices: &Devices, options: Options) -> Executa
         inputs: graph.inputs,
         frozen_inputs: graph.frozen_inputs,
         outputs: outputs.collect(),
+        strings: graph.strings,
         kv_caches,
         expressions: expressions.finish(),
         weights: weights.into(),

@@ -82,6 +82,7 @@ pub(crate) struct Output {
     /// How many of the last axes the output really has.
     pub rank: Dim,
     pub labels: Vec<String>,
+    pub encoding: Option<tenstow_core::Encoding>,
 }
 
 /// A model as primitives.
@@ -115,6 +116,7 @@ pub struct Graph {
     pub(crate) variance: tenstow_ir::bytecode::Variance,
     /// Flags that are all 0 for the inputs that this variant is meant for.
     pub(crate) guards: Vec<Dim>,
+    pub(crate) strings: tenstow_ir::bytecode::Strings,
     pub(crate) metadata: tenstow_core::Metadata,
 }
 

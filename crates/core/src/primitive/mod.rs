@@ -10,6 +10,7 @@ mod random;
 mod recurrent;
 mod routines;
 mod signature;
+mod trees;
 mod views;
 
 pub use attention::{KV_SCALE_BYTES, MASKED, MaskInputs, Masking, kv_features};
@@ -20,6 +21,7 @@ pub use quantized::{BlockQuant, IntegerGemm, Quantization, Requantization, byte_
 pub use random::RandomStream;
 pub use recurrent::{GateFunction, Recurrence, RecurrenceInputs, RecurrentCell};
 pub use routines::Routine;
+pub use trees::TreeTables;
 pub use views::{AttentionViews, BlendAxis, BlendViews, GatherViews, matmul_views};
 
 use crate::{DType, Scalar};

@@ -1,6 +1,6 @@
 //! Rare operations that the other primitives cannot express, and that only the host runs.
 
-use super::GgufFormat;
+use super::{GgufFormat, Reduction};
 
 /// What [`Primitive::Host`](super::Primitive::Host) computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,4 +27,12 @@ pub enum Routine {
     LinearAttention,
     /// The `float32` values `[.., V]` of quantisation blocks `[.., B]` of `uint8`.
     Dequantize(GgufFormat),
+    /// An ensemble of decision trees. The inputs are `float32` or `float64` features `[N, F]`, which are adjacent in a row,
+    /// scores `[N, W]` of that type, and [three dense tables](super::TreeTables). The output is those scores, combined in
+    /// the order of the trees with the weights of the leaves that each row reaches: by `Sum`, or by a `Min` or `Max` that
+    /// passes over NaN. A table that points outside another, or outside a row, is an error.
+    Trees(Reduction),
+    /// The `float32` probabilities `[N, K]` of two or more classes, from those `[N, K * (K - 1) / 2]` that the first class
+    /// of each pair has against the second. The pairs are in lexicographic order.
+    CouplePairs,
 }

@@ -2,7 +2,7 @@
 
 use super::{
     Activation, Binary, Epilogue, IntegerGemm, MaskInputs, Op, OutputRule, Primitive, Program, Recurrence, Reduction,
-    Requantization, Routine, Window, kv_features,
+    Requantization, Routine, TreeTables, Window, kv_features,
 };
 use crate::{DType, Launch, Layout, Operand, Packing, Result, Scalar, ensure};
 
@@ -368,6 +368,26 @@ fn fits_routine(routine: Routine, inputs: &[Operand], outputs: &[Operand]) -> Op
                 && matches!(input.dtype, DType::F32 | DType::F64)
                 && batch == input_batch
                 && terms <= length
+        }
+        (Routine::Trees(op), [features, scores, tables @ ..]) => {
+            let is_table = |(table, words): (&Operand, usize)| {
+                table.dtype == DType::U32
+                    && matches!(*shape(table), [_, row] if row == words)
+                    && obeys(&table.layout, OutputRule::Dense)
+            };
+            matches!(op, Reduction::Sum | Reduction::Min | Reduction::Max)
+                && matches!(output.dtype, DType::F32 | DType::F64)
+                && [features.dtype, scores.dtype] == [output.dtype; 2]
+                && matches!((shape(features), out), ([rows, (1..)], [scored, _]) if rows == scored)
+                && obeys(&features.layout, OutputRule::AdjacentRows)
+                && shape(scores) == out
+                && tables.len() == 3
+                && tables.iter().zip(TreeTables::row_words(output.dtype)).all(is_table)
+                && !tables[0].layout.is_empty()
+        }
+        (Routine::CouplePairs, [pairs]) => {
+            let &[rows, classes @ (2..)] = out else { return None };
+            are_single && output.dtype == DType::F32 && shape(pairs) == [rows, classes.checked_mul(classes - 1)? / 2]
         }
         (Routine::SuppressOverlaps, [boxes, scores, thresholds]) => {
             let has_shapes =

@@ -5,6 +5,7 @@ pub(crate) mod limits;
 pub mod proto;
 mod sniff;
 pub(crate) mod sparse;
+pub(crate) mod strings;
 pub(crate) mod tensors;
 
 use std::fs::File;

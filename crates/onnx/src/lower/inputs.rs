@@ -8,6 +8,7 @@ use tenstow_ir::bytecode::{Axis, Declaration};
 
 use super::item::Item;
 use crate::file::proto;
+use crate::file::strings::STRING;
 use crate::file::tensors::dtype_of;
 
 /// The names and shapes of the inputs of a call, for which a variant is made. It is empty for the default variant.
@@ -18,6 +19,10 @@ const FIRST_IR_WITH_DEFAULTS: i64 = 4;
 
 fn tensor_type(info: &proto::ValueInfo) -> Option<&proto::TensorType> {
     info.r#type.as_ref()?.tensor_type.as_ref()
+}
+
+pub(super) fn holds_strings(info: &proto::ValueInfo) -> bool {
+    tensor_type(info).is_some_and(|declared| declared.elem_type == STRING)
 }
 
 /// The type that the file declares for a tensor.
@@ -65,7 +70,8 @@ pub(super) fn add_inputs<'m>(
 ) -> Result<Vec<(&'m str, Item)>> {
     let mut inputs = Vec::new();
     for (info, has_default) in listed(graph) {
-        let (dtype, name) = (declared_type(info), &info.name[..]);
+        let dtype = if holds_strings(info) && !has_default { Ok(DType::I64) } else { declared_type(info) };
+        let name = &info.name[..];
         if has_default && (ir_version < FIRST_IR_WITH_DEFAULTS || dtype.is_err()) {
             builder.frozen_input(name);
             continue;

@@ -3,7 +3,7 @@
 //! Sequences and optional values exist only here. The compiled program sees just the tensors that they hold.
 
 use tenstow_compiler::{SubByte, Tensor};
-use tenstow_core::Error;
+use tenstow_core::{Encoding, Error};
 use tenstow_ir::dim::Dim;
 
 use super::sequence::Sequence;
@@ -15,6 +15,9 @@ pub(crate) enum Item {
     Value(Value),
     /// A tensor of 2-bit or 4-bit integers, each of which has a byte to itself.
     SubByte(Tensor, SubByte),
+    Strings(Strings),
+    /// The result of a `ZipMap`: a matrix, and the keys of its columns.
+    Maps(Tensor, Encoding),
     Sequence(Sequence),
     /// An empty optional value, or an input that is left out.
     Nothing,
@@ -41,4 +44,13 @@ impl From<Tensor> for Item {
     fn from(tensor: Tensor) -> Self {
         Self::Value(Value::Tensor(tensor))
     }
+}
+
+/// A tensor of strings.
+#[derive(Clone)]
+pub(crate) struct Strings {
+    /// The position of each in the model's table of strings.
+    pub positions: Value,
+    /// Whether some may come from an input. Those that the table lacks all have the position -1.
+    pub are_given: bool,
 }

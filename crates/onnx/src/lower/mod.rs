@@ -4,10 +4,13 @@
 //! lowering of its [`operator`], which sees it as a [`Node`](node::Node). The operators themselves are in `ops`: this
 //! module is handed a function that finds them.
 //!
-//! A name in the graph stands for an [`item`], such as a [`sequence`]. Small tensors computed from shapes are [`shape_values`], and fold into
-//! size expressions, and [`lengths`] finds how many values an argument has. [`sub_byte`] keeps track of the integer types that the compiler holds in whole bytes.
+//! A name in the graph stands for an [`item`], such as a [`sequence`]. Small tensors computed from shapes are
+//! [`shape_values`], and fold into size expressions, and [`lengths`] finds how many values an argument has. [`sub_byte`]
+//! keeps track of the integer types that the compiler holds in whole bytes, and [`strings`] of the integers that stand for
+//! strings. An input or an output that is no tensor of numbers gets an [`encoding`].
 
 pub(crate) mod dynamic_axes;
+mod encoding;
 pub(crate) mod inputs;
 pub(crate) mod item;
 pub(crate) mod lengths;
@@ -17,6 +20,7 @@ pub(crate) mod operator;
 pub(crate) mod sequence;
 mod shape_ops;
 pub(crate) mod shape_values;
+mod strings;
 pub(crate) mod sub_byte;
 mod support;
 pub(crate) mod walk;

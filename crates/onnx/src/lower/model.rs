@@ -6,9 +6,10 @@ use tenstow_core::{Metadata, Result, WithContext};
 use super::inputs::{self, Sample};
 use super::item::Item;
 use super::operator::FindOperator;
-use super::support;
 use super::walk::Walk;
+use super::{encoding, support};
 use crate::file::proto;
+use crate::file::strings::StringTable;
 use crate::file::tensors::Origin;
 use crate::prepare::inline::inline;
 use crate::prepare::old_opsets::upgrade;
@@ -27,7 +28,9 @@ pub(crate) fn lower(
     upgrade(&mut graph, opset)?;
     let nodes = support::require_operators(&model, &graph, find_operator)?;
 
-    let inputs = inputs::add_inputs(builder, &graph, model.ir_version, sample)?;
+    let mut inputs = inputs::add_inputs(builder, &graph, model.ir_version, sample)?;
+    origin.strings = StringTable::of(&graph);
+    builder.set_strings(encoding::strings(&graph, &origin.strings, &mut inputs));
     let mut walk = Walk::new(origin, find_operator, opset, nodes);
     walk.enter(builder, &graph, inputs, &[])?;
     for (info, item) in graph.output.iter().zip(walk.lower(builder, 0)?) {
@@ -40,7 +43,8 @@ pub(crate) fn lower(
 /// Gives `builder` the inputs and the outputs that `model` declares, with no work between them.
 pub(crate) fn outline(builder: &mut Builder<'_>, model: &proto::Model, sample: &Sample<'_>) -> Result<()> {
     let graph = model.graph.as_ref().expect("parsing checks for a graph");
-    inputs::add_inputs(builder, graph, model.ir_version, sample)?;
+    let mut inputs = inputs::add_inputs(builder, graph, model.ir_version, sample)?;
+    builder.set_strings(encoding::strings(graph, &StringTable::of(graph), &mut inputs));
     for info in &graph.output {
         let empty = builder.literal(inputs::declared_type(info)?, &[0], [])?;
         builder.output(&info.name, &empty)?;
@@ -62,7 +66,9 @@ fn add_output(builder: &mut Builder<'_>, walk: &Walk<'_>, info: &proto::ValueInf
     builder.set_name(&*label);
     match item {
         Item::Padded { tensor, rank } => builder.output_of_rank(&info.name, tensor, rank),
-        _ => walk.tensor(builder, item).and_then(|tensor| builder.output(&info.name, &tensor)),
+        _ => encoding::encode(builder, walk, item).and_then(|(tensor, encoding)| {
+            builder.output(&info.name, &tensor).map(|()| builder.encode_last_output(encoding))
+        }),
     }
     .context(|| label)?;
     let declared = info.r#type.as_ref().and_then(|declared| declared.tensor_type.as_ref()?.shape.as_ref());

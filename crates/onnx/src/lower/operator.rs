@@ -43,6 +43,11 @@ impl Operator {
         Self { domain: "com.microsoft", ..self }
     }
 
+    /// Moves the operator to `ai.onnx.ml`, the domain of classical machine learning.
+    pub(crate) const fn ml(self) -> Self {
+        Self { domain: "ai.onnx.ml", since: 1, ..self }
+    }
+
     pub(crate) const fn on_host(self) -> Self {
         Self { is_on_host: true, ..self }
     }

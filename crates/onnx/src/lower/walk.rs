@@ -7,11 +7,13 @@ use tenstow_compiler::{Builder, Tensor};
 use tenstow_core::{DType, ErrorKind, Result, WithContext, bail, ensure, error};
 use tenstow_ir::dim::Dim;
 
-use super::item::Item;
+use super::item::{Item, Strings};
 use super::node::Node;
 use super::operator::{FindOperator, Lowering, Operator};
 use super::shape_values::{self, SizeTable, Value};
+use super::strings::StringOutputs;
 use super::sub_byte::SubByteTypes;
+use crate::file::strings::STRING;
 use crate::file::tensors::{Origin, only_inside, sub_byte_of};
 use crate::file::{limits, proto, sparse};
 use crate::prepare::toposort;
@@ -97,7 +99,11 @@ impl<'m> Walk<'m> {
         };
         for tensor in &graph.initializer {
             let sub_byte = sub_byte_of(tensor.data_type.into());
-            add(&tensor.name, self.origin.constant(builder, tensor).map(|constant| Item::typed(constant, sub_byte)))?;
+            let item = |constant| match tensor.data_type {
+                STRING => Item::Strings(Strings { positions: Value::Tensor(constant), are_given: false }),
+                _ => Item::typed(constant, sub_byte),
+            };
+            add(&tensor.name, self.origin.constant(builder, tensor).map(item))?;
         }
         for tensor in &graph.sparse_initializer {
             add(tensor.name(), sparse::constant(self.origin, builder, tensor).map(Item::from))?;
@@ -186,7 +192,7 @@ impl<'m> Walk<'m> {
         items: Vec<Item>,
     ) -> Result<Outcome> {
         let value = |item: &Item| match item {
-            Item::Value(value) => Some(value.clone()),
+            Item::Value(value) | Item::Strings(Strings { positions: value, .. }) => Some(value.clone()),
             Item::SubByte(tensor, _) => Some(Value::Tensor(tensor.clone())),
             _ => None,
         };
@@ -195,10 +201,11 @@ impl<'m> Walk<'m> {
         let (sizes, graph_outputs) = (&mut self.sizes, self.scopes.last().expect("a scope is open").outputs);
         let mut node =
             Node { graph: builder, sizes, origin: self.origin, proto, opset, inputs, sub_byte, graph_outputs };
+        let strings = StringOutputs::of(proto, &items)?;
         let results = match operator.lowering {
             Lowering::Subgraphs(lower) => return lower(self, builder, proto, items),
             Lowering::Items(lower) => vec![lower(&mut node, &items)?],
-            _ if proto.op_type == "Identity" && !items.is_empty() => items,
+            _ if proto.op_type == "Identity" && !items.is_empty() || strings.is_cast(proto) => items,
             _ => {
                 let sequence = items.iter().position(|item| matches!(item, Item::Sequence(_)));
                 sequence
@@ -212,7 +219,7 @@ impl<'m> Walk<'m> {
                 values.into_iter().map(item).collect()
             }
         };
-        Ok(Outcome::Results(results))
+        Ok(Outcome::Results(strings.mark(results)))
     }
 
     /// Looks `name` up, from the innermost scope outwards. An empty name is an input that is left out.
@@ -232,6 +239,7 @@ impl<'m> Walk<'m> {
         match item {
             Item::Value(value) => self.sizes.tensor(builder, value),
             Item::SubByte(_, kind) => Err(only_inside(*kind)),
+            Item::Strings(_) | Item::Maps(..) => bail!(Unsupported, "strings and maps cannot leave a branch or a loop"),
             Item::Sequence(_) => bail!(Unsupported, "it is a sequence, and only a tensor is supported here"),
             _ => bail!(Unsupported, "it is an empty optional value, and only a tensor is supported here"),
         }

@@ -34,6 +34,8 @@ fn constant(node: &mut Node<'_, '_>) -> Result<Tensor> {
         ("value_int", _) => node.graph.scalar(DType::I64, value.i),
         ("value_floats", _) => node.origin.vector(node.graph, value, DType::F32),
         ("value_ints", _) => node.origin.vector(node.graph, value, DType::I64),
+        ("value_string", _) => node.origin.strings.constant(node.graph, &[], std::slice::from_ref(&value.s)),
+        ("value_strings", _) => node.origin.strings.constant(node.graph, &[value.strings.len()], &value.strings),
         (name, _) => bail!(Unsupported, "the attribute '{name}' is not supported"),
     }
 }

@@ -1,6 +1,6 @@
 //! Determinants, inverses and distances.
 
-use tenstow_compiler::{Arithmetic, Builder, Iteration, Tensor};
+use tenstow_compiler::{Arithmetic, Builder, Formula, Iteration, Tensor};
 use tenstow_core::primitive::{Reduction, Unary};
 use tenstow_core::{Result, bail, ensure};
 use tenstow_ir::dim::Dim;
@@ -19,15 +19,19 @@ pub(super) const OPERATORS: &[Operator] = &[
 fn distances(node: &mut Node<'_, '_>) -> Result<Tensor> {
     let [a, b] = node.first()?;
     ensure!((a.rank(), b.rank()) == (2, 2), InvalidModel, "it needs matrices, not ranks {} and {}", a.rank(), b.rank());
-    let products = node.graph.matmul(&a, &b.permute([1, 0]))?;
-    let [rows, columns] =
-        [a, b].map(|x| node.graph.eval(&x * &x).and_then(|all| node.graph.reduce(Reduction::Sum, &all, &[1])));
-    let squares = (products * -2.0 + rows? + columns?.permute([1, 0])).at_least(0);
+    let squares = squared_distances(node.graph, &a, &b)?;
     node.graph.eval(match node.string("metric", "sqeuclidean") {
         "sqeuclidean" => squares,
         "euclidean" => squares.apply(Unary::Sqrt),
         other => bail!(Unsupported, "the metric '{other}' is not supported"),
     })
+}
+
+/// The squared distance from each row of the matrix `a` to each row of `b`.
+pub(super) fn squared_distances(graph: &mut Builder<'_>, a: &Tensor, b: &Tensor) -> Result<Formula> {
+    let products = graph.matmul(a, &b.permute([1, 0]))?;
+    let [rows, columns] = [a, b].map(|x| graph.eval(x * x).and_then(|all| graph.reduce(Reduction::Sum, &all, &[1])));
+    Ok((products * -2.0 + rows? + columns?.permute([1, 0])).at_least(0))
 }
 
 /// Inverts each matrix by Gauss-Jordan elimination, in a loop over its columns.

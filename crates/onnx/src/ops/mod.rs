@@ -18,6 +18,7 @@ mod linear_algebra;
 mod losses;
 mod matmul;
 mod microsoft;
+mod ml;
 mod ngrams;
 mod normalization;
 mod padding;
@@ -66,6 +67,7 @@ const FAMILIES: &[&[Operator]] = &[
     microsoft::quantized::OPERATORS,
     microsoft::rotary::OPERATORS,
     microsoft::weight_only::OPERATORS,
+    ml::OPERATORS,
     ngrams::OPERATORS,
     normalization::OPERATORS,
     padding::OPERATORS,

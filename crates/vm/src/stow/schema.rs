@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tenstow_core::primitive::*;
-use tenstow_core::{DType, DeviceId, Layout, Metadata, Result, Scalar, Scope, Source, Weight};
+use tenstow_core::{DType, DeviceId, Encoding, Layout, Metadata, Result, Scalar, Scope, Source, Weight};
 use tenstow_ir::bytecode::*;
 use tenstow_ir::dim::{Real, SymbolId};
 use tenstow_ir::expr::{Entry, Expr, Function};
@@ -78,13 +78,14 @@ metadata_record! {
 records! {
     StoredProgram {
         device_count, host, storage_registers, symbols, inputs, frozen_inputs, outputs, kv_caches, expressions, weights,
-        code, fallbacks; metadata, reads_exactly, data_sizes, variance
+        code, fallbacks; metadata, reads_exactly, data_sizes, variance, strings
     }
     StoredWeight { dtype, shape, packing, offset }
     InputSpec { name, dtype, axes }
-    OutputSpec { name, dtype, shape; labels }
+    OutputSpec { name, dtype, shape; labels, encoding }
     Variance { inputs, outputs, guard }
     Declaration { name, dtype, shape, labels, has_default }
+    Strings { table, inputs }
     KvCacheSpec { input, output, axis }
     HostFallback { node, device, reason }
     DataSize { name, node, symbol, kind, bound }
@@ -106,6 +107,8 @@ records! {
 }
 
 choices! {
+    #[non_exhaustive]
+    Encoding { 0 Strings, 1 IntegerMaps(keys), 2 StringMaps(keys), 3 Sequence(sizes) }
     Axis { 0 Fixed(size), 1 Dynamic { symbol, label } }
     Scope { 0 Global, 1 Pinned, 2 Texture, 3 TextureNhwc, 4 TextureWeight }
     DataSizeKind { 0 Integer, 1 Real, 2 Flag, 3 Count, 4 Iterations, 5 Trips }
@@ -176,7 +179,10 @@ choices! {
     Pooling { 0 Max, 1 Mean, 2 MeanWithPadding }
     RecurrentCell { 0 Rnn, 1 Gru { resets_last }, 2 Lstm { peepholes, coupled } }
     GateFunction { 0 Sigmoid, 1 Tanh, 2 Relu, 3 HardSigmoid { slope, offset } }
-    Routine { 0 Reinterpret, 1 Determinant, 2 Fourier, 3 SuppressOverlaps, 4 LinearAttention, 5 Dequantize(format) }
+    Routine {
+        0 Reinterpret, 1 Determinant, 2 Fourier, 3 SuppressOverlaps, 4 LinearAttention, 5 Dequantize(format),
+        6 Trees(op), 7 CouplePairs,
+    }
     GgufFormat {
         0 Q1_0, 1 Q2_0, 2 Q4_0, 3 Q4_1, 4 Q5_0, 5 Q5_1, 6 Q8_0, 7 Q8_1, 8 Q2_K, 9 Q3_K, 10 Q4_K, 11 Q5_K,
         12 Q6_K, 13 Q8_K, 14 IQ4_NL, 15 IQ4_XS, 16 TQ1_0, 17 TQ2_0, 18 MXFP4, 19 NVFP4,

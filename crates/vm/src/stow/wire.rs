@@ -188,7 +188,7 @@ pub(super) use records;
 /// Encodes enums as the code of their variant and then its fields, as a record. A variant gains fields as a struct does in
 /// [`records`]: at the end, after a semicolon.
 macro_rules! choices {
-    ($($name:ident {
+    ($($(#[$open:meta])? $name:ident {
         $($code:literal $variant:ident
             $({ $($field:ident),* $(; $($new_field:ident),*)? })?
             $(( $($item:ident),* $(; $($new_item:ident),*)? ))?
@@ -203,7 +203,7 @@ macro_rules! choices {
                             bytes: $($($field)* $($($new_field)*)?)? $($($item)* $($($new_item)*)?)?
                         );
                     }
-                )*}
+                )* $(_ => unreachable!("each variant has a code, though the enum is {}", stringify!($open)),)?}
             }
 
             fn read(bytes: &mut &[u8]) -> Result<Self> {

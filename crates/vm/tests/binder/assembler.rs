@@ -56,12 +56,14 @@ pub struct Assembler(Executable);
 impl Assembler {
     pub fn new() -> Self {
         let axes = vec![Axis::Dynamic { symbol: 0.into(), label: "length".into() }];
-        let output = OutputSpec { name: "y".into(), dtype: DType::F32, shape: vec![None], labels: Vec::new() };
+        let output =
+            OutputSpec { name: "y".into(), dtype: DType::F32, shape: vec![None], labels: Vec::new(), encoding: None };
         Self(Executable {
             device_count: 1,
             host: 0.into(),
             inputs: vec![InputSpec { name: "x".into(), dtype: DType::F32, axes }].into(),
             frozen_inputs: Vec::new(),
+            strings: Default::default(),
             outputs: vec![output].into(),
             kv_caches: Vec::new(),
             expressions: Default::default(),

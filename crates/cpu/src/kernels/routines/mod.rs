@@ -1,10 +1,12 @@
 //! Routines: the rare operations that no other back end has.
 
+mod coupling;
 mod determinant;
 mod fourier;
 mod gguf;
 mod linear_attention;
 mod suppression;
+mod trees;
 
 use tenstow_core::primitive::Routine;
 use tenstow_core::{Launch, Layout, Result};
@@ -20,6 +22,8 @@ pub fn prepare(routine: Routine, launch: Launch<'_>) -> Result<Box<dyn CpuKernel
         Routine::SuppressOverlaps => Box::new(suppression::Suppression::new(launch)),
         Routine::LinearAttention => Box::new(linear_attention::LinearAttention::new(launch)?),
         Routine::Dequantize(format) => Box::new(gguf::Dequantize::new(format, launch)),
+        Routine::Trees(op) => trees::prepare(op, launch),
+        Routine::CouplePairs => Box::new(coupling::Coupling::new(launch)),
     })
 }
 

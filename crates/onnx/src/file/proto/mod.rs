@@ -155,6 +155,8 @@ pub struct Tensor {
     pub dims: Vec<i64>,
     #[prost(int32, tag = "2")]
     pub data_type: i32,
+    #[prost(bytes = "vec", repeated, tag = "6")]
+    pub string_data: Vec<Vec<u8>>,
     #[prost(string, tag = "8")]
     pub name: String,
     #[prost(bytes = "bytes", tag = "9")]
@@ -238,7 +240,7 @@ impl Attribute {
 impl HasLists for Attribute {
     fn list(&self, tag: u32) -> Option<Encoding> {
         match (tag, &self.name[..]) {
-            (Self::FLOATS, "value_floats" | "weights") => Some(Encoding::Fixed32),
+            (Self::FLOATS, "value_floats" | "weights" | "coefficients" | "support_vectors") => Some(Encoding::Fixed32),
             (Self::INTS, "value_ints" | "pool_int64s" | "ngram_indexes") => Some(Encoding::Varint),
             _ => None,
         }

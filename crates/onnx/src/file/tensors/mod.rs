@@ -15,6 +15,7 @@ use tenstow_core::{DType, Error, FileRange, Identity, Result, Scalar, Source, ba
 use self::list::List;
 use super::external::{DataFile, ExternalFiles};
 use super::proto::{self, Attribute, Listed, Run};
+use super::strings::{STRING, StringTable};
 
 /// ONNX's names of its element types, in lower case and by their `TensorProto.DataType` codes.
 const TYPE_NAMES: &str = "undefined float uint8 int8 uint16 int16 int32 int64 string bool float16 double uint32 uint64 \
@@ -119,6 +120,7 @@ pub(crate) struct Origin {
     external: ExternalFiles,
     /// The constants made so far, so that tensors which share their bytes become one constant.
     constants: HashMap<ConstantKey, Tensor>,
+    pub strings: StringTable,
 }
 
 /// The address, the type, the bits of a sub-byte type, and the shape of a constant.
@@ -144,7 +146,7 @@ pub(super) struct Located {
 
 impl Origin {
     pub(super) fn new(home: Home) -> Self {
-        Self { home, external: ExternalFiles::default(), constants: HashMap::new() }
+        Self { home, external: ExternalFiles::default(), constants: HashMap::new(), strings: StringTable::default() }
     }
 
     /// The path of the model's file, if it came from one.
@@ -166,6 +168,9 @@ impl Origin {
     /// Adds `tensor` to the graph as a constant, without reading it. Tensors that share their bytes become one
     /// constant.
     pub fn constant(&mut self, graph: &mut Builder<'_>, tensor: &proto::Stored) -> Result<Tensor> {
+        if tensor.data_type == STRING {
+            return self.strings.constant(graph, &shape_of(&tensor.dims)?, &tensor.string_data);
+        }
         self.locate(tensor).and_then(|located| self.add(graph, located))
     }
 

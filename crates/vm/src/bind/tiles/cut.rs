@@ -80,6 +80,9 @@ impl Cut {
             {
                 same_where(&|input| input == 0)
             }
+            (Primitive::Host(Routine::Trees(_) | Routine::CouplePairs), _) if axis == 0 => {
+                same_where(&|input| input < 2)
+            }
             (Primitive::Host(Routine::Fourier), _) if axis + 2 < rank => same_where(&|_| true),
             (Primitive::MatMul(..) | Primitive::BlockQuantMatMul(..) | Primitive::IntegerGemm(_), None)
                 if axis + 1 < rank =>
