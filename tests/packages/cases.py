@@ -4,6 +4,7 @@ What is exported or synthesised stays in the working folder, so both runtimes ge
 """
 
 import functools
+import hashlib
 import io
 import pickle
 import subprocess
@@ -155,8 +156,9 @@ def optimum_seq2seq() -> Answers:
     return generate(ORTModelForSeq2SeqLM, folder, [f"translate English to German: {text}" for text in TEXTS], "right")
 
 
-@case("optimum-onnx", tolerance=0.05)
+@case("optimum-onnx", tolerance=0.15)
 def optimum_quantizer() -> Answers:
+    """One activation that rounds the other way can move the result by as much as quantising does."""
     from optimum.onnxruntime import AutoQuantizationConfig, ORTModelForFeatureExtraction, ORTQuantizer
     from transformers import AutoTokenizer
 
@@ -164,8 +166,9 @@ def optimum_quantizer() -> Answers:
         quantizer = ORTQuantizer.from_pretrained(ORTModelForFeatureExtraction.from_pretrained(MINILM, export=True))
         quantizer.quantize(AutoQuantizationConfig.avx2(is_static=False, reduce_range=True), folder)
         model = ORTModelForFeatureExtraction.from_pretrained(folder, file_name="model_quantized.onnx")
+        digest = hashlib.sha256(model.path.read_bytes()).hexdigest()
     inputs = AutoTokenizer.from_pretrained(MINILM)(TEXTS[1], return_tensors="np")
-    return {"embedding": model(**inputs).last_hidden_state.mean(axis=1)}
+    return {"file": digest, "embedding": model(**inputs).last_hidden_state.mean(axis=1)}
 
 
 @case("onnxruntime")
