@@ -88,6 +88,10 @@ fn a_wrong_output_is_refused_by_name() -> Result<()> {
     );
     refusal(&mut [("negated", Output::from_slice(&mut [0f32; 2], &[3]))], "needs 3 elements, but its memory has 2");
     refusal(&mut [("negated", Output::from_slice(&mut [0f32; 2], &[2]))], "has shape [3], but its memory has [2]");
+    let mut bytes = [0u8; 16];
+    let start = bytes.as_ptr().align_offset(4);
+    assert!(Output::from_bytes(DType::F32, &mut bytes[start + 1..][..12], &[3]).is_err());
+    refusal(&mut [("negated", Output::from_bytes(DType::I32, &mut bytes[start..][..12], &[3])?)], "is int32");
     assert!(session.run_to(&[], &mut [("negated", Output::from(&mut kept))]).is_err() && kept.to_vec::<i32>()? == [7]);
 
     let mut outputs = session.run(&inputs)?;
