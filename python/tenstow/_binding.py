@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Protocol
 
 from tenstow import _native
-from tenstow._errors import InvalidInput
+from tenstow._errors import InvalidInput, Unsupported
 from tenstow._options import RunOptions
 from tenstow._runner import Destination, Runner
 from tenstow._tensor import Tensor
@@ -54,6 +54,8 @@ class IOBinding:
         model = self._session._runner.model
         if name not in model.dtypes:
             raise InvalidInput(f"there is no input {name!r}; the model has {', '.join(model.dtypes)}")
+        if name in model.encodings.string_inputs:
+            raise Unsupported(f"input '{name}' holds strings, which cannot be bound; give them to `run`")
         with _blaming(f"input '{name}'"):
             self._inputs[name] = OrtValue._of(ortvalue, model.device, model.dtypes[name])
 
@@ -92,7 +94,9 @@ class IOBinding:
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue | Tensor) -> None:
         """Binds an output to a value, a `Tensor` or anything with DLPack, which must have its type and its shape."""
         runner = self._session._runner
-        dtype = runner.dtypes[runner.positions([name])[0]]
+        [position] = runner.positions([name])
+        runner.model.encodings.require_numbers([position])
+        dtype = runner.dtypes[position]
         with _blaming(f"output '{name}'"):
             # Unlike an array's, a loan's memory is never a copy.
             value = OrtValue.from_dlpack(ortvalue)
@@ -115,7 +119,7 @@ class IOBinding:
 
     def copy_outputs_to_cpu(self) -> list[NDArray[Any]]:
         """A copy of each output, which no later run changes."""
-        return [value.numpy() if value._gpu else value.numpy().copy() for value in self.get_outputs()]
+        return [value._copy_to_host() for value in self.get_outputs()]
 
     def synchronize_inputs(self) -> None:
         """Waits for all work on the CUDA cards that hold inputs, such as another library's writes to those."""

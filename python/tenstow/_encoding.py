@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from tenstow import _native
 from tenstow._errors import InvalidInput, Unsupported
 from tenstow._types import tensor_type
-from tenstow._value import array_module
+from tenstow._value import OrtValue, array_module
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -46,7 +46,14 @@ class Encodings:
         """Refuses the outputs that only Python's own objects can stand for."""
         for position in self.decoders.keys() & outputs:
             name, declared = self._outputs[position][0], self.output_type(position)
-            raise Unsupported(f"output '{name}' is a {declared}, which only `run` and `run_async` return")
+            raise Unsupported(f"output '{name}' is a {declared}, which lies only on the host, in memory of its own")
+
+    def as_value(self, position: int, array: NDArray[Any]) -> OrtValue:
+        """What the numbers of an output stand for, as a value."""
+        decoded = self.decoders[position](array)
+        if isinstance(decoded, list):
+            return _SequenceValue(self.output_type(position), decoded)
+        return OrtValue._holding("string", decoded)
 
     def encode(self, value: Any) -> NDArray[Any]:
         """The positions of strings among the model's, with -1 for those that it does not know."""
@@ -71,6 +78,33 @@ class Encodings:
         columns = sorted(range(len(listed)), key=listed.__getitem__)
         keys = sorted(listed)
         return lambda rows: list(map(dict, map(zip, itertools.repeat(keys), rows.take(columns, 1).tolist())))
+
+
+class _SequenceValue(OrtValue):
+    """A sequence of maps or of tensors, whose items `IOBinding.copy_outputs_to_cpu` gives."""
+
+    def __init__(self, type: str, items: list[Any]) -> None:
+        self._type, self._items = type, items
+
+    def data_type(self) -> str:
+        return self._type
+
+    def is_tensor(self) -> bool:
+        return False
+
+    def is_tensor_sequence(self) -> bool:
+        return self._type.startswith("seq(tensor")
+
+    def _copy_to_host(self) -> Any:
+        return [item.copy() for item in self._items]
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name in ("_data", "_dtype"):
+            raise InvalidInput(f"the value is a {self._type}, not a tensor")
+        raise AttributeError(name)
+
+    def __repr__(self) -> str:
+        return f"OrtValue({self._type})"
 
 
 def _text(value: Any) -> str:

@@ -68,7 +68,7 @@ class Runner:
         self, destinations: Mapping[int, Destination], inputs: Mapping[str, Any], options: RunOptions | None
     ) -> dict[int, OrtValue]:
         """Runs the model for the outputs at these positions. An input that one may overlap must be an `OrtValue`."""
-        self.model.encodings.require_numbers(destinations)
+        self.model.encodings.require_numbers(position for position, to in destinations.items() if to is not None)
         given = {position: value for position, value in destinations.items() if isinstance(value, OrtValue)}
         bound = self._writable(given, inputs) if given else {}
         wanted = [position for position in destinations if position not in bound]
@@ -104,7 +104,10 @@ class Runner:
     def _value(self, position: int, output: _native.Array | _native.Tensor) -> OrtValue:
         if isinstance(output, _native.Tensor):
             return OrtValue._of(Tensor._wrap(output, self.model.device))
-        return OrtValue._of_array(array_module().np.asarray(output), self.dtypes[position])
+        array = array_module().np.asarray(output)
+        if position in self.model.encodings.decoders:
+            return self.model.encodings.as_value(position, array)
+        return OrtValue._of_array(array, self.dtypes[position])
 
 
 def _stop(options: RunOptions | None) -> _native.Stop | None:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
 
 _NVIDIA = 0x10DE
+_ONNX_STRING = 8
 
 
 @functools.cache
@@ -118,7 +119,7 @@ class OrtValue:
 
     def element_type(self) -> int:
         """ONNX's number for the elements' type."""
-        return ONNX_NUMBERS[self._dtype]
+        return _ONNX_STRING if self._dtype == "string" else ONNX_NUMBERS[self._dtype]
 
     def tensor_size_in_bytes(self) -> int:
         """The size of the data."""
@@ -137,7 +138,7 @@ class OrtValue:
         return True
 
     def is_tensor(self) -> bool:
-        """Always true."""
+        """True, but for an output that is a sequence."""
         return True
 
     def is_sparse_tensor(self) -> bool:
@@ -145,7 +146,7 @@ class OrtValue:
         return False
 
     def is_tensor_sequence(self) -> bool:
-        """Always false."""
+        """Whether the value is an output that is a sequence of tensors."""
         return False
 
     def numpy(self) -> NDArray[Any]:
@@ -256,6 +257,9 @@ class OrtValue:
             return 0
         return self._data._native.address() if isinstance(self._data, Tensor) else int(self._data.ctypes.data)
 
+    def _copy_to_host(self) -> Any:
+        return self.numpy() if self._gpu else self.numpy().copy()
+
     def _on_host(self) -> NDArray[Any]:
         """The elements as an array holds them, which is a copy only from a GPU."""
         return self._of_array(self.numpy(), self._dtype)._on_host() if isinstance(self._data, Tensor) else self._data
@@ -274,11 +278,9 @@ class OrtValue:
         return Tensor._borrowing(self._address, self._dtype, tensor.shape, device, tensor)
 
     def _moved(self, gpu: Device | None) -> OrtValue:
-        """This value if it is on `gpu`, or with `None` on the host, and otherwise a copy there."""
-        if gpu is self._gpu:
+        """A copy of the value on `gpu`, unless it is there or there is none."""
+        if gpu is None or gpu is self._gpu:
             return self
-        if gpu is None:
-            return self._holding(self._dtype, self._on_host())
         native = _native.Tensor.from_array(self._elements(), self._dtype, self._data.shape, gpu._native)
         return self._holding(self._dtype, Tensor._wrap(native, gpu))
 

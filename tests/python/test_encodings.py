@@ -30,8 +30,16 @@ def test_labels_and_maps(labels, tmp_path):
     saved = runtime.InferenceSession(tmp_path / "model.stow")
     assert saved.get_outputs() == ours.get_outputs() and saved.get_outputs()[1].shape == []
     assert_same(saved.run(["maps", "label", "maps"], ROWS)[:2], ours.run(None, ROWS)[::-1])
-    with pytest.raises(runtime.Unsupported, match=r"'maps' is a seq\(map.*only `run`"):
-        ours.run_with_ort_values(["maps"], ROWS)
+    binding = ours.io_binding()
+    binding.bind_cpu_input("x", ROWS["x"]), binding.bind_output("label"), binding.bind_output("maps")
+    ours.run_with_iobinding(binding)
+    assert_same(binding.copy_outputs_to_cpu(), ours.run(None, ROWS))
+    label, maps = ours.run_with_ort_values(None, ROWS)
+    assert [label.data_type(), maps.data_type()] == [output.type for output in ours.get_outputs()]
+    with pytest.raises(runtime.InvalidInput, match="not a tensor"):
+        maps.numpy()
+    with pytest.raises(runtime.Unsupported, match=r"'maps' is a seq\(map.*only on the host"):
+        ours.run_on_device(["maps"], ROWS)
 
 
 def test_strings_are_moved_compared_and_encoded():
