@@ -105,3 +105,9 @@ def test_concat_refuses_a_full_operand_of_another_shape(tenstow):
     inputs = {"a": noise(1, 3), "b": noise(2, 4)}
     model = build(tenstow.folder, "y = Concat<axis=0>(a, b)", inputs)
     assert "axis 1 has sizes 4 and 3" in tenstow.refusal("run", model, "--inputs", tenstow.save(inputs))
+
+
+def test_unique_slices_of_a_dynamic_size(tenstow):
+    inputs = {"x": ints([2, 1], [0, 5], [2, 1])}
+    model = build(tenstow.folder, "y = Unique<axis=0>(x)", inputs)
+    np.testing.assert_array_equal(tenstow.run(model, inputs)[1]["y"], [[0, 5], [2, 1]])

@@ -149,3 +149,19 @@ def test_fusions_for_gpus(tenstow, fused, plain):
 def test_a_layout_for_one_processor_is_refused_with_its_remedy(tenstow):
     model = build(tenstow.folder, "y = com.microsoft.nchwc.ReorderInput(x)", {"x": noise(1, 8, 2, 2)})
     assert "ORT_ENABLE_EXTENDED" in tenstow.refusal("inspect", model)
+
+
+def test_layers_with_a_state(check):
+    body = """a, b = com.microsoft.CausalConvWithState<activation="silu">(x, w, bias, history)
+              c, d = com.microsoft.LinearAttention<q_num_heads=4, kv_num_heads=2>(q, k, v, state, decay, rate)"""
+    inputs = {"x": noise(1, 4, 5), "history": noise(1, 4, 2), "state": noise(1, 2, 4, 3), "rate": noise(1, 3, 1) / 4}
+    inputs |= {"q": noise(1, 3, 16), "k": noise(1, 3, 8) / 3, "v": noise(1, 3, 6), "decay": -np.abs(noise(1, 3, 2))}
+    check(body, inputs, {"w": noise(4, 1, 3), "bias": noise(4)}, outputs="a, b, c, d")
+
+
+def test_what_onnx_runtime_is_lenient_about(check):
+    body = """a = Squeeze<axes=[0,-3]>(x) b = ReduceSum<axes=[1,2,-1]>(x) c, d = Split<axis=2, split: ints=[]>(x)
+              e = com.microsoft.Range(from, to) f, g, h, i, j = BatchNormalization(x, s, t, u, v)"""
+    weights = {name: np.abs(noise(3)) + index for index, name in enumerate("stuv")}
+    inputs = {"x": noise(1, 3, 4), "from": np.array(2), "to": np.array(5)}
+    check(body, inputs, weights, outputs="a, b, c, d, e, f", opset=11)

@@ -14,14 +14,14 @@ This page is generated from the code, by `TENSTOW_UPDATE_DOCS=1 cargo test -p te
 
 Each operator has the meaning of the model's opset. A model that needs any other operator is refused, with a list of
 them all. Elements may be `bool`, integers of 8 to 64 bits, `float16`, `bfloat16`, `float32` or `float64`;
-complex numbers and floats of under 16 bits are refused. Integers of 2 and 4 bits may be weights and results of nodes, but
-not inputs or outputs of the model or of a loop.
+complex numbers and floats of under 8 bits are refused. Integers of 2 and 4 bits, and floats of 8 other than `float8e8m0`, may be
+weights and results of nodes, but not inputs or outputs of the model or of a loop.
 
 - **Devices.** \"All\" is the CPU, OpenCL and CUDA. In a model on a GPU, the core of a \"CPU\" operator runs on the host, and
   `tenstow plan` lists it as a fallback.
 - **Arguments that are data.** Shapes, axes, paddings, steps, scales and counts may be inputs or computed, if their
   number is fixed. They are read when the model runs.
-- **Quantised weights** are multiplied and looked up as they are stored, when `DequantizeLinear` or `DequantizePacked` feeds
+- **Quantised weights** of integers are multiplied and looked up as they are stored, when `DequantizeLinear` or `DequantizePacked` feeds
   a `MatMul`, `Gemm` or `Gather`. For a product, the scales must be one to the tensor, to a column, or to a block of a
   column. Otherwise each run makes the floats anew. Weights of up to 16,384 elements become floats as the model loads.
 - **GGUF blocks** of `q4_0`, `q8_0`, `q8_1`, `q2_0` and `tq2_0` keep their size as weights. Other formats are held in 2, 4 or

@@ -1,11 +1,13 @@
 //! Axes that may be known only at run time. Ranks are fixed, so such an axis acts through the sizes of a view. Where
 //! the axes are constants, the expressions fold to the plain sizes.
 
+use std::collections::HashSet;
+
 use tenstow_compiler::Tensor;
 use tenstow_core::{DType, Result, bail, ensure};
 use tenstow_ir::dim::Dim;
 
-use super::node::{Node, distinct_axes};
+use super::node::{Node, distinct_axes, resolve_axis};
 
 /// The highest rank that allows run-time axes. Their size expressions grow with a high power of the rank.
 const MAX_RANK_WITH_UNKNOWN_AXES: usize = 10;
@@ -43,6 +45,15 @@ impl Axes {
         let Some(flags) = node.graph.elements(&flags)? else { bail!(Unsupported, "its input has too many axes") };
         let axis_or_none = |(axis, flag): (usize, &Dim)| flag.at_least(&is_all) * (axis as i64 + 1) - 1;
         Ok(Self(flags.iter().enumerate().map(axis_or_none).collect()))
+    }
+
+    /// The [listed](Axes::listed) axes, of which constant ones may be given twice, as ONNX Runtime allows where their
+    /// order means nothing. An empty list counts as none.
+    pub fn listed_as_set(node: &mut Node<'_, '_>, index: usize, rank: usize) -> Result<Option<Self>> {
+        let (mut axes, mut seen) = (node.listed_dims("axes", index)?.unwrap_or_default(), HashSet::new());
+        let constant = |axis: &Dim| resolve_axis(axis.fixed()?, rank).ok();
+        axes.retain(|axis| constant(axis).is_none_or(|axis| seen.insert(axis)));
+        (!axes.is_empty()).then(|| Self::new(node, axes, rank)).transpose()
     }
 
     /// Checks `axes`, which count from the end if they are negative.

@@ -2,19 +2,20 @@
 //!
 //! Sequences and optional values exist only here. The compiled program sees just the tensors that they hold.
 
-use tenstow_compiler::{SubByte, Tensor};
+use tenstow_compiler::Tensor;
 use tenstow_core::{Encoding, Error};
 use tenstow_ir::dim::Dim;
 
 use super::sequence::Sequence;
 use super::shape_values::Value;
+use crate::file::tensors::SmallType;
 
 /// What a name in the graph stands for.
 #[derive(Clone)]
 pub(crate) enum Item {
     Value(Value),
-    /// A tensor of 2-bit or 4-bit integers, each of which has a byte to itself.
-    SubByte(Tensor, SubByte),
+    /// A tensor of a small type, each of whose elements has a byte to itself.
+    Small(Tensor, SmallType),
     Strings(Strings),
     /// The result of a `ZipMap`: a matrix, and the keys of its columns.
     Maps(Tensor, Encoding),
@@ -31,10 +32,10 @@ pub(crate) enum Item {
 }
 
 impl Item {
-    /// A tensor whose true type is `sub_byte`, if that is given.
-    pub fn typed(tensor: Tensor, sub_byte: Option<SubByte>) -> Self {
-        match sub_byte {
-            Some(kind) => Self::SubByte(tensor, kind),
+    /// A tensor whose true type is `small`, if that is given.
+    pub fn typed(tensor: Tensor, small: Option<SmallType>) -> Self {
+        match small {
+            Some(kind) => Self::Small(tensor, kind),
             None => tensor.into(),
         }
     }

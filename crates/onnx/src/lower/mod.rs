@@ -5,8 +5,8 @@
 //! module is handed a function that finds them.
 //!
 //! A name in the graph stands for an [`item`], such as a [`sequence`]. Small tensors computed from shapes are
-//! [`shape_values`], and fold into size expressions, and [`lengths`] finds how many values an argument has. [`sub_byte`]
-//! keeps track of the integer types that the compiler holds in whole bytes, and [`strings`] of the integers that stand for
+//! [`shape_values`], and fold into size expressions, and [`lengths`] finds how many values an argument has. [`small_types`]
+//! keeps track of the element types that the compiler lacks, and [`strings`] of the integers that stand for
 //! strings. An input or an output that is no tensor of numbers gets an [`encoding`].
 
 pub(crate) mod dynamic_axes;
@@ -20,7 +20,7 @@ pub(crate) mod operator;
 pub(crate) mod sequence;
 mod shape_ops;
 pub(crate) mod shape_values;
+pub(crate) mod small_types;
 mod strings;
-pub(crate) mod sub_byte;
 mod support;
 pub(crate) mod walk;

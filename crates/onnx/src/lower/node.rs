@@ -7,7 +7,7 @@ use tenstow_core::{DType, Result, bail, ensure, error};
 use tenstow_ir::dim::Dim;
 
 use super::shape_values::{SizeTable, Value};
-use super::sub_byte::SubByteTypes;
+use super::small_types::SmallTypes;
 use crate::file::proto;
 use crate::file::tensors::{Origin, dtype_of};
 
@@ -22,7 +22,7 @@ pub(crate) struct Node<'a, 'b> {
     pub opset: i64,
     /// The node's inputs, with `None` for each that is left out or is not a tensor.
     pub inputs: Vec<Option<Value>>,
-    pub sub_byte: SubByteTypes,
+    pub small: SmallTypes,
     /// The declarations of the outputs of the graph that the node is in.
     pub graph_outputs: &'a [proto::ValueInfo],
 }

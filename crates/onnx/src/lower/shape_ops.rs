@@ -27,7 +27,7 @@ pub(super) fn compute(node: &mut Node<'_, '_>) -> Result<Option<Value>> {
     }
     let operand_type = inputs[inputs.len() - 1].dtype();
     let found = match &node.proto.op_type[..] {
-        "Cast" if inputs.len() == 1 && node.sub_byte.output.is_none() => {
+        "Cast" if inputs.len() == 1 && node.small.output.is_none() => {
             conversion(operand_type, dtype_of(node.int("to", 0))?)
         }
         "Where" if inputs.len() == 3 => Some((operand_type, Box::new(select) as Function)),

@@ -11,10 +11,10 @@ use super::item::{Item, Strings};
 use super::node::Node;
 use super::operator::{FindOperator, Lowering, Operator};
 use super::shape_values::{self, SizeTable, Value};
+use super::small_types::SmallTypes;
 use super::strings::StringOutputs;
-use super::sub_byte::SubByteTypes;
 use crate::file::strings::STRING;
-use crate::file::tensors::{Origin, only_inside, sub_byte_of};
+use crate::file::tensors::{Origin, SmallType, only_inside};
 use crate::file::{limits, proto, sparse};
 use crate::prepare::toposort;
 
@@ -98,10 +98,10 @@ impl<'m> Walk<'m> {
             Ok(())
         };
         for tensor in &graph.initializer {
-            let sub_byte = sub_byte_of(tensor.data_type.into());
+            let small = SmallType::of(tensor.data_type.into());
             let item = |constant| match tensor.data_type {
                 STRING => Item::Strings(Strings { positions: Value::Tensor(constant), are_given: false }),
-                _ => Item::typed(constant, sub_byte),
+                _ => Item::typed(constant, small),
             };
             add(&tensor.name, self.origin.constant(builder, tensor).map(item))?;
         }
@@ -193,14 +193,12 @@ impl<'m> Walk<'m> {
     ) -> Result<Outcome> {
         let value = |item: &Item| match item {
             Item::Value(value) | Item::Strings(Strings { positions: value, .. }) => Some(value.clone()),
-            Item::SubByte(tensor, _) => Some(Value::Tensor(tensor.clone())),
+            Item::Small(tensor, _) => Some(Value::Tensor(tensor.clone())),
             _ => None,
         };
-        let (inputs, opset, sub_byte) =
-            (items.iter().map(value).collect(), self.opset, SubByteTypes::of(proto, &items)?);
+        let (inputs, opset, small) = (items.iter().map(value).collect(), self.opset, SmallTypes::of(proto, &items)?);
         let (sizes, graph_outputs) = (&mut self.sizes, self.scopes.last().expect("a scope is open").outputs);
-        let mut node =
-            Node { graph: builder, sizes, origin: self.origin, proto, opset, inputs, sub_byte, graph_outputs };
+        let mut node = Node { graph: builder, sizes, origin: self.origin, proto, opset, inputs, small, graph_outputs };
         let strings = StringOutputs::of(proto, &items)?;
         let results = match operator.lowering {
             Lowering::Subgraphs(lower) => return lower(self, builder, proto, items),
@@ -213,7 +211,7 @@ impl<'m> Walk<'m> {
                 let values = shape_values::lower(&mut node, operator)?;
                 values.iter().try_for_each(|value| limits::require_shape(value.shape()))?;
                 let item = |value| match value {
-                    Value::Tensor(tensor) => Item::typed(tensor, sub_byte.output),
+                    Value::Tensor(tensor) => Item::typed(tensor, small.output),
                     sizes => Item::Value(sizes),
                 };
                 values.into_iter().map(item).collect()
@@ -227,7 +225,7 @@ impl<'m> Walk<'m> {
         match self.scopes.iter().rev().find_map(|scope| scope.items.get(name)) {
             _ if name.is_empty() => Ok(Item::Nothing),
             Some(Item::Value(Value::Tensor(tensor))) => Ok(builder.refresh(tensor).into()),
-            Some(Item::SubByte(tensor, kind)) => Ok(Item::SubByte(builder.refresh(tensor), *kind)),
+            Some(Item::Small(tensor, kind)) => Ok(Item::Small(builder.refresh(tensor), *kind)),
             Some(Item::Unusable(error)) => Err(error.clone()),
             Some(item) => Ok(item.clone()),
             None => bail!(InvalidModel, "nothing in the graph makes '{name}'"),
@@ -238,7 +236,7 @@ impl<'m> Walk<'m> {
     pub fn tensor(&self, builder: &mut Builder<'_>, item: &Item) -> Result<Tensor> {
         match item {
             Item::Value(value) => self.sizes.tensor(builder, value),
-            Item::SubByte(_, kind) => Err(only_inside(*kind)),
+            Item::Small(_, kind) => Err(only_inside(*kind)),
             Item::Strings(_) | Item::Maps(..) => bail!(Unsupported, "strings and maps cannot leave a branch or a loop"),
             Item::Sequence(_) => bail!(Unsupported, "it is a sequence, and only a tensor is supported here"),
             _ => bail!(Unsupported, "it is an empty optional value, and only a tensor is supported here"),

@@ -4,7 +4,8 @@ use tenstow_compiler::Tensor;
 use tenstow_core::primitive::{Binary, Unary};
 use tenstow_core::{DType, Result, Scalar};
 
-use crate::file::tensors::held_type_of;
+use super::float8;
+use crate::file::tensors::{SmallType, held_type_of};
 use crate::lower::node::Node;
 use crate::lower::operator::{Operator, one};
 
@@ -64,12 +65,16 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("Xor", |node| binary(node, Binary::Xor)),
 ];
 
-/// Casts the first input to `dtype`, or to the sub-byte type that this holds.
+/// Casts the first input to `dtype`, or to the small type that this holds.
 fn cast(node: &mut Node<'_, '_>, dtype: DType) -> Result<Tensor> {
-    let x = node.input(0)?;
-    match node.sub_byte.output {
-        Some(kind) if node.sub_byte.first_input != Some(kind) => node.graph.cast_to_sub_byte(&x, kind),
-        _ => node.graph.cast_exactly(&x, dtype),
+    let (mut x, from, to) = (node.input(0)?, node.small.first_input, node.small.output);
+    if let Some(SmallType::Float(format)) = from.filter(|_| from != to) {
+        x = float8::decode(node, &x, format)?;
+    }
+    match to.filter(|_| from != to) {
+        Some(SmallType::Integer(kind)) => node.graph.cast_to_sub_byte(&x, kind),
+        Some(SmallType::Float(format)) => float8::encode(node, &x, format),
+        None => node.graph.cast_exactly(&x, dtype),
     }
 }
 

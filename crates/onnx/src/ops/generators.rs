@@ -16,7 +16,7 @@ pub(super) const OPERATORS: &[Operator] = &[
     one("EyeLike", eye_like).since(9),
     one("OneHot", one_hot).since(9),
     one("Range", range).since(11),
-    one("Range", range).microsoft(),
+    one("Range", range_with_default_step).microsoft(),
     Operator::new("Shape", Lowering::Sizes(shape)),
     Operator::new("Size", Lowering::Sizes(size)),
 ];
@@ -87,6 +87,15 @@ fn one_hot(node: &mut Node<'_, '_>) -> Result<Tensor> {
     }
     let classes = node.graph.iota(&depth)?.along(axis, rank);
     node.graph.eval(classes.equals(wanted).choose(values.at(0, 1), values.at(0, 0)))
+}
+
+fn range_with_default_step(node: &mut Node<'_, '_>) -> Result<Tensor> {
+    if !node.has_input(2) {
+        let one = node.graph.scalar(node.value(0)?.dtype(), 1)?;
+        node.inputs.resize(3, None);
+        node.inputs[2] = Some(Value::Tensor(one));
+    }
+    range(node)
 }
 
 fn range(node: &mut Node<'_, '_>) -> Result<Tensor> {

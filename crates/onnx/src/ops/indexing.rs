@@ -139,7 +139,7 @@ fn split(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
     let (axis, parts) = (node.axis(0, x.rank())?, node.proto.output.len().max(1));
     let whole = &x.shape()[axis];
     node.fix_len(1, parts)?;
-    let sizes = node.listed_dims("split", 1)?.unwrap_or_else(|| {
+    let sizes = node.listed_dims("split", 1)?.filter(|sizes| !sizes.is_empty()).unwrap_or_else(|| {
         let each = whole.ceil_div(parts as i64);
         std::iter::repeat_n(each.clone(), parts - 1).chain([whole - each * (parts as i64 - 1)]).collect()
     });

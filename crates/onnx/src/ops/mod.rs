@@ -12,6 +12,7 @@ mod control;
 mod convolution;
 mod einsum;
 mod experimental;
+mod float8;
 mod generators;
 mod indexing;
 mod linear_algebra;

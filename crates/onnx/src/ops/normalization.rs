@@ -58,7 +58,8 @@ fn statistics(node: &mut Node<'_, '_>, x: &Tensor, axes: &[usize]) -> Result<Sta
 fn batch_norm(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
     let [x, scale, shift, mut mean, mut variance] = node.first()?;
     let (wide, mut running) = (if x.dtype() == DType::F64 { DType::F64 } else { DType::F32 }, Vec::new());
-    if node.flag("training_mode") {
+    // From opset 7 to 13, a node trains if it has more outputs than one.
+    if node.flag("training_mode") || (7..14).contains(&node.opset) && (1..5).any(|index| node.has_output(index)) {
         ensure!(x.rank() >= 2, InvalidModel, "its input must have rank 2 or more, not {}", x.rank());
         let batch = statistics(node, &x, &(0..x.rank()).filter(|&axis| axis != 1).collect::<Vec<_>>())?;
         let momentum = node.float("momentum", 0.9);

@@ -5,13 +5,14 @@ use tenstow_core::primitive::{Binary, GgufFormat, Reduction};
 use tenstow_core::{DType, Result, bail, ensure, text};
 use tenstow_ir::dim::Dim;
 
+use super::float8;
 use super::normalization::per_channel;
 use super::window::{filters, sliding};
-use crate::file::tensors::{dtype_of, held_type_of, shape_of};
+use crate::file::tensors::{SmallType, dtype_of, held_type_of, shape_of};
 use crate::lower::node::{Node, resolve_axis};
 use crate::lower::operator::{Operator, many, one};
 
-pub(super) const TYPES: &str = "Integers only; no floats of 4 or 8 bits";
+pub(super) const TYPES: &str = "No floats of 4 or 6 bits, and no `float8e8m0` scales";
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("ConvInteger", |node| node.input(0).and_then(|x| conv(node, &x, 1, [2, 3], None))).since(10).on_host(),
@@ -91,14 +92,23 @@ pub(super) fn quantize_linear(node: &mut Node<'_, '_>) -> Result<Tensor> {
     let usual = if follows_scale { scale.dtype() } else { DType::F32 };
     let precision = asked_type(node, "precision", dtype_of)?.unwrap_or(usual);
     let zero = zero_point(node, 2, asked_type(node, "output_dtype", held_type_of)?.unwrap_or(DType::U8))?;
-    if let Some(kind) = node.sub_byte.output {
-        ensure!(zero.dtype() == kind.dtype, InvalidModel, "its output is {kind}, but its zero point {}", zero.dtype());
+    if let Some(kind) = node.small.output {
+        ensure!(
+            zero.dtype() == kind.held_as(),
+            InvalidModel,
+            "its output is {kind}, but its zero point {}",
+            zero.dtype()
+        );
     }
-    let bits = node.sub_byte.output.map_or(8 * zero.dtype().size(), |kind| kind.bits);
+    let bits = node.small.output.and_then(SmallType::sub_byte).map_or(8 * zero.dtype().size(), |kind| kind.bits);
     lined_up(node, &x, [scale, zero], granularity(node), |node, [values, scale, zero]| {
         let [values, scale] = [values, scale].map(|each| node.graph.cast_exactly(&each, precision));
         let steps = node.graph.binary(Binary::Div, &values?, &scale?)?;
-        node.graph.quantize_to_bits(&steps, &zero, bits)
+        let Some(SmallType::Float(format)) = node.small.output else {
+            return node.graph.quantize_to_bits(&steps, &zero, bits);
+        };
+        let zero = float8::decode(node, &zero, format)?;
+        node.graph.eval(steps.to(DType::F32) + zero).and_then(|shifted| float8::encode(node, &shifted, format))
     })
 }
 
@@ -107,7 +117,13 @@ pub(super) fn dequantize_linear(node: &mut Node<'_, '_>) -> Result<Tensor> {
     let dtype = asked_type(node, "output_dtype", dtype_of)?.unwrap_or(scale.dtype());
     let zero = zero_point(node, 2, x.dtype())?;
     lined_up(node, &x, [scale, zero], granularity(node), |node, [values, scale, zero]| {
-        let result = node.graph.dequantize(Quantized { values: &values, zero: &zero }, &scale)?;
+        let result = match node.small.first_input {
+            Some(SmallType::Float(format)) => {
+                let centered = float8::decode(node, &values, format)? - float8::decode(node, &zero, format)?;
+                node.graph.eval(centered * scale.to(DType::F32))?
+            }
+            _ => node.graph.dequantize(Quantized { values: &values, zero: &zero }, &scale)?,
+        };
         node.graph.cast(&result, dtype)
     })
 }

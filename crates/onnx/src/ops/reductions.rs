@@ -39,7 +39,7 @@ fn reduce(
     node.fix_len_by_slices(1)?;
     let given = match keeps_axes && node.has_open_len(1) {
         true => Some(Axes::of_any_number(node, 1, x.rank(), !node.flag("noop_with_empty_axes"))?),
-        false => Axes::listed(node, 1, x.rank())?.filter(|axes| axes.len() > 0),
+        false => Axes::listed_as_set(node, 1, x.rank())?,
     };
     let axes = given.unwrap_or_else(|| Axes::first(if node.flag("noop_with_empty_axes") { 0 } else { x.rank() }));
     let wide = node.graph.widen_half(&x)?;

@@ -13,7 +13,7 @@ use crate::lower::operator::{Operator, one};
 
 pub(super) const OPERATORS: &[Operator] = &[
     one("AffineGrid", affine_grid).since(20),
-    one("DeformConv", deformable_conv).since(19).limits("A kernel of dynamic size needs `kernel_shape`"),
+    one("DeformConv", deformable_conv).since(19),
     one("GridSample", grid_sample).since(16),
     one("GridSample", grid_sample).microsoft(),
 ];
@@ -168,8 +168,11 @@ fn deformable_conv(node: &mut Node<'_, '_>) -> Result<Tensor> {
         dtypes[0],
         dtypes[1]
     );
-    let kernel = weights.shape().iter().skip(2).map(|size| Some(size.fixed()? as usize)).collect::<Option<Vec<_>>>();
-    let Some(kernel) = kernel else { bail!(Unsupported, "its kernel has a dynamic size, so it needs kernel_shape") };
+    let kernel = weights.shape().iter().skip(2).map(|size| Ok(node.graph.fixed_size(size)?.map(|size| size as usize)));
+    let Some(kernel) = kernel.collect::<Result<Option<Vec<_>>>>()? else {
+        bail!(Unsupported, "the size of its kernel must not depend on data")
+    };
+    let weights = node.graph.refresh(&weights);
     let (sweeps, groups, count) =
         (Sweep::of(node, &x, &kernel, &sliding(node, &x)?)?, node.int("offset_group", 1), kernel.len());
     ensure!((1..1 << 20).contains(&groups), InvalidModel, "its offset_group is {groups}");

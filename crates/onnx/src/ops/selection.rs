@@ -17,7 +17,7 @@ pub(super) const OPERATORS: &[Operator] = &[
         .microsoft(),
     many("Unique", |node| unique(node, node.int("sorted", 1) != 0).map(Vec::from))
         .since(11)
-        .limits("With `axis`, slices of a fixed size up to 1,024"),
+        .limits("With `axis`, slices of up to 1,024 elements"),
 ];
 
 /// The most elements in a slice that `Unique` compares. Each element costs one more sort.
@@ -72,8 +72,11 @@ fn compress(node: &mut Node<'_, '_>) -> Result<Tensor> {
 /// to the first.
 pub(super) fn row_order(node: &mut Node<'_, '_>, rows: &Tensor) -> Result<Tensor> {
     let [count, width] = rows.shape() else { unreachable!("it is a matrix") };
-    let Some(width) = width.fixed().filter(|&width| width <= MAX_UNIQUE_SLICE) else {
-        bail!(Unsupported, "its slices need a fixed size of up to {MAX_UNIQUE_SLICE}, not {width}");
+    let Some(width) = node.graph.fixed_size(width)?.filter(|&width| width <= MAX_UNIQUE_SLICE) else {
+        bail!(
+            Unsupported,
+            "its slices need a size of up to {MAX_UNIQUE_SLICE} that does not depend on data, not {width}"
+        );
     };
     let mut order: Option<Tensor> = None;
     for column in (0..width as usize).rev().map(|column| rows.at(1, column)) {

@@ -10,10 +10,26 @@ use super::normalization::per_channel;
 use crate::lower::node::Node;
 use crate::lower::operator::{Operator, many};
 
+const STANDARD: &str = "Only what the standard operator has";
+
 pub(super) const OPERATORS: &[Operator] = &[
     many("CausalConvWithState", causal_conv).since(27),
     many("LinearAttention", linear_attention).since(27).on_host(),
+    many("CausalConvWithState", |node| only_standard(node).and_then(|()| causal_conv(node)))
+        .microsoft()
+        .limits(STANDARD),
+    many("LinearAttention", |node| only_standard(node).and_then(|()| linear_attention(node)))
+        .microsoft()
+        .on_host()
+        .limits(STANDARD),
 ];
+
+/// Refuses the attributes by which ONNX Runtime's operators go beyond the standard ones.
+fn only_standard(node: &Node<'_, '_>) -> Result<()> {
+    ensure!(node.int("state_channels_last", -1) < 1, Unsupported, "the attribute state_channels_last is not supported");
+    let layouts = ["channels_last", "input_channel_offset", "input_channels"];
+    node.refuse(&[layouts, ["state_length", "state_update_capacity", "state_window"]].concat(), 6..)
+}
 
 fn causal_conv(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
     let [x, weights] = node.first()?;
@@ -35,7 +51,10 @@ fn causal_conv(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
         overhang: Overhang::Never,
     };
     let (wide, weights) = (node.graph.widen_half(&history)?, node.graph.widen_half(&weights)?);
-    let mut result = node.graph.conv(&wide, &weights, channels.fixed().unwrap_or(0) as usize, &sliding)?.formula();
+    let Some(groups) = node.graph.fixed_size(channels)? else {
+        bail!(Unsupported, "the number of its channels must not depend on data")
+    };
+    let mut result = node.graph.conv(&wide, &weights, groups as usize, &sliding)?.formula();
     if let Some(bias) = node.optional(2)? {
         result = result + per_channel(bias, &x)?.to(wide.dtype());
     }

@@ -1,6 +1,7 @@
 //! Tensors as ONNX stores them: raw, in typed fields, or in other files.
 
 mod list;
+mod small;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -13,6 +14,7 @@ use tenstow_compiler::{Builder, SubByte, Tensor};
 use tenstow_core::{DType, Error, FileRange, Identity, Result, Scalar, Source, bail, byte_size, ensure, error, text};
 
 use self::list::List;
+pub(crate) use self::small::{Float8, SmallType};
 use super::external::{DataFile, ExternalFiles};
 use super::proto::{self, Attribute, Listed, Run};
 use super::strings::{STRING, StringTable};
@@ -34,7 +36,7 @@ pub(crate) fn code_of(name: &str) -> Option<i64> {
 
 /// The element type that ONNX's `TensorProto.DataType` `code` stands for.
 pub(crate) fn dtype_of(code: i64) -> Result<DType> {
-    sub_byte_of(code).map_or(Ok(()), |kind| Err(only_inside(kind)))?;
+    SmallType::of(code).map_or(Ok(()), |kind| Err(only_inside(kind)))?;
     Ok(match code {
         1 => DType::F32,
         2 => DType::U8,
@@ -57,25 +59,13 @@ pub(crate) fn dtype_of(code: i64) -> Result<DType> {
     })
 }
 
-/// The integer type of fewer bits than a byte that ONNX's `TensorProto.DataType` `code` stands for, if any.
-pub(crate) fn sub_byte_of(code: i64) -> Option<SubByte> {
-    let (dtype, bits) = match code {
-        21 => (DType::U8, 4),
-        22 => (DType::I8, 4),
-        25 => (DType::U8, 2),
-        26 => (DType::I8, 2),
-        _ => return None,
-    };
-    Some(SubByte { dtype, bits })
-}
-
 /// The type in which the graph holds elements of the type `code`.
 pub(crate) fn held_type_of(code: i64) -> Result<DType> {
-    sub_byte_of(code).map_or_else(|| dtype_of(code), |kind| Ok(kind.dtype))
+    SmallType::of(code).map_or_else(|| dtype_of(code), |kind| Ok(kind.held_as()))
 }
 
-/// The refusal of a sub-byte tensor where only whole bytes will do.
-pub(crate) fn only_inside(kind: SubByte) -> Error {
+/// The refusal of a small type where only a [`DType`] will do.
+pub(crate) fn only_inside(kind: SmallType) -> Error {
     error!(Unsupported, "{kind} is supported only for dense weights and between the nodes of one graph")
 }
 
@@ -215,7 +205,7 @@ impl Origin {
     /// Finds the bytes of `tensor`, and checks that there are as many as its type and shape need.
     pub(super) fn locate(&mut self, tensor: &proto::Stored) -> Result<Located> {
         let (dtype, shape) = (held_type_of(tensor.data_type.into())?, shape_of(&tensor.dims)?);
-        let (sub_byte, raw) = (sub_byte_of(tensor.data_type.into()), &tensor.raw_data);
+        let (sub_byte, raw) = (SmallType::of(tensor.data_type.into()).and_then(SmallType::sub_byte), &tensor.raw_data);
         let wanted = byte_size(dtype, &shape)?.div_ceil(sub_byte.map_or(1, SubByte::per_byte));
         let runs: Vec<_> = tensor.runs_of(typed_field(dtype)).collect();
         let (address, found, source) = if tensor.data_location == 1 {

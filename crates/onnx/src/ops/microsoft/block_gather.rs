@@ -1,9 +1,10 @@
 //! `GatherBlockQuantized`, which looks up rows of a block-quantised table.
 
 use tenstow_compiler::{Arithmetic, Quantized, Tensor};
-use tenstow_core::{DType, Result, ensure};
+use tenstow_core::{DType, Result, bail, ensure};
 use tenstow_ir::dim::Dim;
 
+use crate::file::tensors::SmallType;
 use crate::lower::node::{Node, resolve_axis};
 use crate::ops::quantized::lined_up;
 
@@ -16,8 +17,9 @@ pub(super) fn lower(node: &mut Node<'_, '_>) -> Result<Tensor> {
     ensure!((1..1 << 40).contains(&block), InvalidModel, "its block_size is {block}");
     ensure!(scales.dtype().is_float(), InvalidModel, "its scales must be floats, not {}", scales.dtype());
     // A table of bytes has several values in each, along its last axis. The compiler unpacks the other types.
-    let (bits, usual_zero) = match (node.sub_byte.first_input, node.int("bits", 4)) {
-        (Some(_), _) => (8, 0),
+    let (bits, usual_zero) = match (node.small.first_input, node.int("bits", 4)) {
+        (Some(SmallType::Integer(_)), _) => (8, 0),
+        (Some(floats), _) => bail!(Unsupported, "its table cannot be {floats}"),
         (None, bits) => {
             ensure!([2, 4, 8].contains(&bits), Unsupported, "its table has {bits} bits, but must have 2, 4 or 8");
             ensure!(table.dtype() == DType::U8, InvalidModel, "its table cannot be {}", table.dtype());

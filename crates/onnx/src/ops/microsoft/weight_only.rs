@@ -125,7 +125,9 @@ fn floats_of(node: &mut Node<'_, '_>, blocks: BlockQuant, k: &Dim, operands: [&T
         Some(groups) => node.graph.flatten_from(&groups, 0)?,
         None => node.graph.iota(k).and_then(|rows| node.graph.eval(rows / blocks.rows as i64))?,
     };
-    let graph = &mut *node.graph;
+    let (graph, [_, scales, zeros]) = (&mut *node.graph, operands.map(Tensor::dtype));
+    ensure!(scales.is_float(), InvalidModel, "the scales must be floats, not {scales}");
+    ensure!(zeros.is_float() || zeros == DType::U8, InvalidModel, "the zero points cannot be {zeros}");
     graph.require_at_least(&groups.shape()[0], k, "its g_idx has {} elements, but K is {}")?;
     // The work is done on the columns, as they are stored.
     let [values, scales, zeros] = operands.map(|operand| match operand.rank() {

@@ -54,7 +54,7 @@ fn flatten(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
 fn squeeze(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
     let x = node.input(0)?;
     node.fix_len_by_rank(1, |rank| x.rank().checked_sub(rank))?;
-    let Some(axes) = Axes::listed(node, 1, x.rank())?.filter(|axes| axes.len() > 0) else {
+    let Some(axes) = Axes::listed_as_set(node, 1, x.rank())? else {
         return Ok(vec![squeeze_all(node, &x)?]);
     };
     for (axis, size) in x.shape().iter().enumerate() {

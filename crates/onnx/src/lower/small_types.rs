@@ -1,28 +1,26 @@
-//! Follows ONNX's integer types of 2 and 4 bits from node to node. Lowerings see such tensors as `int8` or `uint8`.
+//! Follows [small types](SmallType) from node to node. Lowerings see such tensors as `int8` or `uint8`.
 
-use tenstow_compiler::SubByte;
 use tenstow_core::{Result, bail};
 
 use super::item::Item;
 use crate::file::proto;
-use crate::file::tensors::sub_byte_of;
+use crate::file::tensors::SmallType;
 
-/// The true types of a node's tensors, where those have fewer bits than a byte.
+/// The true types of a node's tensors, where those are small ones.
 #[derive(Clone, Copy)]
-pub(crate) struct SubByteTypes {
-    pub first_input: Option<SubByte>,
-    pub output: Option<SubByte>,
+pub(crate) struct SmallTypes {
+    pub first_input: Option<SmallType>,
+    pub output: Option<SmallType>,
 }
 
-impl SubByteTypes {
+impl SmallTypes {
     /// Refuses a node whose operator does not take the types of its `inputs`.
     pub fn of(node: &proto::Node, inputs: &[Item]) -> Result<Self> {
-        let input =
-            |index: usize| if let Some(Item::SubByte(_, kind)) = inputs.get(index) { Some(*kind) } else { None };
-        let asked = |name: &str| sub_byte_of(node.find(name)?.i);
+        let input = |index: usize| if let Some(Item::Small(_, kind)) = inputs.get(index) { Some(*kind) } else { None };
+        let asked = |name: &str| SmallType::of(node.find(name)?.i);
         let (taken, output): (&[usize], _) = match &node.op_type[..] {
             "Constant" | "ConstantOfShape" => {
-                (&[], node.find("value").and_then(|value| sub_byte_of(value.t.as_ref()?.data_type.into())))
+                (&[], node.find("value").and_then(|value| SmallType::of(value.t.as_ref()?.data_type.into())))
             }
             "Cast" => (&[0], asked("to")),
             "CastLike" => (&[0, 1], input(1)),
