@@ -144,6 +144,35 @@ def test_a_forest_is_planned_and_saved_on_every_device(tenstow):
     assert tenstow.check(path, inputs, targets=CPUS[:1] + OPENCL)["exact"]
 
 
+def test_a_limit_streams_a_large_ensemble_in_parts(tmp_path):
+    random, count, path = np.random.default_rng(0), 2200, tmp_path / "model.stow"
+    # Each tree is one leaf with a weight for every target.
+    weights = random.normal(size=(count, 500)).astype(np.float32)
+    leaves = node(
+        "TreeEnsembleRegressor",
+        "x",
+        "y",
+        n_targets=500,
+        nodes_treeids=range(count),
+        nodes_modes=["LEAF"] * count,
+        nodes_values=[0.0] * count,
+        **{f"nodes_{name}ids": [0] * count for name in ("node", "feature", "truenode", "falsenode")},
+    )
+    lists = {
+        "treeids": np.arange(count).repeat(500),
+        "nodeids": np.zeros(weights.size, int),
+        "ids": np.tile(range(500), count),
+    }
+    for name, values in lists.items():
+        leaves.attribute.add(name=f"target_{name}", ints=values.tolist())
+    leaves.attribute.add(name="target_weights", floats=weights.ravel().tolist())
+    inputs = samples(random, rows=2)
+    runtime.compile(model([leaves], inputs), path)
+    limited = runtime.InferenceSession(path, memory_limit="5MiB")
+    assert limited.plan(inputs).devices[0].weight_bytes > 8 << 20
+    assert_same(limited.run(None, inputs), [weights.cumsum(0)[[-1, -1]]])
+
+
 def chain(length, **changes):
     """A tree in which both sides of each branch lead to the next node."""
     following = [*range(1, length), 0]

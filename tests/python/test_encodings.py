@@ -6,6 +6,7 @@ import tenstow as runtime
 from classical import agree, assert_same, model, node, session
 from conftest import ROOT
 from graphs import noise
+from onnx import ValueInfoProto, helper
 
 CLASSES = ["zebra", "", "émeu"]
 ROWS = {"x": noise(9, 2)}
@@ -107,6 +108,19 @@ def test_a_released_file_keeps_its_strings_and_keys(tenstow):
     assert [entry.get("keys", entry.get("parts")) for entry in report["outputs"]] == [None, CLASSES, [3, 4, 5], [1, 3]]
 
 
+def returning(string):
+    return helper.make_graph(
+        [node(":Constant", "", "arm", value=strings(string))], "arm", [], [ValueInfoProto(name="arm")]
+    )
+
+
+BRANCH = [
+    node(":ReduceMax", "x", "largest"),
+    node(":Cast", "largest", "flag", to=9),
+    node(":If", "flag", "y", then_branch=returning("a"), else_branch=returning("b")),
+]
+
+
 @pytest.mark.parametrize(
     ("nodes", "message"),
     [
@@ -118,6 +132,7 @@ def test_a_released_file_keeps_its_strings_and_keys(tenstow):
         ([node("OneHotEncoder", "s", "y", cats_int64s=[0])], "its input 0 cannot be strings"),
         ([node("OneHotEncoder", "x", "y", cats_strings=["a"])], "its input 0 must be strings"),
         ([node("ZipMap", "x", "m", classlabels_int64s=[0, 1]), node(":Neg", "m", "y")], "can only be an output"),
+        (BRANCH, "cannot leave a branch"),
     ],
 )
 def test_what_strings_and_maps_cannot_do_is_refused_at_load(nodes, message):
