@@ -95,6 +95,9 @@ fn attempt<'m>(
         let (mut failed, mut has_widened) = (None, false);
         let joined = builder.branch(condition, |builder, taken| {
             let items = lower(walk, builder, taken).inspect_err(|_| failed = Some(taken))?;
+            if items.iter().any(|item| matches!(item, Item::Strings(_) | Item::Maps(..))) {
+                bail!(Unsupported, "strings and maps cannot leave a branch that depends on data");
+            }
             let own = Forms::of(builder, &items, start, returns);
             let Some(joined) = own.and_then(|own| forms.as_ref().unwrap_or(&own).join(&own, builder)) else {
                 walk.arms_differ = true;
