@@ -247,7 +247,7 @@ mod tests {
     fn reread<T: Wire>(value: &impl Wire) -> Result<T> {
         let mut bytes = Vec::new();
         value.write(&mut bytes);
-        decode(&bytes)
+        decode(&bytes, 1).map(|mut values| values.remove(0))
     }
 
     #[test]
