@@ -57,6 +57,7 @@ IS_ODD = "rest = Mod(i, two) odd = Cast<to=9>(rest)"
 REPEAT = f"""shape = Shape(d) ones = ConstantOfShape<value=int64[1]{{1}}>(shape) xs = SplitToSequence(x, ones)
     ds = SplitToSequence(d, ones)
     {filled(f"v = SequenceAt(xs, i) k = SequenceAt(ds, i) piece = Expand(v, k) {APPEND}")}"""
+GATHER = "old = SequenceAt(s, i2) next2 = Concat<axis=0>(old, s2)"
 FILLINGS = {
     "append": f"{prefix()} {APPEND}",
     "prepend": f"{prefix()} next = SequenceInsert(s, piece, zero)",
@@ -68,6 +69,8 @@ FILLINGS = {
         next = SequenceInsert(t, old)""",
     "nested": f"""m = Add(i, one)
         next = {loop("m", "s", prefix(counter="i2") + " next2 = SequenceInsert(s2, piece)", "2")}""",
+    "triangle": f"""{prefix()} more = {loop("i", "piece", GATHER, "2")} cut = Slice(more, first, end)
+        next = SequenceInsert(s, cut)""",
     "two from one": f"""{prefix()} longer = SequenceInsert(s, x) {IS_ODD} other = SequenceInsert(s, piece)
         next = {branch("odd", "a = Identity(longer)", "a = Identity(other)")}""",
 }
@@ -88,7 +91,7 @@ def test_a_loop_may_edit_a_sequence_of_uneven_pieces(tmp_path, name):
 def test_uneven_pieces_are_looked_up_and_joined_on_opencl(tenstow, tmp_path):
     body = FILLINGS["look back"].replace("end, first)", "end, last)")
     model = build(tmp_path, filled(body, "y = ConcatFromSequence<axis=1>(all)"), FEEDS[0], CONSTANTS)
-    tenstow.check(model, FEEDS[0], targets=OPENCL)
+    tenstow.check(model, FEEDS[0], targets=[*OPENCL, (["--device", "opencl,cpu"], "")])
 
 
 @pytest.mark.parametrize(("name", "axis"), [("second", 1), ("last", -1)])
@@ -157,6 +160,14 @@ def test_appending_copies_only_the_piece(tenstow, tmp_path, name):
     profile = tenstow.report("bench", model, "--inputs", tenstow.save(inputs), "--runs", 1, "--profile")["profile"]
     # The one larger launch makes the output.
     assert sum(np.prod(launch["shape"]) > inputs["x"].size for launch in profile) == 1
+
+
+def test_a_known_number_of_even_pieces_takes_only_their_own_memory(tenstow, tmp_path):
+    inputs = {"x": noise(100, 100), "d": noise(65)}
+    report = tenstow.check(
+        build(tmp_path, filled(f"piece = Neg(x) {APPEND}"), inputs, CONSTANTS), inputs, targets=CPUS[:1]
+    )
+    assert report["exact"] and report["devices"][0]["peak_bytes"] < 1.1 * 65 * inputs["x"].nbytes
 
 
 def test_pieces_whose_sizes_follow_from_shapes_are_planned_exactly(tenstow, tmp_path):

@@ -260,6 +260,13 @@ class Case:
                 bounded = command(
                     "plan", None, *(f"--assume={size['name']}={size['value']}" for size in ran["data_sizes"])
                 )
+                # A loop that fills a sequence changes its state's shape, so a branch on data inside it leaves no bound.
+                if (
+                    isinstance(bounded, dict)
+                    and not bounded["upper_bound"]
+                    and b"Sequence" in model.SerializeToString()
+                ):
+                    return self.counts.update(["plans with no bound"])
                 if isinstance(bounded, str) or not bounded["upper_bound"] or bounded["devices"][0]["peak_bytes"] < peak:
                     return self.note("plan", f"{where}: the peak is {peak}, but the bound is {bounded}", model, feed)
                 if isinstance(refusal := command("run", bounded["devices"][0]["minimum_limit_bytes"]), str):

@@ -125,9 +125,13 @@ impl<'a> Builder<'a> {
                     iteration.state.insert(0, graph.binary_with(Binary::Add, &open.state[0], 1)?);
                     let holds = graph.shapes_hold(&open.state, &iteration.state, &mut carried)?
                         && graph.roles_hold(&open.state, &iteration.state, &mut carried);
-                    holds.then(|| graph.last_edge(&open, &iteration, sizes, trips)).transpose()
+                    if !holds {
+                        return Ok(None);
+                    }
+                    let lens = graph.final_lengths(&open, &iteration, &carried, [trips, proceeds]);
+                    graph.last_edge(&open, &iteration, sizes, trips).map(|(edge, stacks)| Some((edge, stacks, lens)))
                 })?;
-                closing.map(|(edge, stacks)| graph.close_loop(&open, edge, &stacks)).transpose()
+                closing.map(|(edge, stacks, lens)| graph.close_loop(&open, edge, &stacks, lens)).transpose()
             });
             match made {
                 Ok(Some(results)) => return Ok(results),
@@ -229,6 +233,23 @@ impl<'a> Builder<'a> {
         hold
     }
 
+    /// For each tensor of the state, its size along the first axis after the loop, if it starts empty and each of a known
+    /// number of iterations appends as many rows. Such a tensor gets its memory once, as a stack does.
+    fn final_lengths(
+        &mut self,
+        open: &Open,
+        iteration: &Iteration,
+        carried: &[Carried],
+        [trips, proceeds]: [&Dim; 2],
+    ) -> Vec<Option<Dim>> {
+        let is_counted = self.simplify(&iteration.proceeds).is(1);
+        let length = |((before, after), carried): ((&Tensor, &Tensor), &Carried)| {
+            carried.initial.shape().first().filter(|rows| is_counted && rows.is(0))?;
+            Some(self.expect_appends([before, after], open.head, trips)? * (proceeds * trips.at_least(&Dim::ZERO)))
+        };
+        open.state.iter().zip(&iteration.state).zip(carried).map(length).collect()
+    }
+
     /// What the end of an iteration hands to the next, and the stacks.
     fn last_edge(
         &mut self,
@@ -269,7 +290,13 @@ impl<'a> Builder<'a> {
         Ok((edge, stacks))
     }
 
-    fn close_loop(&mut self, open: &Open, last: Edge, stacks: &[Stack]) -> Result<(Arm, Vec<Tensor>)> {
+    fn close_loop(
+        &mut self,
+        open: &Open,
+        last: Edge,
+        stacks: &[Stack],
+        lens: Vec<Option<Dim>>,
+    ) -> Result<(Arm, Vec<Tensor>)> {
         if let Jump::Loop { stacks: started, .. } = &mut self.graph.terminators[open.head].jump {
             started.extend(stacks.iter().map(|stack| stack.rows.buffer));
         }
@@ -279,10 +306,12 @@ impl<'a> Builder<'a> {
         let mut result = |tensor: &Tensor| {
             Ok(self.hand_on(&mut edge, tensor.buffer, tensor, |_, size| size.known_from() > open.head.index())?.0)
         };
-        let last = |(tensor, symbols): (&Tensor, &Option<_>)| {
-            if symbols.is_some() { result(tensor) } else { Ok(tensor.clone()) }
+        let last = |((tensor, symbols), len): ((&Tensor, &Option<_>), Option<Dim>)| match (symbols, len) {
+            (None, _) => Ok(tensor.clone()),
+            (_, Some(len)) => result(&tensor.narrow(0, &Dim::ZERO, &len)),
+            _ => result(tensor),
         };
-        let tensors = open.state.iter().zip(&open.symbols).skip(1).map(last).collect::<Result<_>>()?;
+        let tensors = open.state.iter().zip(&open.symbols).zip(lens).skip(1).map(last).collect::<Result<_>>()?;
         let rows: Vec<Tensor> = stacks.iter().map(|stack| result(&stack.rows)).collect::<Result<_>>()?;
         let sizes = open.sizes.iter().map(|(_, size)| self.rename(&mut edge, size).1).collect();
         self.terminate(edge.arguments, edge.sizes, Jump::None);

@@ -65,6 +65,7 @@ pub struct Builder<'a> {
     scopes: Vec<LexicalScope>,
     /// The buffers that have become an output or a variable.
     given_away: HashSet<BufferId>,
+    appended: HashMap<BufferId, appending::Appended>,
     /// The nodes that write each buffer that is short enough to be read as sizes.
     short_writers: HashMap<BufferId, Range<usize>>,
     /// The buffers that are laid out as a product wrote them.
@@ -95,6 +96,7 @@ impl<'a> Builder<'a> {
             equalities,
             scopes: vec![LexicalScope::outermost()],
             given_away,
+            appended: HashMap::new(),
             short_writers,
             products,
             foldings: fold::Foldings::default(),

@@ -55,11 +55,15 @@ pub(crate) struct Walk<'m> {
     /// True while the error being returned is that the arms of an `If` differ in rank or in kind. An enclosing `If` can
     /// recover from that error.
     pub arms_differ: bool,
-    /// How many `Squeeze` nodes have duplicated the nodes that are being lowered.
-    pub squeeze_forks: usize,
+    /// How many nodes other than an `If` have duplicated the nodes that are being lowered.
+    pub forks: usize,
+    /// How many bodies of loops are open.
+    pub loops: usize,
     /// How many more nodes may be lowered. Branches and loops are lowered again as their shapes become known, which
     /// could otherwise take exponential time.
     fuel: usize,
+    /// The fuel that is kept for what a model cannot do without.
+    reserve: usize,
 }
 
 impl<'m> Walk<'m> {
@@ -74,7 +78,9 @@ impl<'m> Walk<'m> {
             scopes: Vec::new(),
             base: 0,
             arms_differ: false,
-            squeeze_forks: 0,
+            forks: 0,
+            loops: 0,
+            reserve: fuel / 2,
             fuel,
         }
     }
@@ -124,7 +130,7 @@ impl<'m> Walk<'m> {
         outputs
     }
 
-    /// Lowers the subgraph `graph` with `arguments` as its inputs, and returns its outputs.
+    /// Lowers `graph`, the body of a loop, with `arguments` as its inputs, and returns its outputs.
     pub fn apply(
         &mut self,
         builder: &mut Builder<'_>,
@@ -136,7 +142,12 @@ impl<'m> Walk<'m> {
         let fits = given <= taken && graph.input[given..].iter().all(|info| weights(&info));
         ensure!(fits, InvalidModel, "its subgraph takes {taken} inputs, but gets {given}");
         self.enter(builder, graph, graph.input.iter().map(|info| &info.name[..]).zip(arguments), &[])?;
-        self.lower(builder, self.scopes.len() - 1)
+        self.loops += 1;
+        let outputs = self.lower(builder, self.scopes.len() - 1);
+        self.loops -= 1;
+        // Tail duplication cannot cross the end of a loop's body, so no enclosing `If` can recover.
+        self.arms_differ = false;
+        outputs
     }
 
     fn lower_scopes(&mut self, builder: &mut Builder<'_>) -> Result<Vec<Item>> {
@@ -265,6 +276,11 @@ impl<'m> Walk<'m> {
         let number = self.number(builder, item, 1)?;
         let is_flag = matches!(item, Some(Item::Value(value)) if value.dtype() == DType::Bool);
         Ok(if is_flag { number } else { Dim::ONE - number.equals(&Dim::ZERO) })
+    }
+
+    /// Whether there is fuel for work that only makes the program serve more inputs.
+    pub fn has_spare_fuel(&self) -> bool {
+        self.fuel > self.reserve
     }
 
     /// Takes `work` from the fuel, and refuses the model when that runs out.

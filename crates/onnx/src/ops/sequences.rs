@@ -11,6 +11,7 @@ use crate::lower::sequence::{Cut, Sequence};
 use crate::lower::shape_values::Value;
 
 const INSIDE: &str = "Sequences and optional values cannot be a model's inputs or outputs";
+const ALIKE: &str = "Where a position or a length depends on the run, the tensors must have one rank";
 
 const fn items(name: &'static str, since: i64, lower: fn(&mut Node<'_, '_>, &[Item]) -> Result<Item>) -> Operator {
     Operator::new(name, Lowering::Items(lower)).since(since).limits(INSIDE)
@@ -24,11 +25,11 @@ pub(super) const OPERATORS: &[Operator] = &[
         let is_empty = matches!(items.first(), None | Some(Item::Nothing));
         Ok(node.graph.scalar(DType::Bool, i64::from(!is_empty))?.into())
     }),
-    items("SequenceAt", 11, at),
+    items("SequenceAt", 11, at).limits(ALIKE),
     items("SequenceConstruct", 11, |node, items| list((0..items.len()).map(|index| node.value(index)))),
     items("SequenceEmpty", 11, |_, _| list([])),
-    items("SequenceErase", 11, erase),
-    items("SequenceInsert", 11, insert),
+    items("SequenceErase", 11, erase).limits(ALIKE),
+    items("SequenceInsert", 11, insert).limits(ALIKE),
     items("SequenceLength", 11, |node, items| {
         node.sizes.value(node.graph, vec![sequence(items)?.len()], &[], DType::I64).map(Item::Value)
     }),

@@ -4,13 +4,16 @@
 //! dynamic axis, all the nodes after this one are lowered once in each arm (tail duplication).
 
 use tenstow_compiler::Builder;
-use tenstow_core::{Error, ErrorKind, Result, bail};
+use tenstow_core::{Error, ErrorKind, Result, bail, error};
 use tenstow_ir::dim::Dim;
 
 use super::forms::Forms;
 use crate::file::proto;
 use crate::lower::item::Item;
 use crate::lower::walk::{Outcome, Scope, Walk};
+
+/// The most times that [`fork_on_rank`] doubles the nodes on one path through a model.
+const MAX_FORKS: usize = 3;
 
 /// What has become of a choice between two arms. Unless they are joined, nothing has been added.
 pub(super) enum Fork {
@@ -35,22 +38,24 @@ pub(super) fn fork<'m>(
     condition: &Dim,
     enter: &dyn Fn(&mut Walk<'m>, &mut Builder<'_>, bool) -> Result<()>,
 ) -> Result<Fork> {
-    if condition.fixed().is_none() {
-        let arms_only = attempt(walk, builder, node, condition, false, Outcome::Results, &|walk, builder, taken| {
-            enter(walk, builder, taken)?;
-            walk.lower(builder, walk.scopes.len() - 1)
-        })?;
-        if !matches!(arms_only, Fork::Differ(_)) {
-            return Ok(arms_only);
-        }
+    if let Some(taken) = condition.fixed() {
+        return enter(walk, builder, taken != 0).map(|()| Fork::Joined(Outcome::Entered));
+    }
+    let arms_only = attempt(walk, builder, node, condition, false, Outcome::Results, &|walk, builder, taken| {
+        enter(walk, builder, taken)?;
+        walk.lower(builder, walk.scopes.len() - 1)
+    })?;
+    if !matches!(arms_only, Fork::Differ(_)) {
+        return Ok(arms_only);
     }
     fork_with_rest(walk, builder, node, condition, &|walk, builder, taken| {
         enter(walk, builder, taken).map(|()| Outcome::Entered)
     })
 }
 
-/// Lowers `node`, and all the nodes after it, once for each value of `condition`.
-pub(super) fn fork_with_rest<'m>(
+/// Lowers `node`, whose rank depends on `condition`, with all the nodes after it for each value of that. Where too much
+/// has been duplicated already, it says that the arms differ.
+pub(super) fn fork_on_rank<'m>(
     walk: &mut Walk<'m>,
     builder: &mut Builder<'_>,
     node: &'m proto::Node,
@@ -60,6 +65,23 @@ pub(super) fn fork_with_rest<'m>(
     if let Some(taken) = condition.fixed() {
         return arm(walk, builder, taken != 0).map(Fork::Joined);
     }
+    if walk.forks == MAX_FORKS || !walk.has_spare_fuel() {
+        return Ok(Fork::Differ(error!(Unsupported, "too many ranks before it depend on the run")));
+    }
+    walk.forks += 1;
+    let made = fork_with_rest(walk, builder, node, condition, arm);
+    walk.forks -= 1;
+    made
+}
+
+/// Lowers `node`, and all the nodes after it, once for each value of `condition`.
+fn fork_with_rest<'m>(
+    walk: &mut Walk<'m>,
+    builder: &mut Builder<'_>,
+    node: &'m proto::Node,
+    condition: &Dim,
+    arm: &Arm<'_, 'm>,
+) -> Result<Fork> {
     let base = walk.base;
     let rest = walk.scopes.split_off(base);
     let made = attempt(walk, builder, node, condition, base == 0, Outcome::Finished, &|walk, builder, taken| {

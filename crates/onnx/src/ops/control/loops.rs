@@ -2,10 +2,10 @@
 //! unroll. Where its first iteration changes the rank of its state, that iteration comes before the loop (peeling).
 
 use tenstow_compiler::{Builder, Tensor};
-use tenstow_core::{DType, Result, bail, ensure};
+use tenstow_core::{DType, Error, ErrorKind, Result, bail, ensure};
 use tenstow_ir::dim::Dim;
 
-use super::fork::{Fork, fork_with_rest};
+use super::fork::{Fork, fork_on_rank};
 use super::repeat::{BodyOutputs, MAX_UNROLLED, Repeated, repeat};
 use super::subgraph;
 use crate::file::proto;
@@ -41,9 +41,10 @@ pub(super) fn lower<'m>(
     }
     let body =
         |walk: &mut _, builder: &mut Builder<'_>, number: &_, state| the_loop.iterate(walk, builder, number, state);
-    match repeat(walk, builder, &the_loop.initial, [&the_loop.trips, &the_loop.proceeds], &body)? {
-        Repeated::Done { state, stacks } => Ok(outputs(state, stacks)),
-        Repeated::ChangesForm { rows } => the_loop.peel(walk, builder, &rows),
+    match repeat(walk, builder, &the_loop.initial, [&the_loop.trips, &the_loop.proceeds], &body) {
+        Ok(Repeated::Done { state, stacks }) => Ok(outputs(state, stacks)),
+        Ok(Repeated::ChangesForm { rows }) => the_loop.peel(walk, builder, &rows),
+        Err(error) => the_loop.skip(walk, builder, error),
     }
 }
 
@@ -73,8 +74,7 @@ impl<'m> Loop<'m> {
         let counters =
             counters.map(|(scalar, info)| if info.rank() == Some(1) { scalar.insert_axis(0) } else { scalar });
         let arguments = counters.map(Item::from).chain(state).collect();
-        // Tail duplication cannot cross the end of a loop's body, so no enclosing `If` can recover.
-        let mut results = walk.apply(builder, self.body, arguments).inspect_err(|_| walk.arms_differ = false)?;
+        let mut results = walk.apply(builder, self.body, arguments)?;
         let (given, carried) = (results.len(), self.initial.len());
         ensure!(
             given > carried,
@@ -108,6 +108,23 @@ impl<'m> Loop<'m> {
         Ok(Some(state))
     }
 
+    /// A size that is 1 if there is a first iteration, and otherwise 0.
+    fn runs(&self) -> Dim {
+        Dim::ZERO.less_than(&self.trips).at_most(&self.proceeds)
+    }
+
+    /// Lowers a loop whose body is invalid, as `error` says, for runs that never enter it. An enclosing loop is first
+    /// lowered for its initial state, in which a sequence that this body reads may still be empty.
+    fn skip(&self, walk: &Walk<'m>, builder: &mut Builder<'_>, error: Error) -> Result<Outcome> {
+        let may_skip = self.runs().fixed().map_or(walk.loops > 0, |runs| runs == 0);
+        if !may_skip || error.kind() != ErrorKind::InvalidModel || self.node.output.len() > self.initial.len() {
+            return Err(error);
+        }
+        builder.set_name(self.node.label());
+        builder.assume(&self.runs(), &format!("its body cannot run: {error}"))?;
+        Ok(Outcome::Results(self.initial.clone()))
+    }
+
     /// Lowers a loop whose first iteration changes the form of its state, and gives rows like `rows`. Its outputs then
     /// have other ranks if it never runs.
     fn peel(&self, walk: &mut Walk<'m>, builder: &mut Builder<'_>, rows: &[Tensor]) -> Result<Outcome> {
@@ -121,8 +138,8 @@ impl<'m> Loop<'m> {
             };
             Ok(outputs(self.initial.clone(), rows.iter().map(no_rows).collect::<Result<_>>()?))
         };
-        let runs = Dim::ZERO.less_than(&self.trips).at_most(&self.proceeds);
-        match fork_with_rest(walk, builder, self.node, &runs, &arm)? {
+        let runs = self.runs();
+        match fork_on_rank(walk, builder, self.node, &runs, &arm)? {
             Fork::Joined(outcome) => Ok(outcome),
             Fork::Impossible { taken: true, error } => Err(error),
             Fork::Impossible { error, .. } | Fork::Differ(error) => {

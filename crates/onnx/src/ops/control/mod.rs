@@ -18,11 +18,11 @@ use crate::lower::operator::{Lowering, Operator};
 pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("If", Lowering::Subgraphs(branch::lower)),
     Operator::new("Loop", Lowering::Subgraphs(loops::lower))
-        .limits("Its state keeps its rank after the first iteration"),
+        .limits("Only its first iteration may change the rank of its state"),
     Operator::new("Scan", Lowering::Subgraphs(scan::lower)).since(8),
     Operator::new("SequenceMap", Lowering::Subgraphs(sequence_map::lower)).since(17),
     Operator::new("Squeeze", Lowering::Subgraphs(squeeze::lower))
-        .limits("Without `axes`, only the first three axes whose sizes depend on data may have size 1"),
+        .limits("Without `axes`, at most three axes in a model may go or stay by its data"),
 ];
 
 /// The graph in the attribute `name` of `node`.

@@ -36,7 +36,6 @@ pub(super) fn lower<'m>(
     } else {
         scan_batches(walk, builder, node, &inputs)
     };
-    walk.arms_differ = false;
     Ok(Outcome::Results(results?.into_iter().map(Item::from).collect()))
 }
 

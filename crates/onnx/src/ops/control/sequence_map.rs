@@ -30,7 +30,7 @@ pub(super) fn lower<'m>(
             other => Ok(other.clone()),
         };
         let arguments = inputs.iter().map(argument).collect::<Result<_>>()?;
-        let results = walk.apply(builder, body, arguments).inspect_err(|_| walk.arms_differ = false)?;
+        let results = walk.apply(builder, body, arguments)?;
         builder.set_name(node.label());
         let append = |pair| {
             let (Item::Sequence(made), Item::Value(piece)) = pair else {

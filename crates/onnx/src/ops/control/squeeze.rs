@@ -4,14 +4,11 @@ use tenstow_compiler::Builder;
 use tenstow_core::Result;
 use tenstow_ir::dim::Dim;
 
-use super::fork::{Fork, fork_with_rest};
+use super::fork::{Fork, fork_on_rank};
 use crate::file::proto;
 use crate::lower::item::Item;
 use crate::lower::walk::{Outcome, Walk};
 use crate::ops::reshaping::SQUEEZE;
-
-/// The most such choices on one path through a model. Each doubles all that follows it.
-const MAX_SQUEEZE_FORKS: usize = 3;
 
 pub(super) fn lower<'m>(
     walk: &mut Walk<'m>,
@@ -22,7 +19,7 @@ pub(super) fn lower<'m>(
     let names_axes = node.find("axes").is_some_and(|axes| !axes.ints.is_empty())
         || matches!(inputs.get(1), Some(Item::Value(axes)) if !Dim::product(axes.shape()).is(0));
     let undecided = match inputs.first() {
-        Some(Item::Value(x)) if !names_axes && walk.squeeze_forks < MAX_SQUEEZE_FORKS => {
+        Some(Item::Value(x)) if !names_axes => {
             x.shape().iter().find(|size| builder.specialize(&size.equals(&Dim::ONE)).is_none())
         }
         _ => None,
@@ -30,10 +27,7 @@ pub(super) fn lower<'m>(
     let Some(size) = undecided else { return walk.lower_as(builder, node, &SQUEEZE, inputs) };
     let is_one = builder.simplify(&size.equals(&Dim::ONE));
     let arm = |walk: &mut Walk<'m>, builder: &mut Builder<'_>, _| lower(walk, builder, node, inputs.clone());
-    walk.squeeze_forks += 1;
-    let forked = fork_with_rest(walk, builder, node, &is_one, &arm);
-    walk.squeeze_forks -= 1;
-    let (is_removed, error) = match forked? {
+    let (is_removed, error) = match fork_on_rank(walk, builder, node, &is_one, &arm)? {
         Fork::Joined(outcome) => return Ok(outcome),
         Fork::Differ(error) => (false, error),
         Fork::Impossible { taken, error } => (!taken, error),

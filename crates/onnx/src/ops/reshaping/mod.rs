@@ -73,7 +73,7 @@ fn squeeze_all(node: &mut Node<'_, '_>, x: &Tensor) -> Result<Tensor> {
         let message = match decided {
             Some(_) => "it names no axes, and no variant of the model was compiled for an axis of size {} here",
             None => {
-                "it names no axes, and one whose size depends on data has size {}, but too many ranks before it depend on data"
+                "it names no axes, and one whose size depends on data has size {}, but no other rank is provided for"
             }
         };
         let is_removed = decided == Some(true);
