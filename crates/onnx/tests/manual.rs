@@ -19,8 +19,9 @@ weights and results of nodes, but not inputs or outputs of the model or of a loo
 
 - **Devices.** \"All\" is the CPU, OpenCL and CUDA. In a model on a GPU, the core of a \"CPU\" operator runs on the host, and
   `tenstow plan` lists it as a fallback.
-- **Arguments that are data.** Shapes, axes, paddings, steps, scales and counts may be inputs or computed, if their
-  number is fixed. They are read when the model runs.
+- **Arguments that are data.** Shapes, axes, paddings, steps, scales and counts may be inputs or computed, and are
+  read when the model runs. Their number may depend on data too, unless it decides a rank. Then it must follow from a slice's
+  bounds, as in `t[i:i + 2]`, or from the rank that the graph declares for an output.
 - **Quantised weights** of integers are multiplied and looked up as they are stored, when `DequantizeLinear` or `DequantizePacked` feeds
   a `MatMul`, `Gemm` or `Gather`. For a product, the scales must be one to the tensor, to a column, or to a block of a
   column. Otherwise each run makes the floats anew. Weights of up to 16,384 elements become floats as the model loads.

@@ -103,6 +103,7 @@ fn split(node: &mut Node<'_, '_>, _: &[Item]) -> Result<Item> {
     };
     node.graph.require_at_least(&size, &Dim::ONE, "its parts have size {}, which is less than {}")?;
     // The standard ignores `keepdims` beside a size. ONNX Runtime does not, and PyTorch's `unbind` relies on that.
+    let keeps_axis = keeps_axis || size.fixed().is_some_and(|size| size > 1);
     if !keeps_axis {
         node.graph.require_equal(&size, &Dim::ONE, "its parts lose their axis, but have size {} and not {}")?;
     }
