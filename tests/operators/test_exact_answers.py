@@ -243,14 +243,14 @@ def test_a_loop_without_a_condition_stops_when_its_body_says(check, stop):
     check(body, {"x": np.array(1, "f")}, weights, outputs="y, z")
 
 
-def test_a_loop_that_reads_its_sequence_runs_unless_it_stops_early(tenstow):
+def test_a_loop_that_reads_its_sequence_may_stop_early(tenstow):
     body = """start = SequenceConstruct(x) items = Loop(n, , start)<body = b (int64 i, bool c, seq(float) s) =>
               (more, t) { v = SequenceAt(s, i) w = Add(v, v) t = SequenceInsert(s, w) more = Less(w, limit) }>
               y = ConcatFromSequence<axis=0, new_axis=1>(items)"""
     inputs = {"x": np.array(1, "f")}
     model = build(tenstow.folder, body, inputs, {"n": np.int64(3), "limit": np.float32(5)})
     tenstow.check(model, inputs)
-    assert "stop early" in tenstow.refusal("run", model, "--inputs", tenstow.save({"x": np.array(9, "f")}))
+    tenstow.check(model, {"x": np.array(9, "f")})
 
 
 @pytest.mark.parametrize(

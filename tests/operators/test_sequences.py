@@ -209,6 +209,14 @@ def test_a_squeeze_may_drop_axes_whose_sizes_depend_on_data(tmp_path):
     agree(tmp_path, text, *feeds, outputs="y, z")
 
 
+def test_many_squeezes_may_depend_on_data_if_their_ranks_soon_agree_again(tmp_path):
+    each = """k# = Constant<value_int=#>() is# = Equal(x, k#) p# = NonZero(is#) q# = Squeeze(p#) s# = Shape(q#)
+        n# = Size(s#) g# = Add(q#, n#) r# = Reshape(g#, last)"""
+    text = " ".join(each.replace("#", str(k)) for k in range(8))
+    feeds = [{"x": np.random.default_rng(size).integers(0, 8, size)} for size in (1, 8, 20)]
+    agree(tmp_path, f"{text} y = Concat<axis=0>({', '.join(f'r{k}' for k in range(8))})", *feeds)
+
+
 @pytest.mark.parametrize("direction", [0, 1])
 def test_a_scan_of_opset_8_stops_at_each_length(tmp_path, direction):
     body = "b (float[2] h, float[2] p) => (float[2] next, float[2] row) { next = Add(h, p) row = Neg(next) }"

@@ -1,6 +1,7 @@
 //! The walk over a graph and its subgraphs, which resolves names through nested scopes and lowers one node at a time.
 
 use std::collections::HashMap;
+use std::iter::repeat;
 use std::rc::Rc;
 
 use tenstow_compiler::{Builder, Tensor};
@@ -22,7 +23,7 @@ use crate::prepare::toposort;
 pub(crate) enum Outcome {
     /// The node's outputs.
     Results(Vec<Item>),
-    /// The lowering has entered a subgraph, whose outputs will become the node's.
+    /// The lowering has entered a subgraph, whose outputs will become the node's, or has [passed](Walk::pass) some nodes.
     Entered,
     /// The outputs of the innermost [`Walk::lower`], because the node's lowering took in all the nodes after it.
     Finished(Vec<Item>),
@@ -178,6 +179,57 @@ impl<'m> Walk<'m> {
         }
     }
 
+    /// Lowers the next `count` nodes, which have no subgraphs, without passing them. They follow a node that has given its
+    /// `names` to `items`. Returns what the name `wanted` then stands for.
+    pub fn look_ahead(
+        &mut self,
+        builder: &mut Builder<'_>,
+        (names, items): (&'m [String], Vec<Item>),
+        count: usize,
+        wanted: &str,
+    ) -> Result<Item> {
+        let (scope, depth) = (self.scopes.last().expect("a scope is open"), self.scopes.len());
+        let nodes = scope.remaining()[..count].to_vec();
+        self.scopes.push(Scope { nodes: [].into(), lowered: 0, items: HashMap::new(), ..*scope });
+        self.define(names, items);
+        let lowered = nodes.into_iter().try_for_each(|node| {
+            builder.set_name(node.label());
+            let Outcome::Results(items) = self.lower_node(builder, node).context(|| node.label())? else {
+                unreachable!("the node does not branch")
+            };
+            self.define(&node.output, items);
+            Ok(())
+        });
+        let item = lowered.and_then(|()| self.find(builder, wanted));
+        self.scopes.truncate(depth);
+        item
+    }
+
+    /// Passes the next `count` nodes, of whose results only `name` is needed.
+    pub fn pass(&mut self, count: usize, name: &'m String, items: Vec<Item>) {
+        self.scopes.last_mut().expect("a scope is open").lowered += count;
+        self.define(std::slice::from_ref(name), items);
+    }
+
+    /// Each number of nodes after `node`, up to `most` and short of any that branches, beyond which just one of their
+    /// results and its own is read, with the name of that result.
+    pub fn narrows(&self, node: &'m proto::Node, most: usize) -> Vec<(usize, &'m String)> {
+        let scope = self.scopes.last().expect("a scope is open");
+        let rest = scope.remaining();
+        let reads = rest.iter().enumerate().flat_map(|(at, node)| toposort::needs(node).into_iter().zip(repeat(at)));
+        let last_read: HashMap<_, _> =
+            reads.chain(scope.outputs.iter().map(|info| (&info.name[..], rest.len()))).collect();
+        let is_plain = |node: &&&proto::Node| {
+            (self.find_operator)(node).is_some_and(|operator| !matches!(operator.lowering, Lowering::Subgraphs(_)))
+        };
+        let only_read = |count: usize| {
+            let made = rest[..count].iter().chain([&node]).flat_map(|node| &node.output);
+            let mut read = made.filter(|name| last_read.get(&name[..]).is_some_and(|&at| at >= count));
+            read.next().filter(|_| read.next().is_none()).map(|name| (count, name))
+        };
+        (1..=rest.iter().take(most).take_while(is_plain).count()).filter_map(only_read).collect()
+    }
+
     /// Gives `items` their `names` in the innermost scope.
     pub fn define(&mut self, names: &'m [String], items: Vec<Item>) {
         let (scope, mut items) = (self.scopes.last_mut().expect("the base scope is open"), items.into_iter());
@@ -292,7 +344,11 @@ impl<'m> Walk<'m> {
     }
 }
 
-impl Scope<'_> {
+impl<'m> Scope<'m> {
+    fn remaining(&self) -> &[&'m proto::Node] {
+        &self.nodes[self.lowered..]
+    }
+
     /// The fuel that cloning this scope costs; see [`Walk::spend`].
     pub fn cost_of_copy(&self) -> usize {
         self.items.len() / 16

@@ -14,7 +14,7 @@ enum Visit {
 }
 
 /// The names that a node reads: its inputs, and what its subgraphs take from outside.
-fn needs(node: &Node) -> Vec<&str> {
+pub(crate) fn needs(node: &Node) -> Vec<&str> {
     node.input.iter().map(String::as_str).chain(node.subgraphs().flat_map(captures)).collect()
 }
 

@@ -46,7 +46,7 @@ impl Pieces {
     }
 
     /// What can be said of them with the sizes that were known at the [point](Builder::now) `start`.
-    pub fn as_of(mut self, start: usize) -> Self {
+    pub fn known_at(mut self, start: usize) -> Self {
         self.sizes.iter_mut().for_each(|size| drop(size.take_if(|size| size.known_from() > start)));
         self
     }

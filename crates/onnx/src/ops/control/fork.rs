@@ -10,10 +10,13 @@ use tenstow_ir::dim::Dim;
 use super::forms::Forms;
 use crate::file::proto;
 use crate::lower::item::Item;
+use crate::lower::shape_values::Value;
 use crate::lower::walk::{Outcome, Scope, Walk};
 
 /// The most times that [`fork_on_rank`] doubles the nodes on one path through a model.
 const MAX_FORKS: usize = 3;
+/// The most nodes that [`fork_briefly`] lowers twice.
+const MAX_BRIEF: usize = 16;
 
 /// What has become of a choice between two arms. Unless they are joined, nothing has been added.
 pub(super) enum Fork {
@@ -27,8 +30,8 @@ pub(super) enum Fork {
     },
 }
 
-/// Lowers a node for one value of a condition.
-type Arm<'a, 'm> = dyn Fn(&mut Walk<'m>, &mut Builder<'_>, bool) -> Result<Outcome> + 'a;
+/// Lowers one arm, for a value of the condition.
+type Arm<'a, 'm, T> = dyn Fn(&mut Walk<'m>, &mut Builder<'_>, bool) -> Result<T> + 'a;
 
 /// Lowers `node` as the subgraph that `enter` opens for `true` where `condition` is 1, and for `false` where that is 0.
 pub(super) fn fork<'m>(
@@ -36,7 +39,7 @@ pub(super) fn fork<'m>(
     builder: &mut Builder<'_>,
     node: &'m proto::Node,
     condition: &Dim,
-    enter: &dyn Fn(&mut Walk<'m>, &mut Builder<'_>, bool) -> Result<()>,
+    enter: &Arm<'_, 'm, ()>,
 ) -> Result<Fork> {
     if let Some(taken) = condition.fixed() {
         return enter(walk, builder, taken != 0).map(|()| Fork::Joined(Outcome::Entered));
@@ -60,7 +63,7 @@ pub(super) fn fork_on_rank<'m>(
     builder: &mut Builder<'_>,
     node: &'m proto::Node,
     condition: &Dim,
-    arm: &Arm<'_, 'm>,
+    arm: &Arm<'_, 'm, Outcome>,
 ) -> Result<Fork> {
     if let Some(taken) = condition.fixed() {
         return arm(walk, builder, taken != 0).map(Fork::Joined);
@@ -74,13 +77,38 @@ pub(super) fn fork_on_rank<'m>(
     made
 }
 
+/// Lowers `node`, whose rank depends on `condition`, for each value of that with just the few nodes after it that bring
+/// the ranks together again, as a `Reshape` does. `arm` gives its results. Returns `None` if there are no such nodes.
+pub(super) fn fork_briefly<'m>(
+    walk: &mut Walk<'m>,
+    builder: &mut Builder<'_>,
+    node: &'m proto::Node,
+    condition: &Dim,
+    arm: &Arm<'_, 'm, Vec<Item>>,
+) -> Result<Option<Outcome>> {
+    for (count, name) in walk.narrows(node, MAX_BRIEF) {
+        let made = attempt(walk, builder, node, condition, false, Outcome::Results, &|walk, builder, taken| {
+            let items = arm(walk, builder, taken)?;
+            match walk.look_ahead(builder, (&node.output, items), count, name)? {
+                Item::Value(Value::Tensor(tensor)) if builder.values(&tensor)?.is_none() => Ok(vec![tensor.into()]),
+                _ => bail!(Unsupported, "later nodes may need to know a constant or a shape"),
+            }
+        });
+        if let Fork::Joined(Outcome::Results(items)) = made? {
+            walk.pass(count, name, items);
+            return Ok(Some(Outcome::Entered));
+        }
+    }
+    Ok(None)
+}
+
 /// Lowers `node`, and all the nodes after it, once for each value of `condition`.
 fn fork_with_rest<'m>(
     walk: &mut Walk<'m>,
     builder: &mut Builder<'_>,
     node: &'m proto::Node,
     condition: &Dim,
-    arm: &Arm<'_, 'm>,
+    arm: &Arm<'_, 'm, Outcome>,
 ) -> Result<Fork> {
     let base = walk.base;
     let rest = walk.scopes.split_off(base);
@@ -109,7 +137,7 @@ fn attempt<'m>(
     condition: &Dim,
     returns: bool,
     outcome: fn(Vec<Item>) -> Outcome,
-    lower: &dyn Fn(&mut Walk<'m>, &mut Builder<'_>, bool) -> Result<Vec<Item>>,
+    lower: &Arm<'_, 'm, Vec<Item>>,
 ) -> Result<Fork> {
     let (start, mut forms) = (builder.now(), None::<Forms>);
     // The branch is built again where the second arm's sequences do not suit the forms of the first's.

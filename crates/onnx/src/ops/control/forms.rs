@@ -61,7 +61,7 @@ impl Forms {
             Item::Padded { .. } => Some(Form::Output),
             Item::Value(value) => Some(Form::Tensor { rank: value.shape().len() }),
             Item::Sequence(sequence) => {
-                let pieces = sequence.pieces(builder).map(|pieces| pieces.as_of(start));
+                let pieces = sequence.pieces(builder).map(|pieces| pieces.known_at(start));
                 match sequence.listed() {
                     Some(values) => {
                         Some(Form::List { ranks: values.iter().map(|value| value.shape().len()).collect(), pieces })

@@ -21,8 +21,9 @@ pub(super) const OPERATORS: &[Operator] = &[
         .limits("Only its first iteration may change the rank of its state"),
     Operator::new("Scan", Lowering::Subgraphs(scan::lower)).since(8),
     Operator::new("SequenceMap", Lowering::Subgraphs(sequence_map::lower)).since(17),
-    Operator::new("Squeeze", Lowering::Subgraphs(squeeze::lower))
-        .limits("Without `axes`, at most three axes in a model may go or stay by its data"),
+    Operator::new("Squeeze", Lowering::Subgraphs(squeeze::lower)).limits(
+        "Without `axes`, the data may decide three ranks in a model, besides those that the next few nodes undo",
+    ),
 ];
 
 /// The graph in the attribute `name` of `node`.

@@ -4,7 +4,7 @@ use tenstow_compiler::Builder;
 use tenstow_core::Result;
 use tenstow_ir::dim::Dim;
 
-use super::fork::{Fork, fork_on_rank};
+use super::fork::{Fork, fork_briefly, fork_on_rank};
 use crate::file::proto;
 use crate::lower::item::Item;
 use crate::lower::walk::{Outcome, Walk};
@@ -18,14 +18,24 @@ pub(super) fn lower<'m>(
 ) -> Result<Outcome> {
     let names_axes = node.find("axes").is_some_and(|axes| !axes.ints.is_empty())
         || matches!(inputs.get(1), Some(Item::Value(axes)) if !Dim::product(axes.shape()).is(0));
-    let undecided = match inputs.first() {
-        Some(Item::Value(x)) if !names_axes => {
-            x.shape().iter().find(|size| builder.specialize(&size.equals(&Dim::ONE)).is_none())
-        }
-        _ => None,
+    let sizes = match inputs.first() {
+        Some(Item::Value(x)) if !names_axes => x.shape(),
+        _ => &[],
     };
-    let Some(size) = undecided else { return walk.lower_as(builder, node, &SQUEEZE, inputs) };
-    let is_one = builder.simplify(&size.equals(&Dim::ONE));
+    let mut undecided: Vec<_> = sizes.iter().map(|size| builder.simplify(&size.equals(&Dim::ONE))).collect();
+    undecided.retain(|is_one| builder.specialize(is_one).is_none());
+    let Some(is_one) = undecided.pop() else { return walk.lower_as(builder, node, &SQUEEZE, inputs) };
+    let results = |walk: &mut Walk<'m>, builder: &mut Builder<'_>, _| {
+        let Outcome::Results(items) = walk.lower_as(builder, node, &SQUEEZE, inputs.clone())? else {
+            unreachable!("it does not branch")
+        };
+        Ok(items)
+    };
+    if undecided.is_empty()
+        && let Some(outcome) = fork_briefly(walk, builder, node, &is_one, &results)?
+    {
+        return Ok(outcome);
+    }
     let arm = |walk: &mut Walk<'m>, builder: &mut Builder<'_>, _| lower(walk, builder, node, inputs.clone());
     let (is_removed, error) = match fork_on_rank(walk, builder, node, &is_one, &arm)? {
         Fork::Joined(outcome) => return Ok(outcome),
