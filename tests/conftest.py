@@ -14,6 +14,7 @@
 The folders of tests are not packages, so no two test files may have the same name.
 """
 
+import functools
 import json
 import os
 import signal
@@ -126,10 +127,16 @@ def tenstow(tmp_path):
 def check(tenstow):
     """Builds a model as `graphs.build` does, and compares it with ONNX Runtime."""
 
-    def check(body, inputs, weights=None, tolerance=2e-5, **options):
-        return tenstow.check(build(tenstow.folder, body, inputs, weights, **options), inputs, tolerance)
+    def check(body, inputs, weights=None, tolerance=2e-5, targets=TARGETS, **options):
+        return tenstow.check(build(tenstow.folder, body, inputs, weights, **options), inputs, tolerance, targets)
 
     return check
+
+
+@pytest.fixture
+def check_once(check):
+    """`check` on one target, for a lowering to kernels that other tests run on all."""
+    return functools.partial(check, targets=TARGETS[:1])
 
 
 @pytest.fixture

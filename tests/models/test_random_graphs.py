@@ -23,6 +23,10 @@ SwiGLU Swish TensorScatter TfIdfVectorizer TransposeMatMul Unpack Upsample
 # ONNX Runtime evaluates each node of a random graph. It does not load the opset of the first of these,
 # and in the second it rounds the state to bytes at every step.
 WITHOUT_AN_ORACLE = ["DequantizePacked", "DynamicQuantizeLSTM"]
+# It has these only in opsets that are older than any graph's.
+WITHOUT_AN_ORACLE += "Affine ConstantFill Crop DynamicSlice ImageScaler ParametricSoftplus Scale ScaledTanh".split()
+# It runs these only on GPUs.
+WITHOUT_AN_ORACLE += "BiasAdd BiasSplitGelu GemmFastGelu GroupNorm NhwcConv SkipGroupNorm".split()
 
 
 @pytest.mark.parametrize("seed", range(0, 5 * COUNT, COUNT))

@@ -3,18 +3,7 @@
 import numpy as np
 import onnxruntime
 import pytest
-from conftest import TARGETS
 from graphs import build, floats, ints, noise
-
-
-@pytest.fixture
-def check(tenstow):
-    """These lower to kernels that other tests run on every instruction set."""
-
-    def check(body, inputs, weights=None, tolerance=2e-5, **options):
-        tenstow.check(build(tenstow.folder, body, inputs, weights, **options), inputs, tolerance, TARGETS[:1])
-
-    return check
 
 
 def codes(*shape, dtype=np.uint8, most=None):
@@ -31,17 +20,17 @@ def int32(*values):
     ("causal", "dtype", "columns", "operands"),
     [(0, np.int8, (), "mask, xz, wz"), (0, np.uint8, (24,), "ends, xz, wz"), (1, np.int8, (24,), ", xz, , past")],
 )
-def test_quantized_attention(check, causal, dtype, columns, operands):
+def test_quantized_attention(check_once, causal, dtype, columns, operands):
     node = f"com.microsoft.QAttention<num_heads=2, unidirectional={causal}>(x, w, b, xs, ws, {operands})"
     outputs = "y, present" if causal else "y"
     inputs = {"x": codes(2, 3, 10), "mask": int32([1, 1, 1], [1, 0, 1]), "ends": int32(3, 2)}
     inputs |= {"past": noise(2, 2, 2, 5, 4), "xs": np.array(0.02, np.float32), "xz": np.array(120, np.uint8)}
     weights = {"w": codes(10, 24, dtype=dtype, most=60), "b": noise(24), "ws": np.abs(noise(*columns)) / 100}
-    check(f"{outputs} = {node}", inputs, weights | {"wz": codes(*columns, dtype=dtype, most=30)}, outputs=outputs)
+    check_once(f"{outputs} = {node}", inputs, weights | {"wz": codes(*columns, dtype=dtype, most=30)}, outputs=outputs)
 
 
 @pytest.mark.parametrize(("dtype", "has_segments"), [(np.uint8, True), (np.int8, False)])
-def test_quantized_embedding_layer(check, dtype, has_segments):
+def test_quantized_embedding_layer(check_once, dtype, has_segments):
     shapes = {"words": (1500, 16), "places": (5, 16), "segments": (2, 16), "gain": (16,), "shift": (16,)}
     names = [name * (has_segments or name != "segments") for name in shapes]
     weights = {name: codes(*shape, dtype=dtype) for name, shape in shapes.items()}
@@ -51,7 +40,7 @@ def test_quantized_embedding_layer(check, dtype, has_segments):
     operands = f"ids, {'kinds' * has_segments}, {tables}, mask, {scales}, {zeros}"
     inputs = {"ids": int32([4, 1, 899], [0, 2, 2]), "kinds": int32([0, 1, 1], [0, 0, 1])}
     body = f"y, lengths = com.microsoft.QEmbedLayerNormalization<epsilon=1e-5>({operands})"
-    check(body, inputs | {"mask": int32([1, 1, 1], [1, 1, 0])}, weights, outputs="y, lengths")
+    check_once(body, inputs | {"mask": int32([1, 1, 1], [1, 1, 0])}, weights, outputs="y, lengths")
 
 
 def bnb4(depth, columns, block, kind=1):
@@ -61,9 +50,9 @@ def bnb4(depth, columns, block, kind=1):
 
 
 @pytest.mark.parametrize("settings", [(32, 5, 16, 0), (7, 3, 16, 1), (201, 199, 64, 1)])
-def test_weights_in_four_bit_floats(check, settings):
+def test_weights_in_four_bit_floats(check_once, settings):
     body, weights = bnb4(*settings)
-    check(body, {"x": noise(2, 3, settings[0])}, weights)
+    check_once(body, {"x": noise(2, 3, settings[0])}, weights)
 
 
 def test_four_bit_floats_keep_their_size(tenstow):
@@ -73,38 +62,38 @@ def test_four_bit_floats_keep_their_size(tenstow):
 
 
 @pytest.mark.parametrize("zeros", ["", "real"])
-def test_blocks_whose_rows_are_shuffled(check, zeros):
+def test_blocks_whose_rows_are_shuffled(check_once, zeros):
     weights = {"w": codes(5, 3, 8), "scales": noise(15), "real": noise(15) + 8}
     weights["order"] = np.random.default_rng(0).permutation(48).astype(np.int32) // 16
     body = f"y = com.microsoft.MatMulNBits<K=48, N=5, bits=4, block_size=16>(x, w, scales, {zeros}, order, b)"
-    check(body, {"x": noise(3, 48)}, weights | {"b": noise(5)})
+    check_once(body, {"x": noise(3, 48)}, weights | {"b": noise(5)})
 
 
-def test_blocks_that_are_data(check):
+def test_blocks_that_are_data(check_once):
     inputs = {"x": noise(3, 40), "w": codes(5, 3, 8), "scales": noise(15), "zeros": codes(10)}
-    check("y = com.microsoft.MatMulNBits<K=40, N=5, bits=4, block_size=16>(x, w, scales, zeros)", inputs)
+    check_once("y = com.microsoft.MatMulNBits<K=40, N=5, bits=4, block_size=16>(x, w, scales, zeros)", inputs)
 
 
-def test_small_operators(check):
+def test_small_operators(check_once):
     body = """a = com.microsoft.NhwcMaxPool<kernel_shape=[3,2], strides=[2,2], pads=[1,0,1,0]>(bytes)
               b = com.microsoft.MatMulInteger16(shorts, shorts) c = com.microsoft.CDist<metric="euclidean">(p, q)
               d = com.microsoft.CDist<metric="sqeuclidean">(p, q) e = com.microsoft.Pad<mode="edge">(p, pads)
               f = com.microsoft.UnfoldTensor<dim=1, size=3, step=2>(p) g, h, i = com.microsoft.Unique(repeats)"""
     inputs = {"bytes": codes(2, 6, 5, 3), "shorts": codes(2, 4, 4, dtype=np.int16), "p": noise(4, 7), "q": noise(3, 7)}
     inputs["repeats"] = floats(3, 1, 3, 2, 1, 3)
-    check(body, inputs, {"pads": ints(1, 0, 2, 3)}, outputs=", ".join("abcdefghi"))
+    check_once(body, inputs, {"pads": ints(1, 0, 2, 3)}, outputs=", ".join("abcdefghi"))
 
 
 @pytest.mark.parametrize("x", [floats([0, 2], [3, 0]), noise(2, 3, 7, 7), noise(1, 1, 1)])
-def test_inverse(check, x):
-    check("y = com.microsoft.Inverse(x)", {"x": x}, tolerance=1e-4)
+def test_inverse(check_once, x):
+    check_once("y = com.microsoft.Inverse(x)", {"x": x}, tolerance=1e-4)
 
 
 @pytest.mark.parametrize(("mode", "size"), [("bilinear", (3, 4)), ("nearest", (4, 1))])
-def test_crop_and_resize(check, mode, size):
+def test_crop_and_resize(check_once, mode, size):
     rois = floats([0, 0, 1, 1], [0.13, 0.21, 0.8, 0.55], [0.9, -0.3, 0.17, 1.2])
     body = f'y = com.microsoft.CropAndResize<mode="{mode}", extrapolation_value=7.0>(x, rois, images, size)'
-    check(body, {"x": noise(2, 3, 6, 8), "rois": rois, "images": int32(1, 0, 1)}, {"size": int32(*size)})
+    check_once(body, {"x": noise(2, 3, 6, 8), "rois": rois, "images": int32(1, 0, 1)}, {"size": int32(*size)})
 
 
 SILU = "y = com.microsoft.QuickGelu<alpha=1.0>(last)"
@@ -151,17 +140,17 @@ def test_a_layout_for_one_processor_is_refused_with_its_remedy(tenstow):
     assert "ORT_ENABLE_EXTENDED" in tenstow.refusal("inspect", model)
 
 
-def test_layers_with_a_state(check):
+def test_layers_with_a_state(check_once):
     body = """a, b = com.microsoft.CausalConvWithState<activation="silu">(x, w, bias, history)
               c, d = com.microsoft.LinearAttention<q_num_heads=4, kv_num_heads=2>(q, k, v, state, decay, rate)"""
     inputs = {"x": noise(1, 4, 5), "history": noise(1, 4, 2), "state": noise(1, 2, 4, 3), "rate": noise(1, 3, 1) / 4}
     inputs |= {"q": noise(1, 3, 16), "k": noise(1, 3, 8) / 3, "v": noise(1, 3, 6), "decay": -np.abs(noise(1, 3, 2))}
-    check(body, inputs, {"w": noise(4, 1, 3), "bias": noise(4)}, outputs="a, b, c, d")
+    check_once(body, inputs, {"w": noise(4, 1, 3), "bias": noise(4)}, outputs="a, b, c, d")
 
 
-def test_what_onnx_runtime_is_lenient_about(check):
+def test_what_onnx_runtime_is_lenient_about(check_once):
     body = """a = Squeeze<axes=[0,-3]>(x) b = ReduceSum<axes=[1,2,-1]>(x) c, d = Split<axis=2, split: ints=[]>(x)
               e = com.microsoft.Range(from, to) f, g, h, i, j = BatchNormalization(x, s, t, u, v)"""
     weights = {name: np.abs(noise(3)) + index for index, name in enumerate("stuv")}
     inputs = {"x": noise(1, 3, 4), "from": np.array(2), "to": np.array(5)}
-    check(body, inputs, weights, outputs="a, b, c, d, e, f", opset=11)
+    check_once(body, inputs, weights, outputs="a, b, c, d, e, f", opset=11)

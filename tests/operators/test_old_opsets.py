@@ -58,7 +58,7 @@ def test_an_old_dropout_drops_in_training(tenstow):
     assert set(y) == {0, 4} and 0.85 < y.mean() < 1.15
 
 
-def test_experimental_operators(check):
+def test_experimental_operators(check_once):
     body = """a = Affine<alpha=2.0, beta=-1.0>(x) b = ImageScaler<scale=0.5, bias=[1.0,2.0,3.0]>(x)
               c = Scale<scale=3.0>(x) d = Crop<border=[1,2,0,1]>(x) e = Crop<border=[2,1,0,0], scale=[3,2]>(x)
               f = DynamicSlice(x, from, to, axes) g = ParametricSoftplus<alpha=2.0, beta=0.5>(x)
@@ -66,7 +66,7 @@ def test_experimental_operators(check):
               j = MeanVarianceNormalization<across_channels=1>(x) k = MeanVarianceNormalization<normalize_variance=0>(x)
               l = BatchNormalization<spatial=0>(x, v, v, v, v)"""
     inputs = {"x": noise(2, 3, 5, 6), "from": ints(1, -4), "to": ints(3, 99), "axes": ints(1, 3)}
-    check(body, inputs, {"v": np.abs(noise(3, 5, 6))}, outputs=", ".join("abcdefghijkl"), opset=8, fixed=True)
+    check_once(body, inputs, {"v": np.abs(noise(3, 5, 6))}, outputs=", ".join("abcdefghijkl"), opset=8, fixed=True)
 
 
 @pytest.mark.parametrize(

@@ -21,9 +21,9 @@ def test_a_pool_that_is_far_too_wide_is_refused(tenstow):
     assert "axis of size 1 is too short" in tenstow.refusal("run", model, "--inputs", tenstow.save(inputs))
 
 
-def test_a_dilated_mean_with_padding_is_refused_only_if_it_hangs_over(check, tenstow):
+def test_a_dilated_mean_with_padding_is_refused_only_if_it_hangs_over(check_once, tenstow):
     window = "kernel_shape=[3,3], strides=[3,3], dilations=[2,2], pads=[1,1,1,1], ceil_mode=1, count_include_pad=1"
-    check(f"y = AveragePool<{window}>(x)", {"x": noise(1, 2, 6, 9)})
+    check_once(f"y = AveragePool<{window}>(x)", {"x": noise(1, 2, 6, 9)})
     longer = tenstow.save({"x": noise(1, 2, 6, 10)})
     assert "disagree on its divisor" in tenstow.refusal("run", tenstow.folder / "model.onnx", "--inputs", longer)
 
@@ -39,16 +39,16 @@ CONVOLUTIONS = [
 
 
 @pytest.mark.parametrize(("attributes", "image", "weights"), CONVOLUTIONS)
-def test_weights_of_dynamic_shape(check, attributes, image, weights):
+def test_weights_of_dynamic_shape(check_once, attributes, image, weights):
     body = f"""y = Conv<{attributes}>(x, w) p, s, xz = DynamicQuantizeLinear(x) q, t, wz = DynamicQuantizeLinear(w)
                sums = ConvInteger<{attributes}>(p, q, xz, wz) back = ConvTranspose<{attributes}>(y, w, b)"""
-    check(body, {"x": noise(*image), "w": noise(*weights), "b": noise(image[1])}, outputs="y, sums, back")
+    check_once(body, {"x": noise(*image), "w": noise(*weights), "b": noise(image[1])}, outputs="y, sums, back")
 
 
-def test_a_transposed_convolution_with_dynamic_padding(check):
+def test_a_transposed_convolution_with_dynamic_padding(check_once):
     body = "y = com.microsoft.ConvTransposeWithDynamicPads<strides=[2,3], output_padding=[1,0]>(x, w, pads, b)"
     inputs = {"x": noise(1, 3, 4, 5), "pads": ints(1, 0, 2, 1)}
-    check(body, inputs, {"w": noise(3, 2, 3, 3), "b": noise(2)}, fixed=True)
+    check_once(body, inputs, {"w": noise(3, 2, 3, 3), "b": noise(2)}, fixed=True)
 
 
 @pytest.mark.parametrize(
@@ -74,6 +74,6 @@ def test_windows_of_float64(tenstow, body):
     np.testing.assert_allclose(got.astype(want.dtype), want, 1e-5, 1e-5, strict=True)
 
 
-def test_max_roi_pool(check):
+def test_max_roi_pool(check_once):
     rois = floats([0, 0, 0, 15, 13], [1, 3, 5, 8, 9], [1, -7, -3, 4, 40], [0, 30, 30, 50, 50], [1, 9, 9, 2, 2])
-    check("y = MaxRoiPool<pooled_shape=[2,3], spatial_scale=0.5>(x, rois)", {"x": noise(2, 5, 7, 8), "rois": rois})
+    check_once("y = MaxRoiPool<pooled_shape=[2,3], spatial_scale=0.5>(x, rois)", {"x": noise(2, 5, 7, 8), "rois": rois})

@@ -17,6 +17,10 @@ them all. Elements may be `bool`, integers of 8 to 64 bits, `float16`, `bfloat16
 complex numbers and floats of under 8 bits are refused. Integers of 2 and 4 bits, and floats of 8 other than `float8e8m0`, may be
 weights and results of nodes, but not inputs or outputs of the model or of a loop.
 
+- **Opsets 1 to 6** are rewritten as later ones as the model loads. `Dropout` and `BatchNormalization` train there only if `is_test`
+  is given as 0.
+- **Models that ONNX Runtime has optimised** run, unless they were saved in its `com.microsoft.nchwc` layout, which is for one
+  kind of processor; `ORT_ENABLE_EXTENDED` leaves that out. Its `.ort` files are refused.
 - **Devices.** \"All\" is the CPU, OpenCL and CUDA. In a model on a GPU, the core of a \"CPU\" operator runs on the host, and
   `tenstow plan` lists it as a fallback.
 - **Arguments that are data.** Shapes, axes, paddings, steps, scales and counts may be inputs or computed, and are

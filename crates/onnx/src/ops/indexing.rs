@@ -15,7 +15,7 @@ use crate::lower::shape_values::Value;
 
 pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("Concat", Lowering::Moves { data_inputs: usize::MAX, lower: concat }).limits(
-        "Above rank 2 and after the first axis, an operand that is empty only in some runs must match the others in size",
+        "An operand that is empty only in some runs must still match the others where its own size is fixed, and past the first axis of a rank above 2",
     ),
     moves("DynamicSlice", slice),
     moves("Gather", gather),
