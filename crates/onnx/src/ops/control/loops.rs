@@ -166,7 +166,8 @@ impl<'m> Loop<'m> {
             },
         );
         let Repeated::Done { state, stacks } = others? else {
-            bail!(Unsupported, "the rank or the kind of its state changes in more than its first iteration")
+            let or = "or a sequence in it whose length changes holds tensors of several ranks or types";
+            bail!(Unsupported, "the rank or the kind of its state changes in more than its first iteration, {or}")
         };
         let stack = |(row, others): (&Tensor, &Tensor)| {
             let (count, sizes) = others.shape().split_first().expect("a stack has an axis");
