@@ -18,13 +18,15 @@ OptionalGetElement OptionalHasElement Pack QGemm QLinearAdd QLinearAveragePool Q
 QLinearGlobalAveragePool QLinearLeakyRelu QLinearMatMul QLinearMul QLinearSigmoid QLinearSoftmax QLinearWhere
 RandomNormal RandomNormalLike RandomUniform RandomUniformLike STFT Scatter
 SkipSimplifiedLayerNormalization SoftmaxCrossEntropyLoss
-SwiGLU Swish TensorScatter TfIdfVectorizer TransposeMatMul Unpack Upsample
+SwiGLU Swish TensorScatter TfIdfVectorizer TransposeMatMul TreeEnsemble Unpack Upsample
 """.split()
 # ONNX Runtime evaluates each node of a random graph. It does not load the opset of the first of these,
 # and in the second it rounds the state to bytes at every step.
 WITHOUT_AN_ORACLE = ["DequantizePacked", "DynamicQuantizeLSTM"]
 # It has these only in opsets that are older than any graph's.
 WITHOUT_AN_ORACLE += "Affine ConstantFill Crop DynamicSlice ImageScaler ParametricSoftplus Scale ScaledTanh".split()
+# Random graphs hold only tensors of numbers.
+WITHOUT_AN_ORACLE += ["CategoryMapper", "ZipMap"]
 # It runs these only on GPUs.
 WITHOUT_AN_ORACLE += "BiasAdd BiasSplitGelu GemmFastGelu GroupNorm NhwcConv SkipGroupNorm".split()
 

@@ -17,8 +17,7 @@ from random_graphs.graph import Graph
 from random_graphs.oracle import differences, ort_session, stage
 
 # Limits that the manual states.
-KNOWN_REFUSALS = ("must have a fixed size",)
-KNOWN_REFUSALS += ("disagree", "has a computed 0")
+KNOWN_REFUSALS = ("disagree", "has a computed 0")
 # Each runtime multiplies by some zeros that the other skips, so infinities and NaN spread differently in these.
 SPREADING = {"ConvTranspose", "Conv", "Resize", "Softmax", "Attention", "DynamicQuantizeLinear", "GridSample", "Gelu"}
 SPREADING |= {"MaxPool", "GlobalMaxPool"}
@@ -141,7 +140,7 @@ class Case:
             try:
                 if file == compiled and (isa, count) == targets[0][1:]:
                     os.environ["TENSTOW_ISA"] = isa
-                    tenstow.compile(path, compiled, device=self.options.device)
+                    tenstow.compile(path, compiled, device=self.options.device, variants=map(feeds.get, order))
                 session = self.session(file, isa, count)
             except tenstow.Error as error:
                 if results:

@@ -92,7 +92,7 @@ impl Variants {
             let inputs = &self.first.module.executable().variance.inputs;
             let reason = match inputs.iter().find(|input| input.shape.is_none() && !input.has_default) {
                 Some(input) => format!("input '{}' declares no rank", input.name),
-                None => "its ranks depend on which axes have size 1".into(),
+                None => "its ranks depend on the sizes of its inputs".into(),
             };
             return Err(error!(InvalidInput, "the model can be compiled only for given shapes, since {reason}"));
         }

@@ -20,6 +20,23 @@ def tree_ensemble(g):
     return g.op("ml:TreeEnsembleRegressor", x, n_targets=width, aggregate_function=aggregate, **forest)
 
 
+def preprocessed(g, x, features, numbers):
+    match g.random.randrange(7):
+        case 0:
+            return g.op("ml:Scaler", x, offset=numbers(features), scale=numbers(features))
+        case 1:
+            return g.op("ml:Normalizer", x, norm=g.one("L1", "L2"))
+        case 2:
+            return g.op("ml:Binarizer", x, threshold=0.25)
+        case 3:
+            return g.op("ml:Imputer", x, imputed_value_floats=numbers(features), replaced_value_float=float("nan"))
+        case 4:
+            return g.op("ml:ArrayFeatureExtractor", x, g.ints(g.random.sample(range(features), features)))
+        case 5:
+            return g.op("ml:FeatureVectorizer", x, inputdimensions=[features])
+    return x
+
+
 @recipe(1)
 def classical_model(g):
     features, classes, kind = g.one(1, 4, 17), g.one(2, 3, 4), g.one("linear", "machine", "categories")
@@ -35,14 +52,20 @@ def classical_model(g):
             return g.op("ml:OneHotEncoder", x, cats_int64s=keys)
         return g.op("ml:LabelEncoder", x, keys_int64s=keys, values_floats=numbers(classes))
     x = g.varied([rows, features], F32, 0.05)
-    if g.maybe():
-        x = g.op("ml:Scaler", x, offset=numbers(features), scale=numbers(features))
+    x = preprocessed(g, x, features, numbers)
     if kind == "linear":
         weights = {"coefficients": numbers(classes * features), "intercepts": numbers(classes)}
+        if g.maybe():
+            return g.op("ml:LinearClassifier", x, outputs=2, classlabels_ints=range(classes), **weights)
         return g.op("ml:LinearRegressor", x, targets=classes, post_transform=g.one("NONE", "SOFTMAX"), **weights)
     machine = {
         "kernel_type": g.one("LINEAR", "POLY", "RBF", "SIGMOID"),
         "kernel_params": [0.2, 0.5, 2.0],
+    }
+    if g.maybe(0.3):
+        machine |= {"support_vectors": numbers(3 * features), "coefficients": numbers(3), "rho": numbers(1)}
+        return g.op("ml:SVMRegressor", x, n_supports=3, **machine)
+    machine |= {
         "vectors_per_class": [3] * classes,
         "support_vectors": numbers(3 * classes * features),
         "coefficients": numbers(3 * classes * (classes - 1)),

@@ -10,7 +10,7 @@ use crate::lower::operator::{Lowering, Operator};
 use crate::lower::sequence::{Cut, Sequence};
 use crate::lower::shape_values::Value;
 
-const INSIDE: &str = "Sequences and optional values cannot be a model's inputs or outputs";
+const INSIDE: &str = "Sequences and optional values cannot be a model's inputs, and [few](classical-models.md#strings-maps-and-sequences) can be outputs";
 const ALIKE: &str = "Where a position or a length depends on the run, the tensors must have one rank";
 
 const fn items(name: &'static str, since: i64, lower: fn(&mut Node<'_, '_>, &[Item]) -> Result<Item>) -> Operator {
