@@ -5,7 +5,6 @@ import signal
 import sys
 
 from tenstow import _native
-from tenstow._swap import swap
 
 _SWAP_USAGE = """Run a Python program with Tenstow in the place of onnxruntime
 
@@ -23,17 +22,15 @@ def main() -> int:
 
 
 def _run_swapped(arguments: list[str]) -> int:
-    import runpy
+    from tenstow import _program
 
     match arguments:
         case ["-h" | "--help"]:
             print(_SWAP_USAGE)
-        case ["-m", module, *_]:
-            _prepare(arguments[1:], os.getcwd())
-            runpy.run_module(module, run_name="__main__", alter_sys=True)
-        case [script, *_] if os.path.exists(script):
-            _prepare(arguments, os.path.dirname(os.path.realpath(script)))
-            runpy.run_path(os.path.abspath(script), run_name="__main__")
+        case ["-m", module, *rest]:
+            _program.run_module(module, rest)
+        case [script, *rest] if os.path.exists(script):
+            _program.run_script(script, rest)
         case [script, *_] if not script.startswith("-"):
             print(f"error: there is no script {script!r}", file=sys.stderr)
             return 1
@@ -41,14 +38,6 @@ def _run_swapped(arguments: list[str]) -> int:
             print(_SWAP_USAGE, file=sys.stderr)
             return 2
     return 0
-
-
-def _prepare(arguments: list[str], folder: str) -> None:
-    """Swaps, and gives the program the arguments and the first folder of the path that Python would."""
-    sys.argv = arguments
-    if not sys.flags.safe_path:
-        sys.path[0] = folder
-    swap()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Tenstow under ONNX Runtime's name. Each program runs in a Python of its own."""
 
 import os
+import py_compile
 import subprocess
 import sys
 import venv
@@ -103,7 +104,7 @@ def test_the_command_swaps_for_a_program_and_its_children(tmp_path, is_module, w
 
 def test_the_command_passes_on_the_exit_status(tmp_path):
     (tmp_path / "script.py").write_text("raise SystemExit(7)")
-    for arguments, status in (["script.py"], 7), (["absent.py"], 1), (["-m"], 2):
+    for arguments, status in (["script.py"], 7), (["absent.py"], 1), (["-m", "absent"], 1), (["-m"], 2):
         command = [sys.executable, "-m", "tenstow", "swap", *arguments]
         assert subprocess.run(command, cwd=tmp_path, capture_output=True).returncode == status
 
@@ -161,3 +162,31 @@ def test_external_initializers_are_refused_by_name(tmp_path):
     options.add_external_initializers(["w"], [tenstow.OrtValue(noise(2))])
     with pytest.raises(tenstow.Unsupported, match="external initializers"):
         tenstow.InferenceSession(build(tmp_path, "y = Neg(x)", {"x": noise(2)}), options)
+
+
+OUTLIVING = """
+import atexit, pickle, sys, threading
+
+class Own: pass
+
+def report():
+    assert vars(sys.modules["__main__"]) is globals()
+    print(type(pickle.loads(pickle.dumps(Own()))).__name__, sys.argv)
+
+print(__file__, __package__, __spec__ and __spec__.name, type(__loader__).__name__, sys.path[0], sys.flags.safe_path)
+print([name for name in globals() if not name.startswith("__")], type(__builtins__))
+atexit.register(report)
+threading.Thread(target=lambda: (threading.main_thread().join(), report())).start()
+"""
+
+
+@pytest.mark.parametrize(
+    ("flags", "program"),
+    [([], ["app/__main__.py"]), ([], ["app.pyc"]), ([], ["-m", "app"]), ([], ["app"]), (["-P"], ["app"])],
+)
+def test_a_program_is_main_to_its_end_as_under_plain_python(tmp_path, flags, program):
+    (tmp_path / "app").mkdir()
+    (tmp_path / "app/__main__.py").write_text(OUTLIVING)
+    py_compile.compile(tmp_path / "app/__main__.py", tmp_path / "app.pyc")
+    plain, swapped = (python(*flags, *swap, *program, "-x", cwd=tmp_path) for swap in ([], ["-m", "tenstow", "swap"]))
+    assert swapped == plain and plain.count("Own") == 2
