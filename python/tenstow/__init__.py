@@ -41,12 +41,13 @@ from tenstow._options import (
     set_default_logger_severity,
     set_default_logger_verbosity,
 )
+from tenstow._place import OrtAllocatorType, OrtDevice, OrtMemoryInfo, OrtMemType
 from tenstow._plan import DataSize, DevicePlan, Plan, plan
 from tenstow._providers import get_all_providers, get_available_providers, get_device
 from tenstow._session import InferenceSession
-from tenstow._swap import get_version_string, swap
+from tenstow._swap import get_build_info, get_version_string, swap
 from tenstow._tensor import Tensor
-from tenstow._value import OrtDevice, OrtValue, copy_tensors
+from tenstow._value import OrtValue, copy_tensors
 
 __version__: str
 __all__ = [
@@ -69,7 +70,10 @@ __all__ = [
     "ModelMetadata",
     "NoSuchFile",
     "NodeArg",
+    "OrtAllocatorType",
     "OrtDevice",
+    "OrtMemType",
+    "OrtMemoryInfo",
     "OrtValue",
     "OutOfMemory",
     "Plan",
@@ -84,6 +88,7 @@ __all__ = [
     "enable_telemetry_events",
     "get_all_providers",
     "get_available_providers",
+    "get_build_info",
     "get_device",
     "get_version_string",
     "list_devices",

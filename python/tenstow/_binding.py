@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from tenstow import _native
 from tenstow._errors import InvalidInput, Unsupported
 from tenstow._options import RunOptions
+from tenstow._place import OrtDevice
 from tenstow._runner import Destination, Runner
 from tenstow._tensor import Tensor
 from tenstow._types import dtype_name
-from tenstow._value import OrtDevice, OrtValue
+from tenstow._value import OrtValue
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -107,15 +108,15 @@ class IOBinding:
         self._bind(name, value)
 
     def get_outputs(self) -> list[OrtValue]:
-        """The outputs, in the order in which they were bound. Those that have no memory are the last run's."""
-        values = []
-        for position, destination in self._outputs.items():
-            if (value := destination if isinstance(destination, OrtValue) else self._results.get(position)) is None:
-                raise InvalidInput(
-                    f"output '{self._session._runner.names[position]}' has no value until a run succeeds"
-                )
-            values.append(value)
-        return values
+        """The outputs, in the order in which they were bound.
+
+        Those that have no memory are the last run's. Until a run succeeds, their `has_value()` is false.
+        """
+        names = self._session._runner.names
+        return [
+            to if isinstance(to, OrtValue) else self._results.get(position) or _Pending(names[position])
+            for position, to in self._outputs.items()
+        ]
 
     def copy_outputs_to_cpu(self) -> list[NDArray[Any]]:
         """A copy of each output, which no later run changes."""
@@ -149,6 +150,54 @@ class IOBinding:
         # Under a limit, the new values may need the room of the old.
         self._results = {}
         self._results = self._session._runner.values(self._outputs, self._inputs, options)
+
+
+class SessionIOBinding(IOBinding):
+    """The binding of ONNX Runtime's native module, which names a device by an `OrtDevice`."""
+
+    def bind_input(  # type: ignore[override]
+        self, name: str, device: OrtDevice, element_type: Any, shape: Sequence[int], buffer_ptr: int
+    ) -> None:
+        """Binds an input to the contiguous memory at an address."""
+        super().bind_input(name, *_kind_and_number(device), element_type, shape, buffer_ptr)
+
+    def bind_output(  # type: ignore[override]
+        self,
+        name: str,
+        device: OrtDevice,
+        element_type: Any = None,
+        shape: Sequence[int] | None = None,
+        buffer_ptr: int | None = None,
+    ) -> None:
+        """Binds an output to the memory at an address, or without one to a device."""
+        super().bind_output(name, *_kind_and_number(device), element_type, shape, buffer_ptr)
+
+
+def _kind_and_number(device: OrtDevice) -> tuple[str, int]:
+    if not isinstance(device, OrtDevice):
+        raise TypeError(f"expected an OrtDevice, but got a {type(device).__name__}")
+    return device._kind, device._number
+
+
+class _Pending(OrtValue):
+    """An output that is bound only to a device, and that no run has made."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def has_value(self) -> bool:
+        return False
+
+    def is_tensor(self) -> bool:
+        return False
+
+    def __repr__(self) -> str:
+        return f"OrtValue(none yet for output '{self._name}')"
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name in ("_data", "_dtype"):
+            raise InvalidInput(f"output '{self._name}' has no value until a run succeeds")
+        raise AttributeError(name)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from tenstow import _dlpack, _native
 from tenstow._device import Device, count, resolve
 from tenstow._encoding import Encodings
-from tenstow._errors import FileError, InvalidInput, NoSuchFile
+from tenstow._errors import FileError, InvalidInput, NoSuchFile, Unsupported
 from tenstow._tensor import Tensor
 from tenstow._types import tensor_type
 from tenstow._value import OrtValue, array_module
@@ -60,6 +60,20 @@ class Model:
         self.dtypes = {name: dtype for name, dtype, _, _ in accepted}
         self._scalars = {name for name, _, sizes, _ in accepted if sizes == []}
         self.encodings = Encodings(self.native)
+        self.overrides: dict[str, OrtValue] = {}
+
+    def override(self, initializers: Mapping[str, OrtValue]) -> None:
+        """Gives these values to every call that has none of its own for them."""
+        declared = {name: dtype for name, dtype, _, _ in self.native.overridable_initializers()}
+        for name, value in initializers.items():
+            if name not in declared:
+                raise Unsupported(
+                    f"initializer '{name}' cannot be overridden; only those that the model lists as inputs can, "
+                    f"and it has {', '.join(declared) or 'none'}"
+                )
+            if value._dtype != declared[name]:
+                raise InvalidInput(f"initializer '{name}': expected {declared[name]}, but got {value._dtype}")
+            self.overrides[name] = value
 
     def describe(self, inputs: list[Signature]) -> list[NodeArg]:
         return [
@@ -74,16 +88,22 @@ class Model:
         ]
 
     def feeds(self, inputs: Mapping[str, Any]) -> list[Feed]:
-        return [self._feed(name, value) for name, value in _items(inputs) if value is not None]
+        feeds = [self._feed(name, value) for name, value in _items(inputs) if value is not None]
+        return self._with_overrides(feeds) if self.overrides else feeds
 
     def feeds_or_shapes(self, inputs: Mapping[str, Any] | None) -> list[Feed]:
         """The inputs as the native module takes them, where a tuple stands for a shape with no data."""
-        return [
+        feeds: list[Feed] = [
             (name, "", tuple(count(size, f"a size of input '{name}'") for size in value), None)
             if isinstance(value, tuple)
             else self._feed(name, value)
             for name, value in _items({} if inputs is None else inputs)
         ]
+        return self._with_overrides(feeds)
+
+    def _with_overrides(self, feeds: list[Feed]) -> list[Feed]:
+        given = {name for name, _, _, _ in feeds}
+        return feeds + [self._feed(name, value) for name, value in self.overrides.items() if name not in given]
 
     def _feed(self, name: str, value: Any) -> Feed:
         arrays = array_module()

@@ -36,7 +36,7 @@ class ExecutionOrder(IntEnum):
 
 @dataclass(slots=True, kw_only=True)
 class SessionOptions:
-    """The settings of a session. Only `intra_op_num_threads` and `memory_limit` affect its runs."""
+    """The settings of a session. Only `intra_op_num_threads`, `memory_limit` and `add_initializer` affect its runs."""
 
     intra_op_num_threads: int = 0
     """The number of CPU threads. Zero means as many as the process may use."""
@@ -60,6 +60,7 @@ class SessionOptions:
     log_verbosity_level: int = 0
     _entries: dict[str, str] = field(default_factory=dict, init=False, repr=False)
     _initializers: dict[str, OrtValue] = field(default_factory=dict, init=False, repr=False)
+    _overrides: dict[str, OrtValue] = field(default_factory=dict, init=False, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         """Keeps the entry, which has no effect."""
@@ -68,6 +69,15 @@ class SessionOptions:
     def get_session_config_entry(self, key: str) -> str:
         """The value that `add_session_config_entry` stored under this key."""
         return _entry(self._entries, key)
+
+    def add_initializer(self, name: str, ort_value: OrtValue) -> None:
+        """Overrides an initializer in each run that gives no value for it. Runs read the value where it lies.
+
+        A session refuses a name that is not among its model's overridable initializers.
+        """
+        if name in self._overrides:
+            raise InvalidInput(f"initializer '{name}' has already been added")
+        self._overrides[name] = OrtValue._of(ort_value)
 
     def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
         """Supplies weights that the model lacks. Only a session that writes `optimized_model_filepath` takes them."""

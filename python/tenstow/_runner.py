@@ -24,8 +24,9 @@ _CUDA_ALIGNMENT = 256
 
 
 class Runner:
-    def __init__(self, source: Source, device: Device) -> None:
+    def __init__(self, source: Source, device: Device, overrides: Mapping[str, OrtValue]) -> None:
         self.model = Model(source, device)
+        self.model.override(overrides)
         self.native = _native.Runner(self.model.native)
         self.names = [name for name, _, _, _ in self.model.native.outputs()]
         self.dtypes = [dtype for _, dtype, _, _ in self.model.native.outputs()]
@@ -88,7 +89,8 @@ class Runner:
     def _writable(self, given: Mapping[int, OrtValue], inputs: Mapping[str, Any]) -> dict[int, Feed]:
         """The outputs that kernels can write where they lie. The others are copied there after the run."""
         device, bound = self.model.device, dict[int, Feed]()
-        shared = overlapping(list(given.values()), [value for value in inputs.values() if isinstance(value, OrtValue)])
+        read = [value for value in (*inputs.values(), *self.model.overrides.values()) if isinstance(value, OrtValue)]
+        shared = overlapping(list(given.values()), read)
         for index, (position, value) in enumerate(given.items()):
             name, data = self.names[position], value._data
             if index in shared:

@@ -14,11 +14,12 @@ from tenstow._errors import InvalidInput, InvalidModel, Unsupported
 from tenstow._model import ModelMetadata, NodeArg, Source
 from tenstow._optimizer import write_optimized
 from tenstow._options import RunOptions, SessionOptions
+from tenstow._place import OrtDevice
 from tenstow._plan import Plan, bounds, plan_of
 from tenstow._providers import Providers
 from tenstow._runner import Runner
 from tenstow._tensor import Tensor
-from tenstow._value import OrtDevice, OrtValue
+from tenstow._value import OrtValue
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -67,7 +68,9 @@ class InferenceSession:
         else:
             device = resolve(device, self._limit, self._threads)
         self._runner = _open(path_or_bytes, device, options, ignored.get("disabled_optimizers"))
-        # ONNX Runtime has this attribute too, and libraries read it.
+        # ONNX Runtime has these attributes too, and libraries read them.
+        self._provider_options = _providers.in_use(device)
+        self._providers = list(self._provider_options)
         self._model_path = os.path.abspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
 
     def run(
@@ -210,7 +213,8 @@ class InferenceSession:
         if device.name != self.device.name:
             if self._model_path is None:
                 raise Unsupported(f"a session that was made from bytes cannot move; make a new one on {device.name}")
-            self._runner = Runner(self._model_path, device)
+            self._runner = Runner(self._model_path, device, self._runner.model.overrides)
+            self._providers, self._provider_options = self.get_providers(), self.get_provider_options()
 
     def enable_fallback(self) -> None:
         """Has no effect: a run that fails is never tried again on another device."""
@@ -223,12 +227,12 @@ def _open(source: Source, device: Device, options: SessionOptions, disabled_opti
     path = options.optimized_model_filepath
     if path and write_optimized(source, options, list(_providers.in_use(device)), disabled_optimizers):
         try:
-            return Runner(path if options._initializers else source, device)
+            return Runner(path if options._initializers else source, device, options._overrides)
         except (InvalidModel, Unsupported) as refusal:
             return cast(Runner, _Refused(refusal))
     if options._initializers:
         raise Unsupported("external initializers are not supported; save the model with its weights")
-    return Runner(source, device)
+    return Runner(source, device, options._overrides)
 
 
 class _Refused:

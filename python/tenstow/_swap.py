@@ -11,7 +11,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from tenstow import _installed
+from tenstow import _installed, _native
 from tenstow._installed import NAME, STAND_IN
 
 # The release of ONNX Runtime whose interface the package follows. `METADATA` in `_stand_in` has it too.
@@ -42,6 +42,11 @@ def swap() -> None:
 def get_version_string() -> str:
     """The release of ONNX Runtime whose interface Tenstow follows."""
     return RELEASE
+
+
+def get_build_info() -> str:
+    """Tenstow's version, which `__version__` hides after the swap, and the release of ONNX Runtime that it follows."""
+    return f"Tenstow {_native.VERSION}, with the interface of ONNX Runtime {RELEASE}"
 
 
 def _is_own(path: str) -> bool:

@@ -20,7 +20,25 @@ ONNX_NUMBERS = {
     "uint64": 13,
     "bfloat16": 16,
 }
-_BY_NUMBER = {number: name for name, number in ONNX_NUMBERS.items()}
+# ONNX's other types, which a refusal names.
+_REFUSED = {
+    "string": 8,
+    "complex64": 14,
+    "complex128": 15,
+    "float8e4m3fn": 17,
+    "float8e4m3fnuz": 18,
+    "float8e5m2": 19,
+    "float8e5m2fnuz": 20,
+    "uint4": 21,
+    "int4": 22,
+    "float4e2m1": 23,
+    "float8e8m0": 24,
+    "uint2": 25,
+    "int2": 26,
+    "float6e2m3": 27,
+    "float6e3m2": 28,
+}
+_BY_NUMBER = {number: name for name, number in (ONNX_NUMBERS | _REFUSED).items()}
 _ONNX_NAMES = {"float32": "float", "float64": "double"}
 
 
@@ -44,5 +62,5 @@ def dtype_name(element_type: Any) -> str:
             name = None
     if name is None or name not in ONNX_NUMBERS:
         known = ", ".join(f"{name} ({number})" for name, number in ONNX_NUMBERS.items())
-        raise InvalidInput(f"a tensor cannot hold the element type {element_type!r}, but only {known}")
+        raise InvalidInput(f"a tensor cannot hold the element type {name or repr(element_type)}, but only {known}")
     return name

@@ -6,19 +6,18 @@ import functools
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tenstow import _dlpack, _native
-from tenstow._device import Device, count, resolve, resolve_near
+from tenstow._device import Device, count, resolve
 from tenstow._errors import InvalidInput
+from tenstow._place import OrtDevice, OrtMemoryInfo
 from tenstow._tensor import Tensor
 from tenstow._types import ONNX_NUMBERS, dtype_name, tensor_type
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike, NDArray
 
-_NVIDIA = 0x10DE
 _ONNX_STRING = 8
 
 
@@ -28,43 +27,6 @@ def array_module() -> Any:
     from tenstow import _arrays
 
     return _arrays
-
-
-@dataclass(frozen=True)
-class OrtDevice:
-    """Where a value lies. `OrtDevice.make("cuda", 0)` makes one; the kinds are `cpu`, `cuda` and `opencl`."""
-
-    _kind: str
-    _number: int
-
-    @staticmethod
-    def make(ort_device_name: str, device_id: int, vendor_id: int = -1) -> OrtDevice:
-        """The device of this kind and number. `gpu` means `cuda`, and the vendor is ignored."""
-        if ort_device_name not in ("cpu", "cuda", "gpu", "opencl"):
-            raise InvalidInput(f"a device type is 'cpu', 'cuda' or 'opencl', but got {ort_device_name!r}")
-        if ort_device_name == "cpu":
-            return OrtDevice("cpu", 0)
-        return OrtDevice("cuda" if ort_device_name == "gpu" else ort_device_name, count(device_id, "device_id"))
-
-    def device_id(self) -> int:
-        """The device's number."""
-        return self._number
-
-    def device_type(self) -> int:
-        """0 for the CPU, and 1 for a GPU."""
-        return int(self._kind != "cpu")
-
-    def device_vendor_id(self) -> int:
-        """NVIDIA's PCI number for CUDA, and otherwise 0."""
-        return _NVIDIA if self._kind == "cuda" else 0
-
-    def device_mem_type(self) -> int:
-        """0, which stands for the device's own memory."""
-        return 0
-
-    def _open(self, preferred: Device | None = None) -> Device | None:
-        """The GPU, or `None` for the host, where values are NumPy's arrays."""
-        return None if self._kind == "cpu" else resolve_near(f"{self._kind}:{self._number}", preferred)
 
 
 class OrtValue:
@@ -99,10 +61,17 @@ class OrtValue:
 
     @classmethod
     def ortvalue_from_shape_and_type(
-        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
+        cls,
+        shape: Sequence[int],
+        element_type: Any,
+        device_type: str = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
+        memory_info: OrtMemoryInfo | None = None,
     ) -> OrtValue:
-        """A value of zeros. The type is NumPy's, or ONNX's number for one."""
-        return cls._zeros(shape, element_type)._moved(OrtDevice.make(device_type, device_id)._open())
+        """A value of zeros. The type is NumPy's, or ONNX's number for one. `memory_info` overrides the device."""
+        device = OrtDevice.make(device_type, device_id) if memory_info is None else memory_info._device()
+        return cls._zeros(shape, element_type)._moved(device._open())
 
     @classmethod
     def from_dlpack(cls, data: Any, /) -> OrtValue:
@@ -134,11 +103,11 @@ class OrtValue:
         return self._address
 
     def has_value(self) -> bool:
-        """Always true."""
+        """True, but for a bound output that no run has made yet."""
         return True
 
     def is_tensor(self) -> bool:
-        """True, but for an output that is a sequence."""
+        """True, but for an output that is a sequence or has no value yet."""
         return True
 
     def is_sparse_tensor(self) -> bool:

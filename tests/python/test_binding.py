@@ -116,7 +116,7 @@ def test_each_run_makes_new_values_and_binding_again_keeps_the_order():
     session, small, large = session_of(MIRROR), noise(2, 2), noise(3, 3)
     binding = bound(session, {"x": small}, {"z": np.zeros_like(small), "y": "cpu"})
     with pytest.raises(InvalidInput, match="'y' has no value"):
-        binding.get_outputs()
+        binding.copy_outputs_to_cpu()
     session.run_with_iobinding(binding)
     first = binding.get_outputs()[1]
     binding.bind_cpu_input("x", large)
@@ -242,7 +242,7 @@ def test_what_does_not_fit_is_refused_by_name():
         ("'x': the address is null", lambda: binding.bind_input("x", "cpu", 0, 1, [2, 2], 0)),
         ("'x': a size must be", lambda: binding.bind_input("x", "cpu", 0, 1, [-1, 2], address)),
         ("'x': the shape .* too large", lambda: binding.bind_input("x", "cpu", 0, 1, [1 << 62, 2], address)),
-        ("'x': .* element type 8", lambda: binding.bind_input("x", "cpu", 0, 8, [2, 2], address)),
+        ("'x': .* element type string,", lambda: binding.bind_input("x", "cpu", 0, 8, [2, 2], address)),
         ("'x': opencl:0 has no addresses", lambda: binding.bind_input("x", "opencl", 0, 1, [2, 2], address)),
         ("'y': .* got 'dml'", lambda: binding.bind_output("y", "dml")),
         ("'y': an address needs", lambda: binding.bind_output("y", buffer_ptr=address)),
@@ -270,3 +270,56 @@ def test_run_async_calls_back_with_outputs_or_an_error():
     assert outputs == [] and "input 'x'" in error
     with pytest.raises(ValueError, match="'x' is missing"):
         session.run_async(None, {}, print, None)
+
+
+def test_an_output_has_no_value_before_a_run_as_in_onnx_runtime():
+    for ort in onnxruntime, tenstow:
+        session = session_of(MIRROR, ort)
+        binding = bound(session, {}, {"y": "cpu", "z": ort.OrtValue.ortvalue_from_numpy(noise(2, 2))})
+        assert [(value.has_value(), value.is_tensor()) for value in binding.get_outputs()] == [
+            (False, False),
+            (True, True),
+        ]
+    with pytest.raises(InvalidInput, match="'y' has no value until a run"):
+        binding.get_outputs()[0].numpy()
+
+
+def test_each_of_onnx_types_is_held_or_refused_by_its_name():
+    for name, number in onnx.TensorProto.DataType.items()[1:]:
+        try:
+            assert OrtValue.ortvalue_from_shape_and_type([2], number).element_type() == number
+        except InvalidInput as refusal:
+            assert f"type {name.lower()}, " in str(refusal)
+    for given, name in (22, "int4"), (np.complex64, "complex64"), (99, "99"):
+        with pytest.raises(InvalidInput, match=f"type {name}, "):
+            OrtValue.ortvalue_from_shape_and_type([2], given)
+
+
+def test_the_native_forms_of_devices_and_bindings():
+    native, session, x, y = tenstow.capi._pybind_state, session_of(MIRROR), noise(2, 2), np.zeros((2, 2), "f")
+    cpu, cuda = (
+        native.OrtDevice(kind, native.OrtDevice.default_memory(), 1)
+        for kind in (native.OrtDevice.cpu(), native.OrtDevice.cuda())
+    )
+    assert (cpu, cuda) == (tenstow.OrtDevice.make("cpu", 0), tenstow.OrtDevice.make("cuda", 1))
+    binding = native.SessionIOBinding(session)
+    binding.bind_input("x", cpu, np.float32, x.shape, x.ctypes.data)
+    binding.bind_output("y", cpu, np.float32, y.shape, y.ctypes.data)
+    binding.bind_output("z", cpu)
+    session.run_with_iobinding(binding)
+    same([y, binding.copy_outputs_to_cpu()[1]], [x.T, x - x.T])
+    with pytest.raises(InvalidInput, match="memory type"):
+        native.OrtDevice(native.OrtDevice.cuda(), 5, 0)
+
+
+def test_a_memory_info_says_where_a_value_lies():
+    def info(name, number):
+        return tenstow.OrtMemoryInfo(
+            name, tenstow.OrtAllocatorType.ORT_ARENA_ALLOCATOR, number, tenstow.OrtMemType.DEFAULT
+        )
+
+    assert OrtValue.ortvalue_from_shape_and_type([2], 1, memory_info=info("Cpu", 0)).device_name() == "cpu"
+    with pytest.raises(tenstow.DeviceError):
+        OrtValue.ortvalue_from_shape_and_type([2], 1, memory_info=info("Cuda", 99))
+    with pytest.raises(InvalidInput, match="CudaPinned"):
+        info("CudaPinned", 0)

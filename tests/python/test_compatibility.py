@@ -174,4 +174,62 @@ def test_a_provider_that_is_missing_is_passed_over_with_a_warning():
     assert session.get_providers() == ["OpenCLExecutionProvider", "CPUExecutionProvider"]
     assert session.run(["digit"], SEVEN)[0] == 7
     session.set_providers(["CPUExecutionProvider"])
+    assert session._providers == ["CPUExecutionProvider"]
     assert (session.device.name, session.run(["digit"], SEVEN)[0]) == ("cpu", 7)
+
+
+def test_the_names_that_libraries_read_are_there():
+    for name, theirs in vars(onnxruntime.capi._pybind_state).items():
+        if isinstance(theirs, type) and issubclass(theirs, Exception):
+            assert issubclass(getattr(tenstow.capi._pybind_state, name), states.Fail)
+    for name in "OrtAllocatorType", "OrtMemType":
+        theirs = getattr(onnxruntime, name).__members__
+        assert getattr(tenstow, name).__members__ == {key: int(value) for key, value in theirs.items()}
+    session, oracle = tenstow.InferenceSession(DIGITS), onnxruntime.InferenceSession(DIGITS)
+    assert (session._providers, session._provider_options) == (oracle._providers, oracle._provider_options)
+    assert isinstance(session, states.InferenceSession) and tenstow.__version__ in tenstow.get_build_info()
+
+
+@pytest.fixture
+def scaled(tmp_path):
+    text = "g (float[2] x, float[n] gain) => (float[2] y) <float[1] gain = {2}, float bias = {1}>"
+    text += " { p = Mul(x, gain) y = Add(p, bias) }"
+    onnx.save(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["" : 20]> {text}'), tmp_path / "scaled.onnx")
+    return tmp_path / "scaled.onnx"
+
+
+def test_an_added_initializer_serves_the_runs_that_give_none(scaled):
+    def program(ort):
+        options, gain, x = ort.SessionOptions(), floats(7, 8), floats(1, 2)
+        options.add_initializer("gain", value := ort.OrtValue.ortvalue_from_numpy(gain))
+        session = ort.InferenceSession(scaled, options)
+        results = session.run(None, {"x": x}) + session.run(None, {"x": x, "gain": x})
+        value.update_inplace(floats(3, 4))
+        binding = session.io_binding()
+        binding.bind_cpu_input("x", x)
+        binding.bind_output("y")
+        session.run_with_iobinding(binding)
+        return session, results + binding.copy_outputs_to_cpu()
+
+    session, results = program(tenstow)
+    np.testing.assert_array_equal(results, program(onnxruntime)[1])
+    assert session.plan() == session.plan({"gain": (2,)})
+    session.set_providers(["OpenCLExecutionProvider"])
+    np.testing.assert_array_equal(session.run(None, {"x": floats(1, 2)})[0], results[-1])
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("bias", floats(1), "'bias' cannot be overridden.* has gain"),
+        ("x", floats(1, 2), "'x' cannot be overridden"),
+        ("gain", np.array([1]), "'gain': expected float32, but got int64"),
+    ],
+)
+def test_an_added_initializer_that_cannot_apply_is_refused_by_name(scaled, name, value, message):
+    options = tenstow.SessionOptions()
+    options.add_initializer(name, tenstow.OrtValue(value))
+    with pytest.raises(tenstow.Error, match=message):
+        tenstow.InferenceSession(scaled, options)
+    with pytest.raises(tenstow.InvalidInput, match="already"):
+        options.add_initializer(name, tenstow.OrtValue(value))
