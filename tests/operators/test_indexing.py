@@ -92,7 +92,8 @@ def test_wrapping_may_be_wider_than_a_dynamic_axis(check):
 @pytest.mark.parametrize("fixed", [False, True])
 @pytest.mark.parametrize(
     ("axis", "empty", "full"),
-    [(0, (0, 0), (3, 2)), (1, (5, 0), (3, 2)), (0, (0, 7, 1), (1, 2, 3)), (0, (0, 4), (0, 2))],
+    [(0, (0, 0), (3, 2)), (1, (5, 0), (3, 2)), (0, (0, 7, 1), (1, 2, 3)), (0, (0, 4), (0, 2))]
+    + [(1, (0, 0, 0), (1, 2, 3)), (2, (1, 1, 0, 1), (1, 2, 3, 4)), (1, (2, 0, 3), (4, 0, 1))],
 )
 def test_concat_skips_an_empty_operand_of_another_shape(tenstow, axis, empty, full, fixed):
     inputs = {"e": noise(*empty), "x": noise(*full)}

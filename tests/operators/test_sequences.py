@@ -209,6 +209,12 @@ def test_a_squeeze_may_drop_axes_whose_sizes_depend_on_data(tmp_path):
     agree(tmp_path, text, *feeds, outputs="y, z")
 
 
+def test_a_loop_may_squeeze_the_row_that_it_slices(tmp_path):
+    row = "at = Unsqueeze(i, first) end = Add(at, second) part = Slice(x, at, end, first) row = Squeeze(part)"
+    text = filled(f"{row} next = SequenceInsert(s, row)", "y = ConcatFromSequence<axis=0, new_axis=1>(all)")
+    agree(tmp_path, text, *({"x": noise(*shape), "d": ints(0, 0)} for shape in [(3, 2), (2, 1), (4, 5)]))
+
+
 def test_many_squeezes_may_depend_on_data_if_their_ranks_soon_agree_again(tmp_path):
     each = """k# = Constant<value_int=#>() is# = Equal(x, k#) p# = NonZero(is#) q# = Squeeze(p#) s# = Shape(q#)
         n# = Size(s#) g# = Add(q#, n#) r# = Reshape(g#, last)"""

@@ -36,6 +36,13 @@ def test_regressors(aggregate, width):
         agree([node("TreeEnsembleRegressor", "x", "y", **attributes, **settings)], samples(random, dtype))
 
 
+@pytest.mark.parametrize("width", [1, 2])
+def test_a_leaf_that_votes_twice_for_one_target(width):
+    random = np.random.default_rng(0)
+    attributes = trees(random, "target", 4, lambda: [0, 0, width - 1], random.normal)
+    agree([node("TreeEnsembleRegressor", "x", "y", n_targets=width, **attributes)], samples(random))
+
+
 def test_doubles_are_compared_as_doubles():
     random = np.random.default_rng(0)
     points = [1 - 1e-12, 1.0, 1 + 1e-12]

@@ -13,6 +13,9 @@ use crate::model_folder;
 /// Runs ONNX models, and says beforehand how much memory they need.
 #[derive(Parser)]
 #[command(name = "tenstow", bin_name = "tenstow", version)]
+#[command(
+    after_help = "`python -m tenstow swap SCRIPT` runs a Python program with Tenstow in the place of onnxruntime."
+)]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,

@@ -117,7 +117,7 @@ impl Variants {
             // A guard may fail for a branch that is not taken. If it is, a check there names the node.
             return nearest.cloned().ok_or_else(|| not_stored(compiled, &call));
         };
-        ensure!(compiled.len() < MAX_VARIANTS, TooLarge, "the model would need more than {MAX_VARIANTS} variants");
+        ensure!(compiled.len() < MAX_VARIANTS, Unsupported, "the model would need more than {MAX_VARIANTS} variants");
         let _span = tracing::info_span!("variant").entered();
         let shapes = || text::brief_list(call.iter().map(|(name, shape)| format!("'{name}' {}", text::shape(*shape))));
         let program = compiler(&call).map_err(|error| match error.kind() {

@@ -58,7 +58,10 @@ impl Builder<'_> {
         ensure!(batch_axes < indices.rank(), InvalidModel, "the indices need more than {batch_axes} axes");
         let (tuple, outer) = indices.shape().split_last().expect("the rank was checked");
         let Some(inner) = self.fixed_size(tuple)?.map(|tuple| batch_axes + tuple as usize) else {
-            tenstow_core::bail!(Unsupported, "the last axis of the indices must not have a size that depends on data");
+            tenstow_core::bail!(
+                Unsupported,
+                "the last axis of the indices must have a fixed size, or one that a variant was compiled for"
+            );
         };
         ensure!(
             inner <= table.rank(),

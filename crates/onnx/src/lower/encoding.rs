@@ -50,6 +50,7 @@ pub(super) fn encode(builder: &mut Builder<'_>, walk: &Walk<'_>, item: &Item) ->
             };
             (builder.concat(&parts, parts[0].rank() - 1)?, Some(Encoding::Sequence(widths)))
         }
+        Item::Sequence(_) => bail!(Unsupported, "a sequence can be returned only if its length is fixed, and not 0"),
         _ => (walk.tensor(builder, item)?, None),
     })
 }

@@ -40,7 +40,7 @@ impl SlicedAxis {
 }
 
 /// What `size` is if each of `slices` lies within its axis.
-fn with_full_slices(builder: &mut Builder<'_>, slices: &[SlicedAxis], size: &Dim) -> Option<usize> {
+pub(crate) fn with_full_slices(builder: &mut Builder<'_>, slices: &[SlicedAxis], size: &Dim) -> Option<usize> {
     let (mut equalities, size) = (Equalities::default(), builder.simplify(size));
     for slice in slices {
         if let Some(count) = slice.full_count() {

@@ -1,7 +1,8 @@
 //! The `Concat` operator, which skips an operand that is empty along its axis, whatever its other sizes are.
 //!
 //! Requiring two sizes to be equal teaches the compiler that they are, and KV caches and attention rest on that for
-//! their batch and their heads. So in tensors like theirs, only an operand that is always empty is skipped.
+//! their batch and their heads. So in tensors like theirs a program skips only an operand that is always empty, and
+//! inputs that need more get a variant.
 
 use tenstow_compiler::Tensor;
 use tenstow_core::Result;
@@ -20,11 +21,42 @@ pub(super) fn concat(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
 pub(super) fn join(node: &mut Node<'_, '_>, mut parts: Vec<Tensor>) -> Result<Tensor> {
     let (rank, axis) = (parts[0].rank(), node.axis(0, parts[0].rank())?);
     if parts.iter().all(|part| part.rank() == rank) {
+        drop_misfits(node, &mut parts, axis)?;
         for other in (0..rank).filter(|&other| other != axis) {
             resize_empty_parts(node, &mut parts, axis, other)?;
         }
     }
     node.graph.concat(&parts, axis)
+}
+
+/// Leaves out the empty `parts`, in a variant for inputs at which the parts disagree about an axis other than `axis`.
+fn drop_misfits(node: &mut Node<'_, '_>, parts: &mut Vec<Tensor>, axis: usize) -> Result<()> {
+    let others = |part: &Tensor| [&part.shape()[..axis], &part.shape()[axis + 1..]].concat();
+    if parts.len() > MOST_CHOICES {
+        return Ok(());
+    }
+    let pairs = parts[1..].iter().flat_map(|part| others(part).into_iter().zip(others(&parts[0])));
+    let agree = pairs.fold(Dim::ONE, |all, (a, b)| all.at_most(&a.equals(&b)));
+    if agree.is(1) {
+        return Ok(());
+    }
+    let mut kept = Vec::new();
+    for part in &*parts {
+        let is_kept = part.shape()[axis].at_most(&Dim::ONE).at_least(&agree);
+        match node.graph.specialize(&(Dim::ONE - &is_kept)) {
+            Some(true) => {
+                let message =
+                    "no variant of the model was compiled for these operands, but one that skips an empty one";
+                node.graph.require_zero(&is_kept, message, &[])?;
+            }
+            _ => kept.push(part.clone()),
+        }
+    }
+    parts.truncate(1);
+    if !kept.is_empty() {
+        *parts = kept;
+    }
+    Ok(())
 }
 
 /// Gives the `parts` that may be empty along `axis` the result's size along `other`, which they must have if they are not.

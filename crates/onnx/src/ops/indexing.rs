@@ -15,7 +15,7 @@ use crate::lower::shape_values::Value;
 
 pub(super) const OPERATORS: &[Operator] = &[
     Operator::new("Concat", Lowering::Moves { data_inputs: usize::MAX, lower: concat }).limits(
-        "An operand that is empty only in some runs must still match the others where its own size is fixed, and past the first axis of a rank above 2",
+        "An operand that is empty only in some runs may have to match the others if there are over 16, or if its sizes depend on data",
     ),
     moves("DynamicSlice", slice),
     moves("Gather", gather),

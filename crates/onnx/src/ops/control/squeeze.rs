@@ -1,12 +1,13 @@
 //! A `Squeeze` that names no axes, where a size depends on data, as after `NonZero`. The rank of its result does too.
 
 use tenstow_compiler::Builder;
-use tenstow_core::Result;
+use tenstow_core::{Result, error};
 use tenstow_ir::dim::Dim;
 
 use super::fork::{Fork, fork_briefly, fork_on_rank};
 use crate::file::proto;
 use crate::lower::item::Item;
+use crate::lower::lengths::with_full_slices;
 use crate::lower::walk::{Outcome, Walk};
 use crate::ops::reshaping::SQUEEZE;
 
@@ -39,7 +40,11 @@ pub(super) fn lower<'m>(
     let arm = |walk: &mut Walk<'m>, builder: &mut Builder<'_>, _| lower(walk, builder, node, inputs.clone());
     let (is_removed, error) = match fork_on_rank(walk, builder, node, &is_one, &arm)? {
         Fork::Joined(outcome) => return Ok(outcome),
-        Fork::Differ(error) => (false, error),
+        // A loop that takes one row at a time cannot prove that its slice is within the axis.
+        Fork::Differ(_) => {
+            let error = error!(Unsupported, "what follows would have another rank, which cannot be here");
+            (with_full_slices(builder, &walk.sizes.slices, &is_one) == Some(1), error)
+        }
         Fork::Impossible { taken, error } => (!taken, error),
     };
     let fate = if is_removed { "stay" } else { "go" };

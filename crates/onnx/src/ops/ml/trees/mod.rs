@@ -54,7 +54,11 @@ fn with_base(node: &mut Node<'_, '_>, scores: Tensor, width: usize) -> Result<Te
 
 pub(super) fn regress(node: &mut Node<'_, '_>) -> Result<Tensor> {
     let width = targets(node)?;
-    let forest = lists::by_ids(node, "target", width)?;
+    let mut forest = lists::by_ids(node, "target", width)?;
+    if width == 1 {
+        // ONNX Runtime takes only a leaf's first weight then, and converters that repeat it for each class rely on that.
+        forest.votes.dedup_by_key(|vote| vote.leaf);
+    }
     let scores = aggregate(node, &forest, width).and_then(|scores| with_base(node, scores, width))?;
     let scores = node.graph.cast(&scores, DType::F32)?;
     Transform::of(node)?.apply(node.graph, &scores)
