@@ -12,7 +12,7 @@ import numpy as np
 import onnxruntime
 import sweep_model
 import tenstow
-from sweep_cases import CASES, WITHOUT_PEER
+from sweep_cases import CASES, WITHOUT_CPU_PEER, WITHOUT_PEER
 from sweep_model import Array
 
 # The two runtimes draw different numbers, so only the shapes and types of these can be compared.
@@ -38,6 +38,8 @@ def session(runtime: Any, model: bytes) -> Any:
 
 
 def close(got: Array, want: Array, case: str) -> bool:
+    if "ZipMap" in case:
+        return list(got) == list(want)
     if (got.shape, got.dtype) != (want.shape, want.dtype):
         return False
     if RANDOM.search(case) or np.array_equal(got, want):
@@ -99,7 +101,9 @@ def main() -> None:
         f"{statistics.geometric_mean(ratios or [1]):.2f}. {different} differ, and {len(failures)} fail."
     )
     if not options.patterns:
-        print("No case, because ONNX Runtime lacks the operator:", ", ".join(WITHOUT_PEER))
+        print(
+            "No case, because ONNX Runtime lacks the operator on the CPU:", ", ".join(WITHOUT_PEER + WITHOUT_CPU_PEER)
+        )
     sys.exit(1 if different or failures else 0)
 
 

@@ -6,6 +6,8 @@ from itertools import product
 from sweep_model import element_type
 
 WITHOUT_PEER = "DequantizePacked Expm1 GeGLU GroupedMatMul Log1p LogCumSumExp Pack SwiGLU Unpack".split()
+WITHOUT_CPU_PEER = "ms.BiasAdd ms.BiasSplitGelu ms.GemmFastGelu ms.GroupNorm ms.NhwcConv ms.SkipGroupNorm".split()
+WITHOUT_CPU_PEER += ["ConstantFill"]
 
 # Shapes that many cases share. A plane has half a million elements.
 SHAPES = {
@@ -386,6 +388,64 @@ Multinomial<sample_size=(|1|256|)>(f32[64,4096])
 y, y1 = Dropout(f32:PLANE, f32=0.5, b8=1)
 """
 
+CLASSICAL = """
+ml.TreeEnsembleRegressor<n_targets=1, trees(target,(|100,6|1000,3|10,10|),1)>(f32[(|1|16|1000|),32])
+y, y1 = ml.TreeEnsembleClassifier<classlabels_int64s=count(10), trees(class,100,6,10)>(f32[(|1|1000|),32])
+ml.TreeEnsemble<n_targets=1, tree_roots=[0], nodes_featureids=[3], nodes_modes=uint8[1] {0}, nodes_splits=float[1] {0},
+  nodes_truenodeids=[0], nodes_trueleafs=[1], nodes_falsenodeids=[1], nodes_falseleafs=[1], leaf_targetids=[0,0],
+  leaf_weights=float[2] {1,2}>(f32[16384,32])
+y, y1 = ml.LinearClassifier<classlabels_ints=count(10), coefficients=floats(320), intercepts=floats(10),
+  post_transform="(|NONE|LOGISTIC|SOFTMAX|)">(f32[4096,32])
+ml.LinearRegressor<coefficients=floats(32), intercepts=floats(1)>(f32[16384,32])
+y, y1 = ml.SVMClassifier<classlabels_ints=count(3), kernel_type="RBF", kernel_params=[0.03,0.0,3.0], rho=floats(3),
+  vectors_per_class=[100,100,100], support_vectors=floats(9600), coefficients=floats(600)
+  (||, prob_a=floats(3), prob_b=floats(3)|)>(f32[1000,32])
+ml.SVMRegressor<kernel_type="(|RBF|LINEAR|POLY|)", kernel_params=[0.03,0.0,3.0], n_supports=300, rho=floats(1),
+  support_vectors=floats(9600), coefficients=floats(300)>(f32[1000,32])
+ml.Scaler<offset=floats(32), scale=floats(32)>(f32[16384,32])
+ml.Normalizer<norm="(|MAX|L1|L2|)">(f32[16384,32])
+ml.Binarizer(f32:PLANE)
+ml.Imputer<imputed_value_floats=floats(32), replaced_value_float=0.0>(f32[16384,32])
+ml.OneHotEncoder<cats_int64s=count(30)>(i64[16384]~0..40)
+ml.LabelEncoder<keys_int64s=count(100), values_floats=floats(100)>(i64:FLAT~0..120)
+t = ml.CategoryMapper<cats_int64s=[1,2], cats_strings=["a","b"]>(i64[32768]~0..4)
+  y = ml.CategoryMapper<cats_int64s=[7,8], cats_strings=["b","a"]>(t)
+ml.ArrayFeatureExtractor(f32[16384,32], i64=[3,1,30,7])
+ml.FeatureVectorizer<inputdimensions=[32,4]>(f32[16384,32], f32[16384,4])
+ml.ZipMap<classlabels_int64s=count(10)>(f32[1000,10])
+"""
+
+# Operators that ONNX has dropped, and those of ONNX Runtime that few models have.
+RARE = """
+@9 (|Affine|ParametricSoftplus|ScaledTanh|)<alpha=0.5, beta=2.0>(f32:PLANE)
+@9 Scale<scale=2.0>(f32:PLANE)
+@9 ImageScaler<scale=2.0, bias=floats(3)>(f32:PHOTO)
+@9 Crop<border=[1,2,3,4]>(f32:IMAGE)
+@9 DynamicSlice(f32:PLANE, i64=[1], i64=[1000], i64=[1])
+r = Mul(f32[100,5]~0..1, f32=[0,40,40,95,95]) y = MaxRoiPool<pooled_shape=[7,7]>(f32:IMAGE, r)
+s = SplitToSequence(f32:PLANE, i64=8) t = SequenceMap<body=b (float[?,?] p) => (float[?,?] q) { q = Tanh(p) }>(s)
+  y = ConcatFromSequence<axis=0>(t)
+ms.CDist<metric="(|sqeuclidean|euclidean|)">(f32[512,64], const f32[1000,64])
+ms.ConvTransposeWithDynamicPads<strides=[2,2]>(f32[1,64,48,48], const f32[64,32,4,4], i64=[1,1,1,1])
+ms.CropAndResize(f32:IMAGE, f32[100,4]~0..1, i32[100]~0..1, i32=[7,7])
+ms.Inverse(f64[64,16,16])
+y, y1 = ms.CausalConvWithState(f32[1,512,512], const f32[512,1,4], const f32[512], f32[1,512,3])
+y, y1 = ms.LinearAttention<q_num_heads=4, kv_num_heads=4, update_rule="linear">(f32[1,128,256], f32[1,128,256],
+  f32[1,128,256])
+ms.MatMulBnb4<K=1024, N=1024, block_size=64, quant_type=(|0|1|)>(f32[(|1|64|),1024], const u8[524288]~0..256,
+  const f32[16384]~0.01..0.03)
+ms.MatMulInteger16(i16[256,512], const i16[512,512])
+ms.NhwcMaxPool<kernel_shape=[3,3], strides=[2,2]>(u8[1,96,96,64])
+ms.Pad(f32:IMAGE, i64=[0,0,2,2,0,0,2,2])
+ms.QAttention<num_heads=12>(u8:TOKENS, const i8[768,2304]~-60..60, const f32[2304], f32=0.002, f32=0.002, ,
+  u8=100, i8=0)
+y, y1 = ms.QEmbedLayerNormalization(i32[4,128]~0..1000, i32[4,128]~0..2, const u8[1000,768], const u8[128,768],
+  const u8[2,768], const u8[768], const u8[768], , f32=0.01, f32=0.01, f32=0.01, f32=0.01, f32=0.01, u8=9, u8=9, u8=9,
+  u8=9, u8=9)
+ms.UnfoldTensor<dim=1, size=16, step=8>(f32:PLANE)
+y, y1, y2 = ms.Unique(f32[32768])
+"""
+
 RECURRENT = """
 LSTM<hidden_size=32>(f32[500,1,32], const f32[1,128,32]~-0.2..0.2, const f32[1,128,32]~-0.2..0.2)
 LSTM<hidden_size=256>(f32[50,(|1|16|),128], const f32[1,1024,128]~-0.1..0.1, const f32[1,1024,256]~-0.1..0.1)
@@ -415,5 +475,5 @@ o = Optional(f32:PLANE) y = OptionalGetElement(o) y1 = OptionalHasElement(o)
 """
 
 TABLES = [FUNCTIONS, ARITHMETIC, CASTS, REDUCTIONS, NORMALISATIONS, POOLING, CONVOLUTIONS, PRODUCTS, ATTENTION]
-TABLES += [QUANTISED, COPIES, INDEXING, SAMPLING, SIGNAL, GENERATORS, RECURRENT, CONTROL]
+TABLES += [QUANTISED, COPIES, INDEXING, SAMPLING, SIGNAL, GENERATORS, RECURRENT, CONTROL, CLASSICAL, RARE]
 CASES = [case for table in TABLES for case in expand(table)]
