@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use tenstow_compiler::{Builder, Graph};
-use tenstow_core::{Backend, Result, WithContext};
+use tenstow_core::{Backend, ErrorKind, Result, WithContext};
 
 use crate::file::tensors::Origin;
 use crate::file::{self, proto};
@@ -67,7 +67,7 @@ impl OnnxFile {
         let inputs = self.model.graph.as_ref().map(inputs::required).expect("this is the first import");
         let imported = match inputs.iter().all(|(_, rank)| rank.is_some()) {
             true => match self.lower(evaluator, &[]) {
-                (Err(_), true) => self.outline(evaluator, &inputs, &[0]),
+                (Err(error), true) if error.kind() != ErrorKind::TooLarge => self.outline(evaluator, &inputs, &[0]),
                 (graph, _) => graph.map(Imported::Default),
             },
             false => self.outline(evaluator, &inputs, &LIKELY_RANKS),
@@ -84,6 +84,7 @@ impl OnnxFile {
                 let (graph, is_specialized) = with_sample(inputs, rank, sizes, |sample| self.lower(evaluator, sample));
                 match graph {
                     Ok(graph) => return Ok(Imported::Outline(graph)),
+                    Err(error) if errors.is_empty() && error.kind() == ErrorKind::TooLarge => return Err(error),
                     Err(error) => errors.push(error),
                 }
                 if !is_specialized {

@@ -117,8 +117,8 @@ fn bad_inputs_are_named_and_the_session_goes_on() {
         ),
         (&[("ids", (&empty).into()), image], "input 'ids': the tensor holds no data"),
         (
-            &[ids, ("image", Input::from_slice(&[0f32; 3], &[1, 3, 1, 1]))],
-            "cannot run on 'ids' [1, 2], 'image' [1, 3, 1, 1]: MaxPool",
+            &[ids, ("image", Input::from_slice(&[0f32; 0], &[1, 3, 0, 1]))],
+            "cannot run on 'ids' [1, 2], 'image' [1, 3, 0, 1]: Conv",
         ),
         (
             &[("ids", Input::from_slice(&[1i64, 50], &[1, 2])), image],
