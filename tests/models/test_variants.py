@@ -65,6 +65,8 @@ def test_a_model_that_needs_a_batch_of_one_loads(tmp_path):
     with pytest.raises(runtime.InvalidInput, match=r"cannot run on 'x' \[2, 4, 3\].*Gemm"):
         session.run(None, {"x": noise(2, 4, 3)})
     agree(session, path, [{"x": noise(1, 7, 3)}])
+    runtime.compile(path, tmp_path / "model.stow")
+    agree(runtime.InferenceSession(tmp_path / "model.stow"), path, [{"x": noise(1, 5, 3)}])
 
 
 def test_a_model_that_no_variant_mends_is_refused_as_it_loads(tmp_path):

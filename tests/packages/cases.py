@@ -163,7 +163,9 @@ def optimum_quantizer() -> Answers:
     from transformers import AutoTokenizer
 
     with tempfile.TemporaryDirectory() as folder:
-        quantizer = ORTQuantizer.from_pretrained(ORTModelForFeatureExtraction.from_pretrained(MINILM, export=True))
+        # The exported file lasts only as long as this model does.
+        original = ORTModelForFeatureExtraction.from_pretrained(MINILM, export=True)
+        quantizer = ORTQuantizer.from_pretrained(original)
         quantizer.quantize(AutoQuantizationConfig.avx2(is_static=False, reduce_range=True), folder)
         model = ORTModelForFeatureExtraction.from_pretrained(folder, file_name="model_quantized.onnx")
         digest = hashlib.sha256(model.path.read_bytes()).hexdigest()

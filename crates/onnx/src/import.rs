@@ -26,7 +26,7 @@ pub struct OnnxFile {
 
 /// What a model is before any call of it is known.
 pub enum Imported {
-    /// The default variant, which overrides no initializer and squeezes no dynamic axis.
+    /// The default variant. It overrides no initializer, and squeezes no dynamic axis unless the model needs that.
     Default(Graph),
     /// The model has no default variant. This graph only tells its inputs, its outputs and its metadata.
     Outline(Graph),
@@ -83,6 +83,8 @@ impl OnnxFile {
             for sizes in LIKELY_SIZES {
                 let (graph, is_specialized) = with_sample(inputs, rank, sizes, |sample| self.lower(evaluator, sample));
                 match graph {
+                    // Few sizes suit such a model, whereas a rank that works says nothing of the one that is meant.
+                    Ok(graph) if inputs.iter().all(|(_, rank)| rank.is_some()) => return Ok(Imported::Default(graph)),
                     Ok(graph) => return Ok(Imported::Outline(graph)),
                     Err(error) if errors.is_empty() && error.kind() == ErrorKind::TooLarge => return Err(error),
                     Err(error) => errors.push(error),

@@ -164,3 +164,18 @@ fn no_damage_to_a_model_causes_a_panic() {
         }
     }
 }
+
+#[test]
+fn a_cache_may_be_a_matrix_that_grows_along_either_axis() {
+    for axis in [0, 1] {
+        let inputs = common::Onnx::default().input("past", 1, &[-1, -1]).input("x", 1, &[-1, -1]);
+        let nodes = format!("present = Concat past x axis={axis}\n y = ReduceSum present");
+        let model = Model::from_bytes(inputs.nodes(&nodes).finish(&["y", "present"]), &Device::cpu()).unwrap();
+        let mut session = model.session().unwrap();
+        session.keep_cache(1, 4).unwrap();
+        for total in [2.0f32, 4.0] {
+            let outputs = session.run(&[("x", Input::from_slice(&[2.0f32], &[1, 1]))]).unwrap();
+            assert_eq!(outputs["y"].to_vec::<f32>().unwrap(), [total]);
+        }
+    }
+}

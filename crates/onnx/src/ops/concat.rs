@@ -1,8 +1,8 @@
 //! The `Concat` operator, which skips an operand that is empty along its axis, whatever its other sizes are.
 //!
 //! Requiring two sizes to be equal teaches the compiler that they are, and KV caches and attention rest on that for
-//! their batch and their heads. So in tensors like theirs a program skips only an operand that is always empty, and
-//! inputs that need more get a variant.
+//! their batch and their heads. So inputs that need an operand skipped get a variant, and a program chooses as it
+//! runs only where sizes depend on data.
 
 use tenstow_compiler::Tensor;
 use tenstow_core::Result;
@@ -21,26 +21,27 @@ pub(super) fn concat(node: &mut Node<'_, '_>) -> Result<Vec<Tensor>> {
 pub(super) fn join(node: &mut Node<'_, '_>, mut parts: Vec<Tensor>) -> Result<Tensor> {
     let (rank, axis) = (parts[0].rank(), node.axis(0, parts[0].rank())?);
     if parts.iter().all(|part| part.rank() == rank) {
-        drop_misfits(node, &mut parts, axis)?;
+        let may_skip = !drop_misfits(node, &mut parts, axis)? && (axis == 0 || rank == 2);
         for other in (0..rank).filter(|&other| other != axis) {
-            resize_empty_parts(node, &mut parts, axis, other)?;
+            resize_empty_parts(node, &mut parts, [axis, other], may_skip)?;
         }
     }
     node.graph.concat(&parts, axis)
 }
 
 /// Leaves out the empty `parts`, in a variant for inputs at which the parts disagree about an axis other than `axis`.
-fn drop_misfits(node: &mut Node<'_, '_>, parts: &mut Vec<Tensor>, axis: usize) -> Result<()> {
+/// Returns false if the inputs' shapes do not settle that.
+fn drop_misfits(node: &mut Node<'_, '_>, parts: &mut Vec<Tensor>, axis: usize) -> Result<bool> {
     let others = |part: &Tensor| [&part.shape()[..axis], &part.shape()[axis + 1..]].concat();
     if parts.len() > MOST_CHOICES {
-        return Ok(());
+        return Ok(true);
     }
     let pairs = parts[1..].iter().flat_map(|part| others(part).into_iter().zip(others(&parts[0])));
     let agree = pairs.fold(Dim::ONE, |all, (a, b)| all.at_most(&a.equals(&b)));
     if agree.is(1) {
-        return Ok(());
+        return Ok(true);
     }
-    let mut kept = Vec::new();
+    let (mut kept, mut is_settled) = (Vec::new(), true);
     for part in &*parts {
         let is_kept = part.shape()[axis].at_most(&Dim::ONE).at_least(&agree);
         match node.graph.specialize(&(Dim::ONE - &is_kept)) {
@@ -49,19 +50,27 @@ fn drop_misfits(node: &mut Node<'_, '_>, parts: &mut Vec<Tensor>, axis: usize) -
                     "no variant of the model was compiled for these operands, but one that skips an empty one";
                 node.graph.require_zero(&is_kept, message, &[])?;
             }
-            _ => kept.push(part.clone()),
+            decided => {
+                is_settled &= decided.is_some();
+                kept.push(part.clone());
+            }
         }
     }
     parts.truncate(1);
     if !kept.is_empty() {
         *parts = kept;
     }
-    Ok(())
+    Ok(is_settled)
 }
 
 /// Gives the `parts` that may be empty along `axis` the result's size along `other`, which they must have if they are not.
-fn resize_empty_parts(node: &mut Node<'_, '_>, parts: &mut [Tensor], axis: usize, other: usize) -> Result<()> {
-    let may_skip = axis == 0 || parts[0].rank() == 2;
+/// Unless it `may_skip` them as it runs, that is only those which always are.
+fn resize_empty_parts(
+    node: &mut Node<'_, '_>,
+    parts: &mut [Tensor],
+    [axis, other]: [usize; 2],
+    may_skip: bool,
+) -> Result<()> {
     // Each part's size, and a flag that is 1 where that counts.
     let claim = |part: &Tensor| match &part.shape()[axis] {
         length if may_skip || length.is(0) => (part.shape()[other].clone(), length.at_most(&Dim::ONE)),
