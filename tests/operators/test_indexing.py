@@ -105,7 +105,7 @@ def test_concat_skips_an_empty_operand_of_another_shape(tenstow, axis, empty, fu
 def test_concat_refuses_a_full_operand_of_another_shape(tenstow):
     inputs = {"a": noise(1, 3), "b": noise(2, 4)}
     model = build(tenstow.folder, "y = Concat<axis=0>(a, b)", inputs)
-    assert "axis 1 has sizes 4 and 3" in tenstow.refusal("run", model, "--inputs", tenstow.save(inputs))
+    assert "axis 1 has sizes 3 and 4" in tenstow.refusal("run", model, "--inputs", tenstow.save(inputs))
 
 
 def test_unique_slices_of_a_dynamic_size(tenstow):
