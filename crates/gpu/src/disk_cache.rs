@@ -2,7 +2,7 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// The entry for one kernel on one driver.
 pub struct CacheEntry<'a> {
@@ -17,15 +17,17 @@ fn checksum(bytes: &[u8]) -> u64 {
     hasher.finish()
 }
 
-fn folder() -> Option<PathBuf> {
+fn default_folder() -> Option<PathBuf> {
     let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let usual = || Some(variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")))?.join("tenstow"));
     variable("TENSTOW_CACHE_DIR").or_else(usual)
 }
 
 impl<'a> CacheEntry<'a> {
-    pub fn new(key: &'a str) -> Self {
-        Self { key, path: folder().map(|folder| folder.join(format!("{:016x}.kernel", checksum(key.as_bytes())))) }
+    /// The entry in `folder`, or in the default folder if that is missing or empty.
+    pub fn new(folder: Option<&Path>, key: &'a str) -> Self {
+        let folder = folder.filter(|folder| !folder.as_os_str().is_empty()).map(PathBuf::from).or_else(default_folder);
+        Self { key, path: folder.map(|folder| folder.join(format!("{:016x}.kernel", checksum(key.as_bytes())))) }
     }
 
     /// Reads the binary, if it is there and whole. Drivers may crash on a damaged one, so its checksum is tested first.

@@ -25,6 +25,8 @@ mod kernels;
 #[cfg(feature = "opencl")]
 mod opencl;
 
+use std::path::PathBuf;
+
 #[cfg(feature = "cuda")]
 pub use cuda::{add_python_packages, wait_for_cuda_card};
 pub use family::Family;
@@ -37,13 +39,13 @@ pub struct GpuDriver {
     /// Lists the driver's devices, or says why there are none and what to install.
     pub list: fn() -> Result<Vec<DeviceInfo>>,
     /// Opens the device at an index of the list.
-    pub open: fn(usize, GpuOptions) -> Result<Hardware>,
+    pub open: fn(usize, &GpuOptions) -> Result<Hardware>,
     /// How much memory is free on the device at an index, or all that it has if the driver does not tell.
     pub free_bytes: fn(usize) -> Result<usize>,
 }
 
 /// What the user has chosen for a GPU.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct GpuOptions {
     /// Whether cuBLAS computes GEMMs where it is installed.
     pub cublas: bool,
@@ -55,11 +57,13 @@ pub struct GpuOptions {
     pub precision: Precision,
     /// The kernels to use, if not those that `TENSTOW_GPU_KERNELS` names or that suit the device.
     pub family: Option<Family>,
+    /// The folder of the kernel cache, if not the one that `TENSTOW_CACHE_DIR` names or the usual one.
+    pub cache_folder: Option<PathBuf>,
 }
 
 impl Default for GpuOptions {
     fn default() -> Self {
-        Self { cublas: true, tf32: false, graphs: true, precision: Precision::F32, family: None }
+        Self { cublas: true, tf32: false, graphs: true, precision: Precision::F32, family: None, cache_folder: None }
     }
 }
 

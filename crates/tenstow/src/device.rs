@@ -1,6 +1,7 @@
 //! Opening devices.
 
 use std::fmt;
+use std::path::Path;
 use std::sync::Arc;
 
 use tenstow_core::memory::{Budget, Driver, HostDriver};
@@ -215,6 +216,14 @@ impl DeviceBuilder {
         self
     }
 
+    /// The folder in which a GPU keeps its compiled kernels, so that later processes need not compile them. It is made when
+    /// it is first needed, and if it cannot be written, nothing is kept. The default, also for an empty path, is
+    /// `TENSTOW_CACHE_DIR`, or else `tenstow` in the user's cache folder. Android has none: pass the app's `getCodeCacheDir()`.
+    pub fn cache_folder(mut self, folder: impl AsRef<Path>) -> Self {
+        self.gpu.cache_folder = Some(folder.as_ref().into());
+        self
+    }
+
     /// Whether the CPU may convolve by Winograd's method, as it does by default. That is faster, but a huge value, an
     /// infinity or NaN can then spoil outputs that lie near its windows.
     pub fn winograd(self, allowed: bool) -> Self {
@@ -234,7 +243,7 @@ impl DeviceBuilder {
             InvalidInput,
             "expected 1 to {MAX_THREADS} threads, but got {threads}"
         );
-        let gpu = self.on_gpu(|driver, index| (driver.open)(index, self.gpu))?;
+        let gpu = self.on_gpu(|driver, index| (driver.open)(index, &self.gpu))?;
         let budget = match budget {
             Some(budget) => budget,
             // A GPU is open by now, so the memory of its context is not taken for free.

@@ -34,6 +34,26 @@ fn staging_falls_back_when_pinning_is_capped() {
 }
 
 #[test]
+fn kernels_are_cached_in_the_folder_that_the_caller_gives() -> tenstow::Result<()> {
+    let root = tempfile::tempdir().unwrap();
+    let open = |folder| Device::builder("opencl").cache_folder(root.path().join(folder)).open_shared();
+    let relu = |gpu: &Device| {
+        let x = SharedTensor::from_slice(gpu, &[-1.0f32, 2.0], &[2])?;
+        tenstow::ops::relu(gpu, &x)?.to_vec::<f32>()
+    };
+    let gpu = open("app/kernels")?;
+    assert_eq!(relu(&gpu)?, [0.0, 2.0]);
+    assert_eq!(std::fs::read_dir(root.path().join("app/kernels")).unwrap().count(), 1);
+    assert_eq!(gpu, open("app/kernels")?);
+
+    std::fs::write(root.path().join("file"), "").unwrap();
+    let without_cache = open("file/kernels")?;
+    assert_ne!(gpu, without_cache);
+    assert_eq!(relu(&without_cache)?, [0.0, 2.0]);
+    Ok(())
+}
+
+#[test]
 fn limits_come_from_the_device_and_a_wrong_name_lists_the_right_ones() {
     let info = Device::list().into_iter().flatten().find(|info| info.name == "opencl:0").unwrap();
     let device = common::gpus::open("opencl");

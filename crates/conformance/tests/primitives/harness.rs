@@ -22,7 +22,7 @@ pub static TARGETS: LazyLock<Vec<Target>> = LazyLock::new(|| {
     let cpus = Isa::available().into_iter().map(|isa| (isa.name().to_owned(), (&cpu(isa)).into()));
     let open = |name: &str, index, cublas, family| {
         let driver = tenstow_gpu::DRIVERS.iter().find(|driver| driver.name == name).unwrap();
-        (driver.open)(index, GpuOptions { cublas, family, ..GpuOptions::default() })
+        (driver.open)(index, &GpuOptions { cublas, family, ..GpuOptions::default() })
             .expect("a missing device is a failure, not a skip")
     };
     if is_stand_in() || common::gpus::has_card() {

@@ -23,9 +23,9 @@ pub(super) struct CudaBackend {
 }
 
 impl CudaBackend {
-    pub fn new(device: &Arc<CudaDevice>, target: Target, options: GpuOptions) -> Self {
-        let kernels = GpuBackend::new(target, CudaCompiler::new(Arc::clone(device)));
-        Self { kernels, device: Arc::clone(device), options, cublas: OnceLock::new() }
+    pub fn new(device: &Arc<CudaDevice>, target: Target, options: &GpuOptions) -> Self {
+        let kernels = GpuBackend::new(target, CudaCompiler::new(Arc::clone(device), options.cache_folder.clone()));
+        Self { kernels, device: Arc::clone(device), options: options.clone(), cublas: OnceLock::new() }
     }
 
     /// cuBLAS, if it is allowed and is installed.

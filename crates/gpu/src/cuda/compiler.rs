@@ -1,6 +1,7 @@
 //! Compiles kernels to cubins, which any driver of the same major version loads, and launches them.
 
 use std::ffi::c_void;
+use std::path::PathBuf;
 use std::ptr::null_mut;
 use std::sync::{Arc, OnceLock};
 
@@ -19,6 +20,7 @@ const MAX_THREADS_PER_BLOCK: u32 = 0;
 
 pub(super) struct CudaCompiler {
     device: Arc<CudaDevice>,
+    cache_folder: Option<PathBuf>,
     /// NVRTC, which is looked for only when a kernel is not in the kernel cache.
     nvrtc: OnceLock<Result<Nvrtc>>,
 }
@@ -36,8 +38,8 @@ fn parameter_sizes(ptx: &[u8]) -> Option<Vec<usize>> {
 }
 
 impl CudaCompiler {
-    pub fn new(device: Arc<CudaDevice>) -> Self {
-        Self { device, nvrtc: OnceLock::new() }
+    pub fn new(device: Arc<CudaDevice>, cache_folder: Option<PathBuf>) -> Self {
+        Self { device, cache_folder, nvrtc: OnceLock::new() }
     }
 
     /// Loads a cache entry: a line of parameter sizes, and then the cubin.
@@ -71,7 +73,7 @@ impl Compiler for CudaCompiler {
     fn compile(&self, source: &str) -> Result<Arc<dyn Compiled>> {
         let architecture = self.device.architecture;
         let text = format!("// sm_{architecture}\n{}{source}", include_str!("preamble.cu"));
-        let entry = CacheEntry::new(&text);
+        let entry = CacheEntry::new(self.cache_folder.as_deref(), &text);
         if let Some(kernel) = entry.read().and_then(|cached| self.load(&cached).ok()) {
             return Ok(Arc::new(kernel));
         }

@@ -40,7 +40,7 @@ pub fn list() -> Result<Vec<DeviceInfo>> {
     (0..Cuda::get()?.cards).map(|index| Card::get(index)?.describe(index)).collect()
 }
 
-pub fn open(index: usize, options: GpuOptions) -> Result<Hardware> {
+pub fn open(index: usize, options: &GpuOptions) -> Result<Hardware> {
     let card = Card::get(index)?;
     let DeviceInfo { name, limits, compute_units, .. } = card.describe(index)?;
     let device = Arc::new(CudaDevice::open(card, limits)?);

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::path::PathBuf;
 use std::ptr::null;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
@@ -22,6 +23,7 @@ pub(super) struct ClCompiler {
     pub device: Arc<ClDevice>,
     /// A description of the device and its driver, as far as a binary depends on them. It keys the kernel cache.
     pub identity: String,
+    pub cache_folder: Option<PathBuf>,
 }
 
 impl ClCompiler {
@@ -30,7 +32,7 @@ impl ClCompiler {
         let images = if source.contains("_IMAGE ") { "#define USES_IMAGES\n" } else { "" };
         let (quirks, options) = (self.device.quirks.definitions(), self.device.quirks.build_options());
         let text = format!("// {}\n{quirks}{images}{}{source}", self.identity, include_str!("preamble.cl"));
-        let (context, entry) = (&self.device.context, CacheEntry::new(&text));
+        let (context, entry) = (&self.device.context, CacheEntry::new(self.cache_folder.as_deref(), &text));
         let cached =
             entry.read().and_then(|binary| Program::create_and_build_from_binary(context, &[&binary], options).ok());
         if let Some(kernel) = cached.and_then(|program| Kernel::create(&program, "run").ok()) {

@@ -88,7 +88,7 @@ pub fn free_bytes(index: usize) -> Result<usize> {
     Ok(describe(index, &device)?.limits.total_bytes.min(on_host.unwrap_or(usize::MAX)))
 }
 
-pub fn open(index: usize, options: GpuOptions) -> Result<Hardware> {
+pub fn open(index: usize, options: &GpuOptions) -> Result<Hardware> {
     let device = device_at(index)?;
     let DeviceInfo { name, description, limits, .. } = describe(index, &device)?;
     let context = Context::from_device(&device).during("clCreateContext")?;
@@ -113,6 +113,7 @@ pub fn open(index: usize, options: GpuOptions) -> Result<Hardware> {
     let compiler = compiler::ClCompiler {
         device: Arc::clone(&opened),
         identity: format!("{description}, driver {}", device.driver_version().unwrap_or_default()),
+        cache_folder: options.cache_folder.clone(),
     };
     let memory = Arc::new(memory::Buffers { device: Arc::clone(&opened), images: images::Rgba::of(&device, &opened) });
     Ok(Hardware {
