@@ -36,6 +36,8 @@ use tenstow_core::{DeviceInfo, Hardware, Precision, Result};
 pub struct GpuDriver {
     /// The prefix of the driver's device names, such as `cuda` in `cuda:0`.
     pub name: &'static str,
+    /// Whether the driver's library loads. This does not start the driver, so a child that is forked later can use it.
+    pub is_installed: fn() -> bool,
     /// Lists the driver's devices, or says why there are none and what to install.
     pub list: fn() -> Result<Vec<DeviceInfo>>,
     /// Opens the device at an index of the list.
@@ -70,7 +72,19 @@ impl Default for GpuOptions {
 /// The drivers that this build has.
 pub const DRIVERS: &[GpuDriver] = &[
     #[cfg(feature = "opencl")]
-    GpuDriver { name: "opencl", list: opencl::list, open: opencl::open, free_bytes: opencl::free_bytes },
+    GpuDriver {
+        name: "opencl",
+        is_installed: opencl::is_installed,
+        list: opencl::list,
+        open: opencl::open,
+        free_bytes: opencl::free_bytes,
+    },
     #[cfg(feature = "cuda")]
-    GpuDriver { name: "cuda", list: cuda::list, open: cuda::open, free_bytes: cuda::free_bytes },
+    GpuDriver {
+        name: "cuda",
+        is_installed: cuda::is_installed,
+        list: cuda::list,
+        open: cuda::open,
+        free_bytes: cuda::free_bytes,
+    },
 ];

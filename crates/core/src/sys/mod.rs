@@ -3,14 +3,16 @@
 #![allow(unsafe_code)]
 
 mod available;
+pub mod libraries;
 mod stamp;
 
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
+use etcetera::base_strategy::{BaseStrategy, choose_native_strategy};
 use memmap2::{Mmap, MmapOptions, MmapRaw, UncheckedAdvice};
 use rustix::fs::{AtFlags, CWD};
 
@@ -138,4 +140,9 @@ pub fn processor_name() -> Option<String> {
 pub fn lockable_memory() -> Option<usize> {
     let limits = std::fs::read_to_string("/proc/self/limits").ok()?;
     limits.lines().find_map(|line| line.strip_prefix("Max locked memory"))?.split_whitespace().next()?.parse().ok()
+}
+
+/// The folder in which the user's programs keep their caches. On Android each app has its own, which only the app knows.
+pub fn cache_folder() -> Option<PathBuf> {
+    choose_native_strategy().ok().filter(|_| !cfg!(target_os = "android")).map(|folders| folders.cache_dir())
 }

@@ -36,6 +36,10 @@ use tenstow_core::{DeviceInfo, Hardware, Result};
 use crate::kernels::Target;
 use crate::{Family, GpuOptions};
 
+pub fn is_installed() -> bool {
+    libraries::load("libcuda.so.1").map(std::mem::forget).is_some()
+}
+
 pub fn list() -> Result<Vec<DeviceInfo>> {
     (0..Cuda::get()?.cards).map(|index| Card::get(index)?.describe(index)).collect()
 }

@@ -5,21 +5,23 @@
 use std::ptr::{null, null_mut};
 use std::sync::Arc;
 
-use opencl3::command_queue as cl;
-use opencl3::event::{CL_COMPLETE, Event};
-use opencl3::memory::{Buffer, CL_MAP_READ, CL_MAP_WRITE, CL_MEM_ALLOC_HOST_PTR, CL_MEM_READ_WRITE, ClMem};
-use opencl3::types::{CL_BLOCKING, CL_NON_BLOCKING, cl_mem_flags};
+use opencl_sys::{
+    CL_BLOCKING, CL_MAP_READ, CL_MAP_WRITE, CL_MEM_ALLOC_HOST_PTR, CL_MEM_READ_WRITE, CL_NON_BLOCKING, cl_mem_flags,
+};
 use tenstow_core::Result;
 use tenstow_core::memory::{Allocation, Driver, Fence, HostDriver, Images, Limits, MemoryRange, Raw, Stream, Streams};
 
-use super::device::{ClDevice, During, FORK_GUARD, handle};
+use super::api::{Event, Memory, call, create, handle};
+use super::device::{ClDevice, FORK_GUARD};
 use super::images::Rgba;
 
 impl ClDevice {
-    fn buffer(&self, flags: cl_mem_flags, bytes: usize) -> Result<Buffer<u8>> {
+    fn buffer(&self, flags: cl_mem_flags, bytes: usize) -> Result<Memory> {
         FORK_GUARD.check()?;
         // SAFETY: no flag asks for a host pointer, and none is given.
-        unsafe { Buffer::create(&self.context, CL_MEM_READ_WRITE | flags, bytes, null_mut()) }.during("clCreateBuffer")
+        unsafe {
+            Ok(Memory::own(create!(clCreateBuffer(self.context.get(), CL_MEM_READ_WRITE | flags, bytes, null_mut()))?))
+        }
     }
 }
 
@@ -42,9 +44,10 @@ unsafe impl Driver for Buffers {
         // make room. The host's memory is overcommitted, so that would prove nothing there, and on a CPU the read would
         // wait for a thread that kernels are using.
         if !self.device.shares_host_memory {
+            let (queue, mut byte) = (self.device.direct.get(), 0u8);
+            let to = (&raw mut byte).cast();
             // SAFETY: the read blocks, its one byte lies within the buffer, and nothing looks at it.
-            unsafe { self.device.direct.enqueue_read_buffer(&buffer, CL_BLOCKING, 0, &mut [0], &[]) }
-                .during("first use of a buffer")?;
+            unsafe { call!(clEnqueueReadBuffer(queue, buffer.get(), CL_BLOCKING, 0, 1, to, 0, null(), null_mut())) }?;
         }
         Ok(Allocation::new(buffer.get().expose_provenance(), bytes, buffer))
     }
@@ -59,20 +62,11 @@ unsafe impl Driver for Buffers {
 
     unsafe fn fill(&self, range: MemoryRange, pattern: &[u8]) -> Result<()> {
         let (queue, MemoryRange { handle: buffer, offset, bytes }) = (self.device.queue(Stream::Compute)?.get(), range);
+        let (pattern, length) = (pattern.as_ptr().cast(), pattern.len());
         // SAFETY: the range is a live buffer's and is aligned for the pattern, which the driver copies before returning.
-        let event = unsafe {
-            cl::enqueue_fill_buffer(
-                queue,
-                handle(buffer),
-                pattern.as_ptr().cast(),
-                pattern.len(),
-                offset,
-                bytes,
-                0,
-                null(),
-            )
-        };
-        event.map(Event::new).map(drop).during("clEnqueueFillBuffer")
+        unsafe {
+            call!(clEnqueueFillBuffer(queue, handle(buffer), pattern, length, offset, bytes, 0, null(), null_mut()))
+        }
     }
 }
 
@@ -88,8 +82,8 @@ impl Streams for Buffers {
     unsafe fn upload(&self, stream: Stream, from: *const u8, to: MemoryRange) -> Result<()> {
         let queue = self.device.queue(stream)?.get();
         // SAFETY: a non-blocking write borrows the host memory until it completes, for which the caller keeps it.
-        let event = unsafe {
-            cl::enqueue_write_buffer(
+        unsafe {
+            call!(clEnqueueWriteBuffer(
                 queue,
                 handle(to.handle),
                 CL_NON_BLOCKING,
@@ -98,16 +92,16 @@ impl Streams for Buffers {
                 from.cast(),
                 0,
                 null(),
-            )
-        };
-        event.map(Event::new).map(drop).during("clEnqueueWriteBuffer")
+                null_mut()
+            ))
+        }
     }
 
     unsafe fn download(&self, stream: Stream, from: MemoryRange, to: *mut u8) -> Result<()> {
         let queue = self.device.queue(stream)?.get();
         // SAFETY: a non-blocking read borrows the host memory until it completes, for which the caller keeps it.
-        let event = unsafe {
-            cl::enqueue_read_buffer(
+        unsafe {
+            call!(clEnqueueReadBuffer(
                 queue,
                 handle(from.handle),
                 CL_NON_BLOCKING,
@@ -116,30 +110,29 @@ impl Streams for Buffers {
                 to.cast(),
                 0,
                 null(),
-            )
-        };
-        event.map(Event::new).map(drop).during("clEnqueueReadBuffer")
+                null_mut()
+            ))
+        }
     }
 
     fn record(&self, stream: Stream) -> Result<Arc<dyn Fence>> {
         let queue = self.device.queue(stream)?;
         // SAFETY: the wait list is empty, so the marker waits for all that is before it.
-        let event = unsafe { queue.enqueue_marker_with_wait_list(&[]) }.during("clEnqueueMarkerWithWaitList")?;
+        let event = unsafe { Event::of(|event| call!(clEnqueueMarkerWithWaitList(queue.get(), 0, null(), event))) }?;
         // Another queue may wait for the event only once this one has been flushed.
-        queue.flush().during("clFlush")?;
+        queue.flush()?;
         Ok(Arc::new(EventFence { event, _device: Arc::clone(&self.device) }))
     }
 
     unsafe fn wait_for(&self, stream: Stream, event: usize) -> Result<()> {
+        let queue = self.device.queue(stream)?.get();
         // SAFETY: the event is live and of this context.
-        let barrier = unsafe { self.device.queue(stream)?.enqueue_barrier_with_wait_list(&[handle(event)]) };
-        barrier.map(drop).during("clEnqueueBarrierWithWaitList")
+        unsafe { call!(clEnqueueBarrierWithWaitList(queue, 1, &handle(event), null_mut())) }
     }
 
     fn finish(&self, stream: Stream) -> Result<()> {
         // On rusticl, `clFinish` can return early if another thread has flushed the queue. An event is always waited for.
-        self.record(stream)
-            .map_or_else(|_| self.device.queue(stream)?.finish().during("clFinish"), |marker| marker.wait())
+        self.record(stream).map_or_else(|_| self.device.queue(stream)?.finish(), |marker| marker.wait())
     }
 
     fn with_raw(&self, range: MemoryRange, work: &mut dyn FnMut(Raw)) -> Result<()> {
@@ -155,12 +148,12 @@ struct EventFence {
 
 impl Fence for EventFence {
     fn is_done(&self) -> bool {
-        self.event.command_execution_status().is_ok_and(|status| status.0 == CL_COMPLETE)
+        self.event.is_complete()
     }
 
     fn wait(&self) -> Result<()> {
         FORK_GUARD.check()?;
-        self.event.wait().during("clWaitForEvents")
+        self.event.wait()
     }
 
     fn handle(&self) -> usize {
@@ -174,7 +167,7 @@ pub(super) struct HostBuffers(pub Arc<Buffers>);
 
 /// A buffer of pinned memory, which is unmapped on drop.
 struct Mapped {
-    buffer: Buffer<u8>,
+    buffer: Memory,
     address: usize,
     device: Arc<ClDevice>,
 }
@@ -187,14 +180,14 @@ unsafe impl Driver for HostBuffers {
 
     fn allocate(&self, bytes: usize) -> Result<Allocation> {
         let device = &self.0.device;
-        let (buffer, mut start) = (device.buffer(CL_MEM_ALLOC_HOST_PTR, bytes)?, null_mut());
+        let buffer = device.buffer(CL_MEM_ALLOC_HOST_PTR, bytes)?;
         // As for the device's own buffers, only a card has a failure that is worth waiting for.
         let blocking = if device.shares_host_memory { CL_NON_BLOCKING } else { CL_BLOCKING };
+        let (queue, access) = (device.direct.get(), CL_MAP_READ | CL_MAP_WRITE);
         // SAFETY: the map covers exactly the buffer. Its address is known at once, and is used only after the event.
-        unsafe {
-            device.direct.enqueue_map_buffer(&buffer, blocking, CL_MAP_READ | CL_MAP_WRITE, 0, bytes, &mut start, &[])
-        }
-        .during("clEnqueueMapBuffer")?;
+        let start = unsafe {
+            create!(clEnqueueMapBuffer(queue, buffer.get(), blocking, access, 0, bytes, 0, null(), null_mut()))
+        }?;
         let address = start.expose_provenance();
         let mapped = Mapped { buffer, address, device: Arc::clone(device) };
         Allocation::new(address, bytes, mapped).after_direct_stream(&*self.0)
@@ -206,9 +199,10 @@ impl Drop for Mapped {
         if FORK_GUARD.check().is_err() {
             return;
         }
+        let (queue, buffer, start) = (self.device.direct.get(), self.buffer.get(), handle(self.address));
         // SAFETY: this is the pointer that mapping the buffer gave, and the pool has waited for every copy that used it.
         let unmapped =
-            unsafe { self.device.direct.enqueue_unmap_mem_object(self.buffer.get(), handle(self.address), &[]) };
+            unsafe { Event::of(|event| call!(clEnqueueUnmapMemObject(queue, buffer, start, 0, null(), event))) };
         let _ = unmapped.and_then(|event| event.wait());
     }
 }

@@ -1,6 +1,7 @@
-//! The OpenCL back end, which needs only OpenCL 1.2. This file finds and opens devices. `quirks` tells
-//! them apart, and `device` holds an opened one's context and queues, on which `memory`, `images` and `compiler` build.
+//! The OpenCL back end, which needs only OpenCL 1.2. This file finds and opens devices, through the library that `api` binds.
+//! `quirks` tells them apart, and `device` holds an opened one's context and queues, on which `memory`, `images` and `compiler` build.
 
+mod api;
 mod compiler;
 mod device;
 mod images;
@@ -9,19 +10,20 @@ mod quirks;
 
 use std::sync::{Arc, Mutex};
 
-use opencl3::command_queue::CommandQueue;
-use opencl3::context::Context;
-use opencl3::device::{CL_DEVICE_TYPE_ALL, CL_DEVICE_TYPE_GPU, Device};
-use opencl3::error_codes::{self as codes, ClError};
+use opencl_sys as cl;
 use tenstow_core::memory::Limits;
-use tenstow_core::{DeviceInfo, Hardware, Result, bail, ensure, error, lock, sys};
+use tenstow_core::sys::libraries::GET_AN_OPENCL_DRIVER;
+use tenstow_core::{DeviceInfo, Hardware, Result, ensure, error, lock, sys};
 
-use self::device::{ClDevice, During, FORK_GUARD};
+use self::api::{Context, Device, Functions, Queue};
+use self::device::{ClDevice, FORK_GUARD};
 use self::quirks::Quirks;
 use crate::GpuOptions;
 use crate::kernels::GpuBackend;
 
-const INSTALL_A_DRIVER: &str = "install your GPU's OpenCL driver, or pocl-opencl-icd to run OpenCL on the CPU";
+pub fn is_installed() -> bool {
+    Functions::get().is_ok()
+}
 
 /// Every device of every platform, GPUs first.
 fn devices() -> Result<Vec<Device>> {
@@ -29,42 +31,27 @@ fn devices() -> Result<Vec<Device>> {
     static FIRST_QUERY: Mutex<()> = Mutex::new(());
     FORK_GUARD.check()?;
     let _one_at_a_time = lock(&FIRST_QUERY);
-    let platforms = match opencl3::platform::get_platforms() {
-        Err(ClError(codes::DLOPEN_RUNTIME_LOAD_FAILED)) => {
-            bail!(
-                Device,
-                "libOpenCL was not found; install ocl-icd-libopencl1 or its equivalent, and {INSTALL_A_DRIVER}"
-            )
-        }
-        Err(ClError(codes::CL_PLATFORM_NOT_FOUND_KHR)) => Vec::new(),
-        platforms => platforms.during("clGetPlatformIDs")?,
-    };
-    let ids = platforms.iter().flat_map(|platform| platform.get_devices(CL_DEVICE_TYPE_ALL).unwrap_or_default());
-    let mut devices: Vec<_> = ids.map(Device::new).collect();
-    ensure!(!devices.is_empty(), Device, "no OpenCL driver has a device; {INSTALL_A_DRIVER}");
-    devices.sort_by_key(|device| device.dev_type().is_ok_and(|kind| kind & CL_DEVICE_TYPE_GPU == 0));
+    let mut devices = Device::all()?;
+    ensure!(!devices.is_empty(), Device, "no OpenCL driver has a device; {GET_AN_OPENCL_DRIVER}");
+    devices.sort_by_key(|device| !device.is(cl::CL_DEVICE_TYPE_GPU));
     Ok(devices)
 }
 
 fn describe(index: usize, device: &Device) -> Result<DeviceInfo> {
-    let query = || {
-        let size = |bytes: u64| usize::try_from(bytes).unwrap_or(usize::MAX);
-        let limits = Limits {
-            total_bytes: size(device.global_mem_size()?),
-            largest_allocation: size(device.max_mem_alloc_size()?),
-            alignment: (device.mem_base_addr_align()? as usize / 8).next_power_of_two().max(64),
-            // OpenCL leaves it undefined to change one buffer from two queues at once.
-            shares_pages: false,
-        };
-        let description = format!("{} ({})", device.name()?.trim(), device.version()?.trim());
-        Ok::<_, ClError>(DeviceInfo {
-            name: format!("opencl:{index}"),
-            description,
-            compute_units: device.max_compute_units()? as usize,
-            limits,
-        })
+    let size = |query| device.number::<u64>(query).map(|bytes| usize::try_from(bytes).unwrap_or(usize::MAX));
+    let limits = Limits {
+        total_bytes: size(cl::CL_DEVICE_GLOBAL_MEM_SIZE)?,
+        largest_allocation: size(cl::CL_DEVICE_MAX_MEM_ALLOC_SIZE)?,
+        alignment: (device.number::<u32>(cl::CL_DEVICE_MEM_BASE_ADDR_ALIGN)? as usize / 8).next_power_of_two().max(64),
+        // OpenCL leaves it undefined to change one buffer from two queues at once.
+        shares_pages: false,
     };
-    query().during("clGetDeviceInfo")
+    Ok(DeviceInfo {
+        name: format!("opencl:{index}"),
+        description: format!("{} ({})", device.text(cl::CL_DEVICE_NAME)?, device.text(cl::CL_DEVICE_VERSION)?),
+        compute_units: device.number::<u32>(cl::CL_DEVICE_MAX_COMPUTE_UNITS)? as usize,
+        limits,
+    })
 }
 
 pub fn list() -> Result<Vec<DeviceInfo>> {
@@ -77,8 +64,7 @@ fn device_at(index: usize) -> Result<Device> {
 
 fn shares_host_memory(device: &Device) -> bool {
     // OpenCL 2.0 deprecates this query, but has no other that all drivers answer.
-    #[allow(deprecated)]
-    device.host_unified_memory().unwrap_or(false)
+    device.says(cl::CL_DEVICE_HOST_UNIFIED_MEMORY)
 }
 
 /// OpenCL tells only a device's total. One that shares the host's memory has no more than the host has.
@@ -91,10 +77,8 @@ pub fn free_bytes(index: usize) -> Result<usize> {
 pub fn open(index: usize, options: &GpuOptions) -> Result<Hardware> {
     let device = device_at(index)?;
     let DeviceInfo { name, description, limits, .. } = describe(index, &device)?;
-    let context = Context::from_device(&device).during("clCreateContext")?;
-    // The newer call needs OpenCL 2.0.
-    #[allow(deprecated)]
-    let queue = || CommandQueue::create_default(&context, 0).during("clCreateCommandQueue");
+    let context = Context::new(device)?;
+    let queue = || Queue::new(&context, device);
     let shares_host_memory = shares_host_memory(&device);
     let quirks = Quirks::of(&device)?;
     let target = quirks.target(&device, shares_host_memory, options.precision).unless_forced(options.family)?;
@@ -105,6 +89,7 @@ pub fn open(index: usize, options: &GpuOptions) -> Result<Hardware> {
         deferred,
         direct,
         context,
+        id: device,
         limits,
         shares_host_memory,
         quirks,
@@ -112,7 +97,7 @@ pub fn open(index: usize, options: &GpuOptions) -> Result<Hardware> {
     });
     let compiler = compiler::ClCompiler {
         device: Arc::clone(&opened),
-        identity: format!("{description}, driver {}", device.driver_version().unwrap_or_default()),
+        identity: format!("{description}, driver {}", device.text(cl::CL_DRIVER_VERSION).unwrap_or_default()),
         cache_folder: options.cache_folder.clone(),
     };
     let memory = Arc::new(memory::Buffers { device: Arc::clone(&opened), images: images::Rgba::of(&device, &opened) });

@@ -2,9 +2,10 @@
 //!
 //! `TENSTOW_OPENCL_QUIRKS` gives any device the quirks that it lists, so that a driver for the CPU can test them.
 
-use opencl3::device::{CL_DEVICE_TYPE_CPU, CL_DEVICE_TYPE_GPU, CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT, Device};
+use opencl_sys as cl;
 use tenstow_core::{Precision, Result, bail};
 
+use super::api::Device;
 use crate::Family;
 use crate::kernels::{LARGEST_WORK_GROUP, Target};
 
@@ -63,18 +64,20 @@ fn spoils_images_over_buffers(vendor: &str, name: &str) -> bool {
 impl Quirks {
     pub fn of(device: &Device) -> Result<Self> {
         let [extensions, profile, vendor, name] =
-            [device.extensions(), device.profile(), device.vendor(), device.name()].map(Result::unwrap_or_default);
+            [cl::CL_DEVICE_EXTENSIONS, cl::CL_DEVICE_PROFILE, cl::CL_DEVICE_VENDOR, cl::CL_DEVICE_NAME]
+                .map(|query| device.text(query).unwrap_or_default());
         let has = |extension: &str| extensions.split_whitespace().any(|each| each == extension);
-        let rounds = device.single_fp_config().is_ok_and(|config| config & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT != 0);
+        let floats = device.number::<cl::cl_device_fp_config>(cl::CL_DEVICE_SINGLE_FP_CONFIG);
+        let rounds = floats.is_ok_and(|config| config & cl::CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT != 0);
         let mut quirks = Self {
-            is_cpu: device.dev_type().is_ok_and(|kind| kind & CL_DEVICE_TYPE_CPU != 0),
+            is_cpu: device.is(cl::CL_DEVICE_TYPE_CPU),
             has_float64: has("cl_khr_fp64"),
             has_int64: profile != "EMBEDDED_PROFILE" || has("cles_khr_int64"),
             division: if rounds { Division::Exact } else { Division::Rough },
             halves: if has("cl_khr_fp16") { Halves::Native } else { Halves::Lacking },
             has_images_over_buffers: has("cl_khr_image2d_from_buffer") && !spoils_images_over_buffers(&vendor, &name),
             waits_for_flush: ["Mali", "PowerVR"].iter().any(|make| name.starts_with(make)),
-            largest_work_group: device.max_work_group_size().unwrap_or(LARGEST_WORK_GROUP),
+            largest_work_group: device.number(cl::CL_DEVICE_MAX_WORK_GROUP_SIZE).unwrap_or(LARGEST_WORK_GROUP),
         };
         for forced in std::env::var("TENSTOW_OPENCL_QUIRKS").unwrap_or_default().split_terminator(',') {
             match forced {
@@ -96,14 +99,14 @@ impl Quirks {
 
     /// The device as its kernels see it. A GPU with memory of its own is discrete.
     pub fn target(self, device: &Device, shares_host_memory: bool, precision: Precision) -> Target {
-        let local_bytes = device.local_mem_size().map_or(0, |bytes| bytes as usize);
-        let is_discrete = device.dev_type().is_ok_and(|kind| kind & CL_DEVICE_TYPE_GPU != 0)
+        let local_bytes = device.number::<u64>(cl::CL_DEVICE_LOCAL_MEM_SIZE).map_or(0, |bytes| bytes as usize);
+        let is_discrete = device.is(cl::CL_DEVICE_TYPE_GPU)
             && !shares_host_memory
             && self.largest_work_group >= LARGEST_WORK_GROUP
             && local_bytes >= DISCRETE_LOCAL_BYTES;
         Target {
             family: if is_discrete { Family::Discrete } else { Family::Mobile },
-            units: device.max_compute_units().map_or(1, |units| units.max(1) as usize),
+            units: device.number::<u32>(cl::CL_DEVICE_MAX_COMPUTE_UNITS).map_or(1, |units| units.max(1) as usize),
             local_bytes,
             has_float64: self.has_float64,
             has_int64: self.has_int64,
