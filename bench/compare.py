@@ -12,7 +12,7 @@ import work
 from reports import print_row, report
 
 ROOT = Path(__file__).resolve().parent.parent
-TENSTOW, NATIVE = ROOT / "target/release/tenstow", ROOT / "target/bench/release/bench-native"
+TENSTOW, NATIVE = ROOT / "target/release/tenstow", ROOT / "target/bench/release/examples/native"
 PEERS = {"onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "rten": "rten"}
 
 
