@@ -8,7 +8,7 @@
 //! | `inputs` | Gathers a model's inputs from files and flags, checks them, and reads them into place |
 //! | `files` | The formats of tensor files |
 //! | `report` | A command's result, as text and as JSON |
-//! | `logging`, `progress` | The `tracing` subscribers for `TENSTOW_LOG` and for progress bars |
+//! | `progress` | The `tracing` subscriber for progress bars |
 //! | `out_of_memory` | The global allocator, which turns an exhausted heap into a message |
 //!
 //! A new command is a variant in `arguments`, a module in `commands`, and an arm of `execute` here.
@@ -19,7 +19,6 @@ mod arguments;
 mod commands;
 mod files;
 mod inputs;
-pub mod logging;
 pub mod model_folder;
 mod out_of_memory;
 mod progress;
@@ -51,7 +50,7 @@ fn show_usage(usage: clap::Error, arguments: &[OsString]) -> u8 {
 }
 
 fn run(cli: &Cli) -> u8 {
-    if !logging::start() && io::stderr().is_terminal() {
+    if !tenstow::log_from_environment() && io::stderr().is_terminal() {
         progress::start();
     }
     let failure = match execute(cli) {

@@ -11,7 +11,6 @@ use tenstow_core::lock;
 use crate::array::Array;
 use crate::detach::{detached, interruptible};
 use crate::device::Device;
-use crate::stop::Stop;
 
 /// A shorter feed ends soon enough by itself, and would notice the cost of starting a thread.
 const MIN_INTERRUPTIBLE_TOKENS: usize = 16;
@@ -45,13 +44,12 @@ impl Decoder {
             return detached(py, || Ok(Array::vector(lock(&self.0).feed(&tokens)?.to_vec())));
         }
         let shared = Arc::clone(&self.0);
-        interruptible(py, move |stop: &Stop| {
+        interruptible(py, move |stop| {
             let mut decoder = lock(&shared);
-            let (watch, len) = (stop.watch(decoder.cancel_handle())?, decoder.len());
-            let logits = decoder.feed(&tokens).map(<[f32]>::to_vec);
-            stop.release(watch);
+            let len = decoder.len();
+            let logits = stop.watch(decoder.cancel_handle(), || decoder.feed(&tokens).map(<[f32]>::to_vec));
             // The caller gets an exception even if the feed was too far on to be stopped.
-            if stop.get() {
+            if stop.is_set() {
                 decoder.truncate(len);
             }
             logits.map(Array::vector)

@@ -7,11 +7,10 @@ use std::thread;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use tenstow::Result;
+use tenstow::{CancelFlag, Result};
 
 use crate::errors::{self, Error, OutOfMemory};
 use crate::fork::Ticket;
-use crate::stop::Stop;
 
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -29,9 +28,9 @@ pub fn detached<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send
 /// them raises, as that of Ctrl-C does, the flag that `work` is given is set, and the exception follows once it has ended.
 pub fn interruptible<T: Send + 'static>(
     py: Python<'_>,
-    work: impl FnOnce(&Stop) -> Result<T> + Send + 'static,
+    work: impl FnOnce(&CancelFlag) -> Result<T> + Send + 'static,
 ) -> PyResult<T> {
-    let (stop, ticket, (sender, mut receiver)) = (Arc::new(Stop::default()), Ticket::take(py), mpsc::channel());
+    let (stop, ticket, (sender, mut receiver)) = (Arc::new(CancelFlag::default()), Ticket::take(py), mpsc::channel());
     let flag = Arc::clone(&stop);
     // The worker holds the ticket, since a handler on this thread may fork.
     let worker = move || {
@@ -49,7 +48,7 @@ pub fn interruptible<T: Send + 'static>(
                 return interruption.and_then(|()| outcome.map_err(errors::from_panic)?.map_err(errors::raise));
             }
             Err(RecvTimeoutError::Timeout) => {
-                interruption = interruption.and_then(|()| py.check_signals().inspect_err(|_| stop.set(py, true)));
+                interruption = interruption.and_then(|()| py.check_signals().inspect_err(|_| stop.set()));
             }
             Err(RecvTimeoutError::Disconnected) => return Err(Error::new_err("a bug in Tenstow: a call was lost")),
         }

@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 static INSIDE: AtomicUsize = AtomicUsize::new(0);
 static FORKING: AtomicUsize = AtomicUsize::new(0);
 
-pub fn pause(py: Python<'_>) {
+fn pause(py: Python<'_>) {
     py.detach(|| std::thread::sleep(Duration::from_micros(500)));
 }
 

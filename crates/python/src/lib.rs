@@ -43,7 +43,7 @@ mod _native {
         // An environment that is not activated shows nowhere else.
         let path = module.py().import("sys")?.getattr("path")?;
         tenstow_gpu::add_python_packages(path.try_iter()?.filter_map(|folder| folder.ok()?.extract().ok()));
-        tenstow_cli::logging::start();
+        tenstow::log_from_environment();
         Ok(())
     }
 

@@ -219,10 +219,11 @@ impl Runner {
             wanted.iter().map(take).collect()
         };
         let run = |session: &mut Session| {
-            let watch = stop.map(|stop| stop.watch(session.cancel_handle())).transpose()?;
-            let outputs = inputs.lend(|inputs| bound.lend(|bound| session.__run_then(inputs, &wanted, bound, select)));
-            stop.into_iter().zip(watch).for_each(|(stop, watch)| stop.release(watch));
-            outputs
+            inputs.lend(|inputs| bound.lend(|bound| session.__run_then(inputs, &wanted, bound, select)))
+        };
+        let run = |session: &mut Session| match stop {
+            Some(stop) => stop.0.watch(session.cancel_handle(), || run(session)),
+            None => run(session),
         };
         detached(py, || self.in_session(&inputs, run))
     }

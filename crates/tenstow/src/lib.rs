@@ -70,11 +70,13 @@
 //! | `pinned-memory` | The `pinned` module, `Device::pinned`, and pinned staging |
 //! | `cuda-pinned-memory` | `cuda` with `pinned-memory` |
 //! | `ndarray` | Arrays of `ndarray` 0.17 as inputs and tensors, and guards as array views |
+//! | `log` | `log_from_environment`, which prints the spans as the command does |
 //!
-//! All but `ndarray` are on by default.
+//! All but `ndarray` and `log` are on by default.
 
 mod adopt;
 mod borrow;
+mod cancel;
 mod decoder;
 mod device;
 mod guards;
@@ -82,6 +84,8 @@ mod input;
 mod limit;
 mod loaded_files;
 mod loading;
+#[cfg(feature = "log")]
+mod log;
 mod model;
 #[cfg(feature = "ndarray")]
 mod ndarray;
@@ -97,18 +101,21 @@ mod shared_devices;
 mod tensor;
 mod textures;
 
+pub use cancel::{CancelFlag, CancelHandle};
 pub use decoder::{Decoder, DecoderBuilder, DecoderPlan};
 pub use device::{Device, DeviceBuilder, DeviceInfo, MemoryStats};
 pub use guards::{ReadGuard, ReadWriteGuard, WriteOnlyGuard};
 pub use half::{bf16, f16};
 pub use input::Input;
 pub use limit::MemoryLimit;
+#[cfg(feature = "log")]
+pub use log::log_from_environment;
 pub use model::{Model, TensorInfo};
 pub use output::{Output, Outputs};
 pub use plan::{DataSize, DevicePlan, Fallback, Plan};
 pub use pool::{Buffer, Place, Pool};
 pub use raw_context::RawContext;
-pub use session::{CancelHandle, NodeTime, Session, Usage};
+pub use session::{NodeTime, Session, Usage};
 pub use tensor::SharedTensor;
 pub use tenstow_core::memory::{PoolStats, Raw};
 pub use tenstow_core::{DType, Element, Encoding, Error, ErrorKind, Metadata, Precision, Result, Traffic};

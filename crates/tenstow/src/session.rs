@@ -5,11 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use smallvec::{SmallVec, smallvec};
-use tenstow_core::memory::Cancellation;
 use tenstow_core::{Result, ensure, error, text};
 use tenstow_vm::{ModelSession, PlannedInput, RunOptions, Target};
 
-use crate::{DataSize, Input, Model, Output, Outputs, SharedTensor};
+use crate::{CancelHandle, DataSize, Input, Model, Output, Outputs, SharedTensor};
 
 /// Runs a [`Model`] on inputs of any size. It holds the arena, which grows to fit each run. The arena shrinks after eight
 /// runs in a row that use less than a quarter of it, and goes if the device's limit needs the room between runs.
@@ -278,24 +277,6 @@ fn no_data() -> SharedTensor {
 impl fmt::Debug for Session {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Session").finish_non_exhaustive()
-    }
-}
-
-/// Stops the runs of one [`Session`], or the feeds of one [`Decoder`](crate::Decoder).
-#[derive(Clone)]
-pub struct CancelHandle(pub(crate) Arc<Cancellation>);
-
-impl fmt::Debug for CancelHandle {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("CancelHandle").field(&self.0.check().is_err()).finish()
-    }
-}
-
-impl CancelHandle {
-    /// Makes the run that is under way, if there is one, fail with [`Cancelled`](crate::ErrorKind::Cancelled) before its next
-    /// kernel, or at once if it is waiting for memory. Later runs are not affected.
-    pub fn cancel(&self) {
-        self.0.cancel();
     }
 }
 

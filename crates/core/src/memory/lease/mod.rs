@@ -25,7 +25,7 @@ use smallvec::SmallVec;
 pub(super) use self::queue::Queue;
 use self::queue::{State, Ticket};
 use super::Budget;
-use super::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use super::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use crate::{Error, ErrorKind, Result, ensure};
 
 /// The budgets on which a program's runs queue: those of its devices that have a limit.
@@ -62,33 +62,52 @@ impl LimitedBudgets {
     }
 }
 
+const ONE_RUN: usize = 1;
+const HOLD: usize = 2;
+
 /// The flag that stops a run, whether it is working or is waiting for memory.
 pub struct Cancellation {
-    is_set: AtomicBool,
+    /// [`ONE_RUN`], and [`HOLD`] for each hold.
+    state: AtomicUsize,
     budgets: LimitedBudgets,
 }
 
 impl Cancellation {
     /// A clear flag for runs that queue on `budgets`.
     pub fn new(budgets: &LimitedBudgets) -> Self {
-        Self { is_set: AtomicBool::new(false), budgets: budgets.clone() }
+        Self { state: AtomicUsize::new(0), budgets: budgets.clone() }
     }
 
     /// Sets the flag, and wakes the run if it is waiting.
     pub fn cancel(&self) {
-        self.is_set.store(true, Relaxed);
+        self.state.fetch_or(ONE_RUN, Relaxed);
+        self.wake();
+    }
+
+    /// Sets the flag for later runs too, until it is [released](Self::release).
+    pub fn hold(&self) {
+        self.state.fetch_add(HOLD, Relaxed);
+        self.wake();
+    }
+
+    /// Ends one [hold](Self::hold).
+    pub fn release(&self) {
+        self.state.fetch_sub(HOLD, Relaxed);
+    }
+
+    fn wake(&self) {
         self.budgets.0.iter().for_each(|budget| budget.queue.update(|_| {}));
     }
 
-    /// Clears the flag for a new run.
+    /// Clears the flag for a new run, unless it is held.
     pub fn clear(&self) {
-        self.is_set.store(false, Relaxed);
+        self.state.fetch_and(!ONE_RUN, Relaxed);
     }
 
     /// Fails with `Cancelled` if the flag is set.
     #[inline]
     pub fn check(&self) -> Result<()> {
-        ensure!(!self.is_set.load(Relaxed), Cancelled, "the run was cancelled");
+        ensure!(self.state.load(Relaxed) == 0, Cancelled, "the run was cancelled");
         Ok(())
     }
 }

@@ -8,8 +8,9 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::FmtSpan;
 use tracing_subscriber::prelude::*;
 
-/// Starts the log if `TENSTOW_LOG` names a level, and returns whether it does.
-pub fn start() -> bool {
+/// Prints [the spans](crate#tracing) to standard error from now on if `TENSTOW_LOG` is `info`, `debug` or `trace`, and returns
+/// whether it is. A `tracing` subscriber that the process has already is left in place.
+pub fn log_from_environment() -> bool {
     let Some(wanted) = std::env::var_os("TENSTOW_LOG").filter(|level| !level.is_empty()) else { return false };
     let Ok(level) = wanted.to_string_lossy().parse::<LevelFilter>() else {
         let _ = writeln!(io::stderr(), "note: TENSTOW_LOG should be info, debug or trace, but is {wanted:?}");
