@@ -74,6 +74,12 @@ impl Device {
         found.into_iter().map(|device| device.map(public)).collect()
     }
 
+    /// Whether the library that devices of this kind need is installed: `cpu`, `opencl` or `cuda`. Unlike
+    /// [`Device::list`] it starts no driver, so it is cheap, and there may still be no such device.
+    pub fn has_driver(kind: &str) -> bool {
+        kind == "cpu" || DRIVERS.iter().any(|driver| driver.name == kind && (driver.is_installed)())
+    }
+
     /// The name that opens the device.
     pub fn name(&self) -> &str {
         self.core.name()

@@ -1,0 +1,14 @@
+//! Loading, describing and running models. Each module imports only those above it.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `runner` | Runs a model from any number of threads, from values to values |
+//! | `session` | `OrtSession`: loading, and what a model declares |
+//! | `metadata` | What a model's file says about it |
+//! | `run`, `binding` | `Run` and `RunAsync`, and I/O binding |
+
+pub mod binding;
+pub mod metadata;
+pub mod run;
+mod runner;
+pub mod session;

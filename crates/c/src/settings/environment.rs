@@ -1,0 +1,67 @@
+//! `OrtEnv`, and the threads that its sessions may share. Tenstow logs only under `TENSTOW_LOG`, so no logger is called.
+
+use std::sync::Once;
+
+use ort_sys::OrtLoggingLevel;
+
+use crate::abi::{Object, Unused};
+use crate::status::{Result, Status};
+
+#[derive(Clone, Copy, Default)]
+pub struct Threading {
+    pub threads: Option<usize>,
+}
+
+impl Object for Threading {
+    type Handle = ort_sys::OrtThreadingOptions;
+}
+
+impl Threading {
+    pub fn set_threads(&mut self, count: i32) -> Result {
+        self.threads = thread_count(count)?;
+        Ok(())
+    }
+}
+
+/// A number of threads as the API gives it, where zero leaves the choice open.
+pub fn thread_count(count: i32) -> Result<Option<usize>> {
+    let threads =
+        usize::try_from(count).map_err(|_| Status::invalid(format_args!("there cannot be {count} threads")))?;
+    Ok(Some(threads).filter(|&threads| threads > 0))
+}
+
+pub struct Environment {
+    /// For the sessions that have no threads of their own.
+    pub threading: Threading,
+}
+
+impl Object for Environment {
+    type Handle = ort_sys::OrtEnv;
+}
+
+impl Environment {
+    pub fn with_threads(_: OrtLoggingLevel, _log_id: Unused, threading: &Threading) -> Result<Self> {
+        static LOG: Once = Once::new();
+        LOG.call_once(|| _ = tenstow::log_from_environment());
+        Ok(Self { threading: *threading })
+    }
+
+    pub fn new(level: OrtLoggingLevel, log_id: Unused) -> Result<Self> {
+        Self::with_threads(level, log_id, &Threading::default())
+    }
+
+    pub fn with_logger(_logger: Unused, _state: Unused, level: OrtLoggingLevel, log_id: Unused) -> Result<Self> {
+        Self::new(level, log_id)
+    }
+
+    pub fn with_both(_: Unused, _: Unused, level: OrtLoggingLevel, id: Unused, threading: &Threading) -> Result<Self> {
+        Self::with_threads(level, id, threading)
+    }
+}
+
+/// ONNX Runtime's container of packed weights. Sessions that are given one share their device, and so their weights.
+pub struct SharedWeights;
+
+impl Object for SharedWeights {
+    type Handle = ort_sys::OrtPrepackedWeightsContainer;
+}

@@ -1,0 +1,110 @@
+//! Bytes on the host that C may read and write between calls.
+
+#![allow(unsafe_code)]
+
+use std::any::Any;
+use std::ffi::c_void;
+use std::{ptr, slice};
+
+use tenstow::{Device, SharedTensor};
+
+use super::allocator::{Allocation, Allocator};
+use crate::status::Result;
+
+pub struct Memory {
+    start: *mut u8,
+    len: usize,
+    _owner: Option<Box<dyn Any>>,
+}
+
+// SAFETY: the owners are allocations and tensors, which any thread may drop. As with ONNX Runtime, the caller does not
+// change a value's bytes while a run uses them.
+unsafe impl Send for Memory {}
+// SAFETY: as above.
+unsafe impl Sync for Memory {}
+
+impl Memory {
+    /// The caller's own memory, which it promises to keep for as long as the value lives.
+    pub fn borrowing(start: *mut c_void, len: usize) -> Self {
+        Self { start: start.cast(), len, _owner: None }
+    }
+
+    /// The first `len` bytes of an allocation that the caller has filled.
+    pub fn owning(allocation: Allocation, len: usize) -> Self {
+        Self { start: allocation.start().cast(), len, _owner: Some(Box::new(allocation)) }
+    }
+
+    pub fn zeroed(allocator: Allocator, len: usize) -> Result<Self> {
+        let memory = Self::owning(allocator.allocate(len)?, len);
+        // SAFETY: it has just been allocated with this length.
+        unsafe { memory.address().write_bytes(0, len) };
+        Ok(memory)
+    }
+
+    pub fn copy_of(bytes: &[u8]) -> Result<Self> {
+        let memory = Self::owning(Allocator::heap().allocate(bytes.len())?, bytes.len());
+        // SAFETY: it has just been allocated with this length.
+        unsafe { memory.address().copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        Ok(memory)
+    }
+
+    /// Takes over `tensor`, and the memory that it has on `host`. After an error the tensor is as it was.
+    pub fn taking(tensor: &mut SharedTensor, host: &Device) -> Result<Self> {
+        // That leaves no other copy current, so the bytes are C's to change.
+        tensor.read_write(host)?;
+        let bytes = tensor.read(host)?.as_bytes()?;
+        let (start, len) = (ptr::with_exposed_provenance_mut(bytes.as_ptr().expose_provenance()), bytes.len());
+        let empty = SharedTensor::new(tensor.dtype(), &[0]);
+        Ok(Self { start, len, _owner: Some(Box::new(std::mem::replace(tensor, empty))) })
+    }
+
+    /// The address that C is given, which is null if there are no bytes.
+    pub fn start(&self) -> *mut c_void {
+        if self.len == 0 { ptr::null_mut() } else { self.start.cast() }
+    }
+
+    /// The address for a slice, which is never null.
+    fn address(&self) -> *mut u8 {
+        if self.len == 0 { ptr::dangling_mut::<u64>().cast() } else { self.start }
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: the bytes live as long as `self`, and a run writes only memory that overlaps none of its others.
+        unsafe { slice::from_raw_parts(self.address(), self.len) }
+    }
+
+    /// The bytes of an output, for its run to write.
+    ///
+    /// # Safety
+    /// While they are borrowed, no slice is made of any memory that [overlaps](Self::overlaps) them.
+    #[allow(clippy::mut_from_ref)]
+    unsafe fn bytes_mut(&self) -> &mut [u8] {
+        // SAFETY: by the contract.
+        unsafe { slice::from_raw_parts_mut(self.address(), self.len) }
+    }
+
+    fn overlaps(&self, other: &Self) -> bool {
+        let ends = |memory: &Self| (memory.start.addr(), memory.start.addr().saturating_add(memory.len));
+        let ((start, end), (other_start, other_end)) = (ends(self), ends(other));
+        start.max(other_start) < end.min(other_end)
+    }
+
+    /// Overwrites the bytes with those of `source`, which has as many.
+    pub fn overwrite(&self, source: &Self) {
+        assert_eq!(self.len, source.len);
+        // SAFETY: both have that length, and this copy allows them to overlap.
+        unsafe { self.address().copy_from(source.address(), self.len) };
+    }
+
+    /// Calls `run` with the bytes of each of `outputs` that overlaps no other and none of `inputs`, which are all that it
+    /// may read meanwhile.
+    pub fn lend<T>(inputs: &[&Self], outputs: &[Option<&Self>], run: impl FnOnce(Vec<Option<&mut [u8]>>) -> T) -> T {
+        let lend = |position: usize| {
+            let (output, others) = (outputs[position]?, outputs[..position].iter().chain(&outputs[position + 1..]));
+            let is_apart = others.flatten().chain(inputs).all(|other| !output.overlaps(other));
+            // SAFETY: it overlaps nothing else that is in use.
+            is_apart.then(|| unsafe { output.bytes_mut() })
+        };
+        run((0..outputs.len()).map(lend).collect())
+    }
+}
