@@ -26,7 +26,7 @@ def headers():
 @functools.cache
 def entries():
     """The result's type and the parameters of each entry, in the table's order."""
-    text = subprocess.check_output(["cc", "-E", "-P", "-xc", f"{headers()}/onnxruntime_c_api.h"], text=True)
+    text = subprocess.check_output(["cc", "-E", "-P", "-w", "-xc", f"{headers()}/onnxruntime_c_api.h"], text=True)
     table = text.partition("struct OrtApi {")[2].partition("};")[0]
     found = [re.match(r"(.*?)\(\s*\*\s*(\w+)\s*\)\s*\((.*?)\)", line, re.S) for line in table.split(";")[:-1]]
     return {each[2]: (each[1].strip(), [part for part in each[3].split(",") if part != "void"]) for each in found}
@@ -61,7 +61,7 @@ class Status(Exception):
 
 
 class Api:
-    """`api.Entry(...)` raises the entry's status, and returns the results of the last arguments if they are left out."""
+    """`api.Entry(...)` raises the entry's status, and returns the results of last arguments that are left out."""
 
     def __init__(self, path):
         entry_point = ctypes.CDLL(str(path)).OrtGetApiBase

@@ -38,7 +38,7 @@ def test_the_example_classifies_the_digit_and_each_mistake_gets_a_status(digit):
 
 
 def test_the_log_and_the_default_limit_come_from_the_environment(digit):
-    assert "tenstow" in run(digit, TENSTOW_LOG="debug").stderr
+    assert "INFO load{" in run(digit, TENSTOW_LOG="debug").stderr
     # The example's own limit wins, so it is its sessions without options that meet this one.
     assert "TENSTOW_MEMORY_LIMIT" in run(digit, TENSTOW_MEMORY_LIMIT="lots").stdout
 

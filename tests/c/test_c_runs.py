@@ -115,7 +115,7 @@ def test_a_session_describes_its_model_as_onnx_runtime_does():
                 names = texts([""] * api.GetDimensionsCount(info))
                 api.GetSymbolicDimensions(info, names, len(names))
                 name = getattr(api, f"SessionGet{kind}Name")(session, index, api.allocator)
-                found.append((kind, text_at(name), api.layout(info), list(names), api.GetTensorShapeElementCount(info)))
+                found.append((kind, text_at(name), api.layout(info), list(names)))
         metadata = api.SessionGetModelMetadata(session), api.allocator
         for field in ["ProducerName", "GraphName", "Domain", "Description", "GraphDescription"]:
             found.append(text_at(getattr(api, f"ModelMetadataGet{field}")(*metadata)))

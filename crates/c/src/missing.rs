@@ -6,15 +6,16 @@
 pub type Refusals<const LEN: usize> = [unsafe extern "system" fn() -> ort_sys::OrtStatusPtr; LEN];
 
 /// An `OrtApi` of the given entries and the missing ones. The compiler sees to it that each is in exactly one list.
+/// A name in quotes is the header's, where `ort-sys` has another.
 macro_rules! with_missing_entries {
-    (@[$($name:ident => $function:expr,)*] $($missing:ident)*) => {
+    (@[$($name:ident => $function:expr,)*] $($missing:ident $(= $in_header:literal)?)*) => {
         ort_sys::OrtApi {
             $($name: {
                 $crate::abi::named!(stringify!($name));
                 $crate::abi::serve::<Name, _, _, _>($function)
             },)*
             $($missing: {
-                $crate::abi::named!(stringify!($missing));
+                $crate::abi::named!([$($in_header,)? stringify!($missing)][0]);
                 $crate::abi::missing::<Name, _>()
             },)*
         }
@@ -56,7 +57,8 @@ macro_rules! with_missing_entries {
             KernelContext_GetResource ShapeInferContext_GetInputCount ShapeInferContext_GetInputTypeShape
             ShapeInferContext_GetAttribute ShapeInferContext_SetOutputTypeShape ReadOpAttr KernelContext_ParallelFor
             SessionOptionsAppendExecutionProvider_OpenVINO_V2 SessionOptionsAppendExecutionProvider_VitisAI
-            KernelContext_GetScratchBuffer KernelInfoGetAllocator AddExternalInitializersFromMemory CreateLoraAdapter
+            KernelContext_GetScratchBuffer KernelInfoGetAllocator CreateLoraAdapter
+            AddExternalInitializersFromMemory = "AddExternalInitializersFromFilesInMemory"
             CreateLoraAdapterFromArray ReleaseLoraAdapter RunOptionsAddActiveLoraAdapter SetEpDynamicOptions
             ReleaseValueInfo ReleaseNode ReleaseGraph ReleaseModel GetValueInfoName GetValueInfoTypeInfo
             GetModelEditorApi SessionOptionsSetLoadCancellationFlag RegisterExecutionProviderLibrary

@@ -44,6 +44,15 @@ enum Feed {
 }
 
 impl Feed {
+    fn of_numbers(dtype: DType, numbers: Numbers) -> Result<Self> {
+        Ok(match numbers {
+            Numbers::Host(memory) if !memory.is_aligned_for(dtype) => {
+                Self::Numbers(dtype, Numbers::Host(Arc::new(Memory::copy_of(memory.bytes())?)))
+            }
+            _ => Self::Numbers(dtype, numbers),
+        })
+    }
+
     fn input<'a>(&'a self, shape: &'a [usize]) -> Result<Input<'a>> {
         Ok(match self {
             Self::Numbers(dtype, Numbers::Host(memory)) => Input::from_bytes(*dtype, memory.bytes(), shape)?,
@@ -123,7 +132,7 @@ impl Runner {
         let takes_strings = self.input(name)?.encoding == Some(Encoding::Strings);
         let feed = value.tensor().and_then(|tensor| match takes_strings {
             true => self.strings.encode(tensor).map(Feed::Positions),
-            false => Ok(Feed::Numbers(tensor.dtype()?, tensor.numbers()?)),
+            false => Feed::of_numbers(tensor.dtype()?, tensor.numbers()?),
         });
         feed.map_err(in_input(name))
     }
@@ -134,7 +143,9 @@ impl Runner {
         let direct = match target {
             Target::Given(Value::Tensor(tensor)) if declared.encoding.is_none() && repeats.is_none() => {
                 match (tensor.element, tensor.numbers()) {
-                    (Element::Number(dtype), Ok(Numbers::Host(memory))) => Some((dtype, &tensor.shape[..], memory)),
+                    (Element::Number(dtype), Ok(Numbers::Host(memory))) if memory.is_aligned_for(dtype) => {
+                        Some((dtype, &tensor.shape[..], memory))
+                    }
                     _ => None,
                 }
             }

@@ -6,7 +6,7 @@ use std::any::Any;
 use std::ffi::c_void;
 use std::{ptr, slice};
 
-use tenstow::{Device, SharedTensor};
+use tenstow::{DType, Device, SharedTensor};
 
 use super::allocator::{Allocation, Allocator};
 use crate::status::Result;
@@ -61,6 +61,11 @@ impl Memory {
     /// The address that C is given, which is null if there are no bytes.
     pub fn start(&self) -> *mut c_void {
         if self.len == 0 { ptr::null_mut() } else { self.start.cast() }
+    }
+
+    /// Whether Rust may take the bytes as numbers of `dtype`.
+    pub fn is_aligned_for(&self, dtype: DType) -> bool {
+        self.address().addr().is_multiple_of(dtype.size())
     }
 
     /// The address for a slice, which is never null.
