@@ -33,14 +33,14 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: rustup update stable && rustup default stable
+      - run: rustup update --no-self-update stable && rustup default stable
 
       - name: Build for glibc 2.28
         if: runner.os == 'Linux'
         run: |
           scripts/wheel --target "$TARGET"
           . target/wheel-tools/bin/activate
-          pip install cargo-zigbuild
+          pip install cargo-zigbuild==0.24.1
           cargo zigbuild --release --locked --target "$TARGET.2.28" --package tenstow-cli --package tenstow-c
       - name: Build
         if: runner.os != 'Linux'
@@ -84,7 +84,7 @@ jobs:
     runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v5
-      - run: rustup update stable && rustup default stable
+      - run: rustup update --no-self-update stable && rustup default stable
       - run: pipx run build --sdist
       - name: Install it, and classify the digit
         run: |
