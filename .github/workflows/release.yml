@@ -53,6 +53,8 @@ jobs:
           mkdir dist
           cp "target/$TARGET/release/tenstow${{ runner.os == 'Windows' && '.exe' || '' }}" LICENSE-* dist
           cp "target/$TARGET/release"/${{ matrix.library }} dist
+          # Otherwise a program that links it would look for it in this runner's folder.
+          [ "$RUNNER_OS" != macOS ] || install_name_tool -id @rpath/libtenstow_c.dylib dist/libtenstow_c.dylib
           # An artifact's own archive would lose the command's permissions.
           tar -czf "tenstow-$TARGET.tar.gz" -C dist .
 
