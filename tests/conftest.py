@@ -8,6 +8,7 @@
 | `cli` | Tests of the command's flags, inputs and reports |
 | `gpu` | Tests of what is particular to GPUs: their drivers' ways, half precision, and the audit of kernels |
 | `python` | Tests of the Python package |
+| `c` | Tests of the C library, from Python, C and C++ |
 | `random_graphs` | The generator of random graphs |
 | `stow` | `.stow` files from each version of the format, which are never made again |
 

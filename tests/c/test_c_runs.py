@@ -83,6 +83,13 @@ def test_an_initializer_may_be_overridden(tmp_path):
     agree(path, X | {"w": -noise(4)})
 
 
+def test_a_scalar_may_be_given_with_any_rank(api, tmp_path):
+    path = build(tmp_path, "y = Add(x, s)", X | {"s": np.array(2, np.float32)})
+    for shape in [(1,), (1, 1)]:
+        agree(path, X | {"s": noise(*shape)})
+    assert "must have rank 0" in refusal(api.run, api.session(path), X | {"s": noise(4)})[1]
+
+
 def test_external_data_and_compiled_files(api, tmp_path):
     weights = {"w": noise(4, 512)}
     path = build(tmp_path, "y = MatMul(x, w)", X, weights, save_as_external_data=True, location="weights")
@@ -182,6 +189,17 @@ def test_a_binding_follows_its_inputs(library, tmp_path):
     assert ctypes.string_at(names, count) == b"zy"
     api.ClearBoundInputs(binding)
     assert "x" in refusal(api.RunWithBinding, session, options, binding)[1]
+
+
+@pytest.mark.parametrize("name", ["Cuda", "WebGPU_Buf"])
+def test_any_memory_may_be_named_but_a_gpus_cannot_be_used_on_the_cpu(api, tmp_path, name):
+    info, binding = (
+        api.CreateMemoryInfo(name, 0, 0, 0),
+        api.CreateIoBinding(api.session(build(tmp_path, "y = Neg(x)", X))),
+    )
+    assert (text_at(api.MemoryInfoGetName(info)), api.MemoryInfoGetDeviceType(info)) == (name, 1)
+    assert name in refusal(api.BindOutputToDevice, binding, "y", info)[1]
+    assert refusal(api.CreateTensorWithDataAsOrtValue, info, 64, 4, None, 0, 1)[0] == NOT_IMPLEMENTED
 
 
 def test_terminate_stops_a_run_and_later_ones_until_it_is_unset(api, tmp_path):

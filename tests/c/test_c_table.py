@@ -77,3 +77,12 @@ def test_one_null_among_good_arguments_is_no_crash():
 def test_a_number_that_its_enum_lacks_is_refused(name, arguments):
     status = status_of(name, *arguments)
     assert status.code == INVALID_ARGUMENT and "is no Ort" in str(status)
+
+
+def test_what_other_languages_bindings_ask_as_they_start():
+    api = ours()
+    names, count = api.GetAvailableProviders()
+    assert set((ctypes.c_char_p * count).from_address(names)) - {b"CUDAExecutionProvider"} == {b"CPUExecutionProvider"}
+    environment = api.CreateEnvWithOptions(ctypes.create_string_buffer(48))
+    session = api.CreateSession(environment, str(ROOT / "examples/digits/model.onnx"), None)
+    assert api.SessionGetProfilingStartTimeNs(session) == 0 and api.GetCompileApi()

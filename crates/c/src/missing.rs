@@ -27,7 +27,7 @@ macro_rules! with_missing_entries {
             RegisterCustomOpsLibrary AddFreeDimensionOverride CreateValue CreateOpaqueValue GetOpaqueValue
             KernelInfoGetAttribute_float KernelInfoGetAttribute_int64 KernelInfoGetAttribute_string
             KernelContext_GetInputCount KernelContext_GetOutputCount KernelContext_GetInput KernelContext_GetOutput
-            ReleaseCustomOpDomain SessionEndProfiling CreateAndRegisterAllocator SessionGetProfilingStartTimeNs
+            ReleaseCustomOpDomain SessionEndProfiling CreateAndRegisterAllocator
             AddInitializer SessionOptionsAppendExecutionProvider_ROCM SessionOptionsAppendExecutionProvider_OpenVINO
             CreateArenaCfg ReleaseArenaCfg SessionOptionsAppendExecutionProvider_TensorRT SetCurrentGpuDeviceId
             GetCurrentGpuDeviceId KernelInfoGetAttributeArray_float KernelInfoGetAttributeArray_int64 CreateArenaCfgV2
@@ -86,7 +86,7 @@ macro_rules! with_missing_entries {
             GetHardwareDeviceEpIncompatibilityDetails DeviceEpIncompatibilityDetails_GetReasonsBitmask
             DeviceEpIncompatibilityDetails_GetNotes DeviceEpIncompatibilityDetails_GetErrorCode
             ReleaseDeviceEpIncompatibilityDetails GetCompatibilityInfoFromModel GetCompatibilityInfoFromModelBytes
-            CreateEnvWithOptions Session_GetEpGraphAssignmentInfo EpAssignedSubgraph_GetEpName
+            Session_GetEpGraphAssignmentInfo EpAssignedSubgraph_GetEpName
             EpAssignedSubgraph_GetNodes EpAssignedNode_GetName EpAssignedNode_GetDomain EpAssignedNode_GetOperatorType
             RunOptionsSetSyncStream RunOptionsEnableProfiling KernelInfoGetAttributeArray_string
             SetPerSessionThreadPoolCallbacks SessionReleaseCapturedGraph GetExperimentalFunction

@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use ort_sys::{GraphOptimizationLevel, OrtApi, OrtCompileApi, OrtLoggingLevel};
 use tenstow::Metadata;
 
-use crate::abi::{Unused, accept, accept_value, missing, named, release};
+use crate::abi::{Out, Unused, accept, accept_value, missing, named, release};
 use crate::missing::{Refusals, with_missing_entries};
 use crate::pairs::Pairs;
 use crate::sessions::binding::{self, Binding};
@@ -70,6 +70,7 @@ const API: OrtApi = with_missing_entries! {
     CreateEnvWithCustomLogger => Environment::with_logger,
     CreateEnvWithGlobalThreadPools => Environment::with_threads,
     CreateEnvWithCustomLoggerAndGlobalThreadPools => Environment::with_both,
+    CreateEnvWithOptions => Environment::with_options,
     EnableTelemetryEvents => accept::<Environment>,
     DisableTelemetryEvents => accept::<Environment>,
     SetLanguageProjection => accept_value::<Environment, Unused>,
@@ -149,6 +150,8 @@ const API: OrtApi = with_missing_entries! {
     SessionGetOutputName => Session::name::<OUTPUTS>,
     SessionGetOutputTypeInfo => Session::declared_type::<OUTPUTS>,
     SessionGetMemoryInfoForOutputs => Session::memory_infos::<OUTPUTS>,
+    // C#'s binding asks every session for it.
+    SessionGetProfilingStartTimeNs => |_: &Session| Ok(0u64),
     Run => run::run,
     RunAsync => run::run_async,
     ReleaseSession => release::<Session>,
@@ -182,13 +185,13 @@ const API: OrtApi = with_missing_entries! {
     CreateMemoryInfo_V2 => MemoryInfo::of_device,
     CreateCpuMemoryInfo => MemoryInfo::on_host,
     CompareMemoryInfo => MemoryInfo::compare,
-    MemoryInfoGetName => |info: &MemoryInfo| Ok(info.name),
+    MemoryInfoGetName => |info: &MemoryInfo| Ok(info.name.as_ptr()),
     MemoryInfoGetId => |info: &MemoryInfo| Ok(info.id),
     MemoryInfoGetMemType => |info: &MemoryInfo| Ok(info.usage),
     MemoryInfoGetType => |info: &MemoryInfo| Ok(info.allocator),
-    MemoryInfoGetDeviceType => MemoryInfo::device_type,
-    MemoryInfoGetDeviceMemType => MemoryInfo::device_memory_type,
-    MemoryInfoGetVendorId => MemoryInfo::vendor,
+    MemoryInfoGetDeviceType => |info: &MemoryInfo, out: Out<_>| out.set(info.device),
+    MemoryInfoGetDeviceMemType => |info: &MemoryInfo| info.kind,
+    MemoryInfoGetVendorId => |info: &MemoryInfo| info.vendor,
     ReleaseMemoryInfo => release::<MemoryInfo>,
 
     GetAllocatorWithDefaultOptions => || Ok(Allocator::heap()),

@@ -41,6 +41,7 @@ plain! {
     i64 = 0,
     u8,
     u32 = 0,
+    u64,
     usize = 0,
     *mut c_char,
     *mut c_void = ptr::null_mut(),

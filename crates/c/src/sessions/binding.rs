@@ -58,12 +58,12 @@ impl Binding {
     }
 
     pub fn bind_output_to_device(&self, name: &str, info: &MemoryInfo) -> Result {
-        let (device, card) = (self.runner.device.name(), format!("cuda:{}", info.id));
+        let (device, MemoryInfo { name: memory, id, .. }) = (self.runner.device.name(), info);
         require!(
-            !info.is_on_gpu() || device == card,
-            "output '{name}' cannot be on {card}: the session is on {device}"
+            !info.is_on_gpu() || info.is_on(&device),
+            "output '{name}' cannot be in {memory:?} number {id}: the session is on {device}"
         );
-        self.bind_target(name, Target::New(*info))
+        self.bind_target(name, Target::New(info.clone()))
     }
 
     fn bind_target(&self, name: &str, target: Target) -> Result {

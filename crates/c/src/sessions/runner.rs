@@ -103,8 +103,8 @@ impl Runner {
         require!(!outputs.is_empty(), "a run needs at least one output");
         let feeds = inputs.iter().map(|(name, value)| self.feed(name.as_ref(), value)).collect::<Result<Vec<_>>>()?;
         let mut named = Vec::with_capacity(feeds.len());
-        for ((name, value), feed) in inputs.iter().zip(&feeds) {
-            let input = feed.input(&value.tensor()?.shape).map_err(in_input(name.as_ref()))?;
+        for ((name, _), (feed, shape)) in inputs.iter().zip(&feeds) {
+            let input = feed.input(shape).map_err(in_input(name.as_ref()))?;
             named.push((name.as_ref(), input));
         }
         let mut wanted = Vec::with_capacity(outputs.len());
@@ -112,7 +112,7 @@ impl Runner {
             wanted.push(self.want(name.as_ref(), target, &wanted)?);
         }
 
-        let read: Vec<_> = feeds.iter().filter_map(Feed::memory).collect();
+        let read: Vec<_> = feeds.iter().filter_map(|(feed, _)| feed.memory()).collect();
         let attempt = || self.execute(flag, &named, &read, &wanted).map(|results| self.deliver(&wanted, results));
         if self.device.memory().limit_bytes.is_none() {
             return attempt()?;
@@ -128,11 +128,19 @@ impl Runner {
         }
     }
 
-    fn feed(&self, name: &str, value: &Value) -> Result<Feed> {
-        let takes_strings = self.input(name)?.encoding == Some(Encoding::Strings);
-        let feed = value.tensor().and_then(|tensor| match takes_strings {
-            true => self.strings.encode(tensor).map(Feed::Positions),
-            false => Feed::of_numbers(tensor.dtype()?, tensor.numbers()?),
+    /// What a run reads of `value`, and the shape that it is given with.
+    fn feed<'a>(&self, name: &str, value: &'a Value) -> Result<(Feed, &'a [usize])> {
+        let declared = self.input(name)?;
+        let feed = value.tensor().and_then(|tensor| {
+            // ONNX Runtime does not check the rank of a scalar, and programs rely on that.
+            let is_scalar =
+                declared.has_rank && declared.shape.is_empty() && tensor.shape.iter().all(|&size| size == 1);
+            let feed = match declared.encoding {
+                Some(Encoding::Strings) => Feed::Positions(self.strings.encode(tensor)?),
+                _ if is_scalar => Feed::of_numbers(tensor.dtype()?, Numbers::Host(tensor.memory()?))?,
+                _ => Feed::of_numbers(tensor.dtype()?, tensor.numbers()?)?,
+            };
+            Ok((feed, if is_scalar { &[] } else { &tensor.shape[..] }))
         });
         feed.map_err(in_input(name))
     }
@@ -213,8 +221,8 @@ impl Runner {
     /// The value for a result. Under a limit it is a copy, so that the values which a program keeps cannot use the limit up.
     fn value_of(&self, mut result: SharedTensor, output: &Wanted<'_>) -> Result<Value> {
         let info = match output.target {
-            Target::New(info) => *info,
-            Target::Given(value) => *value.memory_info()?,
+            Target::New(info) => info.clone(),
+            Target::Given(value) => value.memory_info()?.clone(),
         };
         let (host, is_limited) = (self.device.host(), self.device.memory().limit_bytes.is_some());
         let (dtype, shape) = (result.dtype(), result.shape().to_vec());

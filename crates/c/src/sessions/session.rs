@@ -14,7 +14,7 @@ use crate::settings::options::Options;
 use crate::status::{Result, Status, item_at, require};
 use crate::values::allocator::{Allocation, Allocator};
 use crate::values::encoding::declared_type;
-use crate::values::memory_info::{HOST, MemoryInfo};
+use crate::values::memory_info::MemoryInfo;
 use crate::values::types::Type;
 use crate::values::value::require_host;
 
@@ -107,11 +107,11 @@ impl Session {
     pub fn memory_infos<const LIST: u8>(&self, infos: Buffer<*const OrtMemoryInfo>, len: usize) -> Result {
         let (declared, what) = self.list::<LIST>();
         require!(len == declared.len(), "the model has {} {what}, not {len}", declared.len());
-        infos.write(len, "memory infos", std::iter::repeat(&HOST))
+        infos.write(len, "memory infos", std::iter::repeat(Allocator::heap().memory_info()?))
     }
 
     pub fn allocator(&self, info: &MemoryInfo) -> Result<Allocator> {
         require_host(info, "an allocator")?;
-        Ok(Allocator::reporting_on(&self.runner.device, *info))
+        Ok(Allocator::reporting_on(&self.runner.device, info.clone()))
     }
 }

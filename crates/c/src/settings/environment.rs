@@ -57,6 +57,23 @@ impl Environment {
     pub fn with_both(_: Unused, _: Unused, level: OrtLoggingLevel, id: Unused, threading: &Threading) -> Result<Self> {
         Self::with_threads(level, id, threading)
     }
+
+    pub fn with_options(options: &CreationFields) -> Result<Self> {
+        let threading = options.threading.copied().unwrap_or_default();
+        Self::with_threads(OrtLoggingLevel::ORT_LOGGING_LEVEL_WARNING, Unused, &threading)
+    }
+}
+
+/// The start of `OrtEnvCreationOptions`, which the caller fills in.
+#[repr(C)]
+pub struct CreationFields<'a> {
+    _version_and_severity: [u32; 2],
+    _logger: [usize; 3],
+    threading: Option<&'a Threading>,
+}
+
+impl Object for CreationFields<'_> {
+    type Handle = ort_sys::OrtEnvCreationOptions;
 }
 
 /// ONNX Runtime's container of packed weights. Sessions that are given one share their device, and so their weights.

@@ -12,12 +12,12 @@ use crate::status::{Result, Status};
 use crate::values::allocator::{Allocation, Allocator};
 
 const SUFFIX: &str = "ExecutionProvider";
-/// Programs take the first. OpenCL may be only an emulation on the CPU, so it must be asked for.
 const KINDS: [&str; 3] = ["CUDA", "CPU", "OpenCL"];
 
-/// The providers whose driver is installed. No driver is started.
+/// The providers whose driver is installed, though none is started. OpenCL is left out: ONNX Runtime has no such provider,
+/// and Java's binding fails to start if it meets a name that it does not know.
 pub fn available(names: Out<*mut *mut c_char>) -> Result<i32> {
-    let installed = KINDS.iter().filter(|kind| Device::has_driver(&kind.to_lowercase()));
+    let installed = KINDS.iter().filter(|&&kind| kind != "OpenCL" && Device::has_driver(&kind.to_lowercase()));
     let found: Vec<_> = installed.map(|kind| format!("{kind}{SUFFIX}")).collect();
     names.set(Allocator::heap().texts(found.iter().map(String::as_str))?);
     Ok(found.len() as i32)

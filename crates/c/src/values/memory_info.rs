@@ -1,18 +1,22 @@
-//! `OrtMemoryInfo`, which names a kind of memory.
+//! `OrtMemoryInfo`, which names a kind of memory. Programs make some that they never use, so any name will do.
 
+use std::borrow::Cow;
 use std::ffi::CStr;
 
 use ort_sys::OrtDeviceMemoryType::*;
 use ort_sys::OrtMemoryInfoDeviceType::*;
 use ort_sys::{OrtAllocatorType, OrtDeviceMemoryType, OrtMemType, OrtMemoryInfoDeviceType};
 
-use crate::abi::{Object, Out, Unused};
-use crate::status::{Result, Status};
+use crate::abi::{Object, Unused};
+use crate::status::Result;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, PartialEq)]
 pub struct MemoryInfo {
-    pub name: &'static CStr,
+    pub name: Cow<'static, CStr>,
+    pub device: OrtMemoryInfoDeviceType,
+    pub vendor: u32,
     pub id: i32,
+    pub kind: OrtDeviceMemoryType,
     pub allocator: OrtAllocatorType,
     pub usage: OrtMemType,
 }
@@ -21,22 +25,30 @@ impl Object for MemoryInfo {
     type Handle = ort_sys::OrtMemoryInfo;
 }
 
-pub static HOST: MemoryInfo = MemoryInfo {
-    name: c"Cpu",
+pub const HOST: MemoryInfo = MemoryInfo {
+    name: Cow::Borrowed(c"Cpu"),
+    device: OrtMemoryInfoDeviceType_CPU,
+    vendor: 0,
     id: 0,
+    kind: OrtDeviceMemoryType_DEFAULT,
     allocator: OrtAllocatorType::OrtDeviceAllocator,
     usage: OrtMemType::OrtMemTypeDefault,
 };
 
-const CUDA: &CStr = c"Cuda";
-const CUDA_PINNED: &CStr = c"CudaPinned";
 const NVIDIA: u32 = 0x10de;
 
 impl MemoryInfo {
     pub fn new(name: &CStr, allocator: OrtAllocatorType, id: i32, usage: OrtMemType) -> Result<Self> {
-        let known = [HOST.name, CUDA, CUDA_PINNED].into_iter().find(|known| *known == name);
-        let name = known.ok_or_else(|| Status::not_implemented(format_args!("the kind of memory {name:?}")))?;
-        Ok(Self { name, id, allocator, usage })
+        let text = name.to_bytes();
+        Ok(Self {
+            name: name.to_owned().into(),
+            device: if *name == *HOST.name { OrtMemoryInfoDeviceType_CPU } else { OrtMemoryInfoDeviceType_GPU },
+            vendor: if text.starts_with(b"Cuda") { NVIDIA } else { 0 },
+            id,
+            kind: if text.ends_with(b"Pinned") { OrtDeviceMemoryType_HOST_ACCESSIBLE } else { HOST.kind },
+            allocator,
+            usage,
+        })
     }
 
     pub fn on_host(allocator: OrtAllocatorType, usage: OrtMemType) -> Result<Self> {
@@ -45,7 +57,7 @@ impl MemoryInfo {
 
     /// Serves `CreateMemoryInfo_V2`, in which the name is only a label.
     pub fn of_device(
-        _name: &CStr,
+        name: &CStr,
         device: OrtMemoryInfoDeviceType,
         vendor: u32,
         id: i32,
@@ -53,33 +65,20 @@ impl MemoryInfo {
         _alignment: Unused,
         allocator: OrtAllocatorType,
     ) -> Result<Self> {
-        let name = match (device, vendor, kind) {
-            (OrtMemoryInfoDeviceType_CPU, ..) => HOST.name,
-            (OrtMemoryInfoDeviceType_GPU, NVIDIA, OrtDeviceMemoryType_DEFAULT) => CUDA,
-            (OrtMemoryInfoDeviceType_GPU, NVIDIA, OrtDeviceMemoryType_HOST_ACCESSIBLE) => CUDA_PINNED,
-            _ => return Err(Status::not_implemented(format_args!("memory of {device:?} from vendor {vendor:#x}"))),
-        };
-        Ok(Self { name, id, allocator, ..HOST })
+        Ok(Self { name: name.to_owned().into(), device, vendor, id, kind, allocator, usage: HOST.usage })
     }
 
-    /// Whether only a GPU can reach the memory.
+    /// Whether the host cannot reach the memory.
     pub fn is_on_gpu(&self) -> bool {
-        self.name == CUDA
+        self.device != OrtMemoryInfoDeviceType_CPU && self.kind == OrtDeviceMemoryType_DEFAULT
+    }
+
+    /// Whether it is the memory of the device that Tenstow calls `name`.
+    pub fn is_on(&self, name: &str) -> bool {
+        self.vendor == NVIDIA && name == format!("cuda:{}", self.id)
     }
 
     pub fn compare(&self, other: &Self) -> Result<i32> {
         Ok(if self == other { 0 } else { -1 })
-    }
-
-    pub fn device_type(&self, out: Out<OrtMemoryInfoDeviceType>) {
-        out.set(if self.name == HOST.name { OrtMemoryInfoDeviceType_CPU } else { OrtMemoryInfoDeviceType_GPU });
-    }
-
-    pub fn device_memory_type(&self) -> OrtDeviceMemoryType {
-        if self.name == CUDA_PINNED { OrtDeviceMemoryType_HOST_ACCESSIBLE } else { OrtDeviceMemoryType_DEFAULT }
-    }
-
-    pub fn vendor(&self) -> u32 {
-        if self.name == HOST.name { 0 } else { NVIDIA }
     }
 }

@@ -50,7 +50,7 @@ pub fn require_host(info: &MemoryInfo, what: &str) -> Result {
 impl Value {
     /// A tensor of zeros or of empty strings.
     pub fn allocate(allocator: Allocator, sizes: Array<i64>, rank: usize, code: Code) -> Result<Self> {
-        let (sizes, info) = (sizes.slice(rank, "sizes")?, *allocator.memory_info()?);
+        let (sizes, info) = (sizes.slice(rank, "sizes")?, allocator.memory_info()?.clone());
         require_host(&info, "allocating a tensor")?;
         let tensor = match Element::from_code(code)? {
             Element::Number(dtype) => {
@@ -107,7 +107,7 @@ impl Value {
         let bytes = byte_len(dtype, sizes)?;
         require!(bytes <= len, "{dtype} {sizes:?} takes {bytes} bytes, but the data has {len}");
         require!(bytes == 0 || !data.is_null(), "the tensor's data is null");
-        Ok(Tensor::on_host(dtype, shape_of(sizes), *info, memory(bytes)).into())
+        Ok(Tensor::on_host(dtype, shape_of(sizes), info.clone(), memory(bytes)).into())
     }
 
     pub fn tensor(&self) -> Result<&Tensor> {
