@@ -5,7 +5,10 @@ What is exported or synthesised stays in the working folder, so both runtimes ge
 
 import functools
 import hashlib
+import importlib.metadata
 import io
+import json
+import os
 import pickle
 import subprocess
 import sys
@@ -30,6 +33,8 @@ class Case:
     package: str
     tolerance: float = 1e-4
     environment: dict[str, str] = field(default_factory=dict)
+    # The variable that gives it Tenstow's C library. A case that has none gets the Python swap.
+    library: str | None = None
 
 
 CASES: dict[str, Case] = {}
@@ -295,6 +300,54 @@ def magika() -> Answers:
     return {"kinds": [str(result.output.label) for result in results], "scores": [result.score for result in results]}
 
 
+@case("sherpa-onnx", library="LD_PRELOAD")
+def sherpa_onnx_vad() -> Answers:
+    import sherpa_onnx
+
+    model = importlib.metadata.distribution("silero-vad").locate_file("silero_vad/data/silero_vad.onnx")
+    config = sherpa_onnx.VadModelConfig(sherpa_onnx.SileroVadModelConfig(str(model)), sample_rate=16000)
+    detector, audio, spans = sherpa_onnx.VoiceActivityDetector(config, 30), np.tile(speech(), 3), []
+    for start in range(0, len(audio), 512):
+        detector.accept_waveform(audio[start : start + 512])
+    detector.flush()
+    while not detector.empty():
+        spans.append([detector.front.start, len(detector.front.samples)])
+        detector.pop()
+    return {"spans": spans}
+
+
+def minilm_file() -> str:
+    from huggingface_hub import hf_hub_download
+
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+
+
+@case("onnxruntime", library="ORT_DYLIB_PATH")
+def ort_crate() -> Answers:
+    wheel = importlib.metadata.distribution("onnxruntime")
+    theirs = {"ORT_DYLIB_PATH": str(wheel.locate_file(f"onnxruntime/capi/libonnxruntime.so.{wheel.version}"))}
+    manifest = Path(__file__).with_name("ort_crate") / "Cargo.toml"
+    run = ["cargo", "run", "--quiet", "--locked", "--manifest-path", manifest, "--target-dir", "ort_crate"]
+    printed = subprocess.check_output([*run, "--example", "minilm", minilm_file()], env=theirs | dict(os.environ))
+    return dict(zip(["plain", "bound"], map(json.loads, printed.splitlines()), strict=True))
+
+
+NODE_PROGRAM = """
+const ort = require("onnxruntime-node");
+const tensor = (values) => new ort.Tensor("int64", BigInt64Array.from(values, BigInt), [1, values.length]);
+const [input_ids, attention_mask, token_type_ids] = [[101, 1037, 4937, 102], [1, 1, 1, 1], [0, 0, 0, 0]].map(tensor);
+ort.InferenceSession.create(process.argv[1])
+  .then((session) => session.run({ input_ids, attention_mask, token_type_ids }))
+  .then((outputs) => console.log(JSON.stringify([...outputs.last_hidden_state.data])));
+"""
+
+
+@case("onnxruntime", library="LD_PRELOAD")
+def onnxruntime_node() -> Answers:
+    if not Path("node/node_modules").exists():
+        subprocess.run(["npm", "install", "--prefix=node", "--ignore-scripts", "onnxruntime-node@1.31.1"], check=True)
+    return {"states": json.loads(subprocess.check_output(["node", "-e", NODE_PROGRAM, minilm_file()], cwd="node"))}
+
+
 if __name__ == "__main__":
-    found = CASES[sys.argv[1]].run()
-    Path(sys.argv[2]).write_bytes(pickle.dumps((sys.modules["onnxruntime"].__name__, found)))
+    Path(sys.argv[2]).write_bytes(pickle.dumps(CASES[sys.argv[1]].run()))

@@ -1,4 +1,4 @@
-"""Runs each case in two Pythons, of which one has had the swap, and compares the answers. See `scripts/packages`."""
+"""Runs each case on ONNX Runtime and then on Tenstow, and compares the answers. See `scripts/packages`."""
 
 import importlib.metadata
 import os
@@ -14,15 +14,17 @@ import numpy as np
 
 
 def answers(name: str, cache: Path, is_swapped: bool) -> dict[str, Any]:
-    swap = ["-m", "tenstow", "swap"] if is_swapped else []
+    case = cases.CASES[name]
+    swap = ["-m", "tenstow", "swap"] if is_swapped and not case.library else []
+    library = {case.library: os.environ["TENSTOW_C"]} if is_swapped and case.library else {}
     with tempfile.NamedTemporaryFile() as file:
         command = [sys.executable, *swap, cases.__file__, name, file.name]
-        environment = os.environ | cases.CASES[name].environment
+        environment = os.environ | case.environment | library | {"TENSTOW_LOG": "info"}
         done = subprocess.run(command, cwd=cache, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, f"{'after' if is_swapped else 'before'} the swap:\n{done.stderr[-3000:]}"
-        runtime, found = pickle.load(file)
-    assert runtime == ("tenstow" if is_swapped else "onnxruntime"), f"it ran on {runtime}"
-    return found
+        # Only Tenstow logs so, as it loads a model.
+        assert ("INFO load" in done.stderr) == is_swapped, "it ran on the other runtime"
+        return pickle.load(file)
 
 
 def compare(name: str, cache: Path) -> float:
