@@ -60,7 +60,7 @@ impl Binding {
     pub fn bind_output_to_device(&self, name: &str, info: &MemoryInfo) -> Result {
         let (device, MemoryInfo { name: memory, id, .. }) = (self.runner.device.name(), info);
         require!(
-            !info.is_on_gpu() || info.is_on(&device),
+            !info.is_on_gpu() || info.is_on(device),
             "output '{name}' cannot be in {memory:?} number {id}: the session is on {device}"
         );
         self.bind_target(name, Target::New(info.clone()))
