@@ -86,11 +86,16 @@ def infer(
     )
 
 
+def location(given: str) -> str:
+    """A URL, or an absolute path: the cluster's nodes have working directories of their own."""
+    return given if "://" in given else os.path.abspath(given)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
-    parser.add_argument("source", help="a Parquet file, or a folder of them")
-    parser.add_argument("destination", help="a folder for the results")
+    parser.add_argument("source", type=location, help="a Parquet file, or a folder of them")
+    parser.add_argument("destination", type=location, help="a folder for the results")
     parser.add_argument("--batch-size", type=int, default=32)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--threads", type=int, default=1, help="of each worker")
