@@ -151,6 +151,33 @@ def test_outputs_go_into_the_callers_memory_even_an_inputs(api, tmp_path, own):
         assert code == INVALID_ARGUMENT and "'z'" in message
 
 
+def test_a_single_element_may_have_any_rank_and_a_truth_any_byte(tmp_path):
+    inputs = {"x": noise(4), "b": np.array([0, 1, 255, 2], np.uint8).view(bool)}
+    path = build(tmp_path, "y = ReduceSum<keepdims=0>(x) z = Less(x, x) w = Cast<to=1>(b)", inputs, outputs="y, z, w")
+    api, y, z = ours(), np.zeros(1, np.float32), np.full(4, 0xBE, np.uint8)
+    given = {"y": api.value(y), "z": api.value(z.view(bool)), "w": None}
+    *_, w = api.run_values(api.session(path), {name: api.value(array) for name, array in inputs.items()}, given)
+    assert_allclose(y, [inputs["x"].sum()], 1e-6)
+    assert (z.tolist(), api.read(w).tolist()) == ([0] * 4, [0, 1, 1, 1])
+
+
+def test_outputs_may_overlap_each_other_in_part_and_be_asked_for_twice(api, tmp_path):
+    session = api.session(build(tmp_path, "y = Neg(x) z = Abs(x)", X, outputs="y, z"))
+    memory = np.tile(X["x"], (3, 1))
+    memory[1:4] = X["x"]
+    slots = pointers([api.value(memory[:3]), api.value(memory[6:]), None])
+    api.Run(session, None, texts(["x"]), pointers([api.value(memory[1:4])]), 1, texts(["y", "z", "z"]), 3, slots)
+    assert_same([memory[:3], memory[6:], api.read(slots[2])], [-X["x"], abs(X["x"]), abs(X["x"])])
+
+
+def test_a_slot_that_holds_maps_is_filled_again(api):
+    source = model([node("ZipMap", "x", "y", classlabels_int64s=[4, 3, 2, 1])], X, "y")
+    session, slot = api.session(source), None
+    for x in [X["x"], -X["x"][:2]]:
+        [slot] = api.run_values(session, {"x": api.value(x)}, {"y": slot})
+        assert [row[4] for row in api.read(slot)] == x[:, 0].tolist()
+
+
 def test_data_need_not_be_aligned(api, tmp_path):
     x, y = (np.zeros(49, np.uint8)[1:].view(np.float32).reshape(3, 4) for _ in range(2))
     x[:] = X["x"]
@@ -180,10 +207,11 @@ def test_a_binding_follows_its_inputs(library, tmp_path):
     api.BindInput(binding, "x", api.value(x))
     api.BindOutput(binding, "z", api.value(z))
     api.BindOutputToDevice(binding, "y", api.host)
+    api.RunWithBinding(session, options, binding)
+    values, count = api.GetBoundOutputValues(binding, api.allocator)
     for _ in range(2):
         x *= 3
         api.RunWithBinding(session, options, binding)
-        values, count = api.GetBoundOutputValues(binding, api.allocator)
         assert_same([z, *map(api.read, (ctypes.c_void_p * count).from_address(values))], [-x, -x, abs(x)])
     names, _, count = api.GetBoundOutputNames(binding, api.allocator)
     assert ctypes.string_at(names, count) == b"zy"
@@ -230,6 +258,28 @@ def test_run_async_calls_back_with_results_or_a_status(api, tmp_path):
         assert called.acquire(timeout=60)
     assert_array_equal(found[0][1], [-X["x"]])
     assert (found[0][0], found[0][2], found[1]) == (77, 0, (77, [], INVALID_ARGUMENT))
+
+
+def test_many_asynchronous_runs_share_a_few_threads(api, tmp_path):
+    session, go, called, threads = (
+        api.session(build(tmp_path, "y = Neg(x)", X)),
+        threading.Event(),
+        threading.Semaphore(0),
+        set(),
+    )
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
+    def callback(*_):
+        go.wait()
+        threads.add(threading.get_native_id())
+        called.release()
+
+    slots = [pointers([None]) for _ in range(50)]
+    for slot in slots:
+        api.RunAsync(session, None, texts(["x"]), pointers([api.value(X["x"])]), 1, texts(["y"]), 1, slot, callback, 0)
+    go.set()
+    assert all(called.acquire(timeout=60) for _ in slots) and len(threads) <= 4
+    assert_same([api.read(slot[0]) for slot in slots], [-X["x"]] * 50)
 
 
 def test_threads_share_a_session_and_its_limit_whatever_results_they_keep(api, tmp_path):

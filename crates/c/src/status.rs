@@ -66,9 +66,11 @@ pub fn c_string(text: &str) -> CString {
     CString::new(text.split('\0').next().unwrap_or_default()).unwrap_or_default()
 }
 
-/// The item at `index`, or a status that says how many `what` there are.
+/// The item at `index`, or a status that calls it a `what`.
 pub fn item_at<'a, T>(items: &'a [T], index: usize, what: &str) -> Result<&'a T> {
-    items.get(index).ok_or_else(|| Status::invalid(format_args!("index {index} is past the {} {what}", items.len())))
+    items
+        .get(index)
+        .ok_or_else(|| Status::invalid(format_args!("there is no {what} {index}: the count is {}", items.len())))
 }
 
 pub fn create(code: OrtErrorCode, message: Option<&CStr>) -> Result {

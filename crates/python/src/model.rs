@@ -219,7 +219,7 @@ impl Runner {
             wanted.iter().map(take).collect()
         };
         let run = |session: &mut Session| {
-            inputs.lend(|inputs| bound.lend(|bound| session.__run_then(inputs, &wanted, bound, select)))
+            inputs.lend(|inputs| bound.lend(|bound| session.run_then(inputs, &wanted, bound, select)))
         };
         let run = |session: &mut Session| match stop {
             Some(stop) => stop.0.watch(session.cancel_handle(), || run(session)),

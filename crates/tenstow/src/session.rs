@@ -84,11 +84,28 @@ impl Session {
         self.execute_to(inputs, outputs, true)
     }
 
-    /// Runs the model for the outputs at the `wanted` positions, and hands all to `deliver` while other runs still wait
-    /// for their memory. This is for the Python package, and is not part of the API. `deliver` must take no memory under
-    /// a limit, or it may wait for its own run. The `bound` outputs are wanted too, and their tensors move to `deliver`.
-    #[doc(hidden)]
-    pub fn __run_then<T>(
+    /// Runs the model, and hands its outputs to `deliver` while other runs under its limit still wait for their memory. So
+    /// threads that copy their results out there are never refused because of each other's outputs.
+    ///
+    /// Outputs are known by their positions in [`Model::outputs`]. Those that are `wanted` get new tensors, and those that are
+    /// `bound` go [where the caller says](Output); a bound tensor moves to `deliver`. It gets a tensor for every position, of
+    /// which the others hold no data. It must take no memory under the limit, or it may wait for its own run.
+    ///
+    /// ```
+    /// # use tenstow::{Device, Input, Model};
+    /// # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../..")).unwrap();
+    /// let cpu = Device::builder("cpu").memory_limit(1 << 20).open()?;
+    /// let mut session = Model::load("examples/digits/model.onnx", &cpu)?.session()?;
+    /// let stroke = [0.0f32, 0.0, 0.0, 16.0, 16.0, 0.0, 0.0, 0.0].repeat(8);
+    /// let inputs = [("image", Input::from_slice(&stroke, &[1, 8, 8]))];
+    /// assert_eq!(session.run_then(&inputs, &[0], &mut [], |outputs| outputs[0].to_vec::<i64>())?, [1]);
+    /// assert!(session.run_then(&inputs, &[2], &mut [], |_| Ok(())).is_err());
+    /// # Ok::<(), tenstow::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of [`Session::run_to`] and of `deliver`.
+    pub fn run_then<T>(
         &mut self,
         inputs: &[(&str, Input<'_>)],
         wanted: &[usize],
@@ -98,10 +115,10 @@ impl Session {
         let take = |tensor: &mut SharedTensor| std::mem::replace(tensor, no_data());
         let deliver = |tensors: &mut [SharedTensor]| deliver(tensors.iter_mut().map(take).collect());
         let mut targets: SmallVec<[Target<'_>; 8]> = self.names.iter().map(|_| Target::Unwanted).collect();
-        wanted
-            .iter()
-            .filter(|&&position| position < self.names.len())
-            .for_each(|&position| targets[position] = Target::Device);
+        for &position in wanted.iter().chain(bound.iter().map(|(position, _)| position)) {
+            ensure!(position < targets.len(), InvalidInput, "there is no output {position}");
+            targets[position] = Target::Device;
+        }
         let mut outputs = Outputs::default();
         outputs.tensors.resize_with(self.names.len(), no_data);
         for (position, output) in bound {

@@ -48,7 +48,7 @@ impl Binding {
     }
 
     pub fn bind_input(&self, name: &str, value: &Value) -> Result {
-        self.runner.input(name)?;
+        self.runner.signature.input(name)?;
         bind(&mut lock(&self.bound).inputs, name, value.clone());
         Ok(())
     }
@@ -67,7 +67,7 @@ impl Binding {
     }
 
     fn bind_target(&self, name: &str, target: Target) -> Result {
-        self.runner.output(name)?;
+        self.runner.signature.outputs.position(name)?;
         let Bound { outputs, results, .. } = &mut *lock(&self.bound);
         let given = if let Target::Given(value) = &target { Some(value.clone()) } else { None };
         let position = bind(outputs, name, target);
@@ -113,10 +113,14 @@ impl Binding {
 
 pub fn run(session: &Session, options: Option<&RunOptions>, binding: &Binding) -> Result {
     let Bound { inputs, outputs, results } = &mut *lock(&binding.bound);
-    // The last run's values go first, so that this one can have their memory.
-    let new = results.iter_mut().zip(&*outputs).filter(|(_, (_, target))| matches!(target, Target::New(_)));
-    new.for_each(|(result, _)| *result = None);
-    *results =
-        session.runner.run(options.map(|options| &*options.flag), inputs, outputs)?.into_iter().map(Some).collect();
+    // The last run's values that the program no longer holds go first, so that this run can have their memory.
+    results.iter_mut().for_each(|result| _ = result.take_if(|value| !value.is_shared()));
+    let values = session.runner.run(options.map(|options| &*options.flag), inputs, outputs)?;
+    for (result, value) in results.iter_mut().zip(values) {
+        // As in ONNX Runtime, one that it holds shows this run's result too, if that has its shape.
+        if result.as_ref().is_none_or(|held| held.assign(&value).is_err()) {
+            *result = Some(value);
+        }
+    }
     Ok(())
 }

@@ -1,15 +1,15 @@
-//! `Run`, and `RunAsync`, which calls back from a thread of its own.
+//! `Run`, and `RunAsync`, which calls back from another thread.
 
 use std::ffi::{c_char, c_void};
 use std::sync::Arc;
 
-use ort_sys::{OrtErrorCode, OrtValue};
+use ort_sys::OrtValue;
 
 use super::runner::Target;
 use super::session::Session;
 use crate::abi::{Array, Buffer, Callback};
 use crate::settings::run_options::RunOptions;
-use crate::status::{Result, Status};
+use crate::status::Result;
 use crate::values::memory_info::HOST;
 use crate::values::value::Value;
 
@@ -73,9 +73,5 @@ pub fn run_async(
     let (runner, flag) = (Arc::clone(&session.runner), options.map(|options| Arc::clone(&options.flag)));
     // The closure owns all this, so it is let go before the callback, after which the program may end.
     let work = move |slots: &Slots| fill(slots, &targets, runner.run(flag.as_deref(), &inputs, &targets)?);
-    let job = callback.after(work, user_data, slots, output_count);
-    let started = std::thread::Builder::new().name("tenstow-run".into()).spawn(job);
-    started
-        .map(drop)
-        .map_err(|cause| Status::new(OrtErrorCode::ORT_FAIL, format_args!("cannot start a thread: {cause}")))
+    session.queue.push(callback.after(work, user_data, slots, output_count))
 }

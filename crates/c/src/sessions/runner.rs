@@ -1,21 +1,24 @@
 //! Runs a model from any number of threads, from values to values.
 
-use std::sync::{Arc, Mutex, PoisonError, RwLock};
+use std::sync::{Arc, Mutex};
 
-use tenstow::{CancelFlag, DType, Device, Encoding, ErrorKind, Input, Model, Output, SharedTensor, TensorInfo};
+use tenstow::{CancelFlag, DType, Device, Input, Model, Output, SharedTensor};
 
+use super::feed::Feed;
+use super::signature::Signature;
 use crate::status::{Result, Status, require};
 use crate::values::encoding::{StringPositions, decode};
 use crate::values::lock;
 use crate::values::memory::Memory;
-use crate::values::memory_info::MemoryInfo;
+use crate::values::memory_info::{HOST, MemoryInfo};
 use crate::values::tensor::{Numbers, Tensor};
 use crate::values::types::Element;
 use crate::values::value::Value;
 
-/// Runs under a limit wait for each other's memory, but not for results that are still being copied out of it. So each
-/// shares this lock until its results are out, and one that is refused tries again with the lock to itself.
-static DELIVERY: RwLock<()> = RwLock::new(());
+/// How many arenas are kept after a burst of runs.
+const MOST_IDLE: usize = 8;
+/// A result of up to this size is always copied, so that keeping it does not keep its device's threads and pages.
+const SMALL_BYTES: usize = 32 << 10;
 
 /// Where an output goes.
 #[derive(Clone)]
@@ -29,49 +32,16 @@ pub enum Target {
 pub struct Runner {
     pub model: Model,
     pub device: Device,
-    pub inputs: Vec<TensorInfo>,
-    pub initializers: Vec<TensorInfo>,
-    pub outputs: Vec<TensorInfo>,
+    pub signature: Signature,
     strings: StringPositions,
     /// The sessions that no run is using. They share the weights, and each has its own arena.
     idle: Mutex<Vec<tenstow::Session>>,
 }
 
-/// What a run reads of one input.
-enum Feed {
-    Numbers(DType, Numbers),
-    Positions(Vec<i64>),
-}
-
-impl Feed {
-    fn of_numbers(dtype: DType, numbers: Numbers) -> Result<Self> {
-        Ok(match numbers {
-            Numbers::Host(memory) if !memory.is_aligned_for(dtype) => {
-                Self::Numbers(dtype, Numbers::Host(Arc::new(Memory::copy_of(memory.bytes())?)))
-            }
-            _ => Self::Numbers(dtype, numbers),
-        })
-    }
-
-    fn input<'a>(&'a self, shape: &'a [usize]) -> Result<Input<'a>> {
-        Ok(match self {
-            Self::Numbers(dtype, Numbers::Host(memory)) => Input::from_bytes(*dtype, memory.bytes(), shape)?,
-            Self::Numbers(_, Numbers::Gpu(tensor, _)) => Input::from(&**tensor),
-            Self::Positions(positions) => Input::from_slice(positions, shape),
-        })
-    }
-
-    fn memory(&self) -> Option<&Memory> {
-        if let Self::Numbers(_, Numbers::Host(memory)) = self { Some(memory) } else { None }
-    }
-}
-
 /// One output that a run is asked for.
 struct Wanted<'a> {
-    declared: &'a TensorInfo,
+    position: usize,
     target: &'a Target,
-    /// The position of an earlier request for the same output.
-    repeats: Option<usize>,
     /// The caller's memory, if the run may be able to write it directly.
     direct: Option<(DType, &'a [usize], Arc<Memory>)>,
 }
@@ -80,17 +50,7 @@ impl Runner {
     /// Reads the model's weights, so that what is wrong with them shows now.
     pub fn new(model: Model, device: Device) -> Result<Self> {
         let (idle, strings) = (Mutex::new(vec![model.session()?]), StringPositions::of(&model));
-        let (inputs, initializers, outputs) = (model.inputs(), model.overridable_initializers(), model.outputs());
-        Ok(Self { model, device, inputs, initializers, outputs, strings, idle })
-    }
-
-    pub fn input(&self, name: &str) -> Result<&TensorInfo> {
-        let initializer = self.initializers.iter().find(|info| info.name == name);
-        initializer.map_or_else(|| find(&self.inputs, name, "input"), Ok)
-    }
-
-    pub fn output(&self, name: &str) -> Result<&TensorInfo> {
-        find(&self.outputs, name, "output")
+        Ok(Self { signature: Signature::of(&model), model, device, strings, idle })
     }
 
     /// Runs the model, and returns the value of each of `outputs`.
@@ -101,57 +61,46 @@ impl Runner {
         outputs: &[(impl AsRef<str>, Target)],
     ) -> Result<Vec<Value>> {
         require!(!outputs.is_empty(), "a run needs at least one output");
-        let feeds = inputs.iter().map(|(name, value)| self.feed(name.as_ref(), value)).collect::<Result<Vec<_>>>()?;
-        let mut named = Vec::with_capacity(feeds.len());
-        for ((name, _), (feed, shape)) in inputs.iter().zip(&feeds) {
-            let input = feed.input(shape).map_err(in_input(name.as_ref()))?;
-            named.push((name.as_ref(), input));
+        let mut feeds = Vec::with_capacity(inputs.len());
+        for (name, value) in inputs {
+            let name = name.as_ref();
+            feeds.push(Feed::new(value, self.signature.input(name)?, &self.strings).map_err(within("input", name))?);
         }
-        let mut wanted = Vec::with_capacity(outputs.len());
+        let mut named = Vec::with_capacity(inputs.len());
+        for ((name, _), feed) in inputs.iter().zip(&feeds) {
+            named.push((name.as_ref(), feed.input().map_err(within("input", name.as_ref()))?));
+        }
+
+        // An output that is asked for again gets the value of the first request.
+        let (mut wanted, mut first_requests) = (Vec::new(), vec![None; self.signature.outputs.list.len()]);
+        let mut requests = Vec::with_capacity(outputs.len());
         for (name, target) in outputs {
-            wanted.push(self.want(name.as_ref(), target, &wanted)?);
+            let position = self.signature.outputs.position(name.as_ref())?;
+            requests.push(*first_requests[position].get_or_insert_with(|| {
+                wanted.push(self.want(position, target));
+                wanted.len() - 1
+            }));
         }
 
-        let read: Vec<_> = feeds.iter().filter_map(|(feed, _)| feed.memory()).collect();
-        let attempt = || self.execute(flag, &named, &read, &wanted).map(|results| self.deliver(&wanted, results));
-        if self.device.memory().limit_bytes.is_none() {
-            return attempt()?;
-        }
-        let shared = DELIVERY.read().unwrap_or_else(PoisonError::into_inner);
-        match attempt() {
-            Err(error) if error.kind() == ErrorKind::OverLimit && self.can_fit(&named) => {
-                drop(shared);
-                let _alone = DELIVERY.write().unwrap_or_else(PoisonError::into_inner);
-                attempt()?
-            }
-            outcome => outcome?,
-        }
+        let read: Vec<_> = feeds.iter().filter_map(Feed::memory).collect();
+        let results = self.execute(flag, &named, &read, &wanted)?;
+        let place = |((name, target), request): (&(_, Target), usize)| {
+            let result: &Value = &results[request];
+            let Target::Given(given) = target else { return Ok(result.clone()) };
+            given.assign(result).map(|()| given.clone()).map_err(within("output", AsRef::as_ref(name)))
+        };
+        outputs.iter().zip(requests).map(place).collect()
     }
 
-    /// What a run reads of `value`, and the shape that it is given with.
-    fn feed<'a>(&self, name: &str, value: &'a Value) -> Result<(Feed, &'a [usize])> {
-        let declared = self.input(name)?;
-        let feed = value.tensor().and_then(|tensor| {
-            // ONNX Runtime does not check the rank of a scalar, and programs rely on that.
-            let is_scalar =
-                declared.has_rank && declared.shape.is_empty() && tensor.shape.iter().all(|&size| size == 1);
-            let feed = match declared.encoding {
-                Some(Encoding::Strings) => Feed::Positions(self.strings.encode(tensor)?),
-                _ if is_scalar => Feed::of_numbers(tensor.dtype()?, Numbers::Host(tensor.memory()?))?,
-                _ => Feed::of_numbers(tensor.dtype()?, tensor.numbers()?)?,
-            };
-            Ok((feed, if is_scalar { &[] } else { &tensor.shape[..] }))
-        });
-        feed.map_err(in_input(name))
-    }
-
-    fn want<'a>(&'a self, name: &str, target: &'a Target, earlier: &[Wanted<'_>]) -> Result<Wanted<'a>> {
-        let declared = self.output(name)?;
-        let repeats = earlier.iter().position(|other| std::ptr::eq(other.declared, declared));
+    fn want<'a>(&self, position: usize, target: &'a Target) -> Wanted<'a> {
+        let is_plain = self.signature.outputs.list[position].encoding.is_none();
         let direct = match target {
-            Target::Given(Value::Tensor(tensor)) if declared.encoding.is_none() && repeats.is_none() => {
+            // A single element may have another rank than the output, and a buffer for truths may hold any bytes.
+            Target::Given(Value::Tensor(tensor)) if is_plain && !tensor.is_single() => {
                 match (tensor.element, tensor.numbers()) {
-                    (Element::Number(dtype), Ok(Numbers::Host(memory))) if memory.is_aligned_for(dtype) => {
+                    (Element::Number(dtype), Ok(Numbers::Host(memory)))
+                        if dtype != DType::Bool && memory.is_aligned_for(dtype) =>
+                    {
                         Some((dtype, &tensor.shape[..], memory))
                     }
                     _ => None,
@@ -159,97 +108,80 @@ impl Runner {
             }
             _ => None,
         };
-        Ok(Wanted { declared, target, repeats, direct })
+        Wanted { position, target, direct }
     }
 
-    /// Whether a run on `inputs` fits the limit at all, so that holding up the others is not in vain.
-    fn can_fit(&self, inputs: &[(&str, Input<'_>)]) -> bool {
-        // The inputs may be borrowed, or be on the device already.
-        let least = |plan: &tenstow::DevicePlan| plan.minimum_limit_bytes.saturating_sub(plan.input_bytes);
-        self.model.plan_for(inputs).is_ok_and(|plan| Some(least(&plan.devices[0])) <= self.device.memory().limit_bytes)
-    }
-
-    /// Runs the model. There is a tensor for each output that was neither written directly nor asked for before.
+    /// Runs the model. Each output's value is the caller's own if that was written directly, and otherwise a new one.
     fn execute(
         &self,
         flag: Option<&CancelFlag>,
         inputs: &[(&str, Input<'_>)],
         read: &[&Memory],
         wanted: &[Wanted<'_>],
-    ) -> tenstow::Result<Vec<Option<SharedTensor>>> {
-        let mut results: Vec<_> = wanted.iter().map(|_| None).collect();
+    ) -> Result<Vec<Value>> {
         let direct: Vec<_> = wanted.iter().map(|output| output.direct.as_ref().map(|(.., memory)| &**memory)).collect();
         Memory::lend(read, &direct, |lent| {
-            let mut outputs = Vec::with_capacity(wanted.len());
-            for ((output, bytes), result) in wanted.iter().zip(lent).zip(&mut results) {
-                let place = match output.direct.as_ref().zip(bytes) {
-                    Some((&(dtype, shape, _), bytes)) => Output::from_bytes(dtype, bytes, shape)?,
-                    None if output.repeats.is_some() => continue,
-                    None => Output::from(result.insert(SharedTensor::new(output.declared.dtype, &[0]))),
-                };
-                outputs.push((&output.declared.name[..], place));
+            let is_written: Vec<_> = lent.iter().map(Option::is_some).collect();
+            let (mut new, mut bound) = (Vec::new(), Vec::new());
+            for (output, bytes) in wanted.iter().zip(lent) {
+                match output.direct.as_ref().zip(bytes) {
+                    Some((&(dtype, shape, _), bytes)) => {
+                        bound.push((output.position, Output::from_bytes(dtype, bytes, shape)?));
+                    }
+                    None => new.push(output.position),
+                }
             }
-            let idle = lock(&self.idle).pop();
-            let mut session = idle.map_or_else(|| self.model.session(), Ok)?;
-            let outcome = match flag {
-                Some(flag) => flag.watch(session.cancel_handle(), || session.run_to(inputs, &mut outputs)),
-                None => session.run_to(inputs, &mut outputs),
+            let deliver = |mut results: Vec<SharedTensor>| {
+                let value = |(output, &is_written): (&Wanted<'_>, _)| match output.target {
+                    Target::Given(given) if is_written => Ok(given.clone()),
+                    _ => self.value_of(&mut results[output.position], output),
+                };
+                Ok(wanted.iter().zip(&is_written).map(value).collect::<Result<Vec<_>>>())
             };
-            lock(&self.idle).push(session);
-            outcome
-        })?;
-        Ok(results)
+            self.in_session(flag, |session| session.run_then(inputs, &new, &mut bound, deliver))?
+        })
     }
 
-    fn deliver(&self, wanted: &[Wanted<'_>], results: Vec<Option<SharedTensor>>) -> Result<Vec<Value>> {
-        let mut values = Vec::<Value>::with_capacity(wanted.len());
-        for (output, result) in wanted.iter().zip(results) {
-            let value = match result {
-                Some(result) => self.value_of(result, output).map(Some),
-                None => Ok(output.repeats.map(|earlier| values[earlier].clone())),
-            };
-            let placed = value.and_then(|value| match (output.target, value) {
-                (Target::Given(given), Some(value)) => given.tensor()?.assign(value.tensor()?).map(|()| given.clone()),
-                (Target::Given(given), None) => Ok(given.clone()),
-                (Target::New(_), value) => Ok(value.expect("only a given value is written directly")),
-            });
-            values.push(placed.map_err(|status| status.within(format_args!("output '{}'", output.declared.name)))?);
+    fn in_session<T>(
+        &self,
+        flag: Option<&CancelFlag>,
+        work: impl FnOnce(&mut tenstow::Session) -> tenstow::Result<T>,
+    ) -> Result<T> {
+        let idle = lock(&self.idle).pop();
+        let mut session = idle.map_or_else(|| self.model.session(), Ok)?;
+        let outcome = match flag {
+            Some(flag) => flag.watch(session.cancel_handle(), || work(&mut session)),
+            None => work(&mut session),
+        };
+        let mut idle = lock(&self.idle);
+        if idle.len() < MOST_IDLE {
+            idle.push(session);
         }
-        Ok(values)
+        Ok(outcome?)
     }
 
     /// The value for a result. Under a limit it is a copy, so that the values which a program keeps cannot use the limit up.
-    fn value_of(&self, mut result: SharedTensor, output: &Wanted<'_>) -> Result<Value> {
+    fn value_of(&self, result: &mut SharedTensor, output: &Wanted<'_>) -> Result<Value> {
         let info = match output.target {
             Target::New(info) => info.clone(),
-            Target::Given(value) => value.memory_info()?.clone(),
+            Target::Given(value) => value.memory_info().cloned().unwrap_or(HOST),
         };
         let (host, is_limited) = (self.device.host(), self.device.memory().limit_bytes.is_some());
         let (dtype, shape) = (result.dtype(), result.shape().to_vec());
         let tensor = if host != self.device && (info.is_on_gpu() || !is_limited) {
-            Tensor::on_gpu(result, info, host)
-        } else if is_limited {
+            Tensor::on_gpu(std::mem::replace(result, SharedTensor::new(dtype, &[0])), info, host)
+        } else if is_limited || shape.iter().product::<usize>() * dtype.size() <= SMALL_BYTES {
             Tensor::on_host(dtype, shape, info, Memory::copy_of(result.read(&host)?.as_bytes()?)?)
         } else {
-            Tensor::on_host(dtype, shape, info, Memory::taking(&mut result, &host)?)
+            Tensor::on_host(dtype, shape, info, Memory::taking(result, &host)?)
         };
-        match &output.declared.encoding {
+        match &self.signature.outputs.list[output.position].encoding {
             Some(encoding) => decode(tensor, encoding, &self.model),
             None => Ok(tensor.into()),
         }
     }
 }
 
-fn find<'a>(declared: &'a [TensorInfo], name: &str, what: &str) -> Result<&'a TensorInfo> {
-    declared.iter().find(|info| info.name == name).ok_or_else(|| {
-        const LISTED: usize = 8;
-        let mut names: Vec<_> = declared.iter().take(LISTED).map(|info| format!("'{}'", info.name)).collect();
-        names.extend((declared.len() > LISTED).then(|| format!("and {} more", declared.len() - LISTED)));
-        let names = if names.is_empty() { "none".into() } else { names.join(", ") };
-        Status::invalid(format_args!("the model has no {what} '{name}'; it has {names}"))
-    })
-}
-
-fn in_input(name: &str) -> impl FnOnce(Status) -> Status {
-    move |status| status.within(format_args!("input '{name}'"))
+fn within<'a>(what: &'a str, name: &'a str) -> impl FnOnce(Status) -> Status {
+    move |status| status.within(format_args!("{what} '{name}'"))
 }

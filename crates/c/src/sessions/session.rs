@@ -5,9 +5,11 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use ort_sys::OrtMemoryInfo;
-use tenstow::{Device, Model, TensorInfo};
+use tenstow::{Device, Model};
 
+use super::queue::Queue;
 use super::runner::Runner;
+use super::signature::Declared;
 use crate::abi::{Array, Buffer, Object};
 use crate::settings::environment::{Environment, SharedWeights};
 use crate::settings::options::Options;
@@ -21,6 +23,7 @@ use crate::values::value::require_host;
 pub struct Session {
     /// A binding, or a run that ends later, holds it too.
     pub(super) runner: Arc<Runner>,
+    pub(super) queue: Queue,
     fixed_axes: BTreeMap<String, i64>,
 }
 
@@ -42,7 +45,8 @@ impl Session {
     ) -> Result<Self> {
         let options = options.cloned().unwrap_or_default();
         let device = options.open_device(environment, shares_weights)?;
-        Ok(Self { runner: Arc::new(Runner::new(load(&device)?, device)?), fixed_axes: options.fixed_axes })
+        let runner = Arc::new(Runner::new(load(&device)?, device)?);
+        Ok(Self { runner, queue: Queue::default(), fixed_axes: options.fixed_axes })
     }
 
     pub fn from_path(environment: &Environment, path: PathBuf, options: Option<&Options>) -> Result<Self> {
@@ -81,32 +85,32 @@ impl Session {
         Self::open(environment, options, shared.is_some(), |device| Model::from_bytes(copy, device))
     }
 
-    fn list<const LIST: u8>(&self) -> (&[TensorInfo], &str) {
+    fn declared<const LIST: u8>(&self) -> &Declared {
         match LIST {
-            INPUTS => (&self.runner.inputs, "inputs"),
-            INITIALIZERS => (&self.runner.initializers, "overridable initializers"),
-            _ => (&self.runner.outputs, "outputs"),
+            INPUTS => &self.runner.signature.inputs,
+            INITIALIZERS => &self.runner.signature.initializers,
+            _ => &self.runner.signature.outputs,
         }
     }
 
     pub fn count<const LIST: u8>(&self) -> Result<usize> {
-        Ok(self.list::<LIST>().0.len())
+        Ok(self.declared::<LIST>().list.len())
     }
 
     pub fn name<const LIST: u8>(&self, index: usize, allocator: Allocator) -> Result<Allocation> {
-        let (declared, what) = self.list::<LIST>();
-        allocator.text(&item_at(declared, index, what)?.name)
+        let Declared { list, what, .. } = self.declared::<LIST>();
+        allocator.text(&item_at(list, index, what)?.name)
     }
 
     pub fn declared_type<const LIST: u8>(&self, index: usize) -> Result<Type> {
-        let (declared, what) = self.list::<LIST>();
-        Ok(declared_type(item_at(declared, index, what)?, |axis| self.fixed_axes.get(axis).copied()))
+        let Declared { list, what, .. } = self.declared::<LIST>();
+        Ok(declared_type(item_at(list, index, what)?, |axis| self.fixed_axes.get(axis).copied()))
     }
 
     /// Where a program should make its values, which is always the host.
     pub fn memory_infos<const LIST: u8>(&self, infos: Buffer<*const OrtMemoryInfo>, len: usize) -> Result {
-        let (declared, what) = self.list::<LIST>();
-        require!(len == declared.len(), "the model has {} {what}, not {len}", declared.len());
+        let Declared { list, what, .. } = self.declared::<LIST>();
+        require!(len == list.len(), "the model's {what}s number {}, not {len}", list.len());
         infos.write(len, "memory infos", std::iter::repeat(Allocator::heap().memory_info()?))
     }
 

@@ -5,7 +5,7 @@ use std::sync::Once;
 use ort_sys::OrtLoggingLevel;
 
 use crate::abi::{Object, Unused};
-use crate::status::{Result, Status};
+use crate::status::Result;
 
 #[derive(Clone, Copy, Default)]
 pub struct Threading {
@@ -18,16 +18,14 @@ impl Object for Threading {
 
 impl Threading {
     pub fn set_threads(&mut self, count: i32) -> Result {
-        self.threads = thread_count(count)?;
+        self.threads = thread_count(count);
         Ok(())
     }
 }
 
-/// A number of threads as the API gives it, where zero leaves the choice open.
-pub fn thread_count(count: i32) -> Result<Option<usize>> {
-    let threads =
-        usize::try_from(count).map_err(|_| Status::invalid(format_args!("there cannot be {count} threads")))?;
-    Ok(Some(threads).filter(|&threads| threads > 0))
+/// A number of threads as the API gives it, where zero or less leaves the choice open.
+pub fn thread_count(count: i32) -> Option<usize> {
+    count.try_into().ok().filter(|&threads| threads > 0)
 }
 
 pub struct Environment {

@@ -113,7 +113,7 @@ impl Options {
     }
 
     pub fn set_threads(&mut self, count: i32) -> Result {
-        self.threads = thread_count(count)?;
+        self.threads = thread_count(count);
         Ok(())
     }
 

@@ -15,7 +15,7 @@ use crate::pairs::Pairs;
 use crate::status::{Result, Status};
 
 /// What ONNX Runtime aligns to, so programs may rely on it.
-const ALIGNMENT: usize = 64;
+pub const ALIGNMENT: usize = 64;
 
 /// An allocator that may be the caller's. A program built for an older API has a shorter table, so only its start is read.
 #[derive(Clone, Copy)]
@@ -76,6 +76,11 @@ impl Allocator {
             // SAFETY: only `reporting_on` makes an allocator with a device, and the caller gives it up.
             drop(unsafe { Box::from_raw(self.table.cast::<Own>()) });
         }
+    }
+
+    /// Whether it is one of the library's.
+    pub fn is_own(&self) -> bool {
+        self.own().is_some()
     }
 
     fn own(&self) -> Option<&Own> {

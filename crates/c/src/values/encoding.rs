@@ -62,7 +62,7 @@ impl StringPositions {
 pub fn decode(numbers: Tensor, encoding: &Encoding, model: &Model) -> Result<Value> {
     match encoding {
         Encoding::Strings => {
-            let string = |&position| item_at(model.strings(), i64::from_ne_bytes(position) as usize, "strings");
+            let string = |&position| item_at(model.strings(), i64::from_ne_bytes(position) as usize, "string");
             let memory = numbers.memory()?;
             let strings = memory.bytes().as_chunks().0.iter().map(|position| Ok(string(position)?.clone().into()));
             Ok(Tensor::of_strings(numbers.shape, strings.collect::<Result<_>>()?).into())
@@ -98,10 +98,10 @@ fn maps<K: Ord + Clone + Send + Sync + 'static>(
             let values = || columns.iter().flat_map(element).copied().collect::<Vec<_>>();
             Ok(if part == 0 { key_tensor(keys) } else { Tensor::copy_of(dtype, vec![keys.len()], &values()) }?.into())
         };
-        Ok(Collection { declared: map_type(key, dtype), len: 2, item: Box::new(part) }.into())
+        Ok(Collection { declared: map_type(key, dtype), len: 2, item: Arc::new(part) }.into())
     };
     let len = rows.shape.iter().rev().skip(1).product();
-    Ok(Collection { declared: sequence_of(map_type(key, dtype)), len, item: Box::new(map) }.into())
+    Ok(Collection { declared: sequence_of(map_type(key, dtype)), len, item: Arc::new(map) }.into())
 }
 
 /// The tensors that lie side by side along the last axis of `whole`.
@@ -116,5 +116,5 @@ fn sequence(whole: Tensor, sizes: &[usize]) -> Result<Value> {
         let bytes = rows.map(|row| &row[start * dtype.size()..][..size * dtype.size()]).collect::<Vec<_>>().concat();
         Ok(Tensor::copy_of(dtype, shape, &bytes)?.into())
     };
-    Ok(Collection { declared: sequence_of(any_tensor(dtype)), len: sizes.len(), item: Box::new(item) }.into())
+    Ok(Collection { declared: sequence_of(any_tensor(dtype)), len: sizes.len(), item: Arc::new(item) }.into())
 }

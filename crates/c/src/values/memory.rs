@@ -2,14 +2,16 @@
 
 #![allow(unsafe_code)]
 
+use std::alloc::{Layout, alloc_zeroed};
 use std::any::Any;
 use std::ffi::c_void;
-use std::{ptr, slice};
+use std::ptr::{self, NonNull};
+use std::slice;
 
 use tenstow::{DType, Device, SharedTensor};
 
-use super::allocator::{Allocation, Allocator};
-use crate::status::Result;
+use super::allocator::{ALIGNMENT, Allocation, Allocator};
+use crate::status::{Result, Status};
 
 pub struct Memory {
     start: *mut u8,
@@ -35,10 +37,22 @@ impl Memory {
     }
 
     pub fn zeroed(allocator: Allocator, len: usize) -> Result<Self> {
+        if allocator.is_own() {
+            return Self::untouched_zeros(len).ok_or_else(|| Status::out_of_memory(len));
+        }
         let memory = Self::owning(allocator.allocate(len)?, len);
         // SAFETY: it has just been allocated with this length.
         unsafe { memory.address().write_bytes(0, len) };
         Ok(memory)
+    }
+
+    /// Zeros whose pages are not resident until they are written. The heap gives those only if it need not align them.
+    fn untouched_zeros(len: usize) -> Option<Self> {
+        let layout = Layout::array::<u8>(len.checked_add(ALIGNMENT)?).ok()?;
+        // SAFETY: the layout is not empty, and is that of a vector with this capacity.
+        let mut owner = unsafe { Vec::from_raw_parts(NonNull::new(alloc_zeroed(layout))?.as_ptr(), 0, layout.size()) };
+        let start = owner.as_mut_ptr().map_addr(|address| address.next_multiple_of(ALIGNMENT));
+        Some(Self { start, len, _owner: Some(Box::new(owner)) })
     }
 
     pub fn copy_of(bytes: &[u8]) -> Result<Self> {
@@ -81,17 +95,11 @@ impl Memory {
     /// The bytes of an output, for its run to write.
     ///
     /// # Safety
-    /// While they are borrowed, no slice is made of any memory that [overlaps](Self::overlaps) them.
+    /// While they are borrowed, no slice is made of any memory that overlaps them.
     #[allow(clippy::mut_from_ref)]
     unsafe fn bytes_mut(&self) -> &mut [u8] {
         // SAFETY: by the contract.
         unsafe { slice::from_raw_parts_mut(self.address(), self.len) }
-    }
-
-    fn overlaps(&self, other: &Self) -> bool {
-        let ends = |memory: &Self| (memory.start.addr(), memory.start.addr().saturating_add(memory.len));
-        let ((start, end), (other_start, other_end)) = (ends(self), ends(other));
-        start.max(other_start) < end.min(other_end)
     }
 
     /// Overwrites the bytes with those of `source`, which has as many.
@@ -104,12 +112,21 @@ impl Memory {
     /// Calls `run` with the bytes of each of `outputs` that overlaps no other and none of `inputs`, which are all that it
     /// may read meanwhile.
     pub fn lend<T>(inputs: &[&Self], outputs: &[Option<&Self>], run: impl FnOnce(Vec<Option<&mut [u8]>>) -> T) -> T {
-        let lend = |position: usize| {
-            let (output, others) = (outputs[position]?, outputs[..position].iter().chain(&outputs[position + 1..]));
-            let is_apart = others.flatten().chain(inputs).all(|other| !output.overlaps(other));
-            // SAFETY: it overlaps nothing else that is in use.
-            is_apart.then(|| unsafe { output.bytes_mut() })
+        let all = outputs.iter().copied().chain(inputs.iter().copied().map(Some));
+        let span = |(position, memory): (usize, Option<&Self>)| {
+            memory.map(|memory| (memory.start.addr(), memory.len, position))
         };
-        run((0..outputs.len()).map(lend).collect())
+        let mut spans: Vec<_> = all.enumerate().filter_map(span).filter(|&(_, len, _)| len > 0).collect();
+        spans.sort_unstable();
+        // A span that overlaps any other starts before an earlier one ends, or ends after the next one starts.
+        let (mut overlaps, mut reached) = (vec![false; outputs.len() + inputs.len()], 0);
+        for (index, &(start, len, position)) in spans.iter().enumerate() {
+            let end = start.saturating_add(len);
+            overlaps[position] = start < reached || spans.get(index + 1).is_some_and(|&(next, ..)| next < end);
+            reached = reached.max(end);
+        }
+        let apart = outputs.iter().zip(overlaps).map(|(output, overlaps)| output.filter(|_| !overlaps));
+        // SAFETY: it overlaps nothing else that is in use.
+        run(apart.map(|output| output.map(|output| unsafe { output.bytes_mut() })).collect())
     }
 }

@@ -9,7 +9,7 @@ use crate::status::{Result, Status, item_at, require};
 impl Value {
     fn with_string<T>(&self, index: usize, work: impl FnOnce(&mut Vec<u8>) -> Result<T>) -> Result<T> {
         self.tensor()?.with_strings(|strings| {
-            item_at(strings, index, "strings")?;
+            item_at(strings, index, "string")?;
             work(&mut strings[index])
         })
     }

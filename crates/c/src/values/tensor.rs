@@ -69,6 +69,11 @@ impl Tensor {
         TensorType { element: self.element.code(), sizes: self.sizes.clone(), axis_names: Vec::new(), has_rank: true }
     }
 
+    /// Whether it has exactly one element.
+    pub fn is_single(&self) -> bool {
+        self.shape.iter().all(|&size| size == 1)
+    }
+
     pub fn dtype(&self) -> Result<DType> {
         match self.element {
             Element::Number(dtype) => Ok(dtype),
@@ -106,11 +111,11 @@ impl Tensor {
         }
     }
 
-    /// Gives the tensor the elements of `result`, which must have its type and shape.
+    /// Gives the tensor the elements of `result`, which must have its type, and its shape unless both are single.
     pub fn assign(&self, result: &Self) -> Result {
         let Self { element, shape, .. } = result;
         require!(
-            (self.element, &self.shape) == (*element, shape),
+            self.element == *element && (self.shape == *shape || self.is_single() && result.is_single()),
             "it is {element} {shape:?}, but its tensor is {} {:?}",
             self.element,
             self.shape
@@ -122,7 +127,9 @@ impl Tensor {
         }
         match (self.numbers()?, result.numbers()?) {
             // C has no address of what is on a GPU, so it need not be the same memory.
-            (Numbers::Gpu(..), numbers @ Numbers::Gpu(..)) => *lock(&self.data) = Data::Numbers(numbers),
+            (Numbers::Gpu(..), numbers @ Numbers::Gpu(..)) if self.shape == *shape => {
+                *lock(&self.data) = Data::Numbers(numbers)
+            }
             _ => self.memory()?.overwrite(&*result.memory()?),
         }
         Ok(())

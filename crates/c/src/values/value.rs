@@ -1,11 +1,12 @@
 //! `OrtValue`: a tensor, a sequence or a map. Its clones are the same value.
 
 use std::ffi::c_void;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use ort_sys::{ONNXTensorElementDataType as Code, ONNXType};
 
 use super::allocator::Allocator;
+use super::lock;
 use super::memory::Memory;
 use super::memory_info::MemoryInfo;
 use super::tensor::{Tensor, byte_len, shape_of};
@@ -16,14 +17,15 @@ use crate::status::{Result, Status, require};
 #[derive(Clone)]
 pub enum Value {
     Tensor(Arc<Tensor>),
-    Collection(Arc<Collection>),
+    Collection(Arc<Mutex<Collection>>),
 }
 
 /// A sequence, or a map, whose two items are its keys and its values. An item is made when it is asked for.
+#[derive(Clone)]
 pub struct Collection {
     pub declared: Type,
     pub len: usize,
-    pub item: Box<dyn Fn(usize) -> Result<Value> + Send + Sync>,
+    pub item: Arc<dyn Fn(usize) -> Result<Value> + Send + Sync>,
 }
 
 impl Object for Value {
@@ -38,7 +40,7 @@ impl From<Tensor> for Value {
 
 impl From<Collection> for Value {
     fn from(collection: Collection) -> Self {
-        Self::Collection(Arc::new(collection))
+        Self::Collection(Arc::new(Mutex::new(collection)))
     }
 }
 
@@ -117,10 +119,31 @@ impl Value {
         }
     }
 
+    /// Whether anything else holds the same value.
+    pub fn is_shared(&self) -> bool {
+        match self {
+            Self::Tensor(tensor) => Arc::strong_count(tensor) > 1,
+            Self::Collection(collection) => Arc::strong_count(collection) > 1,
+        }
+    }
+
+    /// Gives the value the contents of `result`, unless they are the same value.
+    pub fn assign(&self, result: &Self) -> Result {
+        match (self, result) {
+            (Self::Tensor(tensor), Self::Tensor(result)) if Arc::ptr_eq(tensor, result) => {}
+            (Self::Tensor(tensor), _) => tensor.assign(result.tensor()?)?,
+            (Self::Collection(collection), _) => {
+                let contents = result.collection()?;
+                *lock(collection) = contents;
+            }
+        }
+        Ok(())
+    }
+
     pub fn value_type(&self) -> Result<Type> {
         Ok(match self {
             Self::Tensor(tensor) => Type::Tensor(tensor.tensor_type()),
-            Self::Collection(collection) => collection.declared.clone(),
+            Self::Collection(collection) => lock(collection).declared.clone(),
         })
     }
 
@@ -171,9 +194,9 @@ impl Value {
         Ok(self.data()?.wrapping_byte_add(position as usize * tensor.dtype()?.size()))
     }
 
-    fn collection(&self) -> Result<&Collection> {
+    fn collection(&self) -> Result<Collection> {
         match self {
-            Self::Collection(collection) => Ok(collection),
+            Self::Collection(collection) => Ok(lock(collection).clone()),
             Self::Tensor(_) => Err(Status::invalid("the value is a tensor, not a sequence or a map")),
         }
     }
@@ -184,7 +207,7 @@ impl Value {
 
     pub fn item(&self, index: i32, _allocator: Unused) -> Result<Self> {
         let Collection { len, item, .. } = self.collection()?;
-        let position = usize::try_from(index).ok().filter(|position| position < len);
+        let position = usize::try_from(index).ok().filter(|&position| position < len);
         item(position.ok_or_else(|| Status::invalid(format_args!("index {index} is not among the {len} items")))?)
     }
 }

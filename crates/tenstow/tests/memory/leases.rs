@@ -39,7 +39,7 @@ fn inputs() -> [(&'static str, Input<'static>); 1] {
 
 /// Runs [`two_regions`], and returns the first row of its first output. The outputs go before the lease does.
 fn first_row(session: &mut Session) -> Result<Vec<f32>> {
-    session.__run_then(&inputs(), &[0, 1], &mut [], |outputs| Ok(floats(&outputs[0])[..LENGTH].to_vec()))
+    session.run_then(&inputs(), &[0, 1], &mut [], |outputs| Ok(floats(&outputs[0])[..LENGTH].to_vec()))
 }
 
 /// Starts a run that holds `HELD` bytes until it is finished.
@@ -83,7 +83,7 @@ fn a_run_that_starts_again_gives_up_the_copies_of_its_inputs() {
     // The copy of these 8 MiB fits beside `HELD` or beside the output, but not beside both or beside `LARGE_ARENA`.
     let ballast = vec![1.0f32; 2 * MIB];
     let inputs = [inputs()[0], ("ballast", Input::from_slice(&ballast, &[2 * MIB]))];
-    let mut run = || restarting.__run_then(&inputs, &[0], &mut [], |_| Ok(()));
+    let mut run = || restarting.run_then(&inputs, &[0], &mut [], |_| Ok(()));
     // A thread that is building kernels can look as if it were waiting for memory, so they are built first.
     run().unwrap();
     run_square(&mut large, LARGE_ARENA).unwrap();
@@ -195,7 +195,7 @@ fn a_run_waits_for_outputs_that_are_being_delivered() {
         let delivering = Job::paused(
             scope,
             |name| name == "deliver",
-            move || delivering.__run_then(&inputs(), &[0, 1], &mut [], deliver),
+            move || delivering.run_then(&inputs(), &[0, 1], &mut [], deliver),
         );
         let large = Job::waiting(scope, || run_square(&mut large, LARGE_ARENA));
         delivering.finish().unwrap();
