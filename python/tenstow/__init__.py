@@ -8,11 +8,10 @@ outputs = session.run(None, {"image": image})
 After `tenstow.swap()`, libraries that import `onnxruntime` get this package.
 """
 
-import os as _os
 import sys as _sys
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from tenstow import _installed, _native, _swap
+from tenstow import _fork, _installed, _native, _swap
 from tenstow import capi as capi
 from tenstow._binding import IOBinding
 from tenstow._decoder import Decoder
@@ -105,7 +104,7 @@ for _item in map(globals().get, __all__):
     if isinstance(_item, type) and issubclass(_item, Error):
         _item.__module__ = __name__
 
-_os.register_at_fork(
+_fork.register_at_fork(
     before=_native.before_fork,
     after_in_parent=_native.after_fork_in_parent,
     after_in_child=_native.after_fork_in_child,

@@ -1,10 +1,11 @@
 """The threads of `run_async`."""
 
 import functools
-import os
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
+
+from tenstow._fork import register_at_fork
 
 if TYPE_CHECKING:
     from concurrent.futures import Executor
@@ -17,7 +18,7 @@ def _threads() -> "Executor":
     return ThreadPoolExecutor(thread_name_prefix="tenstow-run")
 
 
-os.register_at_fork(after_in_child=_threads.cache_clear)
+register_at_fork(after_in_child=_threads.cache_clear)
 
 
 def start(run: Callable[[], list[Any]], callback: Callable[[list[Any], Any, str], object], user_data: Any) -> None:

@@ -1,7 +1,6 @@
 """Devices, and the limits on their memory."""
 
 import operator
-import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -10,6 +9,7 @@ from weakref import WeakValueDictionary
 
 from tenstow import _native
 from tenstow._errors import InvalidInput
+from tenstow._fork import register_at_fork
 
 _Record = TypeVar("_Record")
 
@@ -132,7 +132,7 @@ def set_default_memory_limit(limit: int | str | None) -> None:
 
 # The native module shares these devices. This makes each of them one object too, and saves asking a GPU's driver.
 _shared: WeakValueDictionary[tuple[object, ...], Device] = WeakValueDictionary()
-os.register_at_fork(after_in_child=_shared.clear)
+register_at_fork(after_in_child=_shared.clear)
 
 
 def resolve(

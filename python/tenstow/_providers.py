@@ -5,17 +5,15 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
+from tenstow import _native
 from tenstow._device import Device, resolve
 from tenstow._errors import DeviceError, InvalidInput
 
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[str, Any]]]
 
 CPU = "CPUExecutionProvider"
-_CUDA = "CUDAExecutionProvider"
-_OPENCL = "OpenCLExecutionProvider"
 # Programs pass the whole list and get the first. OpenCL may be only an emulation on the CPU, so it must be asked for.
-_KINDS = {_CUDA: "cuda", CPU: "cpu", _OPENCL: "opencl"}
-_DRIVERS = {_CUDA: "libcuda.so.1", _OPENCL: "libOpenCL.so.1"}
+_KINDS = {"CUDAExecutionProvider": "cuda", CPU: "cpu", "OpenCLExecutionProvider": "opencl"}
 
 
 def get_all_providers() -> list[str]:
@@ -25,22 +23,12 @@ def get_all_providers() -> list[str]:
 
 def get_available_providers() -> list[str]:
     """The providers whose driver is installed. No driver is started, so a forked child can still use one."""
-    return [name for name in _KINDS if name == CPU or _can_load(_DRIVERS[name])]
+    return [name for name, kind in _KINDS.items() if _native.has_driver(kind)]
 
 
 def get_device() -> str:
     """`GPU` if CUDA's driver is installed, or else `CPU`."""
-    return "GPU" if _can_load(_DRIVERS[_CUDA]) else "CPU"
-
-
-def _can_load(library: str) -> bool:
-    import ctypes
-
-    try:
-        ctypes.CDLL(library)
-    except OSError:
-        return False
-    return True
+    return "GPU" if _native.has_driver("cuda") else "CPU"
 
 
 def in_use(device: Device) -> dict[str, dict[str, str]]:

@@ -116,6 +116,11 @@ pub fn list_devices(py: Python<'_>) -> PyResult<Vec<String>> {
 }
 
 #[pyfunction]
+pub fn has_driver(py: Python<'_>, kind: &str) -> PyResult<bool> {
+    detached(py, || Ok(tenstow::Device::has_driver(kind)))
+}
+
+#[pyfunction]
 pub fn parse_limit(text: String) -> PyResult<Limit> {
     Limit::Text(text).parse().map(Limit::from)
 }

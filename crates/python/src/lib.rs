@@ -27,7 +27,7 @@ mod _native {
     use crate::{
         array::Array,
         decoder::Decoder,
-        device::{Device, limit_from_environment, list_devices, parse_limit, wait_for_cuda_card},
+        device::{Device, has_driver, limit_from_environment, list_devices, parse_limit, wait_for_cuda_card},
         dlpack::describe_dlpack,
         fork::{after_fork_in_child, after_fork_in_parent, before_fork},
         model::{Model, Runner},
