@@ -5,12 +5,11 @@
 #![allow(unsafe_code)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
-use std::ffi::c_int;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::sync::Mutex;
 
-use tenstow_core::{lock, text};
+use tenstow_core::{lock, sys, text};
 
 #[global_allocator]
 static ALLOCATOR: Reporting = Reporting;
@@ -27,11 +26,6 @@ pub fn blame<T>(subject: impl Display, work: impl FnOnce() -> T) -> T {
     result
 }
 
-unsafe extern "C" {
-    /// Ends the process. Unlike `exit`, it runs no handlers, which might allocate or wait for other threads.
-    safe fn _exit(status: c_int) -> !;
-}
-
 /// Returns `block`, or ends the command if it is null. This allocates nothing, and nothing allocates while it holds the
 /// lock on [`SUBJECT`].
 fn checked(block: *mut u8, bytes: usize) -> *mut u8 {
@@ -39,7 +33,7 @@ fn checked(block: *mut u8, bytes: usize) -> *mut u8 {
         && let Some(subject) = &*lock(&SUBJECT)
     {
         let _ = writeln!(io::stderr(), "error: {subject}: out of memory: the system has no room for {bytes} bytes");
-        _exit(1);
+        sys::exit_at_once(1);
     }
     block
 }

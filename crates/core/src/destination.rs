@@ -16,9 +16,12 @@ impl Destination {
     /// Checks that `path` can be written, so that a bad path is refused before any work is done.
     pub fn new(path: &Path) -> Result<Self> {
         ensure!(!path.is_dir(), Io, "{}: expected the name of a file to write, but this is a folder", path.display());
+        if sys::is_special(path) {
+            return Ok(Self(path.into()));
+        }
         // Resolving links means that the file behind a link is replaced, and not the link.
         let destination = Self(path.canonicalize().unwrap_or_else(|_| path.into()));
-        if !destination.is_special() && sys::unnamed_file(destination.folder()).is_none() {
+        if sys::unnamed_file(destination.folder()).is_none() {
             let trial = destination.temporary(|path| File::create_new(path));
             trial.context(|| format!("cannot write {}", path.display()))?;
         }
@@ -27,16 +30,12 @@ impl Destination {
 
     /// Calls `contents` to write the new file, and then puts that file in place.
     pub fn write(self, contents: impl FnOnce(&File) -> io::Result<()>) -> Result<()> {
-        let written = match self.is_special() {
+        // A device or a pipe must not be replaced.
+        let written = match sys::is_special(&self.0) {
             true => File::create(&self.0).and_then(|file| contents(&file)),
             false => self.replace(contents),
         };
         written.context(|| format!("cannot write {}", self.0.display()))
-    }
-
-    /// Whether the target is something like `/dev/null` or a pipe, which must not be replaced.
-    fn is_special(&self) -> bool {
-        self.0.metadata().is_ok_and(|metadata| !metadata.is_file())
     }
 
     fn folder(&self) -> &Path {
@@ -53,7 +52,7 @@ impl Destination {
             self.0.metadata().iter().try_for_each(|existing| file.set_permissions(existing.permissions()))?;
             contents(file)
         };
-        let whole = match sys::unnamed_file(self.folder()) {
+        let mut whole = match sys::unnamed_file(self.folder()) {
             Some(file) => {
                 fill(&file).and_then(|()| self.temporary(|path| sys::give_name(&file, path)))?.into_temp_path()
             }
@@ -62,6 +61,7 @@ impl Destination {
                 fill(file.as_file()).map(|()| file.into_temp_path())?
             }
         };
-        Ok(whole.persist(&self.0)?)
+        // Unlike `persist`, this replaces a file that is open on Windows too.
+        std::fs::rename(&whole, &self.0).map(|()| whole.disable_cleanup(true))
     }
 }

@@ -4,6 +4,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use tenstow_core::sys;
+
 /// The entry for one kernel on one driver.
 pub struct CacheEntry<'a> {
     /// All that the binary depends on. The key is stored too, so that two keys with one hash cannot be confused.
@@ -18,9 +20,8 @@ fn checksum(bytes: &[u8]) -> u64 {
 }
 
 fn default_folder() -> Option<PathBuf> {
-    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let usual = || Some(variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")))?.join("tenstow"));
-    variable("TENSTOW_CACHE_DIR").or_else(usual)
+    let chosen = std::env::var_os("TENSTOW_CACHE_DIR").filter(|value| !value.is_empty());
+    chosen.map(PathBuf::from).or_else(|| Some(sys::cache_folder()?.join("tenstow")))
 }
 
 impl<'a> CacheEntry<'a> {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use tenstow_core::{DType, Destination, Metadata, Result, WithContext, ensure};
+use tenstow_core::{DType, Destination, Metadata, Result, WithContext, ensure, sys};
 use tenstow_ir::bytecode::{Axis, Declaration, Executable, InputSpec, OutputSpec};
 use tenstow_onnx::OnnxFile;
 use tenstow_vm::{PlannedInput, Variants, stow};
@@ -100,7 +100,7 @@ impl Model {
             outcome = stow::write(&variants, file).context(|| path.display());
             outcome.clone().map_err(std::io::Error::other)?;
             // Otherwise a power cut could leave the new name on half of the contents.
-            if file.metadata()?.is_file() { file.sync_all() } else { Ok(()) }
+            if sys::is_special(path) { Ok(()) } else { file.sync_all() }
         });
         outcome.and(written)
     }

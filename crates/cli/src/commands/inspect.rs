@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 use tenstow::{Metadata, Model, Result, TensorInfo};
-use tenstow_core::text;
+use tenstow_core::{sys, text};
 use tenstow_onnx::OnnxFile;
 use tenstow_vm::stow;
 
@@ -75,7 +75,7 @@ pub fn run(arguments: &Inspect) -> Result<Report> {
     let mut json = json!({"producer": producer, "opsets": opsets, "properties": properties, "inputs": entries(&inputs), "overridable_initializers": entries(&defaults), "outputs": entries(&outputs), "operators": operators});
     if arguments.verify {
         // Saving reads every weight, whatever the memory limit.
-        model.save("/dev/null")?;
+        model.save(sys::NULL_DEVICE)?;
         rows.push(["verified".into(), "every weight can be read".into()]);
         json["verified"] = true.into();
     }

@@ -5,6 +5,7 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::sync::{Arc, Mutex};
 
 use tenstow_core::memory::{MemoryRange, Stream};
+use tenstow_core::sys::libraries::{cublas, this_program};
 use tenstow_core::{DType, Result, bail, lock};
 
 use super::device::{CAPTURE, CudaDevice};
@@ -154,8 +155,8 @@ impl Cublas {
     pub fn find(device: &Arc<CudaDevice>, tf32: bool) -> Option<Self> {
         // Version 13 has dropped the cards before sm_75.
         let majors = majors(device.cuda.version).filter(|&major| major < 13 || device.architecture >= 75);
-        let installed = majors.flat_map(|major| candidates(format!("libcublasLt.so.{major}"))).filter_map(load);
-        let mut libraries = std::iter::once(libloading::os::unix::Library::this().into()).chain(installed);
+        let installed = majors.flat_map(|major| candidates(cublas(major))).filter_map(load);
+        let mut libraries = this_program().into_iter().chain(installed);
         let functions = libraries.find_map(|library| Functions::bind(library).ok())?;
         Some(Self { functions, device: Arc::clone(device), tf32, handle: Mutex::default() })
     }

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::LazyLock;
 
+use tenstow_core::sys::libraries::{CUDA, GET_CUDA};
 use tenstow_core::{Error, ErrorKind, Result, bail, ensure, error};
 
 use super::libraries::{Status, fetch, functions, load};
@@ -12,7 +13,6 @@ pub(super) static FORK_GUARD: ForkGuard = ForkGuard::of("CUDA");
 
 /// The first version with stream-ordered allocation, as `cuDriverGetVersion` gives it.
 const OLDEST_VERSION: c_int = 11_020;
-const INSTALL_THE_DRIVER: &str = "install NVIDIA's driver, version 460 or later (no toolkit is needed)";
 
 const OUT_OF_MEMORY: Status = 2;
 const STUB_LIBRARY: Status = 34;
@@ -90,19 +90,18 @@ impl Cuda {
     }
 
     fn start() -> Result<Self> {
-        let library = load("libcuda.so.1");
-        let library = library.ok_or_else(|| error!(Device, "libcuda was not found; {INSTALL_THE_DRIVER}"))?;
-        let functions = Functions::bind(library).map_err(|missing| {
-            error!(Device, "the CUDA driver is too old: it has no {missing}; {INSTALL_THE_DRIVER}")
-        })?;
+        let library = load(CUDA);
+        let library = library.ok_or_else(|| error!(Device, "{CUDA} was not found; {GET_CUDA}"))?;
+        let functions = Functions::bind(library)
+            .map_err(|missing| error!(Device, "the CUDA driver is too old: it has no {missing}; {GET_CUDA}"))?;
         let mut cuda = Self { functions, version: 0, cards: 0 };
 
         // SAFETY: `cuInit` must come before any other call, and its flags must be 0.
         match unsafe { (cuda.functions.cuInit)(0) } {
             NO_DEVICE => {}
-            STUB_LIBRARY => bail!(Device, "libcuda is only the toolkit's stub; {INSTALL_THE_DRIVER}"),
+            STUB_LIBRARY => bail!(Device, "{CUDA} is only the toolkit's stub; {GET_CUDA}"),
             DRIVER_MISMATCH => {
-                bail!(Device, "libcuda does not match NVIDIA's kernel module; restart if the driver was just updated")
+                bail!(Device, "{CUDA} does not match NVIDIA's kernel module; restart if the driver was just updated")
             }
             status => {
                 cuda.check(status, "cuInit")?;
@@ -121,7 +120,7 @@ impl Cuda {
         ensure!(
             cuda.version >= OLDEST_VERSION,
             Device,
-            "the driver has CUDA {}.{}, but 11.2 is needed; {INSTALL_THE_DRIVER}",
+            "the driver has CUDA {}.{}, but 11.2 is needed; {GET_CUDA}",
             cuda.version / 1000,
             cuda.version % 1000 / 10
         );

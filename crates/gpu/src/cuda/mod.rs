@@ -31,13 +31,13 @@ pub use device::wait_for_cuda_card;
 use device::{Card, CudaDevice};
 use driver::Cuda;
 pub use libraries::add_python_packages;
-use tenstow_core::{DeviceInfo, Hardware, Result};
+use tenstow_core::{DeviceInfo, Hardware, Result, sys};
 
 use crate::kernels::Target;
 use crate::{Family, GpuOptions};
 
 pub fn is_installed() -> bool {
-    libraries::load("libcuda.so.1").map(std::mem::forget).is_some()
+    libraries::load(sys::libraries::CUDA).map(std::mem::forget).is_some()
 }
 
 pub fn list() -> Result<Vec<DeviceInfo>> {

@@ -1,12 +1,12 @@
 //! NVIDIA's run-time compiler, from a toolkit or from pip.
 
 use std::ffi::{CStr, CString, c_char, c_int};
-use std::path::Path;
 use std::ptr::null;
 
+use tenstow_core::sys::libraries::{nvrtc, nvrtc_builtins};
 use tenstow_core::{Result, bail, ensure, error};
 
-use super::libraries::{Status, call, candidates, children, fetch, functions, load, majors, package};
+use super::libraries::{Status, call, candidates, fetch, functions, load, majors, package};
 
 functions! {
     /// The functions of `nvrtc.h` that are used.
@@ -42,14 +42,14 @@ pub(super) struct Nvrtc {
 impl Nvrtc {
     /// Finds the first NVRTC that knows the card, among the versions whose cubins this driver loads.
     pub fn find(driver_version: c_int, architecture: c_int) -> Result<Self> {
-        let name = |major| format!("libnvrtc.so.{}", if major == 11 { "11.2".into() } else { format!("{major}") });
         let mut rejection = None;
-        for path in majors(driver_version).flat_map(|major| candidates(name(major))) {
+        for path in majors(driver_version).flat_map(|major| candidates(nvrtc(major))) {
             let Some(library) = load(&path) else { continue };
             let bound = Functions::bind(library).map_err(|missing| error!(Device, "it is too old to have {missing}"));
             match bound.and_then(|functions| Self { functions, architecture }.if_it_knows_the_card()) {
                 Ok(nvrtc) => {
-                    load_builtins(&path);
+                    // NVRTC loads these by name, which outside the loader's path succeeds only if they are loaded already.
+                    nvrtc_builtins(&path).into_iter().filter_map(load).for_each(std::mem::forget);
                     return Ok(nvrtc);
                 }
                 Err(cause) => rejection = rejection.or(Some(format!("{} cannot be used: {cause}", path.display()))),
@@ -113,11 +113,4 @@ impl Nvrtc {
             call!(self, nvrtcDestroyProgram(&mut program)).and(binary)
         }
     }
-}
-
-/// Loads the `libnvrtc-builtins` that lies beside `nvrtc`. NVRTC loads it by name, which outside the loader's path
-/// succeeds only if it is loaded already.
-fn load_builtins(nvrtc: &Path) {
-    let companions = nvrtc.parent().map(|folder| children(folder, "libnvrtc-builtins.so")).unwrap_or_default();
-    companions.into_iter().filter_map(load).for_each(std::mem::forget);
 }

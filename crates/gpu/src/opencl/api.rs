@@ -10,10 +10,9 @@ use std::ptr::null_mut;
 use std::sync::LazyLock;
 
 use bytemuck::Pod;
-use libloading::Library;
 use opencl_sys::cl_function_types as types;
 use opencl_sys::{self as cl, cl_device_id, cl_device_info, cl_int};
-use tenstow_core::sys::libraries::{GET_OPENCL, OPENCL};
+use tenstow_core::sys::libraries::{self, GET_OPENCL, OPENCL};
 use tenstow_core::{Error, ErrorKind, Result, bail};
 
 /// Takes the `Option` off the type that the headers give a function.
@@ -117,7 +116,7 @@ impl Functions {
         // SAFETY: loading an OpenCL library runs only its own initialisers, and it is never unloaded. The two functions
         // by which a Pixel's library hands out the others have these signatures, and a name ends in NUL.
         unsafe {
-            let library = std::mem::ManuallyDrop::new(Library::new(path).ok()?);
+            let library = std::mem::ManuallyDrop::new(libraries::load(path)?);
             let enable = library.get::<unsafe extern "C" fn()>("enableOpenCL");
             let look_up = library.get::<unsafe extern "C" fn(*const c_char) -> *mut c_void>("loadOpenCLPointer");
             Some(match (enable, look_up) {

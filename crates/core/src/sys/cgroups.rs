@@ -1,19 +1,13 @@
-//! How much more memory the process can take before it is swapped, throttled or killed.
+//! How much more memory Linux's cgroups let the process take before it is throttled or killed.
 //!
 //! The crates that report this take a cgroup's page cache for memory in use, so a container that has read its model would
 //! seem full.
 
 use std::path::{Path, PathBuf};
 
-/// The least of the machine's available memory and the room in each cgroup that the process is in, where the system tells.
-pub fn available_memory() -> Option<usize> {
-    available_under(Path::new("/"))
-}
-
-fn available_under(root: &Path) -> Option<usize> {
-    let machine = field(&read(root, "proc/meminfo"), "MemAvailable:").map(|kib| kib.saturating_mul(1024));
-    let groups = VERSIONS.iter().filter_map(|version| version.least_room(root));
-    groups.chain(machine).min().map(|bytes| bytes.try_into().unwrap_or(usize::MAX))
+/// The least room in any cgroup that the process is in and that has a limit, by the files under `root`.
+pub(super) fn room(root: &Path) -> Option<u64> {
+    VERSIONS.iter().filter_map(|version| version.least_room(root)).min()
 }
 
 /// The names that one version of cgroups uses.
@@ -89,36 +83,33 @@ fn field(text: &str, key: &str) -> Option<u64> {
     lines.find_map(|mut words| if words.next()? == key { words.next()?.parse().ok() } else { None })
 }
 
-#[cfg(test)]
+#[cfg(all(test, target_os = "linux"))]
 mod tests {
     use super::*;
 
-    const MACHINE: (&str, &str) = ("proc/meminfo", "MemTotal: 64 kB\nMemFree: 1 kB\nMemAvailable:    10 kB\n");
     const UNIFIED: (&str, &str) = ("proc/self/mountinfo", "30 23 0:26 / /cg rw shared:4 - cgroup2 cgroup2 rw\n");
 
-    fn available(files: &[(&str, &str)]) -> Option<usize> {
+    fn available(files: &[(&str, &str)]) -> Option<u64> {
         let root = tempfile::tempdir().unwrap();
         for (name, text) in files {
             let path = root.path().join(name);
             std::fs::create_dir_all(path.parent().unwrap()).unwrap();
             std::fs::write(path, text).unwrap();
         }
-        available_under(root.path())
+        room(root.path())
     }
 
     #[test]
-    fn without_a_tighter_group_the_machine_decides() {
+    fn only_a_group_with_a_limit_counts() {
         assert_eq!(available(&[]), None);
-        for limit in ["max\n", "99999\n"] {
-            let group = ("proc/self/cgroup", "0::/\n");
-            assert_eq!(available(&[MACHINE, UNIFIED, group, ("cg/memory.max", limit)]), Some(10 << 10));
+        for (limit, room) in [("max\n", None), ("99999\n", Some(99999))] {
+            assert_eq!(available(&[UNIFIED, ("proc/self/cgroup", "0::/\n"), ("cg/memory.max", limit)]), room);
         }
     }
 
     #[test]
     fn the_fullest_of_nested_groups_decides() {
         let mut files = vec![
-            MACHINE,
             UNIFIED,
             ("proc/self/cgroup", "0::/pod/a:b/task\n"),
             ("cg/pod/memory.max", "5000\n"),
@@ -141,7 +132,6 @@ mod tests {
         let mounts = "1 0 0:1 /docker/x /cg/cpu ro - cgroup cgroup rw,cpu\n\
                       2 0 0:2 /docker/x /cg/my\\040memory ro master:7 - cgroup cgroup rw,memory\n";
         let mut files = vec![
-            MACHINE,
             ("proc/self/mountinfo", mounts),
             ("proc/self/cgroup", "5:cpu:/docker/x\n4:memory:/docker/x\n0::/\n"),
             ("cg/cpu/memory.limit_in_bytes", "1\n"),
