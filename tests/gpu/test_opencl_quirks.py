@@ -80,6 +80,22 @@ def test_a_device_without_64_bit_integers_leaves_only_those_to_the_cpu(tenstow, 
     assert "no 64-bit integers" in command("plan", model, "--shape", "x=4x6", *DEVICE).stdout
 
 
+@pytest.mark.parametrize(("quirks", "is_copied"), [("", True), ("unified-memory", False)])
+def test_unified_memory_copies_only_the_input(tenstow, force, quirks, is_copied):
+    force(quirks)
+    # The CPU takes the 13 axes, and would write its result over its operand.
+    inputs, weights = {"x": noise(4, 6)}, {"wide": ints(*[1] * 11, 4, 6)}
+    model = build(
+        tenstow.folder, "a = Softmax(x) b = Reshape(a, wide) c = Sin(b) d = Flatten(c) y = Softmax(d)", inputs, weights
+    )
+    gpu, host = tenstow.check(model, inputs, targets=OPENCL)["devices"]
+    assert (host["launches"], gpu["uploaded_bytes"], gpu["downloaded_bytes"]) == (
+        1,
+        96 + 96 * is_copied,
+        192 * is_copied,
+    )
+
+
 @pytest.mark.parametrize("variable", ["TENSTOW_OPENCL_QUIRKS", "TENSTOW_GPU_KERNELS"])
 def test_a_setting_that_is_misspelt_is_named(tenstow, monkeypatch, cnn, variable):
     monkeypatch.setenv(variable, "phone")

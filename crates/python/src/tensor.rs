@@ -33,6 +33,8 @@ impl Tensor {
     /// Brings the data to `home`, and keeps no other copy current.
     pub fn at(mut data: SharedTensor, home: tenstow::Device) -> Result<Self> {
         data.read_write(&home)?;
+        // An alias or another library may come to write it.
+        data.__expose();
         Ok(Self { data: Arc::new(data.into()), home, is_exported: false.into(), lender: None })
     }
 

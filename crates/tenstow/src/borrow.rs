@@ -17,7 +17,15 @@ impl SharedTensor {
     pub unsafe fn __borrowing(device: &Device, range: MemoryRange, dtype: DType, shape: &[usize]) -> Self {
         let place = Place::from(device).0;
         // SAFETY: by the contract.
-        Self(unsafe { tenstow_core::SharedTensor::from_block(dtype, shape, place, place.pool().borrow(range)) })
+        let mut tensor =
+            unsafe { tenstow_core::SharedTensor::from_block(dtype, shape, place, place.pool().borrow(range)) };
+        tensor.expose();
+        Self(tensor)
+    }
+
+    /// Has the CPUs read copies from now on, and not the device's own memory, which another library may write.
+    pub fn __expose(&mut self) {
+        self.0.expose();
     }
 
     /// The memory that the tensor has on `device`, if it has any.

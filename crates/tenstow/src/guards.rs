@@ -85,8 +85,8 @@ impl WriteOnlyGuard<'_> {
         self.0.fill(value)
     }
 
-    /// Sets each element to `value(index)`, where the index counts in row-major order. Host memory is written in place,
-    /// and a GPU's in pieces of 1 MiB.
+    /// Sets each element to `value(index)`, where the index counts in row-major order. Host memory and a GPU's unified
+    /// memory are written in place, and any other in pieces of 1 MiB.
     ///
     /// ```
     /// # use tenstow::{DType, Device, SharedTensor};

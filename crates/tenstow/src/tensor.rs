@@ -13,10 +13,11 @@ use crate::{Place, ReadGuard, ReadWriteGuard, WriteOnlyGuard};
 /// | [`read`](Self::read), [`prefetch`](Self::prefetch) | if stale, from the nearest current copy | those before, and this |
 /// | [`read_write`](Self::read_write) | if stale | this alone |
 /// | [`write_only`](Self::write_only) | never | none until the write is complete, then this alone |
-/// | [`drop_device`](Self::drop_device) | only from one CPU to another | the others |
+/// | [`drop_device`](Self::drop_device) | only to a CPU that has read that copy | the others |
 ///
 /// Any current copy in host memory, pinned or of another opened CPU, serves a CPU's `read` and `read_write` with no
-/// transfer.
+/// transfer. So does the memory of a GPU that shares the host's, for `read` alone: it is mapped, and is copied only if a
+/// CPU is to change it, or if it is dropped from that GPU.
 ///
 /// ```
 /// use tenstow::{DType, Device, SharedTensor};
@@ -77,8 +78,9 @@ impl SharedTensor {
     /// copy becomes stale. It is an error if the tensor has no data.
     pub fn read_write<'p>(&mut self, place: impl Into<Place<'p>>) -> Result<ReadWriteGuard<'_>> {
         let place = place.into();
-        if !self.is_current(place) {
-            self.read(place)?;
+        // Even a CPU where the tensor is current needs memory, if it has only read a mapping.
+        if place.0.pool().budget().limit().is_some() || !self.is_current(place) {
+            self.change_or_wait(Some(place.0), |tensor| tensor.read_write(place.0).map(drop))?;
         }
         Ok(ReadWriteGuard {
             #[cfg(feature = "ndarray")]
@@ -141,8 +143,8 @@ impl SharedTensor {
         self.wait_if_short(Some(place), |tensor| tensor.prefetch(place))
     }
 
-    /// Frees the copy at `place`, if there is one. It refuses to drop the only current copy, unless that has served
-    /// another opened CPU: the data then moves to that CPU's own memory.
+    /// Frees the copy at `place`, if there is one. It refuses to drop the only current copy, unless an opened CPU has read
+    /// it where it lies: the data then moves to that CPU's own memory.
     pub fn drop_device<'p>(&mut self, place: impl Into<Place<'p>>) -> Result<()> {
         let (place, heir) = (place.into().0, self.0.heir());
         self.change_or_wait(heir.as_ref().map(tenstow_core::Device::global), |tensor| tensor.drop_device(place))

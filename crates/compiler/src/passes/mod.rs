@@ -85,6 +85,6 @@ fn assign_memory(graph: &mut Graph, devices: &Devices, options: Options) {
     half_weights::run(graph, devices);
     scopes::run(graph, devices);
     if options.reuse {
-        in_place::run(graph);
+        in_place::run(graph, devices);
     }
 }

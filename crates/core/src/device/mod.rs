@@ -17,7 +17,7 @@ pub use self::textures::TextureForm;
 use self::transfer::{End, Urgency};
 use crate::Precision;
 use crate::memory::{Block, Budget, Driver, DryDriver, Evictable, HostDriver, ImageLimits, MemoryRange};
-use crate::memory::{Event, Pool, PoolOptions, Scope, Stream};
+use crate::memory::{Event, Pool, PoolOptions, Scope, Stream, Unified};
 use crate::{Backend, BadIndex, Error, Result};
 
 /// A device that can be opened.
@@ -327,6 +327,11 @@ impl<'a> Place<'a> {
     #[inline]
     pub fn is_host(self) -> bool {
         self.scope == Scope::Pinned || self.device.0.is_host && !self.scope.is_texture()
+    }
+
+    /// What maps the place's memory for the host, if it is a device's unified memory.
+    pub fn unified(self) -> Option<&'a dyn Unified> {
+        self.pool().streams().filter(|_| self.scope == Scope::Global)?.unified()
     }
 
     /// Whether the place is a CPU's own memory, for which any host memory can stand in.

@@ -201,7 +201,7 @@ unsafe fn copy_directly(
     match (remote, local) {
         (End::InUse(..), End::Borrowed(_)) => queue()?,
         (_, End::Borrowed(_)) => {
-            enqueue(streams, stream, blocks, queue).and_then(|fence| fence.wait()).inspect_err(|_| {
+            enqueue(streams, stream, blocks, queue).and_then(|event| event.wait()).inspect_err(|_| {
                 // The copy may have been queued all the same.
                 let _ = streams.finish(stream);
             })?

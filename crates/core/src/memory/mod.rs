@@ -11,6 +11,7 @@ mod scope;
 mod streams;
 mod sync;
 mod textures;
+mod unified;
 
 pub use block::{Access, Block, Raw};
 pub use budget::{Budget, Evict, Evictable, LockedBudget};
@@ -23,3 +24,4 @@ pub use pool::{POISON, Pool, PoolOptions, PoolStats, RuleGuard, Sizing};
 pub use scope::Scope;
 pub use streams::{Event, Fence, Stream, Streams, enqueue};
 pub use textures::{Image, ImageLimits, Images, Texture};
+pub use unified::{Unified, with_mapped};

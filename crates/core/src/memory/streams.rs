@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use super::{Access, Block, MemoryRange, Raw};
+use super::{Access, Block, MemoryRange, Raw, Unified};
 use crate::Result;
 
 /// One of a device's in-order queues.
@@ -72,13 +72,18 @@ impl Event {
     }
 }
 
-/// The streams of a device whose memory the host cannot touch.
+/// The streams of a device whose memory the host cannot simply touch.
 pub trait Streams: Send + Sync {
     /// A number that no other device has while this one or any of its fences lives.
     fn identity(&self) -> usize;
 
     /// Whether copies from and to pageable memory are slow or blocking, and so should go through pinned memory.
     fn needs_pinned_staging(&self) -> bool;
+
+    /// The same streams, if the device's buffers are host memory that can be mapped.
+    fn unified(&self) -> Option<&dyn Unified> {
+        None
+    }
 
     /// Queues a copy from the host.
     ///
@@ -118,7 +123,7 @@ pub fn enqueue<'a>(
     stream: Stream,
     blocks: impl IntoIterator<Item = (&'a Block, Access)> + Clone,
     work: impl FnOnce() -> Result<()>,
-) -> Result<Arc<dyn Fence>> {
+) -> Result<Event> {
     blocks.clone().into_iter().try_for_each(|(block, access)| block.order(streams, stream, access))?;
     let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
     let recorded = Event::record(streams, stream);
@@ -127,5 +132,5 @@ pub fn enqueue<'a>(
         // Without an event to wait for later, the wait has to be now.
         Err(_) => drop(streams.finish(stream)),
     }
-    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(recorded.map(|event| event.fence))
+    outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic)).and(recorded)
 }

@@ -5,10 +5,10 @@ use std::mem::MaybeUninit;
 use super::{Replica, SharedTensor};
 use crate::device::routes::{self, Spec};
 use crate::device::transfer::{self, End, Urgency};
-use crate::memory::{Block, MemoryRange};
+use crate::memory::{Access, Block, MemoryRange, Stream, enqueue, with_mapped};
 use crate::{DType, Element, Error, Place, Reports, Result, byte_size, bytes_of, ensure, error, text};
 
-/// The elements that the host computes for a device are uploaded in pieces of this size.
+/// The elements that the host computes for a device without unified memory are uploaded in pieces of this size.
 const PIECE_BYTES: usize = 1 << 20;
 
 #[inline]
@@ -167,13 +167,23 @@ impl WriteOnlyGuard<'_> {
             _ => Ok(()),
         });
         let write = |spec: Spec<'_>, place: Place<'_>, block: &mut Block| {
+            let mut in_place = |range: MemoryRange| {
+                // SAFETY: the range is aligned host memory for `count` elements, with nothing pending and no other user.
+                let room: &mut [MaybeUninit<T>] =
+                    unsafe { std::slice::from_raw_parts_mut(range.host_bytes().cast(), count) };
+                room.iter_mut().zip(&mut values).map(|(slot, value)| _ = slot.write(value)).count()
+            };
             let mut written = 0;
             if place.is_host() {
-                // SAFETY: the block is aligned host memory for `count` elements, with nothing pending and no other
-                // user.
-                let room: &mut [MaybeUninit<T>] =
-                    unsafe { std::slice::from_raw_parts_mut(block.range().host_bytes().cast(), count) };
-                written = room.iter_mut().zip(&mut values).map(|(slot, value)| _ = slot.write(value)).count();
+                written = in_place(block.range());
+            } else if let Some(unified) = place.unified() {
+                block.swap_for_idle();
+                block.wait(Access::Write)?;
+                let (block, whole) = (&*block, (block.range(), Access::Write));
+                // SAFETY: the block is a buffer with nothing pending and no other user, and `enqueue` makes the end of
+                // the mapping pending on it.
+                let mut fill = || unsafe { with_mapped(unified, Stream::Direct, whole, |range| Ok(in_place(range))) };
+                enqueue(unified, Stream::Direct, [(block, Access::Write)], || fill().map(|count| written = count))?;
             } else {
                 block.swap_for_idle();
                 let mut piece = Vec::new();

@@ -1,17 +1,19 @@
 //! A tensor with one copy for each place that has needed it. This file keeps the copies coherent, `guards` gives access
-//! to one of them, `export` copies the data out, and `slots` holds them.
+//! to one of them, `export` copies the data out, `mapping` shows one to the CPUs where it lies, and `slots` holds them.
 
 #![allow(unsafe_code)]
 
 mod export;
 mod guards;
+mod mapping;
 mod slots;
 
 use std::sync::atomic::{AtomicU16, Ordering};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 pub use guards::{ReadGuard, ReadWriteGuard, WriteOnlyGuard};
 
+use self::mapping::Mapping;
 use self::slots::Slots;
 use crate::device::routes::{self, Spec};
 use crate::device::transfer::{End, Urgency};
@@ -51,7 +53,11 @@ pub struct SharedTensor {
     /// One bit for each replica that holds the data, or will once its pending write has finished. Through `&self`, bits
     /// are only ever set.
     current: AtomicU16,
-    /// Held while a replica is added or filled through `&self`.
+    /// A current replica in unified memory, as the CPUs read it.
+    mapping: OnceLock<Box<Mapping>>,
+    /// Whether others may write a replica unannounced, which they must not find mapped.
+    is_exposed: bool,
+    /// Held while a replica is added, filled or mapped through `&self`.
     filling: Mutex<()>,
     /// The CPU that another CPU's copy has last served. It counts as having a copy, so the data moves there if the
     /// last real one is dropped.
@@ -69,6 +75,8 @@ impl SharedTensor {
             shape: Shape::from_slice(shape),
             replicas: Slots::default(),
             current: AtomicU16::new(0),
+            mapping: OnceLock::new(),
+            is_exposed: false,
             filling: Mutex::new(()),
             borrower: Mutex::new(None),
             reports: Reports::default(),
@@ -171,22 +179,28 @@ impl SharedTensor {
     /// Discards the data, and keeps the memory.
     #[inline]
     pub fn invalidate(&mut self) {
+        self.unmap();
         *self.current.get_mut() = 0;
     }
 
-    /// The CPU to which the data moves if its last copy is dropped, if there is one.
+    /// The CPU to which the data moves if its last copy, or a mapped one, is dropped, if there is one.
     pub fn heir(&self) -> Option<Device> {
-        lock(&self.borrower).clone()
+        self.mapping.get().map(|mapping| mapping.on_host.device.clone()).or_else(|| lock(&self.borrower).clone())
     }
 
     /// Frees the copy at `place`, if there is one, unless it alone holds the data and there is no [heir](Self::heir).
     pub fn drop_device(&mut self, place: Place<'_>) -> Result<()> {
         self.borrower().take_if(|borrower| borrower.global() == place);
+        if self.mapping.get().is_some_and(|mapping| mapping.on_host.place() == place) {
+            self.unmap();
+        }
         let Some((index, _)) = self.find(place) else { return Ok(()) };
-        if *self.current.get_mut() == 1 << index {
+        let is_mapped = self.mapping.get().is_some_and(|mapping| mapping.source == index);
+        if *self.current.get_mut() == 1 << index || is_mapped {
             let refusal = "holds the only current copy; read the tensor elsewhere or invalidate it first";
             let heir = self.heir().ok_or_else(|| error!(InvalidInput, "{place} {refusal}"))?;
             self.copy_into(self.find_or_add(heir.global())?, Urgency::Now)?;
+            self.unmap();
         }
         self.drop_replicas(|replica, _| replica.place() == place);
         Ok(())
@@ -206,17 +220,23 @@ impl SharedTensor {
 
     /// The data in any host's memory where it is current, if there is one.
     pub fn read_on_any_host(&self) -> Option<ReadGuard<'_>> {
-        let mut current = self.current_replicas().map(|(_, replica)| replica.place());
+        let mut current = self.current_replicas().chain(self.mapped()).map(|(_, replica)| replica.place());
         // An error of queued work is left for a read that can pass it on.
         self.read(current.find(|place| place.is_host()).filter(|_| self.reports.are_clear())?).ok()
     }
 
     /// The data at `place`, to be changed there. It is copied there first if need be, and every other copy becomes stale.
     pub fn read_write(&mut self, place: Place<'_>) -> Result<ReadWriteGuard<'_>> {
+        // A mapping cannot be written, so a CPU needs a copy of its own.
+        if place.is_cpu() && self.holding(place).is_none() {
+            self.nearest(None)?;
+            self.copy_into(self.target_for(place)?, Urgency::Now)?;
+        }
         let (index, replica) = self.make_readable(place)?;
         if place.is_host() {
             replica.block.wait(Access::Write)?;
         }
+        self.unmap();
         self.borrower().take_if(|borrower| borrower.global() != place);
         *self.current.get_mut() = 1 << index;
         Ok(ReadWriteGuard {
@@ -240,6 +260,7 @@ impl SharedTensor {
     #[inline]
     pub fn write_only(&mut self, place: Place<'_>) -> Result<WriteOnlyGuard<'_>> {
         let index = self.reserve_for_write(place)?;
+        self.unmap();
         let guard = WriteOnlyGuard { intact: std::mem::take(self.current.get_mut()), tensor: self, index };
         if place.is_host() {
             guard.replica().block.wait(Access::Write)?;
@@ -278,9 +299,20 @@ impl SharedTensor {
         self.replicas.iter().find(|(_, replica)| replica.place() == place)
     }
 
-    /// The current replica that serves `place`: its own or, for a CPU, any in host memory.
+    /// The mapping as a replica, with the index of the one that it shows.
+    fn mapped(&self) -> Option<(usize, &Replica)> {
+        self.mapping.get().map(|mapping| (mapping.source, &mapping.on_host))
+    }
+
+    /// What serves a read at `place`: a replica that [holds](Self::holding) the data for it or, for a CPU, the mapping.
     #[inline]
     fn serving(&self, place: Place<'_>) -> Option<(usize, &Replica)> {
+        self.holding(place).or_else(|| self.mapped().filter(|_| place.is_cpu()))
+    }
+
+    /// The current replica that holds the data for `place`: its own or, for a CPU, any in host memory.
+    #[inline]
+    fn holding(&self, place: Place<'_>) -> Option<(usize, &Replica)> {
         self.current_replicas().find(|(_, replica)| replica.place() == place).or_else(|| {
             let on_host = self.current_replicas().filter(|(_, replica)| place.is_cpu() && replica.place().is_host());
             on_host.min_by_key(|(_, replica)| replica.block.is_being_written())
@@ -315,7 +347,11 @@ impl SharedTensor {
             source.block.wait(Access::Read)?;
         }
         let _filling = lock(&self.filling);
-        self.serving(place).map_or_else(|| self.copy_into(self.target_for(place)?, urgency), Ok)
+        if let Some(serving) = self.serving(place) {
+            return Ok(serving);
+        }
+        let mapped = if place.is_cpu() { self.map_for(place.device, urgency)? } else { None };
+        mapped.map_or_else(|| self.copy_into(self.target_for(place)?, urgency), Ok)
     }
 
     /// Makes a stale replica current. The caller holds `filling` or `&mut self`.

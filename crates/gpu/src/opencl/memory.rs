@@ -9,7 +9,8 @@ use opencl_sys::{
     CL_BLOCKING, CL_MAP_READ, CL_MAP_WRITE, CL_MEM_ALLOC_HOST_PTR, CL_MEM_READ_WRITE, CL_NON_BLOCKING, cl_mem_flags,
 };
 use tenstow_core::Result;
-use tenstow_core::memory::{Allocation, Driver, Fence, HostDriver, Images, Limits, MemoryRange, Raw, Stream, Streams};
+use tenstow_core::memory::{Access, Allocation, Driver, Fence, HostDriver, Images, Limits, MemoryRange, Raw};
+use tenstow_core::memory::{Stream, Streams, Unified};
 
 use super::api::{Event, Memory, call, create, handle};
 use super::device::{ClDevice, FORK_GUARD};
@@ -39,7 +40,9 @@ unsafe impl Driver for Buffers {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Allocation> {
-        let buffer = self.device.buffer(0, bytes)?;
+        // Mali and Adreno map a buffer without a copy only if it has this flag.
+        let flags = if self.device.quirks.has_unified_memory { CL_MEM_ALLOC_HOST_PTR } else { 0 };
+        let buffer = self.device.buffer(flags, bytes)?;
         // Drivers allocate on first use. Using the buffer now brings a full card's failure here, where the pool can
         // make room. The host's memory is overcommitted, so that would prove nothing there, and on a CPU the read would
         // wait for a thread that kernels are using.
@@ -77,6 +80,10 @@ impl Streams for Buffers {
 
     fn needs_pinned_staging(&self) -> bool {
         false
+    }
+
+    fn unified(&self) -> Option<&dyn Unified> {
+        self.device.quirks.has_unified_memory.then_some(self)
     }
 
     unsafe fn upload(&self, stream: Stream, from: *const u8, to: MemoryRange) -> Result<()> {
@@ -138,6 +145,25 @@ impl Streams for Buffers {
     fn with_raw(&self, range: MemoryRange, work: &mut dyn FnMut(Raw)) -> Result<()> {
         work(range.raw(self.device.queue(Stream::Compute)?.get(), self.device.context.get()));
         Ok(())
+    }
+}
+
+impl Unified for Buffers {
+    unsafe fn map(&self, stream: Stream, range: MemoryRange, access: Access) -> Result<MemoryRange> {
+        let (queue, MemoryRange { handle: buffer, offset, bytes }) = (self.device.queue(stream)?.get(), range);
+        // A write may leave some bytes as they are.
+        let (buffer, flags) = (handle(buffer), CL_MAP_READ | if access == Access::Write { CL_MAP_WRITE } else { 0 });
+        // SAFETY: the range is a live buffer's. Its address is known at once, and the caller waits before using it.
+        let start = unsafe {
+            create!(clEnqueueMapBuffer(queue, buffer, CL_NON_BLOCKING, flags, offset, bytes, 0, null(), null_mut()))
+        }?;
+        Ok(MemoryRange { handle: start.expose_provenance(), offset: 0, bytes })
+    }
+
+    unsafe fn unmap(&self, stream: Stream, range: MemoryRange, on_host: MemoryRange) -> Result<()> {
+        let (queue, buffer, start) = (self.device.queue(stream)?.get(), handle(range.handle), handle(on_host.handle));
+        // SAFETY: this is the pointer that mapping the buffer gave.
+        unsafe { call!(clEnqueueUnmapMemObject(queue, buffer, start, 0, null(), null_mut())) }
     }
 }
 

@@ -80,7 +80,7 @@ pub fn open(index: usize, options: &GpuOptions) -> Result<Hardware> {
     let context = Context::new(device)?;
     let queue = || Queue::new(&context, device);
     let shares_host_memory = shares_host_memory(&device);
-    let quirks = Quirks::of(&device)?;
+    let quirks = Quirks::of(&device, shares_host_memory)?;
     let target = quirks.target(&device, shares_host_memory, options.precision).unless_forced(options.family)?;
     let (compute, copy, deferred, direct) = (queue()?, queue()?, queue()?, queue()?);
     let opened = Arc::new(ClDevice {

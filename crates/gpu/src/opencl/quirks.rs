@@ -45,6 +45,9 @@ pub(super) struct Quirks {
     pub has_images_over_buffers: bool,
     /// Whether queued kernels start only at a flush, so that a long run would leave the device idle.
     pub waits_for_flush: bool,
+    /// Whether the host maps buffers instead of copying them. A driver for the CPU serves to try programs that are
+    /// meant for a card, so it copies as one does.
+    pub has_unified_memory: bool,
     /// The largest work-group that any kernel is allowed.
     pub largest_work_group: usize,
 }
@@ -62,7 +65,7 @@ fn spoils_images_over_buffers(vendor: &str, name: &str) -> bool {
 }
 
 impl Quirks {
-    pub fn of(device: &Device) -> Result<Self> {
+    pub fn of(device: &Device, shares_host_memory: bool) -> Result<Self> {
         let [extensions, profile, vendor, name] =
             [cl::CL_DEVICE_EXTENSIONS, cl::CL_DEVICE_PROFILE, cl::CL_DEVICE_VENDOR, cl::CL_DEVICE_NAME]
                 .map(|query| device.text(query).unwrap_or_default());
@@ -77,6 +80,7 @@ impl Quirks {
             halves: if has("cl_khr_fp16") { Halves::Native } else { Halves::Lacking },
             has_images_over_buffers: has("cl_khr_image2d_from_buffer") && !spoils_images_over_buffers(&vendor, &name),
             waits_for_flush: ["Mali", "PowerVR"].iter().any(|make| name.starts_with(make)),
+            has_unified_memory: shares_host_memory && device.is(cl::CL_DEVICE_TYPE_GPU),
             largest_work_group: device.number(cl::CL_DEVICE_MAX_WORK_GROUP_SIZE).unwrap_or(LARGEST_WORK_GROUP),
         };
         for forced in std::env::var("TENSTOW_OPENCL_QUIRKS").unwrap_or_default().split_terminator(',') {
@@ -87,10 +91,12 @@ impl Quirks {
                 "no-images-over-buffers" => quirks.has_images_over_buffers = false,
                 "waits-for-flush" => quirks.waits_for_flush = true,
                 "small-work-groups" => quirks.largest_work_group = 32,
+                "unified-memory" => quirks.has_unified_memory = true,
+                "no-unified-memory" => quirks.has_unified_memory = false,
                 _ => bail!(
                     InvalidInput,
                     "TENSTOW_OPENCL_QUIRKS has '{forced}', but knows only rough-division, emulated-halves, no-int64, \
-                    no-images-over-buffers, waits-for-flush and small-work-groups"
+                    no-images-over-buffers, waits-for-flush, small-work-groups, unified-memory and no-unified-memory"
                 ),
             }
         }

@@ -28,6 +28,11 @@ pub fn has_card() -> bool {
     std::env::var("TENSTOW_TEST_DEVICE").is_ok_and(|name| name == "cuda")
 }
 
+/// Whether OpenCL's devices have been made to work as a phone's GPU does, in unified memory.
+pub fn has_unified_memory() -> bool {
+    std::env::var("TENSTOW_OPENCL_QUIRKS").is_ok_and(|quirks| quirks == "unified-memory")
+}
+
 /// The names of two devices of a kind. A machine's only card, or a simulator's only device, is opened twice.
 pub fn pair(kind: &str) -> [String; 2] {
     let second = format!("{kind}:1");

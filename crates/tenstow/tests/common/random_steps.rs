@@ -6,7 +6,7 @@ use proptest::test_runner::{RngSeed, TestRunner};
 use tenstow::{DType, Device, ErrorKind, Input, Model, Output, Place, Session, SharedTensor, TextureScope, ops};
 
 use super::coherence::Machine;
-use super::gpus::{peek, poke};
+use super::gpus::{has_unified_memory, peek, poke};
 use super::images::{paint, peek_image, texel_of};
 use super::{FLOAT, Onnx};
 
@@ -30,6 +30,8 @@ const PLACES: [(usize, Kind); 9] = [
     (2, Kind::Texture(TextureScope::Nhwc)),
 ];
 const HOST: u16 = 0b0_0001_1001;
+/// The GPUs' buffers.
+const BUFFERS: u16 = 0b0_0000_0110;
 const TEXTURES: u16 = 0b1_1110_0000;
 /// The textures that a run reads and writes with no buffer in the tensor.
 const ACTIVATIONS: u16 = 0b1_0110_0000;
@@ -54,11 +56,13 @@ struct Expected {
     shape: [usize; 4],
     values: Vec<f32>,
     current: u16,
+    /// The buffers of which one is mapped for the CPU, if any is.
+    mapped: u16,
 }
 
 impl Expected {
     fn without_data(shape: [usize; 4]) -> Self {
-        Self { shape, values: vec![0.0; shape.iter().product()], current: 0 }
+        Self { shape, values: vec![0.0; shape.iter().product()], current: 0, mapped: 0 }
     }
 
     /// The copies that would serve a read at `place`.
@@ -79,8 +83,16 @@ impl Expected {
         }
     }
 
-    /// Makes `place` current, and says whether there is any data.
+    /// Makes `place` readable, and says whether there is any data.
     fn fetch(&mut self, place: usize, traffic: &mut [usize; 3]) -> bool {
+        if place == 0 && self.serving(0) == 0 && self.mapped == 0 && has_unified_memory() {
+            self.mapped = self.current & BUFFERS;
+        }
+        place == 0 && self.mapped != 0 || self.fetch_copy(place, traffic)
+    }
+
+    /// Makes `place` current with memory that can be written, and says whether there is any data.
+    fn fetch_copy(&mut self, place: usize, traffic: &mut [usize; 3]) -> bool {
         if self.current != 0 && self.serving(place) == 0 {
             self.send(place, traffic);
             self.current |= 1 << place;
@@ -95,7 +107,8 @@ impl Expected {
         }
         let written_directly = if device == 0 { HOST } else { on_gpu(device) & ACTIVATIONS };
         let current = 1 << if written_directly >> target & 1 == 1 { target } else { device };
-        let mut result = Self { shape: self.shape, values: self.values.iter().map(|value| -value).collect(), current };
+        let values = self.values.iter().map(|value| -value).collect();
+        let mut result = Self { shape: self.shape, values, current, mapped: 0 };
         result.fetch(target, traffic);
         result
     }
@@ -103,7 +116,7 @@ impl Expected {
     /// Keeps current only the copy that has served a change at `place`. Any host copy may have served the CPU.
     fn keep_serving(&mut self, index: usize, is_current: impl Fn(usize) -> bool) {
         let kept = (0..PLACES.len()).rev().find(|&other| self.serving(index) >> other & 1 == 1 && is_current(other));
-        self.current = 1 << kept.expect("a serving copy stays current");
+        (self.current, self.mapped) = (1 << kept.expect("a serving copy stays current"), 0);
     }
 }
 
@@ -139,7 +152,7 @@ impl Trial<'_> {
                 prop_assert_eq!(read.map_err(|error| error.kind()), wanted);
             }
             3 | 4 => prop_assert_eq!(tensor.prefetch(at).is_ok(), model.fetch(index, traffic)),
-            5 | 6 if model.fetch(index, traffic) => {
+            5 | 6 if model.fetch_copy(index, traffic) => {
                 // SAFETY: the closure queues one write within the tensor.
                 unsafe {
                     tensor.read_write(at)?.with_raw(|raw| match scope {
@@ -160,10 +173,22 @@ impl Trial<'_> {
                     1 => guard.copy_from_slice(&model.values)?,
                     _ => guard.fill_with(element)?,
                 }
-                traffic[0] +=
-                    if HOST >> index & 1 == 0 && !number.is_multiple_of(3) { 4 * model.values.len() } else { 0 };
+                let is_copied = number % 3 == 1 || number % 3 == 2 && !has_unified_memory();
+                traffic[0] += if HOST >> index & 1 == 0 && is_copied { 4 * model.values.len() } else { 0 };
+                model.mapped = 0;
+            }
+            // The CPU keeps the data that it has read in a buffer.
+            9 if model.mapped >> index & 1 == 1 => {
+                tensor.drop_device(at)?;
+                model.mapped &= !(1 << index);
+                if model.mapped == 0 || machine.traffic() != *traffic {
+                    model.send(0, traffic);
+                    (model.current, model.mapped) = (model.current | 1, 0);
+                }
+                model.current &= !(1 << index);
             }
             9 => {
+                model.mapped &= if index == 0 { 0 } else { u16::MAX };
                 let is_only_copy = model.current == 1 << index;
                 prop_assert_eq!(tensor.drop_device(at).is_err(), is_only_copy);
                 model.current &= if is_only_copy { u16::MAX } else { !(1 << index) };
@@ -179,7 +204,7 @@ impl Trial<'_> {
                 model.current &= if model.shape == before { u16::MAX } else { !TEXTURES };
             }
             11 => {
-                model.current = 0;
+                (model.current, model.mapped) = (0, 0);
                 match number % 4 {
                     0 => tensor.invalidate(),
                     1 => _ = tensor.write_only(at)?,
@@ -190,7 +215,10 @@ impl Trial<'_> {
                     }
                 }
             }
-            12 => prop_assert!(tensor.write_only(at)?.fill(0.0f64).is_err()),
+            12 => {
+                prop_assert!(tensor.write_only(at)?.fill(0.0f64).is_err());
+                model.mapped = 0;
+            }
             _ if model.current == 0 => prop_assert!(ops::neg(device, &*tensor).is_err() && tensor.copy_to(at).is_err()),
             13 => {
                 *tensor = ops::neg(&machine.devices[worker], &*tensor)?;
@@ -198,7 +226,7 @@ impl Trial<'_> {
             }
             14 => {
                 ops::blas::scal(&machine.devices[worker], -1.0, tensor)?;
-                model.fetch(worker, traffic);
+                model.fetch_copy(worker, traffic);
                 model.values.iter_mut().for_each(|value| *value = -*value);
                 model.keep_serving(worker, |index| is_current(tensor, index));
             }
@@ -209,7 +237,7 @@ impl Trial<'_> {
             17 => {
                 *other = tensor.copy_to(at)?;
                 model.send(index, traffic);
-                *other_model = Expected { current: 1 << index, ..model.clone() };
+                *other_model = Expected { current: 1 << index, mapped: 0, ..model.clone() };
             }
             _ => {
                 prop_assert_eq!(&tensor.to_vec::<f32>()?, &model.values);
@@ -219,7 +247,8 @@ impl Trial<'_> {
         prop_assert_eq!(machine.traffic(), *traffic);
         for (tensor, model) in [(tensor, model), (other, other_model)] {
             prop_assert_eq!(tensor.shape(), model.shape);
-            prop_assert!((0..PLACES.len()).all(|index| is_current(tensor, index) == (model.serving(index) != 0)));
+            let is_served = |index| model.serving(index) != 0 || index == 0 && model.mapped != 0;
+            prop_assert!((0..PLACES.len()).all(|index| is_current(tensor, index) == is_served(index)));
         }
         Ok(())
     }

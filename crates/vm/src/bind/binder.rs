@@ -22,6 +22,7 @@ use super::kv_layout::{KvCacheId, KvLayout};
 use super::operations::Operation;
 use super::registers::{Content, Registers};
 use super::textures::{KeptLaunch, Rewriter};
+use super::unified::map_in_place;
 use crate::demand::Demand;
 use crate::module::{Loaded, Module};
 use crate::weights::{ResidencySnapshot, WeightSlot};
@@ -99,6 +100,7 @@ impl<'a> Binder<'a> {
         let operations = self.tiled_operations();
         self.add_steps(operations)?;
         self.connect_textures()?;
+        map_in_place(&mut self.binding, &mut self.temporaries, self.module.devices());
         self.lives = IndexVec::new();
         let Self { module, mut binding, temporaries, env, recorder, .. } = self;
         binding.storages.shrink_to_fit();
@@ -355,7 +357,7 @@ impl<'a> Binder<'a> {
     pub fn add_step(&mut self, instruction: InstructionId, work: Work, device: DeviceId, output_shape: Shape) {
         let Binding { steps, allocated, .. } = &mut self.binding;
         let allocated = steps.last().map_or(0, |step| step.allocated.end)..allocated.len();
-        steps.push(Step { work, device, instruction, allocated, output_shape });
+        steps.push(Step { work, device, instruction, allocated, output_shape, mapped: Box::default() });
     }
 
     /// Evaluates a check or a condition.

@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 use tenstow_alloc::Lifetime;
 use tenstow_core::index::IndexVec;
-use tenstow_core::memory::{Image, Texture};
+use tenstow_core::memory::{Access, Image, Texture};
 use tenstow_core::{DType, DeviceId, Kernel, Packing, PerDevice, Scope, Shape, Weight};
 use tenstow_ir::bytecode::{InputId, InstructionId, OutputId, StorageRegister, WeightId};
 use tenstow_ir::dim::SymbolId;
@@ -50,6 +50,8 @@ pub(crate) enum Location {
         whole: StorageId,
         advance: isize,
     },
+    /// On the host, but in the unified memory of another device's storage, which each step that uses it maps.
+    Mapped(StorageId),
     /// No memory: the storage stands for an output that the run does not ask for.
     Unwanted,
 }
@@ -139,7 +141,7 @@ pub(crate) struct ImageNeed {
 pub(crate) enum Work {
     /// Launches a kernel, whose `operands` are `input_count` inputs and then its outputs.
     Kernel { kernel: Arc<dyn Kernel>, operands: Vec<StorageId>, input_count: usize, scratch: StorageId },
-    /// Copies a whole storage between the host and the step's device, in either direction.
+    /// Copies a whole storage between the host and the step's device, in either direction, unless one end maps the other.
     Transfer { from: StorageId, to: StorageId },
     /// Reads from a weight that is not resident.
     Read(Box<WeightRead>),
@@ -149,7 +151,7 @@ pub(crate) enum Work {
 pub(crate) struct WeightRead {
     pub selection: Selection,
     pub target: StorageId,
-    /// Host memory that is filled first and then uploaded. It is empty if the target is on the host.
+    /// Host memory that is filled first and then uploaded, unless it maps the target. It is empty if the target is on the host.
     pub host_target: StorageId,
     /// The loader's staging, on the host.
     pub staging: StorageId,
@@ -159,7 +161,7 @@ pub(crate) struct WeightRead {
 pub(crate) enum Selection {
     /// A slice that is known when the region is bound, which may be the whole weight.
     Slice(Weight),
-    /// The rows of a table that `indices` pick. Unless those are on the host, they are first copied to `host_indices`.
+    /// The rows of a table that `indices` pick. Unless those are on the host, they are read in `host_indices`.
     Rows { rows: Box<Rows>, indices: StorageId, host_indices: StorageId },
 }
 
@@ -173,14 +175,22 @@ impl Work {
         }
     }
 
+    /// The storages that the work reads.
+    pub fn inputs(&self) -> impl Iterator<Item = StorageId> {
+        let inputs = match self {
+            Self::Kernel { operands, input_count, .. } => &operands[..*input_count],
+            Self::Transfer { from, .. } => std::slice::from_ref(from),
+            Self::Read(read) => match &read.selection {
+                Selection::Slice(_) => &[],
+                Selection::Rows { indices, .. } => std::slice::from_ref(indices),
+            },
+        };
+        inputs.iter().copied()
+    }
+
     /// Whether the work reads or writes `storage`, other than as scratch.
     pub fn uses(&self, storage: StorageId) -> bool {
-        self.outputs().contains(&storage)
-            || match self {
-                Self::Kernel { operands, .. } => operands.contains(&storage),
-                Self::Transfer { from, .. } => *from == storage,
-                Self::Read(read) => matches!(read.selection, Selection::Rows { indices, .. } if indices == storage),
-            }
+        self.outputs().contains(&storage) || self.inputs().any(|input| input == storage)
     }
 
     /// The storages that the work uses only while it lasts.
@@ -206,6 +216,8 @@ pub(crate) struct Step {
     pub allocated: Range<usize>,
     /// The shape of the step's first output.
     pub output_shape: Shape,
+    /// The [mappings](Location::Mapped) that the step uses, with what it does to each.
+    pub mapped: Box<[(StorageId, Access)]>,
 }
 
 /// Steps that run several times in a row, once for each of some tiles.
@@ -285,6 +297,12 @@ impl Binding {
     /// The bytes of the arenas and the textures on all the devices.
     pub fn bytes(&self) -> usize {
         self.devices.iter().flat_map(|part| [part.arena_bytes, part.texture_bytes]).fold(0, usize::saturating_add)
+    }
+
+    /// Whether `work` is a transfer between a storage and its own mapping, which has nothing to copy.
+    pub fn is_idle(&self, work: &Work) -> bool {
+        let maps = |a: StorageId, b| self.storages[a].location == Location::Mapped(b);
+        matches!(*work, Work::Transfer { from, to } if maps(from, to) || maps(to, from))
     }
 
     /// Whether the tensors take more than the smallest tiles would.

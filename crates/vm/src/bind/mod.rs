@@ -4,8 +4,9 @@
 //! An instruction that runs inside a region gets its arm in [`binder`], which lists the region's [`operations`]. Where
 //! memory is short, [`tiles`] rewrites that list, and [`steps`] goes through it. [`launch`] checks and prepares each launch, by way of [`streaming`] if
 //! a weight is not resident and of [`host_fallback`] if the device does not support it.
-//! [`textures`] puts in the caller's textures, [`arena`] then assigns the offsets, and [`cache`] keeps the result for
-//! later runs. [`growth`] adapts that result as the KV caches grow, and [`replay`] notes which of its launches repeat.
+//! [`textures`] puts in the caller's textures, [`unified`] takes out the copies that unified memory does without, [`arena`]
+//! then assigns the offsets, and [`cache`] keeps the result for later runs. [`growth`] adapts that result as the KV caches grow,
+//! and [`replay`] notes which of its launches repeat.
 
 mod allocations;
 mod arena;
@@ -24,6 +25,7 @@ mod steps;
 mod streaming;
 mod textures;
 mod tiles;
+mod unified;
 
 pub use allocations::ArenaAllocation;
 pub(crate) use allocations::{arena_allocations, describe_step};

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use tenstow_core::primitive::Primitive;
-use tenstow_core::{DType, DeviceId, Layout, Operand, Packing, Result, Shape, Weight, byte_size};
+use tenstow_core::{DType, Layout, Operand, Packing, Result, Shape, Weight, byte_size};
 use tenstow_ir::bytecode::{InstructionId, WeightId};
 
 use super::binder::Binder;
@@ -133,10 +133,10 @@ impl<'a> Binder<'a> {
             unreachable!("a gather has two inputs");
         };
         let rows = Box::new(Rows::new(table, index_view));
-        let Storage { device, bytes: index_bytes, .. } = self.binding.storages[indices];
+        let device = self.binding.storages[indices].device;
         let (shape, dtype) = (&result.layout.shape, result.dtype);
         let picked = self.begin_life(Storage::in_arena(device, dtype, byte_size(dtype, shape)?));
-        let host_indices = self.host_mirror(device, index_bytes);
+        let host_indices = self.host_mirror(indices);
         self.add_read(launch.instruction, Selection::Rows { rows, indices, host_indices }, picked, shape.clone());
         self.end_life(host_indices);
 
@@ -167,16 +167,20 @@ impl<'a> Binder<'a> {
         let staging_bytes = loader.staging_within(&[weight], most);
         self.binding.scratch_bytes = self.binding.scratch_bytes.max(staging_bytes);
         let staging = self.begin_life(Storage::in_arena(self.module.devices().host(), DType::U8, staging_bytes));
-        let host_target = self.host_mirror(device, bytes);
+        let host_target = self.host_mirror(target);
         let read = WeightRead { selection, target, host_target, staging };
         self.add_step(instruction, Work::Read(Box::new(read)), device, shape);
         [host_target, staging].into_iter().for_each(|storage| self.end_life(storage));
     }
 
-    /// Host memory for a copy of so many bytes of `device`. It is empty if that device is the host.
-    fn host_mirror(&mut self, device: DeviceId, bytes: usize) -> StorageId {
-        let host = self.module.devices().host();
-        self.begin_life(Storage::in_arena(host, DType::U8, if device == host { 0 } else { bytes }))
+    /// The host's way to a storage: a mapping of it, or memory for a copy. It is empty if the storage is on the host.
+    fn host_mirror(&mut self, original: StorageId) -> StorageId {
+        let (Storage { device, bytes, .. }, host) = (self.binding.storages[original], self.module.devices().host());
+        let mirror = Storage::in_arena(host, DType::U8, if device == host { 0 } else { bytes });
+        match self.module.devices()[device].global().unified() {
+            Some(_) => self.add_storage(Storage { location: Location::Mapped(original), ..mirror }),
+            None => self.begin_life(mirror),
+        }
     }
 }
 

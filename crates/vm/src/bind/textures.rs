@@ -68,7 +68,8 @@ impl Rewriter<'_> {
         let work =
             Work::Kernel { kernel: self.prepare(device, &launch, 1)?, operands: storages, input_count: 1, scratch };
         let (instruction, output_shape) = (self.binding.steps[neighbour].instruction, form.buffer_view.shape.clone());
-        self.binding.steps.insert(position, Step { work, device, instruction, allocated: 0..0, output_shape });
+        let step = Step { work, device, instruction, allocated: 0..0, output_shape, mapped: Box::default() };
+        self.binding.steps.insert(position, step);
         self.launches.insert(position, Some(launch));
         self.binding.devices[device].launches += 1;
         for step in self.temporaries.iter_mut().flat_map(|life| [&mut life.first, &mut life.last]) {

@@ -95,7 +95,9 @@ impl<'a, 'c> DryRun<'a, 'c> {
         let mut writers: IndexVec<StorageId, Option<&Arc<str>>> = vec![None; binding.storages.len()].into();
         for step in &binding.steps {
             let node = self.module.executable().code[step.instruction].node();
-            if let Work::Transfer { from, to } = step.work {
+            if let Work::Transfer { from, to } = step.work
+                && !binding.is_idle(&step.work)
+            {
                 let is_download = binding.storages[to].device == self.module.devices().host();
                 let cause = if is_download { node } else { writers[from] };
                 let mut fallbacks = self.observed.iter_mut().flat_map(|observed| &mut observed.fallbacks);

@@ -105,7 +105,8 @@ fn dry_run_at(request: &PlanRequest<'_>, mode: Mode, mut corner: Option<&mut Cor
         Ok((coverage, effects.outputs, effects.observed))
     })?;
     let downloads = matches!(request.copies, InputCopies::UploadsAndDownloads | InputCopies::HostAndUploads);
-    let elsewhere = outputs.iter().filter(|output| output.device != host && downloads);
+    let is_copied = |device: DeviceId| device != host && module.devices()[device].global().unified().is_none();
+    let elsewhere = outputs.iter().filter(|output| downloads && is_copied(output.device));
     let download = |output: &TensorBlock| {
         Ok(TensorBlock { device: host, block: pools[host].reserve(output.block.range().bytes)? })
     };

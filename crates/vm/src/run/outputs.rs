@@ -158,6 +158,8 @@ impl<'a, 'target: 'a, T> OutputTensors<'a, 'target, T> {
                 ((self.unwrap)(&mut self.tensors[id.index()]), || format!("no room for output '{name}'"));
             match self.targets.get_mut(id.index()) {
                 Some(Target::Host(_, bytes, _)) => written(id, MemoryRange::of_host(std::ptr::from_mut(*bytes))),
+                // A CPU reads unified memory where it lies.
+                Some(Target::Place(target)) if target.is_cpu() && place.and_then(Place::unified).is_some() => {}
                 Some(&mut Target::Place(target)) if place != Some(target) => {
                     tensor.reserve(target).context(|| format!("output '{name}'"))?
                 }

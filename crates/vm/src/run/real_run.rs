@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use tenstow_core::index::IndexVec;
 use tenstow_core::memory::{Access, Block, Cancellation, MemoryRange, Stream};
 use tenstow_core::primitive::Primitive;
-use tenstow_core::{BadIndex, DType, DeviceId, Error, ErrorKind, Launch, Layout, Memory, Operand, PerDevice};
+use tenstow_core::{BadIndex, DType, DeviceId, Error, ErrorKind, Kernel, Launch, Layout, Memory, Operand, PerDevice};
 use tenstow_core::{Result, RunEnd, lock, text};
 use tenstow_ir::bytecode::{Instruction, InstructionId, OutputId};
 
@@ -213,7 +213,8 @@ impl<T> Effects for RealRun<'_, '_, T> {
 
 impl<T> RealRun<'_, '_, T> {
     fn launcher<'a, 'lock>(&'a self, region: ReadyRegion<'a, 'lock>) -> Launcher<'a, 'lock> {
-        Launcher { module: self.module, region, inputs: &self.state.inputs, outputs: &self.state.outputs, repeat: 0 }
+        let RunState { inputs, outputs, .. } = &*self.state;
+        Launcher { module: self.module, region, inputs, outputs, repeat: 0, mapped: None }
     }
 
     /// Runs the steps one by one, each as often as it is repeated.
@@ -241,10 +242,10 @@ impl<T> RealRun<'_, '_, T> {
             return self.run_steps(region);
         }
         for (index, step @ &Step { device, .. }) in steps.iter().enumerate() {
-            let noted = self.launcher(region).with_kernel(step, |kernel, ranges| {
-                let can_be_recorded = kernel.can_be_recorded() && recorder(device).is_some();
-                replay.note(index, can_be_recorded.then_some(Fingerprint { device, kernel, ranges }));
-            });
+            let note = |kernel: &Arc<dyn Kernel>, ranges: &[MemoryRange]| {
+                replay.note(index, kernel.can_be_recorded().then_some(Fingerprint { device, kernel, ranges }));
+            };
+            let noted = recorder(device).and_then(|_| self.launcher(region).with_kernel(step, note));
             noted.unwrap_or_else(|| replay.note(index, None));
         }
         let mut first = 0;

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use tenstow_core::index::IndexSlice;
-use tenstow_core::memory::{MemoryRange, POISON, Stream};
+use tenstow_core::memory::{Access, MemoryRange, POISON, Stream, with_mapped};
 use tenstow_core::{DeviceId, Kernel, MAX_OPERANDS, Memory, Result, Weight};
 use tenstow_ir::bytecode::OutputId;
 
@@ -21,6 +21,15 @@ pub(super) struct Launcher<'a, 'lock> {
     pub outputs: &'a IndexSlice<OutputId, [MemoryRange]>,
     /// How many times the step has run already, if it is one of a repeat.
     pub repeat: usize,
+    /// The last of the storages that have been mapped for the step.
+    pub mapped: Option<&'a Mapped<'a>>,
+}
+
+/// A storage's mapping, and those that were made before it.
+pub(super) struct Mapped<'a> {
+    storage: StorageId,
+    on_host: MemoryRange,
+    earlier: Option<&'a Mapped<'a>>,
 }
 
 impl Launcher<'_, '_> {
@@ -36,11 +45,44 @@ impl Launcher<'_, '_> {
                 unsafe { self.poison(storage) }?;
             }
         }
+        // SAFETY: by the contract above.
+        unsafe { if step.mapped.is_empty() { self.work(step) } else { self.work_with(&step.mapped, step) } }
+    }
+
+    /// Does the step's work while `mappings` are mapped.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`].
+    #[cold]
+    unsafe fn work_with(&self, mappings: &[(StorageId, Access)], step: &Step) -> Result<()> {
+        // SAFETY: by the contract above.
+        let [(storage, access), ref rest @ ..] = *mappings else { return unsafe { self.work(step) } };
+        let storages = &self.region.binding.storages;
+        let Location::Mapped(original) = storages[storage].location else { unreachable!("the storage is a mapping") };
+        let unified = self.module.devices()[storages[original].device].global().unified().expect("it can be mapped");
+        // SAFETY: the mapping follows the kernels so far, and its end precedes the later ones. The device does no work
+        // for the step, and the binder lets no two of its mappings overlap unless it only reads them.
+        unsafe {
+            with_mapped(unified, Stream::Compute, (self.range(original), access), |on_host| {
+                let mapped = Mapped { storage, on_host, earlier: self.mapped };
+                Launcher { mapped: Some(&mapped), ..*self }.work_with(rest, step)
+            })
+        }
+    }
+
+    /// Does the step's work, once its mappings have been made.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`].
+    #[inline(always)]
+    unsafe fn work(&self, step: &Step) -> Result<()> {
+        let (binding, device) = (self.region.binding, &self.module.devices()[step.device]);
         // SAFETY: the binder keeps live storages apart and refuses overlapping operands, the verifier lets no step write
         // an input or a weight, the compiler orders writes before reads, and the workspace is this run's alone.
         unsafe {
             match step.work {
                 Work::Kernel { .. } => self.launch_kernel(step, Stream::Compute),
+                Work::Transfer { .. } if binding.is_idle(&step.work) => Ok(()),
                 Work::Transfer { from, to } if binding.storages[to].device == step.device => {
                     device.copy_from_host(self.range(from), self.range(to))
                 }
@@ -83,6 +125,7 @@ impl Launcher<'_, '_> {
     /// Nothing else is using the step's storages.
     unsafe fn read_weight(&self, read: &WeightRead, device: DeviceId) -> Result<()> {
         let (is_host, device) = (device == self.module.devices().host(), &self.module.devices()[device]);
+        let is_copied = !is_host && device.global().unified().is_none();
         let on_host = |storage, mirror| self.range(if is_host { storage } else { mirror });
         let (filled, staging) = (on_host(read.target, read.host_target), self.range(read.staging));
         // SAFETY: the targets are disjoint parts of host memory that is the step's own, as is the staging.
@@ -92,7 +135,7 @@ impl Launcher<'_, '_> {
         match read.selection {
             Selection::Slice(ref slice) => load(std::slice::from_ref(slice), &[filled])?,
             Selection::Rows { ref rows, indices, host_indices } => {
-                if !is_host {
+                if is_copied {
                     // SAFETY: the mirror is as long as the indices' storage, and is the step's own.
                     unsafe { device.copy_to_host(self.range(indices), self.range(host_indices)) }?;
                 }
@@ -101,25 +144,33 @@ impl Launcher<'_, '_> {
             }
         }
         // SAFETY: the mirror has just been filled, and the copy follows the kernels that used the target's bytes before.
-        if is_host { Ok(()) } else { unsafe { device.copy_from_host(filled, self.range(read.target)) } }
+        if is_copied { unsafe { device.copy_from_host(filled, self.range(read.target)) } } else { Ok(()) }
     }
 
     #[inline(always)]
-    fn range(&self, storage: StorageId) -> MemoryRange {
+    fn range(&self, id: StorageId) -> MemoryRange {
         let ReadyRegion { binding, frame, workspace, weights } = self.region;
-        let storage = &binding.storages[storage];
+        let storage = &binding.storages[id];
         let location = match storage.location {
             Location::Input(input) => self.inputs.range(storage.device, input),
             Location::Output(output) => self.inputs.updated_output.unwrap_or(self.outputs[output]),
             Location::Chunk(chunk) => weights.chunk(storage.device, chunk),
             Location::Streamed(_) | Location::Unwanted => unreachable!("no step's operand is without memory"),
             Location::Part { whole, advance } => return self.part(whole, storage, advance),
+            Location::Mapped(_) => return self.mapping(id),
             Location::Slot(slot) => frame.slot(slot),
             Location::KvCache(kv_cache) => frame.kv_caches.blocks[kv_cache].range(),
             Location::Arena => workspace[storage.device].arena(),
             Location::Image(image) => return workspace[storage.device].image(image),
         };
         location.part(storage.offset, storage.bytes)
+    }
+
+    /// The host memory that a storage has been mapped to for this step.
+    #[cold]
+    fn mapping(&self, storage: StorageId) -> MemoryRange {
+        let mut all = std::iter::successors(self.mapped, |mapped| mapped.earlier);
+        all.find(|mapped| mapped.storage == storage).expect("a step lists its mappings").on_host
     }
 
     /// The memory that a moving `part` of `whole` has in this repeat.
@@ -132,8 +183,11 @@ impl Launcher<'_, '_> {
     /// # Safety
     /// Nothing else is using the storage's memory.
     unsafe fn poison(&self, id: StorageId) -> Result<()> {
-        let (binding, range) = (self.region.binding, self.range(id));
-        let storage = &binding.storages[id];
+        let (binding, storage) = (self.region.binding, &self.region.binding.storages[id]);
+        if matches!(storage.location, Location::Mapped(_)) {
+            return Ok(());
+        }
+        let range = self.range(id);
         let driver = self.module.devices()[storage.device].pool().driver();
         // SAFETY: by the contract above.
         unsafe {

@@ -1,10 +1,10 @@
-//! Allocates chunks on a device and fills them: by mapping their file, by reading it, or by reading and uploading.
+//! Allocates chunks on a device and fills them: by mapping their file, by reading it into them, or by reading and uploading.
 
 #![allow(unsafe_code)]
 
 use std::sync::OnceLock;
 
-use tenstow_core::memory::{Access, Block, Image, MemoryRange};
+use tenstow_core::memory::{Access, Block, Image, MemoryRange, Stream, Unified, with_mapped};
 use tenstow_core::{DeviceId, PROGRESS, Result, Weight, WithContext};
 
 use super::layout::Chunk;
@@ -49,8 +49,9 @@ impl ChunkLoader<'_> {
     pub fn load(&self, chunks: &[Chunk]) -> Result<LoadedChunks> {
         let loaded = self.allocate(chunks).context(|| "no room for the weights")?;
         let (to_read, host) = (self.weights_to_read(chunks), self.weights.devices.host());
-        let to_upload = to_read.iter().filter(|_| self.device != host);
-        let largest = to_upload.filter_map(|weight| slices(weight, UPLOAD_BYTES).first()?.bytes().ok()).max();
+        let uploaded = chunks.iter().filter(|chunk| self.device != host && self.unified(chunk).is_none());
+        let first_slice = |&weight| slices(self.weights.readable(weight), UPLOAD_BYTES).first()?.bytes().ok();
+        let largest = uploaded.flat_map(|chunk| &chunk.weights).filter_map(first_slice).max();
         let on_host = |bytes| self.pools[host].alloc(bytes).context(|| "no room to load the weights");
         let staging = on_host(self.weights.loader().staging_bytes(&to_read))?;
         let packed = on_host(largest.unwrap_or(0))?;
@@ -65,21 +66,47 @@ impl ChunkLoader<'_> {
         let (mapped, read): (Vec<_>, Vec<_>) =
             chunks.iter().zip(&loaded.ranges).partition(|(chunk, _)| self.is_mapped(chunk));
         self.verify(&mapped)?;
-        let targets = read.into_iter().flat_map(|(chunk, range)| {
-            let slots = chunk.weights.iter().map(|&weight| self.weights.slot(weight));
-            slots.map(|slot| (range.part(slot.offset, slot.bytes), chunk.image))
-        });
         if self.device == host {
-            let ranges: Vec<_> = targets.map(|(range, _)| range).collect();
+            let ranges: Vec<_> = read.into_iter().flat_map(|(chunk, &range)| self.targets(chunk, range)).collect();
             // SAFETY: the blocks are fresh and ours alone, and the ranges are disjoint.
             unsafe { self.weights.loader().load(&to_read, &ranges, staging.range()) }?;
         } else {
-            for (weight, (target, image)) in to_read.iter().zip(targets) {
-                // SAFETY: all the blocks are fresh and ours alone, and `packed` holds the largest slice.
-                unsafe { self.upload(weight, target, image, packed.range(), staging.range()) }?;
-            }
+            // SAFETY: all the blocks are fresh and ours alone, and `packed` holds the largest slice.
+            let fill = |(chunk, &range)| unsafe { self.fill(chunk, range, packed.range(), staging.range()) };
+            let filled = read.into_iter().try_for_each(fill);
+            // The end of the last mapping may still be queued. With nothing to load, no kernel is worth waiting for.
+            if bytes > 0 { filled.and(self.weights.devices[self.device].finish()) } else { filled }?;
         }
         Ok(loaded)
+    }
+
+    /// What maps the chunk's memory, if that is unified. How an image lies in memory is known only to its driver.
+    fn unified(&self, chunk: &Chunk) -> Option<&dyn Unified> {
+        self.weights.devices[self.device].global().unified().filter(|_| chunk.image.is_none())
+    }
+
+    /// The part of a chunk's `range` that each of its weights takes.
+    fn targets(&self, chunk: &Chunk, range: MemoryRange) -> impl Iterator<Item = MemoryRange> {
+        let slots = chunk.weights.iter().map(|&weight| self.weights.slot(weight));
+        slots.map(move |slot| range.part(slot.offset, slot.bytes))
+    }
+
+    /// Fills a chunk of a device other than the host: where it lies, or by way of `packed`.
+    ///
+    /// # Safety
+    /// As for [`Self::upload`], for each weight of the chunk.
+    unsafe fn fill(&self, chunk: &Chunk, range: MemoryRange, packed: MemoryRange, staging: MemoryRange) -> Result<()> {
+        let weights = self.weights_to_read(std::slice::from_ref(chunk));
+        // SAFETY: by the contract above; the weights' parts of the chunk are disjoint.
+        unsafe {
+            match self.unified(chunk) {
+                Some(unified) => with_mapped(unified, Stream::Compute, (range, Access::Write), |on_host| {
+                    self.weights.loader().load(&weights, &self.targets(chunk, on_host).collect::<Vec<_>>(), staging)
+                }),
+                None => std::iter::zip(&weights, self.targets(chunk, range))
+                    .try_for_each(|(weight, target)| self.upload(weight, target, chunk.image, packed, staging)),
+            }
+        }
     }
 
     /// The weights of those `chunks` that are not mapped.
