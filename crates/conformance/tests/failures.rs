@@ -27,7 +27,7 @@ fn cpu() -> CpuBackend {
 }
 
 fn gpu(kind: &str, index: usize) -> Hardware {
-    (tenstow_gpu::DRIVERS.iter().find(|driver| driver.name == kind).unwrap().open)(index, Default::default()).unwrap()
+    (tenstow_gpu::DRIVERS.iter().find(|driver| driver.name == kind).unwrap().open)(index, &Default::default()).unwrap()
 }
 
 /// For each k, lets k allocations succeed. `prepare` returns a job, which is run again with its state after it fails.
