@@ -32,7 +32,7 @@ impl Destination {
     pub fn write(self, contents: impl FnOnce(&File) -> io::Result<()>) -> Result<()> {
         // A device or a pipe must not be replaced.
         let written = match sys::is_special(&self.0) {
-            true => File::create(&self.0).and_then(|file| contents(&file)),
+            true => File::options().write(true).open(&self.0).and_then(|file| contents(&file)),
             false => self.replace(contents),
         };
         written.context(|| format!("cannot write {}", self.0.display()))
@@ -63,5 +63,35 @@ impl Destination {
         };
         // Unlike `persist`, this replaces a file that is open on Windows too.
         std::fs::rename(&whole, &self.0).map(|()| whole.disable_cleanup(true))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    fn write(path: &Path, text: &str) {
+        Destination::new(path).unwrap().write(|mut file| file.write_all(text.as_bytes())).unwrap();
+    }
+
+    #[test]
+    fn an_open_file_is_replaced_and_its_reader_keeps_the_old_one() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("file");
+        write(&path, "old");
+        let old = File::open(&path).unwrap();
+        write(&path, "new");
+        assert_eq!([io::read_to_string(old).unwrap(), std::fs::read_to_string(&path).unwrap()], ["old", "new"]);
+        assert_eq!(folder.path().read_dir().unwrap().count(), 1);
+    }
+
+    #[test]
+    fn a_device_is_written_and_not_replaced() {
+        let null = Path::new(sys::NULL_DEVICE);
+        assert!(sys::is_special(null));
+        write(null, "anything");
+        assert!(sys::is_special(null));
     }
 }

@@ -94,6 +94,17 @@ mod tests {
     use super::*;
 
     #[test]
+    fn locked_pages_are_zeros_and_give_their_allowance_back() {
+        const BYTES: usize = 30_000;
+        // Together they are more than a process may usually lock.
+        for _ in 0..300 {
+            let pages = Pages::locked(BYTES).unwrap();
+            // SAFETY: that many bytes are mapped, and nothing writes them.
+            assert!(unsafe { std::slice::from_raw_parts(pages.as_ptr(), BYTES) } == [0; BYTES]);
+        }
+    }
+
+    #[test]
     fn a_file_is_mapped_from_any_offset_and_reads_the_same_after_a_release() {
         let contents: Vec<u8> = (0..200_000u32).map(|index| (index % 251) as u8).collect();
         let mut file = tempfile::tempfile().unwrap();
