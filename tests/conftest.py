@@ -56,6 +56,15 @@ OPENCL = [(["--device", "opencl", "--textures", "on"], "")]
 TARGETS = OPENCL if os.environ.get("TENSTOW_TEST_DEVICE") == "opencl" else CPUS
 
 
+def open_oracle(model, optimised=False):
+    """ONNX Runtime's session. It has one thread, as its idle ones spin and would take a core from other tests."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    if not optimised:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model, options)
+
+
 def assert_identical(got, want):
     assert list(got) == list(want)
     for name, array in want.items():
@@ -88,10 +97,7 @@ class Tenstow:
 
     def check(self, model, inputs, tolerance=2e-5, targets=TARGETS):
         """Compares with ONNX Runtime on each target, and the plan with the run. Returns the last report."""
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.log_severity_level = 3
-        oracle = onnxruntime.InferenceSession(model, options)
+        oracle = open_oracle(model)
         expected = dict(zip((output.name for output in oracle.get_outputs()), oracle.run(None, inputs), strict=True))
         for flags, isa in targets:
             report, outputs = self.run(model, inputs, *flags, isa=isa)

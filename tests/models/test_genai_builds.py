@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import tenstow
+from conftest import open_oracle
 
 BUILDS = sorted(config.parent for config in (Path(__file__).parent / "decoders").glob("*/genai_config.json"))
 TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
@@ -29,7 +29,7 @@ def with_float_activations(model):
 def test_a_prompt_and_the_tokens_after_it(folder, activations):
     model = onnx.load(folder / "model.onnx")
     model = (with_float_activations(model) if activations == "float" else model).SerializeToString()
-    oracle, session = onnxruntime.InferenceSession(model), tenstow.InferenceSession(model)
+    oracle, session = open_oracle(model, optimised=True), tenstow.InferenceSession(model)
     config = json.loads((folder / "genai_config.json").read_text())["model"]
     empty = (1, config["decoder"]["num_key_value_heads"], 0, config["decoder"]["head_size"])
     types = {value.name: value.type for value in oracle.get_inputs()}

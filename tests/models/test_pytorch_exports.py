@@ -4,10 +4,9 @@ import re
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import tenstow
-from conftest import command
+from conftest import command, open_oracle
 
 MODELS = sorted((Path(__file__).parent / "decoders").glob("*-*-*-*/model.onnx"))
 each_model = pytest.mark.parametrize("path", MODELS, ids=lambda path: path.parent.name)
@@ -27,7 +26,7 @@ def inputs_for(oracle, batch, past, new, padding):
 
 @each_model
 def test_prompts_and_tokens_of_padded_batches(path):
-    oracle, session = onnxruntime.InferenceSession(path), tenstow.InferenceSession(path)
+    oracle, session = open_oracle(path, optimised=True), tenstow.InferenceSession(path)
     for sizes in [(1, 0, 1, 0), (1, 0, 9, 0), (3, 0, 9, 4), (2, 20, 1, 5), (2, 7, 5, 9), (2, 3, 140, 101)]:
         inputs = inputs_for(oracle, *sizes)
         for got, want in zip(session.run(None, inputs), oracle.run(None, inputs), strict=True):
@@ -37,7 +36,7 @@ def test_prompts_and_tokens_of_padded_batches(path):
 
 @each_model
 def test_memory_grows_with_the_length_and_not_its_square(path):
-    oracle = onnxruntime.InferenceSession(path)
+    oracle = open_oracle(path, optimised=True)
     shapes = [{name: x.shape for name, x in inputs_for(oracle, 1, 0, new, 0).items()} for new in (8192, 32768)]
     short, long = (tenstow.plan(path, each).minimum_limit_bytes for each in shapes)
     assert long < 4.5 * short

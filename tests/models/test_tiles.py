@@ -1,11 +1,10 @@
 """Runs whose activations do not fit their limit, and so go in tiles."""
 
 import numpy as np
-import onnxruntime
 import pytest
 import tenstow as runtime
 from chains import Chain
-from conftest import OPENCL
+from conftest import OPENCL, open_oracle
 from graphs import build, ints, noise
 
 MIB = 1 << 20
@@ -105,7 +104,7 @@ def test_a_network_needs_little_more_than_its_input_and_output(tmp_path, name):
     limit = whole.input_bytes + whole.output_bytes + 2 * MIB
     session = runtime.InferenceSession(model, device=runtime.Device(threads=2, memory_limit=limit))
     assert whole.arena_bytes > 24 * MIB
-    assert_close(session.run(None, inputs), onnxruntime.InferenceSession(model).run(None, inputs))
+    assert_close(session.run(None, inputs), open_oracle(model, optimised=True).run(None, inputs))
 
 
 def test_an_arena_larger_than_the_machine_is_planned_in_tiles(tmp_path):

@@ -4,10 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import tenstow as runtime
-from conftest import OPENCL, ROOT
+from conftest import OPENCL, ROOT, open_oracle
 from graphs import build, floats, ints, noise
 from onnxruntime.quantization import quantize_dynamic
 
@@ -30,7 +29,7 @@ def edit(path, *, unranked=(), defaults=()):
 
 
 def agree(session, path, calls, tolerance=1e-4):
-    oracle = onnxruntime.InferenceSession(path)
+    oracle = open_oracle(path, optimised=True)
     for inputs in calls:
         for got, want in zip(session.run(None, inputs), oracle.run(None, inputs), strict=True):
             np.testing.assert_allclose(got, want, atol=tolerance, strict=True)

@@ -1,10 +1,9 @@
 """Masks of attention as exporters spell them, which must become parameters, and near misses, which must stay right."""
 
 import numpy as np
-import onnxruntime
 import pytest
 import tenstow
-from conftest import command
+from conftest import command, open_oracle
 from graphs import build, ints, noise
 
 LOWEST = np.finfo(np.float32).min
@@ -106,10 +105,7 @@ def spelt_out(folder, masking, inputs, **options):
 
 
 def compare(model, *cases):
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.log_severity_level, options.intra_op_num_threads = 3, 1
-    oracle, session = onnxruntime.InferenceSession(model, options), tenstow.InferenceSession(model)
+    oracle, session = open_oracle(model), tenstow.InferenceSession(model)
     for inputs in cases:
         for got, want in zip(session.run(None, inputs), oracle.run(None, inputs), strict=True):
             np.testing.assert_allclose(got, want, 0, 2e-5, err_msg=str([x.shape for x in inputs.values()]), strict=True)

@@ -3,9 +3,8 @@
 import re
 
 import numpy as np
-import onnxruntime
 import pytest
-from conftest import CPUS, OPENCL
+from conftest import CPUS, OPENCL, open_oracle
 from graphs import build, ints, noise
 
 SIGNS = {"unsigned": np.uint8, "signed": np.int8}
@@ -67,9 +66,7 @@ class Network:
 
     def check_steps(self):
         """Allows a few results to be one step from those of ONNX Runtime, as they are when a sum lands beside a tie."""
-        options = onnxruntime.SessionOptions()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        [want] = onnxruntime.InferenceSession(self.model, options).run(None, self.inputs)
+        [want] = open_oracle(self.model).run(None, self.inputs)
         for flags, isa in CPUS + OPENCL:
             apart = abs(self.tenstow.run(self.model, self.inputs, *flags, isa=isa)[1]["y"].astype(int) - want)
             assert apart.max() <= 1 and apart.mean() < 2e-3 and len(np.unique(want)) > 30

@@ -4,9 +4,9 @@ import random
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import tenstow
+from conftest import open_oracle
 from graphs import build, ints, noise
 from onnx import helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
@@ -152,12 +152,11 @@ def make(operator, seed):
 
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_it_gives_what_onnx_runtime_does(operator):
-    options, compared = onnxruntime.SessionOptions(), 0
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    compared = 0
     for seed in range(CASES):
         model, feed = make(operator, seed)
         try:
-            expected = onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feed)
+            expected = open_oracle(model.SerializeToString(), optimised=True).run(None, feed)
         except (Fail, InvalidArgument, RuntimeException):
             continue
         outputs = tenstow.InferenceSession(model.SerializeToString()).run(None, feed)
@@ -195,7 +194,7 @@ def test_norm_weights_do_what_a_normalisation_of_each_head_does(tmp_path):
         {0}3 = Reshape({0}2, joined) """
     rest = "v, pk, pv, last, total, cos, sin"
     spelt_out = grouped(tmp_path, inputs, norm.format("q", 0.5) + norm.format("k", 0.25), arguments=f"q3, k3, {rest}")
-    expected = onnxruntime.InferenceSession(spelt_out).run(None, inputs)
+    expected = open_oracle(spelt_out, optimised=True).run(None, inputs)
     fused = grouped(
         tmp_path, inputs, "", ", qk_norm_epsilon=0.5, k_norm_epsilon=0.25", f"q, k, {rest}, , , , , , qw, kw"
     )
@@ -205,7 +204,7 @@ def test_norm_weights_do_what_a_normalisation_of_each_head_does(tmp_path):
 
 def test_a_sliding_cache_grows_and_must_hold_every_earlier_token(tmp_path):
     model = grouped(tmp_path, grouped_inputs(5, 4), attributes=", sliding_window_cache=1")
-    oracle, session = onnxruntime.InferenceSession(model), tenstow.InferenceSession(model)
+    oracle, session = open_oracle(model, optimised=True), tenstow.InferenceSession(model)
     for total in (4, 5, 7):
         inputs = grouped_inputs(5, total)
         (got, keys, _), (want, kept, _) = session.run(None, inputs), oracle.run(None, inputs)

@@ -1,8 +1,8 @@
 """The rarer operators that ONNX Runtime's quantisers, optimisers and exporters write, against ONNX Runtime."""
 
 import numpy as np
-import onnxruntime
 import pytest
+from conftest import open_oracle
 from graphs import build, floats, ints, noise
 
 
@@ -130,7 +130,7 @@ def test_fusions_for_gpus(tenstow, fused, plain):
     inputs = {"x": noise(2, 4, 5, 6), "skip": noise(2, 6), "qkv": noise(2, 5, 2, 3, 4)}
     weights = {"b": noise(6), "g": noise(6) + 1, "m": noise(6, 6), "w": noise(6, 3, 2, 6)}
     weights |= {"middle": ints(1, 2), "flat": ints(0, 0, 8)}
-    want = onnxruntime.InferenceSession(build(tenstow.folder, plain, inputs, weights, opset=21)).run(None, inputs)[0]
+    want = open_oracle(build(tenstow.folder, plain, inputs, weights, opset=21), optimised=True).run(None, inputs)[0]
     got = tenstow.run(build(tenstow.folder, fused, inputs, weights, opset=21), inputs)[1]["y"]
     np.testing.assert_allclose(got, want, 1e-5, 1e-5, strict=True)
 

@@ -1,8 +1,8 @@
 """Opsets 1 to 6, and the experimental operators. ONNX Runtime runs few of the former, so it gets a newer model."""
 
 import numpy as np
-import onnxruntime
 import pytest
+from conftest import open_oracle
 from graphs import build, floats, ints, noise
 
 INPUTS = {"x": noise(2, 3, 4, 3), "c": noise(3), "plane": noise(3, 4), "m": noise(2, 3)}
@@ -47,7 +47,7 @@ OLD_AND_NEW = [
 
 @pytest.mark.parametrize(("opset", "old", "new"), OLD_AND_NEW)
 def test_an_old_opset_means_what_a_new_one_says(tenstow, opset, old, new):
-    oracle = onnxruntime.InferenceSession(build(tenstow.folder, new, INPUTS, WEIGHTS, opset=14))
+    oracle = open_oracle(build(tenstow.folder, new, INPUTS, WEIGHTS, opset=14), optimised=True)
     got = tenstow.run(build(tenstow.folder, old, INPUTS, WEIGHTS, opset=opset), INPUTS)[1]["y"]
     np.testing.assert_allclose(got, oracle.run(None, INPUTS)[0], 1e-5, 1e-5, strict=True)
 

@@ -4,9 +4,8 @@ import os
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
-from conftest import CPUS, OPENCL
+from conftest import CPUS, OPENCL, open_oracle
 from graphs import build, ints, noise
 
 U8, I8 = np.uint8, np.int8
@@ -36,9 +35,7 @@ def check_steps(tenstow):
 
     def check(body, inputs, weights, **options):
         model = build(tenstow.folder, body, inputs, weights, **options)
-        settings = onnxruntime.SessionOptions()
-        settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        [want] = onnxruntime.InferenceSession(model, settings).run(None, inputs)
+        [want] = open_oracle(model).run(None, inputs)
         assert len(np.unique(want)) > 8
         for flags, isa in CPUS:
             got = tenstow.run(model, inputs, *flags, isa=isa)[1]["y"]

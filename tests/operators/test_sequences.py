@@ -2,10 +2,9 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import tenstow as runtime
-from conftest import CPUS, OPENCL
+from conftest import CPUS, OPENCL, open_oracle
 from graphs import build, ints, noise
 
 CONSTANTS = {"zero": np.int64(0), "one": np.int64(1), "two": np.int64(2), "yes": np.array(True)}
@@ -37,9 +36,7 @@ def filled(body, result="y = ConcatFromSequence<axis=0>(all)"):
 def agree(folder, text, *feeds, **options):
     """Compares one session with ONNX Runtime on each of `feeds`, and returns it."""
     model = build(folder, text, feeds[0], CONSTANTS, **options)
-    settings = onnxruntime.SessionOptions()
-    settings.log_severity_level, settings.intra_op_num_threads = 4, 1
-    oracle, session = onnxruntime.InferenceSession(model, settings), runtime.InferenceSession(model)
+    oracle, session = open_oracle(model, optimised=True), runtime.InferenceSession(model)
     for feed in feeds:
         for got, want in zip(session.run(None, feed), oracle.run(None, feed), strict=True):
             np.testing.assert_allclose(got, want, 1e-5, 1e-5, strict=True)

@@ -1,8 +1,8 @@
 """Convolution and pooling off the usual path: short axes, weights of dynamic shape, `float64` and regions."""
 
 import numpy as np
-import onnxruntime
 import pytest
+from conftest import open_oracle
 from graphs import build, floats, ints, noise
 
 
@@ -67,7 +67,7 @@ def test_a_transposed_convolution_with_dynamic_padding(check_once):
 def test_windows_of_float64(tenstow, body):
     """ONNX Runtime has few of these in `float64`, so it computes them in `float32`."""
     x, w = noise(2, 4, 6, 7), noise(4, 2, 3, 2)
-    want = onnxruntime.InferenceSession(build(tenstow.folder, body, {"x": x}, {"w": w})).run(None, {"x": x})[0]
+    want = open_oracle(build(tenstow.folder, body, {"x": x}, {"w": w}), optimised=True).run(None, {"x": x})[0]
     inputs = {"x": x.astype(np.float64)}
     got = tenstow.run(build(tenstow.folder, body, inputs, {"w": w.astype(np.float64)}), inputs)[1]["y"]
     assert got.dtype == (np.int64 if want.dtype == np.int64 else np.float64)

@@ -10,10 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 import tenstow
-from conftest import ROOT
+from conftest import ROOT, open_oracle
 
 LLAMA = ROOT / "tests/models/decoders/llama-int4"
 IDS = np.random.default_rng(0).integers(0, 256, 256).tolist()
@@ -26,7 +25,7 @@ def decoder():
 
 @pytest.mark.parametrize("cache", ["f32", "f16", "int8"])
 def test_the_logits_are_those_of_onnx_runtime(cache):
-    oracle = onnxruntime.InferenceSession(LLAMA / "model.onnx")
+    oracle = open_oracle(LLAMA / "model.onnx", optimised=True)
     past = {arg.name: np.zeros((1, 2, 0, 16), np.float32) for arg in oracle.get_inputs() if "past" in arg.name}
     inputs = {"input_ids": np.array([IDS[:44]]), "attention_mask": np.ones((1, 44), np.int64), **past}
     [expected] = oracle.run(["logits"], inputs)[0]
