@@ -147,6 +147,12 @@ def check_once(check):
 
 
 @pytest.fixture
+def unoptimised_kernels(monkeypatch):
+    """For tests of many large OpenCL kernels, each seconds to optimise. Other tests run their kinds optimised."""
+    monkeypatch.setenv("POCL_EXTRA_BUILD_FLAGS", "-cl-opt-disable")
+
+
+@pytest.fixture
 def cuda_driver(monkeypatch, tmp_path):
     """Makes the stand-in the CUDA driver, and gives the link to it."""
     (tmp_path / "libcuda.so.1").symlink_to(STAND_IN)

@@ -23,6 +23,7 @@ def arrays(fixture, kind):
 
 @pytest.mark.parametrize(("flags", "isa"), CPUS + OPENCL, ids=lambda value: str(value))
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.stem)
+@pytest.mark.usefixtures("unoptimised_kernels")
 def test_released_files_run_everywhere(tenstow, fixture, flags, isa):
     outputs = tenstow.run(fixture, arrays(fixture, "inputs"), *flags, isa=isa)[1]
     for name, want in arrays(fixture, "outputs").items():

@@ -61,6 +61,7 @@ CASES = {
 
 @pytest.mark.parametrize("device", ["cpu", "opencl"])
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.usefixtures("unoptimised_kernels")
 def test_the_least_limit_works_and_is_tight(tenstow, tmp_path, case, device):
     body, inputs, weights = CASES[case]
     model, flags = build(tmp_path, body, inputs, weights), ("--device", device, "--threads", 2)

@@ -107,6 +107,7 @@ def test_weights_have_zero_points(tenstow, dtype, weights, name):
 
 @signs
 @pytest.mark.parametrize(("rows", "k", "columns"), [(1, 130, 70), (2, 64, 16), (50, 77, 300)])
+@pytest.mark.usefixtures("unoptimised_kernels")
 def test_matmuls_requantise(tenstow, dtype, rows, k, columns):
     net = Network(tenstow, dtype, rows, k)
     hidden = net.rounded(net.op("Relu", net.op("MatMul", net.x, net.filters((k, columns), 1))), zero=0)
@@ -168,6 +169,7 @@ def test_a_function_of_bytes(tenstow, dtype, function):
 
 
 @signs
+@pytest.mark.usefixtures("unoptimised_kernels")
 def test_parts_are_joined_and_moved_as_bytes(tenstow, dtype):
     net = Network(tenstow, dtype, 1, 16, 6, 7)
     same, other = net.rounded(net.conv(net.x, (24, 16, 1, 1))), net.rounded(net.conv(net.x, (8, 16, 1, 1)), 2**-3, 90)
@@ -181,6 +183,7 @@ def test_parts_are_joined_and_moved_as_bytes(tenstow, dtype):
 
 @signs
 @pytest.mark.parametrize("channels", [16, 70])
+@pytest.mark.usefixtures("unoptimised_kernels")
 def test_a_residual_is_added_as_bytes(tenstow, dtype, channels):
     net = Network(tenstow, dtype, 2, channels, 5, 7)
     hidden = net.rounded(net.conv(net.x, (channels, channels, 1, 1)), 2**-3, 120)
